@@ -1,0 +1,1 @@
+"""Where a NaN came from, and why."""

@@ -1,0 +1,1 @@
+"""The TensorBoard tab. Nothing here may import torch or Lightning."""

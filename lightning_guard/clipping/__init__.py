@@ -1,0 +1,1 @@
+"""Gradient clipping that is exact on sparse gradients."""

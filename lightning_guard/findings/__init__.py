@@ -1,0 +1,1 @@
+"""A finding, and its one way out: policy, terminal, file and loggers."""

@@ -1,0 +1,38 @@
+"""Checks of constructor arguments, with errors that list the valid choices."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, TypeVar, get_args
+
+T = TypeVar("T")
+Number = TypeVar("Number", bound=float)
+
+
+def one_of(name: str, value: T, choices: Any) -> T:
+    """Return `value` if the `Literal` type `choices` admits it."""
+    if value not in get_args(choices):
+        valid = ", ".join(map(repr, get_args(choices)))
+        raise ValueError(f"`{name}` must be one of {valid}; got {value!r}.")
+    return value
+
+
+def some_of(name: str, values: Iterable[str] | str, choices: Any) -> tuple[str, ...]:
+    """Return values of the `Literal` type `choices` as a tuple. A lone string is one value."""
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        values = [values]
+    return tuple(one_of(name, value, choices) for value in values)
+
+
+def at_least(name: str, value: Number, minimum: float, *, whole: bool = False) -> Number:
+    """Return `value` if it is a number no smaller than `minimum`."""
+    is_number = isinstance(value, int if whole else (int, float)) and not isinstance(value, bool)
+    if not is_number or math.isnan(value) or value < minimum:
+        kind = "a whole number" if whole else "a number"
+        raise ValueError(f"`{name}` must be {kind} of at least {minimum}; got {value!r}.")
+    return value
+
+
+def flag(name: str, value: bool) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"`{name}` must be True or False; got {value!r}.")
+    return value

@@ -1,0 +1,147 @@
+"""What the parts share during one Trainer's run: its id, its directory and its loggers."""
+
+import json
+import uuid
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, TypedDict
+
+from lightning.pytorch import Trainer
+
+from lightning_guard.findings import events, store
+from lightning_guard.findings.errors import DegradedWarning
+from lightning_guard.findings.finding import Finding, Phase, utc_now
+from lightning_guard.runtime.lightning_private import logger_step
+from lightning_guard.runtime.namespaces import lightning_classes
+from lightning_guard.runtime.ranks import Ranks
+from lightning_guard.runtime.torch_private import write_summary
+
+_RUNS: "weakref.WeakKeyDictionary[Trainer, Run]" = weakref.WeakKeyDictionary()
+
+
+class Position(TypedDict, total=False):
+    """The fields of a finding that say when."""
+
+    phase: Phase | None
+    epoch: int | None
+    batch_idx: int | None
+    total_batch_idx: int | None
+    global_step: int | None
+    rank: int | None
+
+
+def phase_of(trainer: Trainer) -> Phase:
+    if trainer.validating or trainer.sanity_checking:
+        return "validation"
+    if trainer.testing:
+        return "test"
+    return "predict" if trainer.predicting else "train"
+
+
+def position_of(trainer: Trainer, batch_idx: int | None = None) -> Position:
+    phase = phase_of(trainer)
+    in_training_batch = phase == "train" and batch_idx is not None
+    return Position(
+        phase=phase,
+        epoch=trainer.current_epoch,
+        batch_idx=batch_idx,
+        total_batch_idx=trainer.fit_loop.total_batch_idx if in_training_batch else None,
+        global_step=trainer.global_step,
+        rank=trainer.global_rank,
+    )
+
+
+class Run:
+    """The outputs of one Trainer. A failure to write costs one warning and never the run."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = weakref.proxy(trainer)
+        self._failures: set[str] = set()
+        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
+        self.id = trainer.strategy.broadcast(uuid.uuid4().hex[:12])
+        self.began = utc_now()
+        self.log_dir = str(trainer.default_root_dir)
+
+    @classmethod
+    def join(cls, trainer: Trainer) -> "Run":
+        """Return the Trainer's run. This is a collective: call it from `setup` on every rank."""
+        if trainer not in _RUNS:
+            _RUNS[trainer] = cls(trainer)
+        run = _RUNS[trainer]
+        run.log_dir = str(trainer.log_dir or trainer.default_root_dir)
+        if trainer.is_global_zero:
+            run._announce()
+        return run
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Run":
+        """Return the run that `join` made, from any hook and on any single rank."""
+        return _RUNS[trainer]
+
+    def store(self, finding: Finding) -> None:
+        """Write a finding to the file and, where this rank has a writer, to TensorBoard."""
+        with self.tolerating(f"could not store findings in {self.log_dir}"):
+            store.append_finding(self.log_dir, finding)
+        self._write_event(events.finding_summary(finding))
+        self.flush()
+
+    def log_scalars(self, scalars: Mapping[str, float]) -> None:
+        """Send `guard/<part>/<name_with_unit>` values to the loggers, past `callback_metrics`."""
+        if scalars and self._trainer.is_global_zero:
+            for logger in self._trainer.loggers:
+                with self.tolerating(f"could not log to {type(logger).__name__}"):
+                    logger.log_metrics(dict(scalars), step=logger_step(self._trainer))
+
+    @property
+    def has_board(self) -> bool:
+        return bool(self._boards())
+
+    def record(self, name: str, record: Mapping[str, Any]) -> None:
+        """Hand JSON to the Guard tab. A later record replaces an earlier one of the same name."""
+        if self.has_board:
+            self._write_event(events.record_summary(name, {"run_id": self.id, **record}))
+
+    def flush(self) -> None:
+        if self._trainer.is_global_zero:
+            with self.tolerating("could not flush the loggers"):
+                for logger in self._trainer.loggers:
+                    logger.save()
+                for board in self._boards():
+                    board.experiment.flush()
+
+    @contextmanager
+    def tolerating(self, failure: str) -> Iterator[None]:
+        """Turn an exception into a warning, given once for each kind of `failure`."""
+        try:
+            yield
+        except Warning:  # the user or a test turned warnings into errors
+            raise
+        except Exception as error:
+            if failure not in self._failures:
+                self._failures.add(failure)
+                message = f"lightning_guard {failure}: {type(error).__name__}: {error}"
+                warnings.warn(message, DegradedWarning, stacklevel=3)
+
+    def _announce(self) -> None:
+        """Mark this run as the directory's latest, so that a clean run hides older findings."""
+        marker = {"version": store.FORMAT_VERSION, "run_id": self.id, "time": self.began}
+        self.record("run", marker)
+        # An unwritable directory is worth a message only once a finding is lost.
+        with suppress(Exception):
+            # Without a logger the directory is the user's own: leave nothing in it needlessly.
+            if self._trainer.loggers or store.has_findings(self.log_dir):
+                fs, path = store.prepare(self.log_dir, store.RUN_FILE)
+                fs.pipe_file(path, json.dumps(marker).encode())
+
+    def _boards(self) -> list[Any]:
+        if not self._trainer.is_global_zero:
+            return []
+        kinds = lightning_classes("loggers.TensorBoardLogger")
+        return [logger for logger in self._trainer.loggers if isinstance(logger, kinds)]
+
+    def _write_event(self, summary: Any) -> None:
+        with self.tolerating("could not write to TensorBoard"):
+            for board in self._boards():
+                write_summary(board.experiment, summary, logger_step(self._trainer))

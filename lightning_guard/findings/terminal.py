@@ -1,0 +1,72 @@
+"""Output to the terminal, a notebook or a redirected log."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from threading import Event, Thread
+from time import monotonic
+
+from rich.console import Console
+from rich.text import Text
+
+from lightning_guard.findings.finding import Finding
+from lightning_guard.findings.report import printable, render, render_line
+
+_COLOURS = {"note": "green", "warning": "bold yellow", "error": "bold red"}
+FIRST_PROGRESS_SECONDS = 5.0
+PROGRESS_SECONDS = 15.0
+
+
+def show(finding: Finding) -> None:
+    """Print a note as one line, and anything else as the whole report."""
+    if finding.severity == "note":
+        hint = finding.hint if finding.cause == "not_checked" else None
+        text = Text(f"{render_line(finding)} {printable(hint or '')}".rstrip())
+    else:
+        text = Text(render(finding) + "\n")
+        text.highlight_regex(r"(?m)^  [A-Z][\w ]{1,8}?(?=  )", "bold")
+        text.highlight_regex(r"(?m)^ +> +\d+ \|.*", "bold")
+    text.highlight_regex(r"\Alightning_guard \w+: \S+", _COLOURS[finding.severity])
+    _print(text)
+
+
+def say(*lines: str) -> None:
+    """Print lines that are not a finding."""
+    _print(Text("lightning_guard: " + "\n".join(map(printable, lines))))
+
+
+@contextmanager
+def progress(task: str) -> Iterator[None]:
+    """Say now and then that a long task is still running. A short one prints nothing."""
+    done, began = Event(), monotonic()
+
+    def tick() -> None:
+        wait = FIRST_PROGRESS_SECONDS
+        while not done.wait(wait):
+            say(f"{task} ({monotonic() - began:.0f} s so far)")
+            wait = PROGRESS_SECONDS
+
+    ticker = Thread(target=tick, daemon=True)
+    ticker.start()
+    try:
+        yield
+    finally:
+        done.set()
+        ticker.join()
+
+
+def _print(text: Text) -> None:
+    # Plain lines rather than a live display, which would fight with Lightning's progress bar.
+    console = Console(stderr=True, force_jupyter=False, highlight=False, soft_wrap=True)
+    with suppress(OSError, ValueError), _between_progress_bars():  # a closed or full stream
+        console.print(text)
+
+
+@contextmanager
+def _between_progress_bars() -> Iterator[None]:
+    tqdm = sys.modules.get("tqdm")
+    if tqdm is None:
+        yield
+    else:
+        with tqdm.tqdm.external_write_mode(file=sys.stderr):
+            yield

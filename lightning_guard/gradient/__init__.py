@@ -1,0 +1,1 @@
+"""Whether a batch's gradient is the mean of its samples' gradients."""

@@ -1,0 +1,1 @@
+"""Why memory grows, and what holds it."""

@@ -1,0 +1,1 @@
+"""Devices, ranks, and every use of a private torch or Lightning name."""

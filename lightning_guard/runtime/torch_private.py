@@ -1,0 +1,155 @@
+"""Private torch names for tensors, autograd and dispatch modes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lightning_guard.runtime.private import Unsupported, private
+
+Op = Any
+"""An operator overload such as `aten.log.default`, as a dispatch mode receives it."""
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+else:
+    try:
+        from torch.utils._python_dispatch import TorchDispatchMode
+    except ImportError:
+
+        class TorchDispatchMode:
+            def __enter__(self) -> None:
+                raise Unsupported("this version of torch has no TorchDispatchMode")
+
+            def __exit__(self, *exception: object) -> None: ...
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a DTensor, and any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """Return the dense tensor behind a sparse, nested or sharded one, without copying."""
+    tensor = local_part(tensor)
+    if tensor.is_sparse:
+        return tensor._values()
+    return tensor.values() if tensor.layout != torch.strided or tensor.is_nested else tensor
+
+
+def stored_indices(tensor: Tensor) -> Tensor:
+    """Return a sparse COO tensor's indices, coalesced or not."""
+    return tensor._indices()
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return the count of in-place edits. Edits through `.data` do not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Identify a dense tensor's memory while it lives; views share the identity."""
+    return tensor.untyped_storage()._cdata
+
+
+def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> Sequence[Tensor]:
+    """Return each dense tensor's L2 norm, in one kernel where the device has one."""
+    if hasattr(torch, "_foreach_norm"):
+        return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+    return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
+
+
+def clones(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Copy dense tensors that need no gradient, in one call where torch has one."""
+    if tensors and hasattr(torch, "_foreach_clone"):
+        return torch._foreach_clone(list(tensors))
+    return [tensor.clone() for tensor in tensors]
+
+
+def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """Give `target` the hooks that `source.register_hook` received."""
+    for hook in (getattr(source, "_backward_hooks", None) or {}).values():
+        target.register_hook(hook)
+
+
+@contextmanager
+def without_accumulation_hooks(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Suspend post-accumulate hooks, which step optimizers during backward."""
+    registries = (getattr(p, "_post_accumulate_grad_hooks", None) for p in parameters)
+    saved = [(hooks, hooks.copy()) for hooks in registries if hooks]
+    for hooks, _ in saved:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, content in saved:
+            hooks.update(content)
+
+
+@private
+def newest_node_number() -> int:
+    """Return the sequence number of the autograd node that this thread made last."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+@private
+def running_node_number() -> int | None:
+    """Return the sequence number of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+@private
+def op_name(op: Op) -> str:
+    """Return `"log"` for `aten.log.default`."""
+    return op._schema.name.partition("::")[2]
+
+
+@private
+def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of one call under the names of the operator's schema."""
+    names = (argument.name for argument in op._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def written_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the arguments that an operator overwrites."""
+    names = _written_names(op)
+    if not names:
+        return []
+    arguments = named_arguments(op, args, kwargs)
+    return tensors_in([arguments.get(name) for name in names])
+
+
+@cache
+@private
+def _written_names(op: Op) -> tuple[str, ...]:
+    # Normalisation kernels update their running statistics without declaring it.
+    undeclared = ("running_mean", "running_var") if "backward" not in op_name(op) else ()
+    return tuple(
+        argument.name
+        for argument in op._schema.arguments
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in undeclared
+    )
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Flatten an operator's arguments or results."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def is_collective(op: Op) -> bool:
+    return "c10d" in op.namespace
+
+
+@private
+def write_summary(writer: Any, summary: Any, step: int) -> None:
+    """Add a `Summary` proto to a `SummaryWriter`, which has no public method for it."""
+    writer._get_file_writer().add_summary(summary, step)

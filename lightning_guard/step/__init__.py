@@ -1,0 +1,1 @@
+"""Run a step again and leave no trace."""

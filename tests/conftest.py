@@ -1,0 +1,34 @@
+import logging
+import os
+
+import lightning as L
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+for namespace in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
+    logging.getLogger(namespace).setLevel(logging.ERROR)
+
+ACCELERATORS = ["cpu"]
+ACCELERATORS += ["cuda"] if torch.cuda.is_available() else []
+ACCELERATORS += ["mps"] if torch.backends.mps.is_available() else []
+
+
+@pytest.fixture(params=ACCELERATORS)
+def accelerator(request):
+    """Run a test on every accelerator that this machine has."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Give each test a seed and a working directory, and undo what Lightning puts in os.environ."""
+    environment = dict(os.environ)
+    monkeypatch.chdir(tmp_path)
+    L.seed_everything(0, verbose=False)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)

@@ -1,0 +1,92 @@
+"""What tests of every part need: a quiet Trainer, the fault cases, and an exact comparison."""
+
+import random
+import runpy
+from pathlib import Path
+
+import lightning as L
+import numpy as np
+import torch
+
+ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests" / "cases"
+
+
+def quiet_trainer(*callbacks, **options):
+    """Return a Trainer that writes only our findings, into the test's working directory."""
+    defaults = {
+        "accelerator": "cpu",
+        "devices": 1,
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+        "default_root_dir": Path.cwd(),
+    }
+    if "max_steps" not in options:
+        defaults["max_epochs"] = 1
+    return L.Trainer(callbacks=list(callbacks), **(defaults | options))
+
+
+def alarms(findings):
+    return [finding for finding in findings if finding.severity != "note"]
+
+
+class Case:
+    """A small program in `tests/cases`, with its model-labelled truth."""
+
+    def __init__(self, path):
+        self.path = path
+        self.name = path.stem
+
+    @classmethod
+    def all(cls, check, healthy):
+        paths = sorted((CASES / check).glob("*.py"))
+        return [cls(path) for path in paths if path.stem.startswith("healthy_") == healthy]
+
+    @classmethod
+    def named(cls, name):
+        return cls(CASES / f"{name}.py")
+
+    def load(self):
+        """Return the truth, the module, `fit`'s arguments and the Trainer's."""
+        program = runpy.run_path(str(self.path))
+        return program["TRUTH"], *program["build"]()
+
+    def culprit_line(self):
+        lines = self.path.read_text().splitlines()
+        return next((n for n, text in enumerate(lines, 1) if text.endswith("# culprit")), None)
+
+    def __str__(self):
+        return self.name
+
+
+def run_state(trainer):
+    """Return everything that watching must leave bit-identical."""
+    return {
+        "module": trainer.lightning_module.state_dict(),
+        "optimizers": [optimizer.state_dict() for optimizer in trainer.optimizers],
+        "metrics": dict(trainer.callback_metrics),
+        "global_step": trainer.global_step,
+        "random": (torch.get_rng_state(), random.getstate(), np.random.get_state()[1:3]),
+    }
+
+
+def assert_identical(actual, expected, place="state"):
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys(), place
+        for key in expected:
+            assert_identical(actual[key], expected[key], f"{place}[{key!r}]")
+    elif isinstance(expected, (list, tuple)):
+        assert len(actual) == len(expected), place
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_identical(*pair, f"{place}[{index}]")
+    elif isinstance(expected, (torch.Tensor, np.ndarray)):
+        exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
+        if isinstance(expected, np.ndarray):
+            np.testing.assert_array_equal(actual, expected, err_msg=place)
+        else:
+            torch.testing.assert_close(actual, expected, **exactly, msg=lambda m: f"{place}: {m}")
+    else:
+        assert actual == expected, place
