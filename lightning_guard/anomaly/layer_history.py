@@ -1,0 +1,137 @@
+"""Each layer's gradient norm over a whole run, in bounded space, for the Guard tab's heat map."""
+
+import uuid
+from collections.abc import Sequence
+from time import monotonic
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_guard.board import layer_tiles
+from lightning_guard.board.layer_tiles import COLUMNS, NO_GRADIENT, TILE_COLUMNS
+
+if TYPE_CHECKING:
+    from lightning_guard.findings.run import Run
+
+# A refresh waits for both, so the event file grows with the logarithm of the run's length.
+REFRESH_SECONDS = 5.0
+REFRESH_GROWTH = 0.02
+_MOST_LAYOUTS = 16
+
+
+class _Layout(NamedTuple):
+    """Where one list of parameters goes in the map."""
+
+    order: NDArray[np.intp]  # brings each layer's parameters together
+    starts: NDArray[np.intp]  # where each layer begins in that order
+    rows: NDArray[np.intp]
+
+
+class LayerHistory:
+    """A map of layers by steps, whose columns double in width whenever it is full.
+
+    A cell holds the largest norm of its steps, so a spike or a NaN of one step stays visible.
+    """
+
+    def __init__(self, run: "Run") -> None:
+        self._run = run
+        self._rows: dict[str, int] = {}
+        self._layouts: dict[tuple[str, ...], _Layout] = {}
+        self._latest: tuple[Sequence[str], _Layout] | None = None
+        self._written_at = monotonic()
+        self._restart(None)
+
+    def add(self, step: int, names: Sequence[str], norms: Sequence[float]) -> None:
+        """Take one step's gradient norm for each named parameter, and write now and then.
+
+        Args:
+            step: The step at which Lightning logs, so that the map lines up with the scalars.
+        """
+        if not len(names):
+            return
+        if self._first_step is None or step < self._last_step:  # the Tuner rewinds, for one
+            self._restart(step)
+        assert self._first_step is not None
+        if self._latest is None or self._latest[0] is not names:
+            self._latest = names, self._layout(tuple(names))
+        order, starts, rows = self._latest[1]
+        age = step - self._first_step
+        while age >= COLUMNS * self._width:
+            self._pool()
+        column = self._grid[age // self._width]
+        with np.errstate(all="ignore"):
+            layer_norms = np.hypot.reduceat(np.asarray(norms, dtype=np.float64)[order], starts)
+            column[rows] = np.maximum(column[rows], layer_norms)
+        self._last_step, self._unwritten = step, True
+        grown = age >= self._written_age * (1 + REFRESH_GROWTH)
+        if grown and monotonic() - self._written_at >= REFRESH_SECONDS:
+            self.write()
+
+    def write(self) -> None:
+        """Hand the tab whatever changed since the last call."""
+        if self._first_step is None or not self._unwritten:
+            return
+        age = self._last_step - self._first_step
+        used = self._grid[: age // self._width + 1]
+        is_new_edition = self._indexed[0] != self._edition
+        changed_from = 0 if is_new_edition else self._written_age // self._width
+        for number in range(changed_from // TILE_COLUMNS, (len(used) - 1) // TILE_COLUMNS + 1):
+            tile = {
+                "edition": self._edition,
+                "layers": len(self._rows),
+                "last_step": self._last_step,
+                "cells": layer_tiles.encode(used[number * TILE_COLUMNS :][:TILE_COLUMNS]),
+            }
+            self._run.record(layer_tiles.tile_name(number), tile)
+        if self._indexed != (self._edition, len(self._rows)):
+            self._indexed = self._edition, len(self._rows)
+            index = {
+                "edition": self._edition,
+                "names": list(self._rows),
+                "first_step": self._first_step,
+                "steps_per_column": self._width,
+            }
+            self._run.record(layer_tiles.INDEX, index)
+        self._written_age, self._written_at, self._unwritten = age, monotonic(), False
+
+    def _restart(self, step: int | None) -> None:
+        self._grid = np.full((COLUMNS, len(self._rows)), NO_GRADIENT)
+        self._first_step, self._last_step = step, step or 0
+        self._width = 1
+        self._edition = _new_edition()
+        self._indexed: tuple[str | None, int] = None, 0
+        self._written_age, self._unwritten = 0, False
+
+    def _pool(self) -> None:
+        self._grid[: COLUMNS // 2] = np.maximum(self._grid[0::2], self._grid[1::2])
+        self._grid[COLUMNS // 2 :] = NO_GRADIENT
+        self._width *= 2
+        self._edition = _new_edition()
+
+    def _layout(self, names: tuple[str, ...]) -> _Layout:
+        if (layout := self._layouts.get(names)) is not None:
+            return layout
+        rows = np.array([self._rows.setdefault(layer_of(name), len(self._rows)) for name in names])
+        if added := len(self._rows) - self._grid.shape[1]:
+            self._grid = np.pad(self._grid, ((0, 0), (0, added)), constant_values=NO_GRADIENT)
+        if len(self._layouts) >= _MOST_LAYOUTS:  # routed experts can give a new set on every step
+            self._layouts.clear()
+        order = np.argsort(rows, kind="stable")
+        distinct, starts = np.unique(rows[order], return_index=True)
+        layout = self._layouts[names] = _Layout(order, starts, distinct)
+        return layout
+
+
+def layer_of(parameter: str) -> str:
+    """Return the row of a parameter: a weight and its bias share one.
+
+    >>> [layer_of(name) for name in ("net.0.weight", "net.0.bias", "net.cls_token", "bias")]
+    ['net.0', 'net.0', 'net.cls_token', 'bias']
+    """
+    owner, _, leaf = parameter.rpartition(".")
+    return owner if owner and leaf in ("weight", "bias") else parameter
+
+
+def _new_edition() -> str:
+    return uuid.uuid4().hex[:12]
