@@ -1,0 +1,51 @@
+"""Lending our clipping to whichever precision plugin a Trainer has."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_guard.clipping.clipper import Clipper, Method, has_own_clipping
+from lightning_guard.clipping.plugin import GuardPrecision
+from lightning_guard.findings.errors import GuardWarning
+from lightning_guard.runtime.overrides import replaced, wrapped
+from lightning_guard.runtime.strategies import opaque_engine
+
+
+@contextmanager
+def guarded_clipping(trainer: Trainer) -> Iterator[None]:
+    """Clip as `GuardPrecision` does. Enter in `Callback.setup`, after `Run.join`.
+
+    The plugin keeps its identity and its class, and so its key in checkpoints.
+    """
+    with ExitStack() as stack:
+        if trainer.state.fn == "fit":
+            _attach(trainer, stack)
+        yield
+
+
+def _attach(trainer: Trainer, stack: ExitStack) -> None:
+    plugin = trainer.precision_plugin
+    if engine := opaque_engine(trainer):
+        if trainer.is_global_zero:
+            message = f"Guard's clipping is off: {engine} clips gradients itself."
+            warnings.warn(message, GuardWarning, stacklevel=2)
+        return
+    if isinstance(plugin, GuardPrecision):
+        stack.enter_context(replaced(plugin, "_log_first_step", True))
+        return
+    clipper = Clipper(plugin, strict=False)
+
+    def connect(original: Method, *args: Any, **kwargs: Any) -> Any:
+        model, optimizers, schedulers = original(*args, **kwargs)
+        clipper.begin(trainer, optimizers, log_first_step=True)
+        return model, optimizers, schedulers
+
+    stack.callback(clipper.end)
+    stack.enter_context(wrapped(plugin, "connect", connect))
+    stack.enter_context(wrapped(plugin, "post_backward", clipper.post_backward))
+    stack.enter_context(wrapped(plugin, "optimizer_step", clipper.optimizer_step))
+    if not has_own_clipping(plugin):
+        stack.enter_context(wrapped(plugin, "clip_gradients", clipper.clip_gradients))

@@ -1,0 +1,81 @@
+"""When clipping is measured, and how the numbers reach the loggers without a sync."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from lightning.pytorch import Trainer
+from torch.optim import Optimizer
+
+from lightning_guard.clipping.measure import Reading
+from lightning_guard.findings.run import Run
+from lightning_guard.runtime.host_copy import HostCopy
+from lightning_guard.runtime.lightning_private import logger_step
+
+
+class Logbook:
+    """The `guard/clipping/` scalars of one `fit`, on the rank that has the loggers.
+
+    Args:
+        from_first_step: Do not wait for the first logging step, which a short run never reaches.
+    """
+
+    def __init__(self, trainer: Trainer, *, from_first_step: bool) -> None:
+        self._trainer = trainer
+        self._from_first_step = from_first_step
+        self._every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        self._logged_period: dict[Optimizer, int] = {}
+        self._readings: dict[Optimizer, Reading] = {}
+        self._on_their_way: deque[tuple[list[str], HostCopy]] = deque()
+        self._has_logged = False
+
+    def is_due(self, optimizer: Optimizer) -> bool:
+        """Say whether this is the optimizer's first step on or after a logging step."""
+        trainer = self._trainer
+        if not (self._every and trainer.loggers and trainer.is_global_zero):
+            return False
+        if optimizer not in self._logged_period:
+            passed = logger_step(trainer) // self._every
+            self._logged_period[optimizer] = -1 if self._from_first_step else passed
+        return self._period() != self._logged_period[optimizer]
+
+    def has_reading(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._readings
+
+    def note(self, optimizer: Optimizer, reading: Reading) -> None:
+        self._readings[optimizer] = reading
+
+    def discard(self, optimizer: Optimizer) -> None:
+        self._readings.pop(optimizer, None)
+
+    def end_step(self, optimizer: Optimizer) -> None:
+        """Send off this step's reading, and log those that have reached the host."""
+        if reading := self._readings.pop(optimizer, None):
+            self._logged_period[optimizer] = self._period()
+            with self.tolerating():
+                self._send(optimizer, reading)
+        if self._on_their_way:
+            self.flush(wait=self._trainer.is_last_batch and not self._has_logged)
+
+    def flush(self, *, wait: bool) -> None:
+        with self.tolerating():
+            while self._on_their_way and (wait or self._on_their_way[0][1].has_arrived):
+                tags, copy = self._on_their_way.popleft()
+                Run.of(self._trainer).log_scalars(dict(zip(tags, copy.read(), strict=True)))
+                self._has_logged = True
+
+    @contextmanager
+    def tolerating(self) -> Iterator[None]:
+        with Run.of(self._trainer).tolerating("could not measure the clipping"):
+            yield
+
+    def _period(self) -> int:
+        return (logger_step(self._trainer) + 1) // self._every
+
+    def _send(self, optimizer: Optimizer, reading: Reading) -> None:
+        optimizers = self._trainer.optimizers
+        number = optimizers.index(optimizer) if optimizer in optimizers else 0
+        suffix = f"_optimizer_{number}" if number else ""
+        tags = [f"guard/clipping/{name}{suffix}" for name in reading]
+        self._on_their_way.append((tags, HostCopy(torch.stack(list(reading.values())))))
