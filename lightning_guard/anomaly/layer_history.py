@@ -42,6 +42,14 @@ class LayerHistory:
         self._written_at = monotonic()
         self._restart(None)
 
+    def _restart(self, step: int | None) -> None:
+        self._grid = np.full((COLUMNS, len(self._rows)), NO_GRADIENT)
+        self._first_step, self._last_step = step, step or 0
+        self._width = 1
+        self._edition = _new_edition()
+        self._indexed: tuple[str | None, int] = None, 0
+        self._written_age, self._unwritten = 0, False
+
     def add(self, step: int, names: Sequence[str], norms: Sequence[float]) -> None:
         """Take one step's gradient norm for each named parameter, and write now and then.
 
@@ -94,14 +102,6 @@ class LayerHistory:
             }
             self._run.record(layer_tiles.INDEX, index)
         self._written_age, self._written_at, self._unwritten = age, monotonic(), False
-
-    def _restart(self, step: int | None) -> None:
-        self._grid = np.full((COLUMNS, len(self._rows)), NO_GRADIENT)
-        self._first_step, self._last_step = step, step or 0
-        self._width = 1
-        self._edition = _new_edition()
-        self._indexed: tuple[str | None, int] = None, 0
-        self._written_age, self._unwritten = 0, False
 
     def _pool(self) -> None:
         self._grid[: COLUMNS // 2] = np.maximum(self._grid[0::2], self._grid[1::2])

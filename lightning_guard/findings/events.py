@@ -1,6 +1,7 @@
 """Findings and records as TensorBoard events, for the Text tab and the Guard tab."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,14 +10,15 @@ from tensorboard.util.tensor_util import make_tensor_proto
 
 from lightning_guard.findings.finding import Finding, json_safe
 from lightning_guard.findings.report import render
-from lightning_guard.findings.store import to_record
+from lightning_guard.findings.store import to_line, to_record
 
 PLUGIN_NAME = "lightning_guard"
 
 
 def finding_summary(finding: Finding) -> Summary:
     """Return a finding under tags of its own, because TensorBoard samples within a tag."""
-    name = f"{finding.time}_{finding.check}_{finding.cause}"
+    # The checksum keeps two findings apart where the clock is too coarse to.
+    name = f"{finding.time}_{finding.check}_{finding.cause}_{zlib.crc32(to_line(finding)):08x}"
     # Indented, it is a Markdown code block that no character of the user's can close.
     text = "".join(f"    {line}\n" for line in render(finding).splitlines())
     summary = record_summary(f"findings/{name}", to_record(finding))

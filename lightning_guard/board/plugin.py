@@ -1,0 +1,80 @@
+"""The Guard tab's routes. TensorBoard finds this class through an entry point."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tensorboard import errors, plugin_util
+from tensorboard.backend.http_util import Respond
+from tensorboard.plugins.base_plugin import FrontendMetadata, TBContext, TBPlugin
+from werkzeug import Request, Response
+from werkzeug.http import generate_etag
+
+from lightning_guard.board import views
+from lightning_guard.board.source import Source
+from lightning_guard.findings.events import PLUGIN_NAME
+from lightning_guard.findings.finding import json_safe
+from lightning_guard.findings.store import NewerFormatError
+
+STATIC = Path(__file__).with_name("static")
+# Spelled out, because `mimetypes` reads the Windows registry, which can call JavaScript plain text.
+_CONTENT_TYPES = {".js": "text/javascript", ".css": "text/css"}
+
+
+class GuardPlugin(TBPlugin):  # type: ignore[misc]
+    """Serves the tab's files, and a run's findings and measurements as JSON."""
+
+    plugin_name = PLUGIN_NAME
+
+    def __init__(self, context: TBContext) -> None:
+        self._context = context
+
+    def frontend_metadata(self) -> FrontendMetadata:
+        # The tab polls by itself: TensorBoard's reload button does not reach into a frame.
+        return FrontendMetadata(
+            es_module_path="/static/index.js", tab_name="Guard", disable_reload=True
+        )
+
+    def is_active(self) -> bool:
+        """Leave it to TensorBoard, which shows the tab once any run has data under our name."""
+        return False
+
+    def get_plugin_apps(self) -> dict[str, Any]:
+        routes: dict[str, Callable[[Request], Response]] = {
+            "/runs": lambda request: _json(request, views.runs(self._source(request))),
+            "/run": partial(self._serve_view, views.overview),
+            "/layers": partial(self._serve_view, views.layers),
+        }
+        for path in STATIC.rglob("*"):
+            if path.suffix in _CONTENT_TYPES:
+                routes[f"/static/{path.relative_to(STATIC).as_posix()}"] = partial(_file, path)
+        return {route: Request.application(serve) for route, serve in routes.items()}
+
+    def _source(self, request: Request) -> Source:
+        environ = request.environ
+        return Source(
+            self._context, plugin_util.context(environ), plugin_util.experiment_id(environ)
+        )
+
+    def _serve_view(self, view: Callable[[Source, str], Any], request: Request) -> Response:
+        source, run = self._source(request), request.args.get("name", "")
+        if not source.has_run(run):
+            raise errors.NotFoundError(f"No run named {run!r} has data for the Guard tab.")
+        try:
+            return _json(request, view(source, run))
+        except NewerFormatError as error:
+            return Respond(request, str(error), "text/plain", code=422)
+
+
+def _file(path: Path, request: Request) -> Response:
+    return Respond(request, path.read_bytes(), _CONTENT_TYPES[path.suffix])
+
+
+def _json(request: Request, content: Any) -> Response:
+    """Answer with JSON, or with "not modified", so that polling an idle run transfers nothing."""
+    body = json.dumps(json_safe(content), allow_nan=False).encode()
+    response = Respond(request, body, "application/json")
+    response.set_etag(generate_etag(body), weak=True)
+    return response.make_conditional(request)

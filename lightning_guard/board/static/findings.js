@@ -1,0 +1,44 @@
+// What several panels need to know about findings.
+
+import { html } from "./dom.js";
+
+export const CHECKS = { anomaly: "Anomalies", gradient: "Gradient mean", memory: "Memory" };
+const WEIGHTS = { note: 0, warning: 1, error: 2 };
+const SYMBOLS = { ok: "✓", note: "i", warning: "!", error: "×", idle: "–" };
+
+export function identify(finding) {
+  return JSON.stringify([finding.time, finding.rank, finding.cause, finding.summary]);
+}
+
+export function isAlarm(finding) {
+  return finding.severity !== "note";
+}
+
+/** Return the first of the most severe findings: later ones are often its consequences. */
+export function gravest(findings) {
+  const graver = (a, b) => (WEIGHTS[b.severity] > WEIGHTS[a.severity] ? b : a);
+  return findings.length ? findings.reduce(graver) : null;
+}
+
+/** Return "error", "warning", "note" or, for a check that passed, "ok". */
+export function tone(finding) {
+  if (isAlarm(finding)) return finding.severity === "error" ? "error" : "warning";
+  return finding.cause === "verified" ? "ok" : "note";
+}
+
+export function symbol(state) {
+  return SYMBOLS[state];
+}
+
+export function icon(state) {
+  return html("span", { class: `icon ${state}`, role: "img", "aria-label": state }, symbol(state));
+}
+
+export function headline(finding) {
+  const words = finding.cause.replaceAll("_", " ");
+  return words.charAt(0).toUpperCase() + words.slice(1);
+}
+
+export function place({ file, line }) {
+  return file ? file.split(/[\\/]/).at(-1) + (line == null ? "" : `:${line}`) : null;
+}

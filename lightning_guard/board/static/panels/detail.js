@@ -1,0 +1,114 @@
+// One finding in full: what, when, the code, the bad value's path, the evidence and the fix.
+
+import { code, emptyState, html } from "../dom.js";
+import { headline, isAlarm, place, tone } from "../findings.js";
+import { count, listed, number, visible } from "../format.js";
+
+const CALLBACKS = {
+  anomaly: "AnomalyLocator",
+  gradient: "GradientMeanCheck",
+  memory: "MemoryTracker",
+};
+
+export function drawDetail(finding, repeats) {
+  if (!finding) {
+    const advice = "A NaN, a wrong gradient or a leak would show here, with its line and its fix.";
+    return emptyState("No findings", advice);
+  }
+  const badge = html("span", { class: `badge ${tone(finding)}` }, finding.severity);
+  return [
+    html("header", {}, html("h3", {}, headline(finding)), badge, when(finding, repeats)),
+    html("p", { class: "summary" }, prose(finding.summary)),
+    finding.hint && html("p", { class: "fix" }, html("strong", {}, "Fix"), prose(finding.hint)),
+    source(finding),
+    facts(finding),
+  ];
+}
+
+/** Our sentences put code between backticks. */
+function prose(text) {
+  const parts = visible(text).split(/`([^`]+)`/);
+  return html("span", {}, parts.map((part, index) => (index % 2 ? code(part) : part)));
+}
+
+function when(finding, repeats) {
+  const { phase, epoch, batch_idx, global_step, rank, stage } = finding;
+  const counters = { epoch, batch: batch_idx, "global step": global_step, rank, stage };
+  const parts = Object.entries(counters)
+    .filter(([, value]) => value != null)
+    .map(([name, value]) => `${name} ${value}`);
+  const again = repeats > 0 && `repeated ${count(repeats, "time")}`;
+  const text = [phase, ...parts, again].filter(Boolean).join(" · ");
+  return html("span", { class: "when", title: finding.time }, text);
+}
+
+function source({ file, line, op, module, evidence }) {
+  const owner = module == null ? null : module ? `module ${module}` : "the model's own code";
+  const labels = [[op, owner].filter(Boolean).join(" in "), file && `${file}:${line ?? "?"}`];
+  if (!labels.some(Boolean)) return null;
+  const lines = dedent(evidence.source?.lines ?? []).map((text, index) => {
+    const at = evidence.source.first_line + index;
+    const content = [html("span", { class: "number" }, at), visible(text)];
+    return html("div", { class: at === line && "culprit" }, content);
+  });
+  return html(
+    "div",
+    { class: "source" },
+    html("header", {}, labels.filter(Boolean).map((label) => html("span", {}, visible(label)))),
+    lines.length > 0 && html("pre", {}, lines),
+  );
+}
+
+function dedent(lines) {
+  const spaced = lines.map((line) => line.replaceAll("\t", "    ").trimEnd());
+  const indent = Math.min(...spaced.filter(Boolean).map((line) => line.search(/\S/)));
+  return spaced.map((line) => line.slice(indent));
+}
+
+function facts(finding) {
+  const { samples, evidence, check, cause } = finding;
+  const told = Object.entries(evidence.facts ?? {});
+  const isTold = (text) => told.some(([, sentence]) => String(sentence).includes(text));
+  const indices = evidence.dataset_indices;
+  const inDataset = indices?.length ? `; ${listed(indices)} of the dataset` : "";
+  const ownRows = [
+    ["Path", evidence.path?.length && path(evidence.path, evidence.reached)],
+    ["Samples", samples?.length && `${listed(samples)} of the batch${visible(inDataset)}`],
+  ].filter(([, content]) => content);
+  const rows = [
+    ...ownRows,
+    ...told
+      .filter(([label]) => !ownRows.some(([own]) => own === label))
+      .map(([label, sentence]) => [visible(label), prose(sentence)]),
+    ["Bundle", evidence.bundle && !isTold(evidence.bundle) && code(visible(evidence.bundle))],
+    ["Measured", evidence.table?.length && table(evidence.table)],
+    ["Silence", isAlarm(finding) && code(`${CALLBACKS[check]}(ignore=["${cause}"])`)],
+  ].filter(([, content]) => content);
+  const entries = rows.map(([label, content]) => [html("dt", {}, label), html("dd", {}, content)]);
+  return html("dl", { class: "facts" }, entries);
+}
+
+function path(hops, reached) {
+  const items = hops.map((hop, index) => {
+    const where = [hop.module, place(hop), hop.stage !== "forward" && hop.stage].filter(Boolean);
+    return html(
+      "li",
+      { class: index === 0 && "origin", title: hop.file && `${hop.file}:${hop.line}` },
+      html("strong", {}, visible(hop.op ?? hop.stage ?? "?")),
+      html("span", {}, visible(where.join(" · "))),
+    );
+  });
+  const end = reached && html("li", { class: "end" }, html("strong", {}, visible(reached)));
+  return html("ol", { class: "path" }, items, end || null);
+}
+
+function table(rows) {
+  const columns = [...new Set(rows.flatMap(Object.keys))];
+  const text = (value) => {
+    const isFraction = typeof value === "number" && !Number.isInteger(value);
+    return isFraction ? number(value) : visible(value ?? "–");
+  };
+  const head = html("tr", {}, columns.map((name) => html("th", {}, name.replaceAll("_", " "))));
+  const line = (row) => html("tr", {}, columns.map((name) => html("td", {}, text(row[name]))));
+  return html("table", {}, head, rows.map(line));
+}

@@ -1,0 +1,149 @@
+// Gradient norm by layer and step.
+
+import { code, emptyState, html } from "../dom.js";
+import { count, number, visible, whole } from "../format.js";
+import { NO_GRADIENT, RAMP, colour, colourRange, decode, pool } from "../heat_grid.js";
+import { takeaway } from "../panel.js";
+import { Plot, figure, legendEntry } from "../plot.js";
+import { steps } from "../scales.js";
+import { hideTooltip, showTooltip } from "../tooltip.js";
+
+export const HEIGHT = 280;
+const LEAST_BAND_HEIGHT = 2;
+const LABEL = { height: 14, characterWidth: 6.7, mostCharacters: 30 };
+
+export function drawHeatMap(width, layers, filter) {
+  if (!layers) {
+    return emptyState(
+      "No gradient norms yet",
+      [code("AnomalyLocator"), ", which ", code("Guard()"), " includes, records each layer's"],
+      " norm during training. The first arrive within seconds.",
+    );
+  }
+  const { names } = layers;
+  const wanted = filter.trim().toLowerCase();
+  const rows = [...names.keys()].filter((row) => names[row].toLowerCase().includes(wanted));
+  if (!rows.length) {
+    const example = code(visible(names[0]));
+    return emptyState("No layer matches the filter", "Layers have names such as ", example, ".");
+  }
+
+  const longest = rows.reduce((most, row) => Math.max(most, names[row].length), 8);
+  const characters = Math.min(longest, LABEL.mostCharacters, Math.floor(width / 24));
+  const plot = new Plot({
+    width,
+    height: HEIGHT,
+    left: Math.ceil(characters * LABEL.characterWidth) + 12,
+    x: steps(layers.first_step, layers.last_step + 1),
+    xTitle: "step",
+    label: "Gradient norm by layer and step",
+  });
+  const bands = pool(decode(layers), rows, Math.floor(plot.height / LEAST_BAND_HEIGHT));
+  const cells = bands.flatMap((band) => band.cells);
+  const range = colourRange(cells.map((cell) => cell.value));
+  const canvas = paint(plot, bands, range);
+  labelRows(plot, bands, (row) => shorten(visible(names[row]), characters));
+  pointOut(plot, bands);
+  followPointer(plot, layers, bands);
+
+  const amount = count(names.length, "layer");
+  const title = `By layer (${wanted ? `${whole(rows.length)} of ${amount}` : amount})`;
+  return [
+    figure(title, legend(cells, range), html("div", { class: "stack" }, canvas, plot.element)),
+    takeaway(layers, highlights(layers, cells)),
+  ];
+}
+
+/** Return the first and the last step of a column. */
+function stepsOf({ first_step, last_step, steps_per_column }, column) {
+  const first = first_step + column * steps_per_column;
+  return [first, Math.min(first + steps_per_column - 1, last_step)];
+}
+
+function describeSteps(layers, column) {
+  const [first, last] = stepsOf(layers, column).map(whole);
+  return first === last ? `step ${first}` : `steps ${first} to ${last}`;
+}
+
+function paint(plot, bands, range) {
+  const image = new ImageData(bands[0].cells.length, bands.length);
+  bands.forEach(({ cells }, band) => {
+    const offset = (column) => 4 * (band * image.width + column);
+    cells.forEach(({ value, column }) => image.data.set(colour(value, range), offset(column)));
+  });
+  const canvas = html("canvas", { width: image.width, height: image.height });
+  canvas.getContext("2d").putImageData(image, 0, 0);
+  const box = { left: plot.left, top: plot.top, width: plot.width, height: plot.height };
+  for (const [side, pixels] of Object.entries(box)) canvas.style[side] = `${pixels}px`;
+  return canvas;
+}
+
+function labelRows(plot, bands, label) {
+  const height = plot.height / bands.length;
+  const every = Math.ceil(LABEL.height / height);
+  bands.forEach(({ members }, band) => {
+    const y = plot.top + (band + 0.5) * height;
+    if (band % every === 0) plot.text(plot.left - 8, y, label(members[0]), "end", "label layer");
+  });
+}
+
+function shorten(name, characters) {
+  return name.length > characters ? `…${name.slice(1 - characters)}` : name;
+}
+
+/** Return the largest finite cell and the first non-finite one, either of which may be missing. */
+function notable(cells) {
+  const best = (among, isBetter) => among.reduce((a, b) => (a && !isBetter(b, a) ? a : b), null);
+  const finite = cells.filter(({ value }) => Number.isFinite(value) && value !== NO_GRADIENT);
+  const broken = cells.filter(({ value }) => !Number.isFinite(value));
+  return [best(finite, (a, b) => a.value > b.value), best(broken, (a, b) => a.column < b.column)];
+}
+
+/** Ring the notable cells, which are a few pixels in a large map. */
+function pointOut(plot, bands) {
+  const [width, height] = [plot.width / bands[0].cells.length, plot.height / bands.length];
+  if (height > 8) return;
+  for (const cell of notable(bands.flatMap((band) => band.cells)).filter(Boolean)) {
+    const band = bands.findIndex(({ members }) => members.includes(cell.row));
+    const [cx, cy] = [plot.left + (cell.column + 0.5) * width, plot.top + (band + 0.5) * height];
+    plot.add("circle", { cx, cy, r: 8, class: "spot" });
+  }
+}
+
+function followPointer(plot, layers, bands) {
+  plot.element.addEventListener("pointerleave", hideTooltip);
+  plot.element.addEventListener("pointermove", (event) => {
+    const [x, y] = plot.locate(event);
+    const band = bands[Math.floor(((y - plot.top) / plot.height) * bands.length)];
+    const cell = band?.cells[Math.floor(((x - plot.left) / plot.width) * band.cells.length)];
+    if (!cell) return hideTooltip();
+    const norm = cell.value === NO_GRADIENT ? "no gradient" : number(cell.value, 2);
+    const rows = [[describeSteps(layers, cell.column), norm]];
+    if (band.members.length > 1) rows.push(["largest of", count(band.members.length, "layer")]);
+    showTooltip(event, visible(layers.names[cell.row]), rows);
+  });
+}
+
+function legend(cells, range) {
+  const has = (test) => cells.some(({ value }) => test(value));
+  const [low, high] = range.map((end) => number(end, 2));
+  const ramp = html("i", { class: "ramp" });
+  ramp.style.background = `linear-gradient(90deg, ${RAMP.map((stop) => `rgb(${stop})`)})`;
+  return html(
+    "span",
+    { class: "legend" },
+    html("span", { class: "key" }, `≤ ${low}`, ramp, `≥ ${high}`),
+    has((value) => !Number.isFinite(value)) && legendEntry("patch broken", "NaN or inf"),
+    has((value) => value === 0) && legendEntry("patch zero", "zero"),
+    has((value) => value === NO_GRADIENT) && legendEntry("patch absent", "no gradient"),
+  );
+}
+
+function highlights(layers, cells) {
+  const [largest, broken] = notable(cells);
+  const at = ({ row, column }) => `${visible(layers.names[row])}, ${describeSteps(layers, column)}`;
+  return [
+    largest && `Largest: ${number(largest.value, 2)} in ${at(largest)}. `,
+    broken && `First non-finite: ${at(broken)}.`,
+  ];
+}

@@ -1,0 +1,27 @@
+// Every finding in order of time, as buttons.
+
+import { html } from "../dom.js";
+import { CHECKS, headline, icon, identify, tone } from "../findings.js";
+import { visible, whole } from "../format.js";
+import { earlierBadge } from "../panel.js";
+
+export function drawList(findings, choose) {
+  const entry = (finding) =>
+    html(
+      "button",
+      { "data-findings": identify(finding), onclick: () => choose(finding) },
+      icon(tone(finding)),
+      html("strong", {}, headline(finding), finding.earlier && earlierBadge()),
+      html("span", { class: "step" }, `step ${whole(finding.step)}`),
+      html("span", { class: "about" }, `${CHECKS[finding.check]} · ${visible(finding.summary)}`),
+    );
+  return html("div", { class: "entries" }, findings.map(entry));
+}
+
+/** Highlight the list entry and the timeline marker that stand for the chosen finding. */
+export function markChosen(root, chosen) {
+  const id = chosen && identify(chosen);
+  for (const element of root.querySelectorAll("[data-findings]")) {
+    element.setAttribute("aria-pressed", element.dataset.findings.split("\n").includes(id));
+  }
+}
