@@ -49,9 +49,13 @@ class Source:
             for point in points
         }
 
-    def scalars(self, run: str, tags: Collection[str]) -> dict[str, list[ScalarDatum]]:
-        read = self._context.data_provider.read_scalars
-        return self._ask(read, [run], tags, "scalars", downsample=MOST_POINTS).get(run, {})
+    def scalars(self, run: str, prefixes: tuple[str, ...]) -> dict[str, list[ScalarDatum]]:
+        provider = self._context.data_provider
+        listed = self._ask(provider.list_scalars, [run], None, "scalars").get(run, {})
+        if not (tags := [tag for tag in listed if tag.startswith(prefixes)]):
+            return {}
+        read = self._ask(provider.read_scalars, [run], tags, "scalars", downsample=MOST_POINTS)
+        return read.get(run, {})
 
     def stored_files(self, run: str, name: str) -> Iterator[bytes]:
         """Yield a file of the run's directory, if this process can read it."""

@@ -7,12 +7,7 @@ from lightning_guard.board import layer_tiles
 from lightning_guard.board.source import Record, Source
 from lightning_guard.findings import store
 
-SCALARS = {
-    "guard/anomaly/gradient_norm_max": "gradient_norm_max",
-    "guard/clipping/norm_before": "norm_before",
-    "guard/clipping/norm_after": "norm_after",
-    "guard/clipping/clipped_fraction": "clipped_fraction",
-}
+SCALARS = ("guard/anomaly/gradient_norm_max", "guard/clipping/")
 
 
 def runs(source: Source) -> list[str]:
@@ -72,7 +67,9 @@ def _scalars(source: Source, run: str, began: float) -> Record:
     read = source.scalars(run, SCALARS)
     earlier = all(point.wall_time < began for points in read.values() for point in points)
     series = {
-        name: [[p.step, p.value] for p in read.get(tag, ()) if earlier or p.wall_time >= began]
-        for tag, name in SCALARS.items()
+        tag.rpartition("/")[2]: [
+            [p.step, p.value] for p in points if earlier or p.wall_time >= began
+        ]
+        for tag, points in sorted(read.items())
     }
-    return series | {"earlier": earlier and bool(read)}
+    return {"series": series, "earlier": earlier and bool(read)}

@@ -30,7 +30,7 @@ export function lineChart({ title, series, describe, format = number, under, ove
 
 /** Return the width of each of two charts that share a row, or stack where that is too narrow. */
 export function split(width, share = 0.5) {
-  const room = width - 20;
+  const room = width - 21; // the gap, and a pixel for a width that was rounded up
   return width < 600 ? [width, width] : [share, 1 - share].map((part) => Math.floor(room * part));
 }
 

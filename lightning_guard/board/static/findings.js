@@ -5,6 +5,19 @@ import { html } from "./dom.js";
 export const CHECKS = { anomaly: "Anomalies", gradient: "Gradient mean", memory: "Memory" };
 const WEIGHTS = { note: 0, warning: 1, error: 2 };
 const SYMBOLS = { ok: "✓", note: "i", warning: "!", error: "×", idle: "–" };
+// For causes whose names do not speak for themselves.
+const HEADLINES = new Map([
+  ["bad_input", "NaN or Inf in the batch"],
+  ["bad_state", "NaN or Inf in the model"],
+  ["domain", "Argument out of domain"],
+  ["unknown", "Origin unknown"],
+  ["sum_reduction", "A sum, not a mean"],
+  ["nonfinite", "Not finite in large batches"],
+  ["batch_coupled", "Samples coupled by design"],
+  ["short_window", "Short accumulation window"],
+  ["native", "Native memory growth"],
+  ["near_limit", "Near the memory limit"],
+]);
 
 export function identify(finding) {
   return JSON.stringify([finding.time, finding.rank, finding.cause, finding.summary]);
@@ -36,7 +49,7 @@ export function icon(state) {
 
 export function headline(finding) {
   const words = finding.cause.replaceAll("_", " ");
-  return words.charAt(0).toUpperCase() + words.slice(1);
+  return HEADLINES.get(finding.cause) ?? words.charAt(0).toUpperCase() + words.slice(1);
 }
 
 export function place({ file, line }) {

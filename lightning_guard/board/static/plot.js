@@ -2,7 +2,7 @@
 
 import { html, svg } from "./dom.js";
 
-const TICK_SPACING = { x: 80, y: 34 };
+const TICK_SPACING = { x: 70, y: 34 };
 
 export class Plot {
   constructor({ width, height, x, y = null, xTitle, label, left = 58, right = 16 }) {

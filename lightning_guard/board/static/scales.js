@@ -15,7 +15,7 @@ export function linear(low, high, unit = null) {
   return {
     fraction: (value) => (value - low) / span,
     ticks: (most) => multiples(low, low + span, roundStride(span / size / most) * size),
-    label: (tick) => (unit ? inUnit(tick, unit) : number(tick)),
+    label: (tick) => (unit && tick ? inUnit(tick, unit) : number(tick)),
   };
 }
 

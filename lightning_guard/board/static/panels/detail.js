@@ -37,7 +37,7 @@ function when(finding, repeats) {
   const parts = Object.entries(counters)
     .filter(([, value]) => value != null)
     .map(([name, value]) => `${name} ${value}`);
-  const again = repeats > 0 && `repeated ${count(repeats, "time")}`;
+  const again = repeats > 1 && `seen ${count(repeats, "time")}`;
   const text = [phase, ...parts, again].filter(Boolean).join(" · ");
   return html("span", { class: "when", title: finding.time }, text);
 }
@@ -70,10 +70,13 @@ function facts(finding) {
   const told = Object.entries(evidence.facts ?? {});
   const isTold = (text) => told.some(([, sentence]) => String(sentence).includes(text));
   const indices = evidence.dataset_indices;
-  const inDataset = indices?.length ? `; ${listed(indices)} of the dataset` : "";
+  const positions = [
+    samples?.length && `at ${listed(samples)} in the batch`,
+    indices?.length && `at ${visible(listed(indices))} in the dataset`,
+  ];
   const ownRows = [
     ["Path", evidence.path?.length && path(evidence.path, evidence.reached)],
-    ["Samples", samples?.length && `${listed(samples)} of the batch${visible(inDataset)}`],
+    ["Samples", positions.filter(Boolean).join("; ")],
   ].filter(([, content]) => content);
   const rows = [
     ...ownRows,

@@ -29,6 +29,7 @@ export function drawGradient(width, finding) {
 
   const points = (column) => rows.map((row) => [row.size, toNumber(row[column])]);
   const [error, tolerance, norm] = ["error", "tolerance", "gradient_norm"].map(points);
+  const spread = points("spread").some(([, value]) => value) ? points("spread") : [];
   const axis = (...series) => logarithmic(series.flat().map(([, value]) => value));
   const [left, right] = split(width);
   const shared = {
@@ -42,9 +43,10 @@ export function drawGradient(width, finding) {
       ...shared,
       title: "Error by batch size",
       width: left,
-      y: axis(error, tolerance),
+      y: axis(error, spread, tolerance),
       series: [
         { name: "error", kind: "blue", points: error },
+        { name: "spread of repeats", kind: "orange", points: spread },
         { name: "tolerance", kind: "red dashed", points: tolerance, dots: false },
       ],
       under: (plot) => shadeAbove(plot, tolerance),

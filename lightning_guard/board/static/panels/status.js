@@ -10,7 +10,8 @@ export function drawStatus(data, layers, choose) {
   const [scalars, memory, anomaly, map] = [data.scalars, data.memory, data.anomaly, layers].map(
     (record) => (record?.earlier ? null : record),
   );
-  const lastStep = map?.last_step ?? scalars?.gradient_norm_max.at(-1)?.[0];
+  const lastLogged = scalars?.series.gradient_norm_max?.at(-1)?.[0];
+  const lastStep = Math.max(map?.last_step ?? -1, lastLogged ?? -1);
   const total = memory && totals(memory).at(-1);
   const skipped = anomaly?.skipped_batches;
   const tileOf = (check, calm, extra) => {
@@ -20,7 +21,7 @@ export function drawStatus(data, layers, choose) {
   const tiles = [
     tileOf(
       "anomaly",
-      lastStep != null && `None up to step ${whole(lastStep)}`,
+      lastStep >= 0 && `None up to step ${whole(lastStep)}`,
       skipped > 0 && `${count(skipped, "batch", "batches")} skipped`,
     ),
     tileOf("gradient"),
@@ -54,7 +55,8 @@ function checkTile(name, findings, calm, extra, choose) {
   const shown = gravest(alarms) ?? findings.find(isGap) ?? (calm ? null : findings.at(-1));
   if (!shown) return tile(name, calm ? "ok" : "idle", calm || "No data");
   const parts = [
-    headline(shown) + (place(shown) ? ` at ${visible(place(shown))}` : ""),
+    headline(shown),
+    place(shown) && visible(place(shown)),
     alarms.length > 1 && `${whole(alarms.length - 1)} more`,
     extra,
   ];
@@ -62,11 +64,11 @@ function checkTile(name, findings, calm, extra, choose) {
 }
 
 function clippingTile(scalars) {
-  const shares = scalars?.clipped_fraction.map(([, share]) => toNumber(share)) ?? [];
+  const shares = scalars?.series.clipped_fraction?.map(([, share]) => toNumber(share)) ?? [];
   const finite = shares.filter(Number.isFinite);
   if (!finite.length) return tile("Clipping", "idle", "No data");
   const mean = finite.reduce((sum, share) => sum + share) / finite.length;
-  return tile("Clipping", "ok", `${number(100 * mean, 2)}% clipped on average`);
+  return tile("Clipping", "ok", `${number(100 * mean, 2)}% of entries clipped on average`);
 }
 
 function tile(name, state, text, onclick) {

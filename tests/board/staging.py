@@ -1,0 +1,115 @@
+"""Log directories with chosen contents, written by a real Trainer through the checks' own calls."""
+
+import math
+from dataclasses import replace
+
+import lightning as L
+import numpy as np
+from lightning.pytorch.demos.boring_classes import BoringModel
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from lightning_guard import Finding
+from lightning_guard.anomaly.layer_history import LayerHistory
+from lightning_guard.findings import store
+from lightning_guard.findings.run import Run
+from tests.support import quiet_trainer
+
+MARKUP = "<img src=x onerror=\"document.title='ran'\"> **b** </code></pre> [a](b) ``` &amp;"
+GIB = 2**30
+
+
+class Staged(L.Callback):
+    def __init__(self, write):
+        self.write = write
+
+    def setup(self, trainer, pl_module, stage):
+        Run.join(trainer)
+
+    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+        self.write(Run.of(trainer), trainer)
+
+
+def stage(root, name, write, steps=1):
+    """Train in the run directory `name`, calling `write(run, trainer)` after every step."""
+    logger = TensorBoardLogger(root, name="", version=name)
+    quiet_trainer(Staged(write), logger=logger, max_steps=steps, max_epochs=-1).fit(BoringModel())
+
+
+def finding(run, **fields):
+    defaults = {"check": "anomaly", "severity": "error", "cause": "domain", "summary": "A NaN."}
+    return Finding(run_id=run.id, **(defaults | fields))
+
+
+def nothing(run, trainer):
+    pass
+
+
+def one_error(run, trainer):
+    run.store(finding(run, summary="An old NaN."))
+    run.record("memory", memory())
+    run.log_scalars({"guard/clipping/norm_before": 2.0, "guard/clipping/norm_after": 1.0})
+
+
+def crowded(run, trainer):
+    """Sixty findings a step, with one time and one cause: more than any loader keeps of a tag."""
+    first = finding(run, severity="warning")
+    for number in range(60):
+        run.store(replace(first, summary=f"Number {number} of step {trainer.global_step}."))
+
+
+def other_rank(run, trainer):
+    run.store(finding(run, rank=0, severity="note", cause="not_checked"))
+    store.append_finding(run.log_dir, finding(run, rank=1, global_step=7))
+
+
+def markup(run, trainer):
+    """Markup in every string that can come from a user."""
+    hop = {"module": MARKUP, "op": MARKUP, "file": "<b>.py", "line": 2, "stage": "backward"}
+    evidence = {
+        "source": {"first_line": 1, "lines": ["    if a < b:", f"        x = {MARKUP}"]},
+        "facts": {"<i>Batch</i>": MARKUP + "\x1b[2J"},
+        "path": [hop],
+        "reached": MARKUP,
+        "bundle": MARKUP,
+        "table": [{"<u>": MARKUP}],
+    }
+    run.store(finding(run, summary=MARKUP, hint=MARKUP, samples=[1], evidence=evidence, **hop))
+    history = LayerHistory(run)
+    history.add(0, (f"{MARKUP}.weight",), [1.0])
+    history.write()
+
+
+def large(run, trainer, layers=1000, steps=100_000, stride=97):
+    """A long run of a deep model, with one spike, one NaN, a dead layer and a late one."""
+    names = tuple(f"blocks.{n // 4}.{('qkv', 'out', 'up', 'down')[n % 4]}" for n in range(layers))
+    depth, history = np.geomspace(0.002, 0.2, layers), LayerHistory(run)
+    noise = np.random.default_rng(0).lognormal(0, 0.3, (101, layers))
+    for step in sorted({*range(0, steps, stride), 31_337, 77_777, steps - 1}):
+        norms = depth * noise[step % 101] * (1 + 9 * math.exp(-step / 9000))
+        norms[200:230] = 0
+        norms[613] = {31_337: 4096.0, 77_777: math.nan}.get(step, norms[613])
+        used = layers if step > steps / 2 else layers - 50
+        history.add(step, names[:used] if used < layers else names, norms[:used])
+    history.write()
+    run.record("memory", memory())
+    rows = [
+        {"size": size, "gradient_norm": 1 / size, "error": error, "tolerance": 1e-5}
+        for size, error in [(1, None), (2, 0.0), (4, 1e-7), (8, 0.3), (16, math.nan)]
+    ]
+    run.store(finding(run, check="gradient", cause="nonfinite", evidence={"table": rows}))
+
+
+def memory():
+    samples = range(40)
+    return {
+        "seconds": [30.0 * n for n in samples],
+        "steps": [2500 * n for n in samples],
+        "phases": ["validation" if n % 10 == 9 else "train" for n in samples],
+        "processes": {
+            "main": [GIB + n * GIB // 39 for n in samples],
+            "workers": [None if n < 2 else 2 * GIB for n in samples],
+            "device": [GIB // 2 for _ in samples],
+        },
+        "limit_bytes": 8 * GIB,
+        "forecast": {"bytes_per_second": 2**20, "seconds_to_limit": 4096, "finishes_first": False},
+    }
