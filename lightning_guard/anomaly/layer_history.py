@@ -23,9 +23,8 @@ _MOST_LAYOUTS = 16
 class _Layout(NamedTuple):
     """Where one list of parameters goes in the map."""
 
-    order: NDArray[np.intp]  # brings each layer's parameters together
-    starts: NDArray[np.intp]  # where each layer begins in that order
-    rows: NDArray[np.intp]
+    rows: NDArray[np.intp]  # one for each layer
+    layers: NDArray[np.intp]  # for each parameter, an index into `rows`
 
 
 class LayerHistory:
@@ -63,14 +62,14 @@ class LayerHistory:
         assert self._first_step is not None
         if self._latest is None or self._latest[0] is not names:
             self._latest = names, self._layout(tuple(names))
-        order, starts, rows = self._latest[1]
+        rows, layers = self._latest[1]
         age = step - self._first_step
         while age >= COLUMNS * self._width:
             self._pool()
         column = self._grid[age // self._width]
         with np.errstate(all="ignore"):
-            layer_norms = np.hypot.reduceat(np.asarray(norms, dtype=np.float64)[order], starts)
-            column[rows] = np.maximum(column[rows], layer_norms)
+            squares = np.square(np.fromiter(norms, np.float64, len(layers)))
+            column[rows] = np.maximum(column[rows], np.sqrt(np.bincount(layers, squares)))
         self._last_step, self._unwritten = step, True
         grown = age >= self._written_age * (1 + REFRESH_GROWTH)
         if grown and monotonic() - self._written_at >= REFRESH_SECONDS:
@@ -117,9 +116,7 @@ class LayerHistory:
             self._grid = np.pad(self._grid, ((0, 0), (0, added)), constant_values=NO_GRADIENT)
         if len(self._layouts) >= _MOST_LAYOUTS:  # routed experts can give a new set on every step
             self._layouts.clear()
-        order = np.argsort(rows, kind="stable")
-        distinct, starts = np.unique(rows[order], return_index=True)
-        layout = self._layouts[names] = _Layout(order, starts, distinct)
+        layout = self._layouts[names] = _Layout(*np.unique(rows, return_inverse=True))
         return layout
 
 

@@ -31,8 +31,9 @@ class Source:
 
     def start_times(self) -> dict[str, float]:
         """Return, for each run directory with our data, when its latest run began."""
-        listed = self._ask(self._context.data_provider.list_tensors, None, [f"{_PREFIX}run"])
-        return {run: series.max_wall_time for run in listed for series in listed[run].values()}
+        tag = f"{_PREFIX}run"
+        read = self._ask(self._context.data_provider.read_tensors, None, [tag], downsample=1)
+        return {run: point.wall_time for run in read for point in read[run].get(tag, ())}
 
     def has_run(self, run: str) -> bool:
         return f"{_PREFIX}run" in self._tags(run)

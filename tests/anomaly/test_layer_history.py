@@ -54,7 +54,7 @@ def test_the_map_matches_a_plain_reference_whenever_it_was_written(step, steps):
         layers = {}
         for name, norm in zip(names, norms, strict=False):
             layers.setdefault(name.split(".")[0], []).append(norm)
-        seen += [(step, layer, math.hypot(*parts)) for layer, parts in layers.items()]
+        seen += [(step, layer, np.linalg.norm(parts)) for layer, parts in layers.items()]
         if write:
             history.write()
     history.write()

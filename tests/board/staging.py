@@ -15,7 +15,7 @@ from lightning_guard.findings.run import Run
 from tests.support import quiet_trainer
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> **b** </code></pre> [a](b) ``` &amp;"
-GIB = 2**30
+GB = 10**9
 
 
 class Staged(L.Callback):
@@ -106,10 +106,10 @@ def memory():
         "steps": [2500 * n for n in samples],
         "phases": ["validation" if n % 10 == 9 else "train" for n in samples],
         "processes": {
-            "main": [GIB + n * GIB // 39 for n in samples],
-            "workers": [None if n < 2 else 2 * GIB for n in samples],
-            "device": [GIB // 2 for _ in samples],
+            "main": [GB + n * GB // 39 for n in samples],
+            "workers": [None if n < 2 else 2 * GB for n in samples],
+            "device": [GB // 2 for _ in samples],
         },
-        "limit_bytes": 8 * GIB,
-        "forecast": {"bytes_per_second": 2**20, "seconds_to_limit": 4096, "finishes_first": False},
+        "limit_bytes": 8 * GB,
+        "forecast": {"bytes_per_second": 10**6, "seconds_to_limit": 4000, "finishes_first": False},
     }

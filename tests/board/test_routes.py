@@ -79,7 +79,8 @@ def overview(board, name, is_loaded):
 def test_the_tab_is_listed_and_the_newest_run_comes_first(board):
     listing = board.get("plugins_listing")["lightning_guard"]
     assert (listing["tab_name"], listing["enabled"]) == ("Guard", True)
-    assert board.guard("runs")[:2] == ["layout", "future"]
+    newest_first = ["layout", "future", "often", "markup", "shared", "ranks/two", "crowded"]
+    assert board.guard("runs") == newest_first
 
 
 def test_sampling_drops_no_finding(board):

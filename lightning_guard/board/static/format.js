@@ -1,7 +1,7 @@
 // Numbers, sizes and times as people read them.
 
 const NON_FINITE = new Map([["nan", NaN], ["inf", Infinity], ["-inf", -Infinity]]);
-const BYTE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
+const BYTE_UNITS = ["B", "kB", "MB", "GB", "TB"];
 
 /** Undo strict JSON's spelling of non-finite numbers. Anything else but a number is `null`. */
 export function toNumber(value) {
@@ -26,8 +26,8 @@ export function count(amount, singular, plural = `${singular}s`) {
 
 /** Return the size and the name of the unit that suits an amount of bytes. */
 export function byteUnit(amount) {
-  const power = Math.min(Math.floor(Math.log2(Math.max(amount, 1)) / 10), BYTE_UNITS.length - 1);
-  return [1024 ** power, BYTE_UNITS[power]];
+  const power = Math.min(Math.floor(Math.log10(Math.max(amount, 1)) / 3), BYTE_UNITS.length - 1);
+  return [1000 ** power, BYTE_UNITS[power]];
 }
 
 export function timeUnit(seconds) {

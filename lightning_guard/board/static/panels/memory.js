@@ -54,17 +54,23 @@ function toLimit(width, memory) {
   const limit = memory.limit_bytes;
   const series = [{ name: "total", kind: "violet", points: total, dots: false }];
   const remaining = limit ? secondsToLimit(memory) : null;
+  // Other programs can hold part of the limit, which this run then meets below the line.
+  let ceiling = limit;
   if (remaining !== null) {
-    const points = [[now, used], [now + remaining, limit]];
+    ceiling = Math.min(used + remaining * memory.forecast.bytes_per_second, limit);
+    const points = [[now, used], [now + remaining, ceiling]];
     series.push({ name: "forecast", kind: "violet dashed", points });
   }
   const drawLimit = (plot) => {
+    const taken = { y: plot.y(limit), height: plot.y(ceiling) - plot.y(limit) };
+    plot.add("rect", { ...taken, x: plot.left, width: plot.width, class: "taken" });
     plot.line(plot.left, plot.y(limit), plot.right, plot.y(limit), "series red limit");
     plot.text(plot.left + 4, plot.y(limit) - 9, `limit ${bytes(limit)}`, "start", "label red");
   };
   const title = limit ? "Against the limit" : "In total";
   const under = limit ? drawLimit : null;
-  return lineChart({ ...axes(memory, series, limit), title, width, series, under });
+  const keys = ceiling < 0.99 * limit && legendEntry("patch taken", "others");
+  return lineChart({ ...axes(memory, series, limit), title, width, series, under, keys });
 }
 
 function overTime({ seconds }, amounts) {

@@ -13,6 +13,7 @@ export function drawStatus(data, layers, choose) {
   const lastLogged = scalars?.series.gradient_norm_max?.at(-1)?.[0];
   const lastStep = Math.max(map?.last_step ?? -1, lastLogged ?? -1);
   const total = memory && totals(memory).at(-1);
+  const trend = memory?.forecast ? "growing" : "no leak found";
   const skipped = anomaly?.skipped_batches;
   const tileOf = (check, calm, extra) => {
     const own = findings.filter((finding) => finding.check === check);
@@ -26,7 +27,7 @@ export function drawStatus(data, layers, choose) {
     ),
     tileOf("gradient"),
     clippingTile(scalars),
-    tileOf("memory", total > 0 && `${bytes(total)}, no leak found`),
+    tileOf("memory", total > 0 && `${bytes(total)}, ${trend}`),
   ];
   return [verdict(findings, data.began), html("div", { class: "tiles" }, tiles)];
 }

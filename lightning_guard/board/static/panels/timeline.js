@@ -14,7 +14,7 @@ const RADIUS = 9;
 export function stepRange(findings, { scalars, memory }, layers) {
   const known = findings.map((finding) => finding.step);
   if (layers && !layers.earlier) known.push(layers.first_step, layers.last_step);
-  if (memory && !memory.earlier) known.push(memory.steps[0], memory.steps.at(-1));
+  else if (memory && !memory.earlier) known.push(memory.steps[0], memory.steps.at(-1));
   if (!scalars.earlier) known.push(scalars.series.gradient_norm_max?.at(-1)?.[0]);
   return extent(known);
 }
