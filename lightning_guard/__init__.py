@@ -8,10 +8,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_guard.anomaly.locator import AnomalyLocator as AnomalyLocator
+    from lightning_guard.anomaly.replay import replay as replay
+    from lightning_guard.cli import GuardCLI as GuardCLI
+    from lightning_guard.clipping.functional import clip_grad_norm_ as clip_grad_norm_
+    from lightning_guard.clipping.functional import clip_grad_value_ as clip_grad_value_
+    from lightning_guard.clipping.plugin import GuardPrecision as GuardPrecision
     from lightning_guard.findings.errors import GuardError as GuardError
     from lightning_guard.findings.errors import GuardWarning as GuardWarning
     from lightning_guard.findings.finding import Finding as Finding
     from lightning_guard.findings.store import read_findings as read_findings
+    from lightning_guard.gradient.check import GradientMeanCheck as GradientMeanCheck
+    from lightning_guard.gradient.verify import verify_gradients as verify_gradients
+    from lightning_guard.guard import Guard as Guard
+    from lightning_guard.memory.tracker import MemoryTracker as MemoryTracker
 
 _HOMES = {
     "AnomalyLocator": "anomaly.locator",

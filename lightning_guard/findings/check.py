@@ -90,10 +90,6 @@ class Check(Callback):
             raise NewerFormatError(what, state_dict["version"], STATE_VERSION)
         self._remember(map(from_record, state_dict["findings"]))
 
-    def summary_lines(self) -> list[str]:
-        """Return what the end-of-run summary says beyond the count of findings."""
-        return []
-
     def _start(self, trainer: Trainer, pl_module: LightningModule, cleanup: ExitStack) -> None:
         """Prepare for one `fit`, `validate`, `test` or `predict`; `cleanup` runs when it ends."""
 

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 from lightning.pytorch import Trainer
 
 from lightning_guard.findings import events, store
-from lightning_guard.findings.errors import DegradedWarning
+from lightning_guard.findings.errors import DegradedWarning, GuardError
 from lightning_guard.findings.finding import Finding, Phase, utc_now
 from lightning_guard.runtime.lightning_private import logger_step
 from lightning_guard.runtime.namespaces import lightning_classes
@@ -116,7 +116,7 @@ class Run:
         """Turn an exception into a warning, given once for each kind of `failure`."""
         try:
             yield
-        except Warning:  # the user or a test turned warnings into errors
+        except (GuardError, Warning):  # a warning is raised where a filter makes it an error
             raise
         except Exception as error:
             if failure not in self._failures:

@@ -1,12 +1,13 @@
 """Private Lightning names for the training loop and its logging."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
+from lightning_guard.runtime.overrides import wrapped
 from lightning_guard.runtime.private import private
 
 
@@ -64,3 +65,38 @@ def manual_steps_rewound(trainer: Trainer, steps: int) -> Iterator[None]:
 @private
 def _manual_progress(trainer: Trainer) -> Any:
     return trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+
+
+@private
+def last_drawn_batch(trainer: Trainer) -> Any:
+    """Return the batch that a step took last from its `dataloader_iter`."""
+    return getattr(trainer.fit_loop._data_fetcher, "_batch", None)
+
+
+@contextmanager
+def logging_tapped(trainer: Trainer, listener: Callable[[str, Any], None]) -> Iterator[None]:
+    """Show each `self.log` value to a listener, below the point that `torch.compile` traces."""
+    results: Any = logged_results(trainer)
+
+    def tap(update: Callable[..., None], key: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        listener(results[key].meta.name, value)
+        update(key, value, *args, **kwargs)
+
+    if hasattr(results, "update_metrics"):
+        with wrapped(results, "update_metrics", tap):
+            yield
+    else:
+        yield
+
+
+@private
+def set_progress(trainer: Trainer, epoch: int, global_step: int) -> None:
+    """Make a Trainer that has never run report an epoch and a step."""
+    loop = trainer.fit_loop.epoch_loop
+    trainer.fit_loop.epoch_progress.current.processed = epoch
+    loop.automatic_optimization.optim_progress.optimizer.step.total.completed = global_step
+    _manual_progress(trainer).total.completed = global_step
+
+
+CHECKPOINT_SAVERS = ("_save_topk_checkpoint", "_save_last_checkpoint", "_save_checkpoint")
+"""The methods in which `ModelCheckpoint` writes a new file and deletes the one that it replaces."""

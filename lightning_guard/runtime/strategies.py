@@ -1,5 +1,7 @@
 """What a Lightning strategy does to parameters and gradients."""
 
+from functools import cache
+
 from lightning.pytorch import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -11,8 +13,14 @@ _OPAQUE |= {"XLAFSDPStrategy": "XLA", "SingleDeviceXLAStrategy": "XLA"}
 
 def opaque_engine(trainer: Trainer) -> str | None:
     """Name the engine, if the strategy keeps gradients to itself and a step cannot be rerun."""
-    names = (cls.__name__ for cls in type(trainer.strategy).__mro__)
-    return next((_OPAQUE[name] for name in names if name in _OPAQUE), None)
+    return _engine_of(type(trainer.strategy))
+
+
+@cache
+def _engine_of(strategy: type) -> str | None:
+    return next(
+        (_OPAQUE[cls.__name__] for cls in strategy.__mro__ if cls.__name__ in _OPAQUE), None
+    )
 
 
 def is_sharded(trainer: Trainer) -> bool:

@@ -1,5 +1,6 @@
 """Private torch names for tensors, autograd and dispatch modes."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -55,11 +56,13 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> Sequence[Tensor]:
-    """Return each dense tensor's L2 norm, in one kernel where the device has one."""
+def norms(
+    tensors: Sequence[Tensor], dtype: torch.dtype | None = None, order: int = 2
+) -> Sequence[Tensor]:
+    """Return each dense tensor's norm, in one kernel where the device has one."""
     if hasattr(torch, "_foreach_norm"):
-        return torch._foreach_norm(list(tensors), 2, dtype=dtype)
-    return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
+        return torch._foreach_norm(list(tensors), order, dtype=dtype)
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
 
 
 def clones(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -153,3 +156,20 @@ def is_collective(op: Op) -> bool:
 def write_summary(writer: Any, summary: Any, step: int) -> None:
     """Add a `Summary` proto to a `SummaryWriter`, which has no public method for it."""
     writer._get_file_writer().add_summary(summary, step)
+
+
+def decomposed(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a composite op as its parts, or return `NotImplemented` for a primitive one."""
+    return op.decompose(*args, **kwargs) if hasattr(op, "decompose") else NotImplemented
+
+
+def has_compiled_code() -> bool:
+    """Say whether `torch.compile` has compiled anything in this process."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    counters = getattr(utilities, "counters", {})
+    return bool(counters.get("stats", {}).get("unique_graphs"))
+
+
+def unscales_in_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Say whether a GradScaler leaves the unscaling to this (fused) optimizer's own kernel."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)

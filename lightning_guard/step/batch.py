@@ -82,10 +82,10 @@ def rebuild(node: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
 
 def clone_batch(batch: Any) -> Any:
     """Return a copy that a step may overwrite."""
-    return rebuild(batch, _clone_leaf)
+    return rebuild(batch, clone_leaf)
 
 
-def _clone_leaf(node: Any) -> Any:
+def clone_leaf(node: Any) -> Any:
     if isinstance(node, Tensor):
         return node.detach().clone().requires_grad_() if node.requires_grad else node.clone()
     return node.copy() if isinstance(node, np.ndarray) else node

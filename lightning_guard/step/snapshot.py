@@ -33,7 +33,7 @@ class Snapshot:
         self, inventory: Inventory, device: torch.device | None, *, quick: bool = False
     ) -> None:
         self.random = None if device is None else RandomState.capture(device)
-        self._generators = [(g, _generator_state(g)) for g in inventory.generators]
+        self._generators = [(g, generator_state(g)) for g in inventory.generators]
         self._containers: list[tuple[Container, Any]] = [
             (c, len(c) if quick and len(c) > _LONGEST_COPIED_EACH_STEP else c.copy())
             for c in inventory.containers
@@ -51,6 +51,10 @@ class Snapshot:
         self._tensors.append(tensor)
         self._copies.append(copy)
 
+    def copy_of(self, tensor: Tensor) -> Tensor | None:
+        pairs = zip(self._tensors, self._copies, strict=True)
+        return next((copy for original, copy in pairs if original is tensor), None)
+
     def rewound_large(self) -> list[Tensor]:
         """Return the large tensors that `restore` overwrites."""
         return [tensor for tensor in self._tensors if tensor.nbytes > SMALL_BYTES]
@@ -64,7 +68,7 @@ class Snapshot:
         overwrite(self._tensors, self._copies)
         if random_streams:
             for generator, state in self._generators:
-                _set_generator_state(generator, state)
+                set_generator_state(generator, state)
             if self.random is not None:
                 self.random.restore()
 
@@ -127,7 +131,7 @@ def _same_items(container: Container, saved: Any) -> bool:
     return same
 
 
-def _generator_state(generator: Any) -> Any:
+def generator_state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.Generator):
@@ -137,7 +141,7 @@ def _generator_state(generator: Any) -> Any:
     return generator.get_state()
 
 
-def _set_generator_state(generator: Any, state: Any) -> None:
+def set_generator_state(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.Generator):

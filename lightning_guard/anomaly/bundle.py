@@ -1,0 +1,146 @@
+"""The replay bundle: everything that a new process needs to run one bad step again."""
+
+import io
+import os
+import pickle
+import platform
+import zipfile
+from contextlib import suppress
+from typing import Any
+
+import lightning
+import torch
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from lightning_guard.anomaly.portable import encode
+from lightning_guard.anomaly.record import StepRecord
+from lightning_guard.anomaly.reenactment import Script, reenacting
+from lightning_guard.findings import store
+from lightning_guard.findings.finding import Finding
+from lightning_guard.runtime.ranks import Ranks
+from lightning_guard.runtime.strategies import is_sharded
+from lightning_guard.runtime.torch_private import stored_values
+from lightning_guard.step.batch import tensor_leaves
+from lightning_guard.step.inventory import Inventory
+from lightning_guard.step.snapshot import generator_state
+from lightning_guard.step.tripwires import CannotRerun
+
+FORMAT = "lightning_guard replay bundle"
+FORMAT_VERSION = 1
+
+
+def pack(
+    module: LightningModule, record: StepRecord, script: Script, finding: Finding, max_bytes: float
+) -> dict[str, Any]:
+    """Collect the state from before the step.
+
+    Raises:
+        CannotRerun: There can be no bundle of this step.
+    """
+    if is_sharded(module.trainer):
+        raise CannotRerun("the weights are sharded")
+    later_weights = [t for weights in script.weights[1:] for t in weights.values()]
+    tensors = [*module.parameters(), *module.buffers(), *tensor_leaves(record.batch).values()]
+    size = sum(stored_values(tensor).nbytes for tensor in tensors + later_weights)
+    if size > max_bytes:
+        raise CannotRerun(f"it would take {size / 1e6:,.1f} MB, more than `max_bundle_mb`")
+    after = _plain_attributes(module)
+    with reenacting(module, record, script, Ranks()) as reenactment, reenactment.at_start():
+        # Only what the step itself changes, or the bundle would undo a fix such as a new eps.
+        before = _plain_attributes(module).items()
+        state = {
+            "parameters": _on_host(dict(module.named_parameters())),
+            "buffers": _on_host(dict(module.named_buffers())),
+            "frozen": [plain_name(n) for n, p in module.named_parameters() if not p.requires_grad],
+            "evaluating": [plain_name(n) for n, m in module.named_modules() if not m.training],
+            "attributes": {
+                name: encode(value)
+                for name, value in before
+                if after.get(name) is not value or isinstance(value, Tensor)
+            },
+            "generators": [encode(generator_state(g)) for g in own_generators(module)],
+        }
+    random = record.snapshot.random
+    assert random is not None
+    return state | {
+        "format": FORMAT,
+        "version": FORMAT_VERSION,
+        "finding": store.to_record(finding),
+        "arguments": encode(record.arguments),
+        "random": encode((random.python, random.numpy, random.host, random.on_device)),
+        "device": module.device.type,
+        "precision": str(module.trainer.precision),
+        "loss_factor": script.loss_factor,
+        "watched_buffers": [plain_name(name) for name in script.results],
+        "weights_after_updates": [_on_host(weights) for weights in script.weights[1:]],
+        "versions": {
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "lightning": lightning.__version__,
+        },
+    }
+
+
+def write(content: dict[str, Any], log_dir: str, name: str) -> str:
+    """Save a bundle whole or not at all, and return its absolute path or URL."""
+    fs, path = store.prepare(log_dir, name)
+    partial = f"{path}.partial"
+    try:
+        with fs.open(partial, "wb") as file:
+            torch.save(content, file)
+        fs.mv(partial, path)
+    except BaseException:
+        with suppress(OSError):
+            fs.rm(partial)
+        raise
+    return os.path.abspath(path) if isinstance(fs, LocalFileSystem) else fs.unstrip_protocol(path)
+
+
+def read(location: store.Location) -> dict[str, Any]:
+    """Open a bundle without running any code from it."""
+    fs, path = url_to_fs(os.fspath(location))
+    if not fs.isfile(path):
+        raise FileNotFoundError(f"There is no replay bundle at {location}.")
+    data = io.BytesIO(fs.cat_file(path))
+    try:
+        # torch does not verify the checksums that it writes.
+        if damaged := zipfile.ZipFile(data).testzip():
+            raise zipfile.BadZipFile(f"bad checksum in {damaged}")
+        data.seek(0)
+        content = torch.load(data, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        message = f"{location} is not a replay bundle: it holds objects that could run code."
+        raise ValueError(message) from error
+    except Exception as error:
+        raise ValueError(f"{location} is damaged or is not a replay bundle: {error}") from error
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise ValueError(f"{location} is not a replay bundle.")
+    if content["version"] > FORMAT_VERSION:
+        raise store.NewerFormatError(str(location), content["version"], FORMAT_VERSION)
+    return content
+
+
+def plain_name(name: str) -> str:
+    """Drop the level that `torch.compile` adds, so that compiled and eager models match."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def own_generators(module: nn.Module) -> list[Any]:
+    return Inventory([module], thorough=False).generators
+
+
+def _on_host(tensors: dict[str, Any]) -> dict[str, Tensor]:
+    return {plain_name(name): t.detach().to("cpu", copy=True) for name, t in tensors.items()}
+
+
+def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+    return {
+        plain_name(f"{prefix}.{name}".lstrip(".")): value
+        for prefix, child in module.named_modules()
+        for name, value in vars(child).items()
+        if not name.startswith("_")
+        and (type(value) in (bool, int, float) or (type(value) is Tensor and value.is_leaf))
+    }

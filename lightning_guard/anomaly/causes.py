@@ -1,0 +1,239 @@
+"""Why one op turned its operands into NaN or Inf."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_guard.anomaly.sentinel import exact_values, is_finite, is_inexact
+from lightning_guard.runtime.devices import RandomState, widest_dtype
+from lightning_guard.runtime.torch_private import Op, named_arguments, tensors_in
+from lightning_guard.step.source import Site, display_name
+
+SOFTMAX_LIKE = frozenset(
+    {"softmax", "log_softmax", "masked_softmax", "scaled_dot_product_attention"}
+)
+_SPREADS = frozenset({"var", "std", "var_mean", "std_mean"})
+_DIVISORS = {
+    **dict.fromkeys(("div", "true_divide", "floor_divide", "remainder", "fmod"), "other"),
+    **dict.fromkeys(("reciprocal", "rsqrt", "pow"), "self"),
+    "addcdiv": "tensor2",
+}
+_PARTIAL_FUNCTIONS = (
+    *("log", "xlog", "special_", "sqrt", "rsqrt", "acos", "asin", "atanh", "erfinv"),
+    *("lgamma", "digamma", "polygamma", "mvlgamma", "igamma", "linalg_", "cholesky"),
+    *("ctc_loss", "kl_div", "binary_cross_entropy", "nanmean", "nanmedian"),
+)
+_WIDER = (torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass
+class Call:
+    """One op's operands as they were before it ran, and which of its results went bad."""
+
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Tensor
+    position: int
+    """Of `result` among the op's returned tensors, followed by those that it overwrote."""
+    bad: Tensor
+    repeat: Callable[[tuple[Any, ...], dict[str, Any]], list[Tensor]]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return named_arguments(self.op, self.args, self.kwargs)
+
+    def value_at_fault(self, operand: Any) -> Any:
+        """Return the element of an operand that gave the first bad element of a pointwise op."""
+        if not isinstance(operand, Tensor):
+            return operand
+        first = torch.unravel_index(self.bad.flatten().byte().argmax().cpu(), self.bad.shape)
+        return exact_values(operand).expand(self.bad.shape)[tuple(map(int, first))].item()
+
+
+@dataclass
+class Verdict:
+    """A cause, with the numbers behind it.
+
+    Attributes:
+        wider: For an overflow, the narrowest dtype that holds the true value, if one does.
+    """
+
+    cause: str
+    result: str
+    dtype: str
+    operands: dict[str, str] = field(default_factory=dict)
+    true_magnitude: float | None = None
+    wider: str | None = None
+    finite_on_repeat: bool = False
+
+
+def is_pointwise(op: Op) -> bool:
+    return torch.Tag.pointwise in op.tags
+
+
+def judge(call: Call, site: Site) -> Verdict:
+    """Classify a birth. Where several causes fit, the order of the tests decides."""
+    values = exact_values(call.result)
+    verdict = Verdict(
+        cause="unknown",
+        result=spell(values[call.bad][0].item()),
+        dtype=spell_dtype(values.dtype),
+        operands=_operands(call),
+    )
+    name = display_name(call.op)
+    inputs = [t for t in tensors_in([*call.args, *call.kwargs.values()]) if is_inexact(t)]
+    from_finite = all(map(is_finite, inputs)) or _finite_at_fault(call, inputs)
+    if _has_too_few_elements(call, name):
+        verdict.cause = "empty_reduction"
+    elif from_finite and (true := _true_magnitude(call)) is not None:
+        verdict.true_magnitude = true
+        if true > torch.finfo(values.dtype).max or _fails_again(call):
+            verdict.cause, verdict.wider = "overflow", _narrowest_wider(call, true)
+        else:
+            verdict.finite_on_repeat = True
+    elif from_finite and _outgrows_every_dtype(call, name, inputs):
+        verdict.cause = "overflow"
+    elif site.backward:
+        verdict.cause = "singular_gradient"
+    elif _divides_by_zero(call, name):
+        verdict.cause = "division_by_zero"
+    elif not from_finite or name.startswith(("pow", *_PARTIAL_FUNCTIONS)):
+        verdict.cause = "domain"
+    return verdict
+
+
+def spell(value: Any) -> str:
+    if isinstance(value, float):
+        return "NaN" if math.isnan(value) else f"{value:.6g}"
+    return str(value)
+
+
+def spell_dtype(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe(tensor: Tensor) -> str:
+    """Return a tensor's dtype, shape and range.
+
+    >>> describe(torch.tensor([0.5, float("nan"), -2.0]))
+    'float32[3] from -2 to 0.5, 1 NaN'
+    """
+    text = f"{spell_dtype(tensor.dtype)}{list(tensor.shape)}"
+    values = exact_values(tensor)
+    values = values.abs() if values.is_complex() else values
+    finite = values[values.isfinite()]
+    if finite.numel():
+        low, high = spell(finite.min().item()), spell(finite.max().item())
+        text += f" all {low}" if low == high else f" from {low} to {high}"
+    counts = {"NaN": values.isnan(), "inf": values == math.inf, "-inf": values == -math.inf}
+    return text + "".join(f", {int(m.sum())} {label}" for label, m in counts.items() if m.any())
+
+
+def _operands(call: Call) -> dict[str, str]:
+    operands = {}
+    for name, value in call.arguments.items():
+        name = "input" if name == "self" else name
+        if is_pointwise(call.op) and isinstance(value, (Tensor, float, int)):
+            operands[name] = spell(call.value_at_fault(value))
+        elif isinstance(value, Tensor):
+            operands[name] = describe(value)
+    return operands
+
+
+def _finite_at_fault(call: Call, inputs: list[Tensor]) -> bool:
+    return is_pointwise(call.op) and all(math.isfinite(abs(call.value_at_fault(t))) for t in inputs)
+
+
+def _has_too_few_elements(call: Call, name: str) -> bool:
+    arguments = call.arguments
+    first = next(iter(arguments.values()), None)
+    if not isinstance(first, Tensor):
+        return False
+    if first.numel() == 0:
+        return True
+    if name in SOFTMAX_LIKE:
+        scores = (t for t in tensors_in(list(arguments.values())) if is_inexact(t) and t.ndim)
+        return any(bool((t == -math.inf).all(arguments.get("dim", -1)).any()) for t in scores)
+    if name in _SPREADS:
+        correction = arguments.get("correction")
+        return first.numel() // call.result.numel() <= (1 if correction is None else correction)
+    if name.startswith("nll_loss") and "backward" not in name:
+        target, weight = arguments["target"], arguments.get("weight")
+        counted = target[target != arguments.get("ignore_index", -100)]
+        return counted.numel() == 0 or (weight is not None and not weight[counted].any())
+    # A hand-written softmax subtracts the row's maximum, which is -inf if all of it is masked.
+    return name == "sub" and all(call.value_at_fault(t) == -math.inf for t in call.args[:2])
+
+
+def _divides_by_zero(call: Call, name: str) -> bool:
+    arguments = call.arguments
+    if name in _DIVISORS and is_pointwise(call.op):
+        return call.value_at_fault(arguments.get(_DIVISORS[name])) == 0
+    return name.endswith("_norm") and arguments.get("eps") == 0
+
+
+def _outgrows_every_dtype(call: Call, name: str, inputs: list[Tensor]) -> bool:
+    """Say whether an op that has no pole here produced Inf, or had operands that square to it."""
+    if name.startswith(_PARTIAL_FUNCTIONS) or _divides_by_zero(call, name):
+        return False
+    if exact_values(call.result)[call.bad].isinf().any():
+        return True
+    limit = math.sqrt(torch.finfo(call.result.dtype).max)
+    return name != "pow" and any(t.numel() and exact_values(t).abs().max() > limit for t in inputs)
+
+
+def _true_magnitude(call: Call) -> float | None:
+    """Return the size of the bad elements in the widest dtype, if they are finite there."""
+    for device in dict.fromkeys((torch.device("cpu"), call.result.device)):
+        values = _repeated(call, device, widest_dtype(device))
+        if values is not None:
+            return float(values.abs().max()) if values.isfinite().all() else None
+    return None
+
+
+def _fails_again(call: Call) -> bool:
+    """Tell an overflow inside an op from a kernel that computes wrongly."""
+    values = _repeated(call, torch.device("cpu"), None)
+    return values is None or not values.isfinite().all()
+
+
+def _narrowest_wider(call: Call, magnitude: float) -> str | None:
+    largest = torch.finfo(call.result.dtype).max
+    for dtype in _WIDER:
+        # bfloat16 and float32 have about the same range, so neither rescues the other.
+        if torch.finfo(dtype).max > max(2 * largest, magnitude):
+            values = _repeated(call, torch.device("cpu"), dtype)
+            if values is None or values.isfinite().all():
+                return spell_dtype(dtype)
+    return None
+
+
+def _repeated(call: Call, device: torch.device, dtype: torch.dtype | None) -> Tensor | None:
+    """Run the op again on copies. Return the elements that were bad, or `None` if it cannot run."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            value = value.to(device, copy=True)
+            return value.to(dtype) if dtype and value.is_floating_point() else value
+        if isinstance(value, (list, tuple)):
+            return [convert(item) for item in value]
+        if isinstance(value, torch.dtype) and value.is_floating_point:
+            return dtype or value
+        if isinstance(value, torch.Generator):
+            return None
+        return device if isinstance(value, torch.device) else value
+
+    random_state = RandomState.capture(call.result.device)
+    try:
+        kwargs = {name: convert(value) for name, value in call.kwargs.items()}
+        result = call.repeat(tuple(map(convert, call.args)), kwargs)[call.position]
+        return exact_values(result).cpu()[call.bad.cpu()]
+    except (RuntimeError, IndexError, TypeError):  # no such kernel
+        return None
+    finally:
+        random_state.restore()

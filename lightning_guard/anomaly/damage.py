@@ -1,0 +1,172 @@
+"""Watch weights and optimizer state: when an update is at risk, and before a checkpoint."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lightning_guard.anomaly.audit import Suspect, explain_damage, parameter_of, tensors_to_scan
+from lightning_guard.anomaly.policy import Policy, Respond
+from lightning_guard.anomaly.sentinel import is_inexact, measure, non_finite
+from lightning_guard.anomaly.spikes import HUGE_GRADIENT
+from lightning_guard.anomaly.wording import Symptom
+from lightning_guard.findings.finding import Finding
+from lightning_guard.findings.run import Position, Run
+from lightning_guard.runtime.strategies import opaque_engine
+
+UPDATES_PER_SCAN = 100
+_CULPRIT_KEYS = ("dataset_indices", "batch_size")
+
+
+class DamageWatch:
+    """Scans after risky updates. On a device the result is read with the next step's one sync.
+
+    Attributes:
+        unread: The norms of the last scan, while they are still on the device.
+        last_update: The batch whose update came last.
+    """
+
+    def __init__(
+        self, trainer: Trainer, module: LightningModule, policy: Policy, respond: Respond
+    ) -> None:
+        self.unread: list[Tensor] = []
+        self.last_update: Position | None = None
+        self.updates = 0
+        self._trainer = trainer
+        self._module = module
+        self._policy = policy
+        self._respond = respond
+        self._ranks = Run.of(trainer).ranks
+        self._suspects: dict[str, Suspect] = {}
+        self._risky: dict[Optimizer, tuple[object, dict[str, Tensor]]] = {}
+        self._scanned: dict[str, Suspect] = {}
+        self._poisoned_buffers: set[str] = set()
+        self._is_reported = False
+        self._is_state_excused = False
+        self._is_open = True
+        self._last_clean_step = trainer.global_step
+        # Such as the -inf of forbidden transitions. If they do harm, the step's test will tell.
+        self._deliberate = set(non_finite(self._weights(), module.device))
+
+    def before_update(
+        self, position: Position, optimizer: Optimizer, parameters: dict[str, Tensor], norm: float
+    ) -> None:
+        """Choose what to scan after an update, given its parameters and its gradient's norm."""
+        self.updates += 1
+        if opaque_engine(self._trainer):
+            return
+        self.last_update = position
+        known, risky = self._risky.get(optimizer, (None, {}))
+        if known is not parameters:
+            risky = {n: p for n, p in parameters.items() if n not in self._deliberate}
+            self._risky[optimizer] = parameters, risky
+        rates = [g["lr"] for g in optimizer.param_groups if isinstance(g.get("lr"), (int, float))]
+        is_violent = math.isfinite(norm) and not norm * (1 + sum(rates)) < HUGE_GRADIENT
+        chosen = parameters if is_violent or self.updates % UPDATES_PER_SCAN == 0 else risky
+        for name, parameter in list(chosen.items()):
+            if parameter.grad is not None and name not in self._deliberate:
+                self._suspects[name] = Suspect.about_to_change(parameter)
+                # A first update is a risk once; float16's narrow range is one every time.
+                if parameter.dtype != torch.float16:
+                    risky.pop(name, None)
+
+    def after_batch(self, spike: Finding | None) -> None:
+        """Start the scan that is due. After a `spike`, read it at once."""
+        if self._suspects:
+            self._scanned, self._suspects = self._suspects, {}
+            self.unread = measure(tensors_to_scan(self._scanned, self._trainer.optimizers)).norms
+        is_free = self._ranks.world_size == 1 and self._module.device.type == "cpu"
+        if spike is not None or (is_free and self.unread):
+            self.settle(spike)
+
+    def settle(self, spike: Finding | None = None) -> None:
+        """Read the last scan exactly, and report damage. All ranks must call this."""
+        scanned, self._scanned = self._scanned, {}
+        unread, self.unread = self.unread, []
+        if self._ranks.world_size == 1 and not unread:
+            return
+        self._report(self._damaged(scanned), scanned, spike)
+
+    def dismiss(self) -> None:
+        """Forget the last scan, which the step's test has read and found finite."""
+        self.unread, self._scanned = [], {}
+
+    def accept(self, *, weights: bool, buffers: list[str]) -> None:
+        """Note that a reported fault was let through, so that its damage is no new finding."""
+        self._poisoned_buffers.update(buffers)
+        self._is_reported |= weights
+
+    def is_ruined(self) -> bool:
+        """Say whether weights are still non-finite from damage that has been reported."""
+        if not self._is_reported:
+            return False
+        weights = {n: w for n, w in self._weights().items() if n not in self._deliberate}
+        self._is_reported = self._ranks.any(bool(non_finite(weights, self._module.device)))
+        return self._is_reported
+
+    def is_damaged(self) -> bool:
+        """Scan everything that a checkpoint would hold. All ranks must call this."""
+        self.settle()
+        names = self._weights().keys() - self._deliberate
+        suspects = {n: Suspect(p) for n, p in self._module.named_parameters() if n in names}
+        labels = self._damaged(suspects)
+        self._report(labels, suspects, None, since=self._last_clean_step)
+        if self._is_state_excused:
+            labels = [label for label in labels if label == parameter_of(label)]
+        buffers = {n: b for n, b in self._module.named_buffers() if n in self._poisoned_buffers}
+        damaged = self._ranks.any(bool(labels or non_finite(buffers, self._module.device)))
+        if not damaged:
+            self._last_clean_step, self._is_reported = self._trainer.global_step, False
+        return damaged
+
+    def close(self) -> None:
+        """Stop reporting; the checkpoint gate may still ask while an exception unwinds."""
+        self._is_open = False
+
+    def _weights(self) -> dict[str, Tensor]:
+        if opaque_engine(self._trainer):
+            return {}
+        parameters = self._module.named_parameters()
+        return {name: p for name, p in parameters if not is_lazy(p) and is_inexact(p)}
+
+    def _damaged(self, suspects: Mapping[str, Suspect]) -> list[str]:
+        return non_finite(tensors_to_scan(suspects, self._trainer.optimizers), self._module.device)
+
+    def _report(
+        self,
+        labels: list[str],
+        suspects: Mapping[str, Suspect],
+        spike: Finding | None,
+        since: int | None = None,
+    ) -> None:
+        if not self._is_open or self.last_update is None:
+            return
+        own = None
+        if labels:
+            name = parameter_of(labels[0])
+            optimizers = self._trainer.optimizers
+            own = explain_damage(self.last_update, name, suspects[name].parameter, optimizers)
+        finding = next(filter(None, self._ranks.gather(own)), None)
+        if finding is None or self._is_reported:
+            return
+        self._is_reported = True
+        if since is not None:
+            finding.evidence["facts"]["Clean"] = f"The last full scan was at global step {since}."
+        decision = self._policy.decide(_with_culprits(finding, spike), Symptom(), 1, None, False)
+        self._is_state_excused = decision is None or decision[1] == "warn"
+        if decision is not None:
+            self._respond(*decision)
+
+
+def _with_culprits(finding: Finding, spike: Finding | None) -> Finding:
+    if spike is None:
+        return finding
+    evidence = finding.evidence | {k: v for k, v in spike.evidence.items() if k in _CULPRIT_KEYS}
+    rows = {k: v for k, v in spike.evidence["facts"].items() if k == "Rows"}
+    evidence["facts"] = rows | evidence["facts"] | {"Before": spike.summary}
+    return replace(finding, samples=spike.samples, rank=spike.rank, evidence=evidence)

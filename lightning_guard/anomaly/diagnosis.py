@@ -1,0 +1,178 @@
+"""From a symptom to a finding: trace a rerun, blame one origin, and find its samples."""
+
+import re
+from collections.abc import Callable, Container
+from dataclasses import replace
+from typing import Any
+
+from lightning_guard.anomaly import wording
+from lightning_guard.anomaly.causes import describe
+from lightning_guard.anomaly.record import StepRecord
+from lightning_guard.anomaly.reenactment import Outcome, Reenactment, Sink
+from lightning_guard.anomaly.samples import SampleSearch, along
+from lightning_guard.anomaly.sentinel import exact_values, is_finite
+from lightning_guard.anomaly.tracer import Origin, Tracer, distinct_origins
+from lightning_guard.anomaly.wording import Symptom
+from lightning_guard.findings.finding import Finding
+from lightning_guard.runtime.torch_private import has_compiled_code
+from lightning_guard.step.batch import clone_batch, tensor_leaves
+from lightning_guard.step.slicing import Layout, layouts
+from lightning_guard.step.tripwires import CannotRerun
+
+MOST_HEALED = 3
+_SINK_ORDER = ("error", "loss", "output", "buffer", "gradient")
+_KIND_ORDER = ("input", "state", "op", "uninitialised", "constant", "outside", "remote")
+_COPYING_OPS = frozenset({"clone", "to", "cat", "stack", "index", "index_select", "copy", "gather"})
+
+
+def diagnose(
+    reenactment: Reenactment,
+    symptom: Symptom,
+    loader_size: int | None = None,
+    known: Container[str] = (),
+) -> Finding | None:
+    """Return the fault, or `None` if every bad value turns out to be deliberate.
+
+    Args:
+        known: The `fault_key` of faults seen before, which get fewer experiments.
+    """
+    record, raised = reenactment.record, reenactment.script.error is not None
+    outcome = reenactment.run(mode=Tracer(reenactment.module, watch_reads=raised))
+    if not outcome.sinks:
+        compiled_only = not raised and _fails_compiled(reenactment)
+        return wording.not_reproduced(record.position, symptom, compiled_only=compiled_only)
+    harmful = [sink for sink in outcome.sinks if not _is_deliberate(sink)]
+    if not harmful:
+        return None
+    sink = min(harmful, key=lambda sink: _SINK_ORDER.index(sink.kind))
+
+    def still_fails(outcome: Outcome) -> bool:
+        return any(other.kind == sink.kind for other in outcome.sinks)
+
+    origin = _blame(reenactment, sink, still_fails)
+    if origin is None:
+        return None
+    finding = wording.located(record.position, sink, origin)
+    if origin.kind == "input":
+        finding = _with_transfer_verdict(finding, record, origin)
+    layout = next(iter(layouts(record.batch, loader_size)), None)
+    if layout is None or origin.kind in ("state", "remote"):
+        return finding
+    samples = _input_samples(record, origin, layout)
+    if samples is None:
+        search = SampleSearch(record.batch, layout, lambda b: still_fails(reenactment.run(b)))
+        samples = search.find(origin.bad, trust_shape=fault_key(finding) in known)
+    return replace(
+        finding, samples=samples, evidence=finding.evidence | {"batch_size": layout.size}
+    )
+
+
+def describe_without_rerun(
+    record: StepRecord, batch: Any, symptom: Symptom, reason: str
+) -> Finding:
+    bad = {place: t for place, t in tensor_leaves(batch).items() if not is_finite(t)}
+    listing = "; ".join(f"{place}: {describe(tensor)}" for place, tensor in list(bad.items())[:3])
+    facts = {"Batch": listing or "Every tensor in it is finite."} if batch is not None else {}
+    return wording.not_located(record.position, symptom, reason, facts)
+
+
+def most_telling(findings: list[tuple[Finding | None, Symptom]]) -> Finding | None:
+    """Choose among the ranks' diagnoses. A fault spreads, so most ranks see only its effects."""
+
+    def distance_from_origin(entry: tuple[Finding, Symptom]) -> tuple[bool, bool, bool]:
+        finding, symptom = entry
+        is_located = "reached" in finding.evidence and not finding.evidence.get("from_another_rank")
+        return not is_located, not (symptom.loss or symptom.results), finding.stage == "backward"
+
+    entries = [(finding, symptom) for finding, symptom in findings if finding is not None]
+    return min(entries, key=distance_from_origin)[0] if entries else None
+
+
+def fault_key(finding: Finding) -> str:
+    """Return what makes two findings the same fault."""
+    place = re.sub(r"\[\d+\](?=.)", "[]", finding.evidence.get("place") or "")
+    parts = (finding.phase, finding.cause, finding.stage, finding.op, finding.file, finding.line)
+    return "|".join(map(str, (*parts, finding.module, place)))
+
+
+def _is_deliberate(sink: Sink) -> bool:
+    """A buffer or an output may hold a mask, a sentinel, or a missing target passed along."""
+    if sink.kind not in ("buffer", "output"):
+        return False
+    return all(
+        origin.is_mask
+        or origin.kind in ("constant", "uninitialised")
+        or (origin.kind == "state" and sink.kind == "buffer")
+        or (origin.kind in ("input", "state") and _only_copied(trail))
+        for origin, trail in sink.taint.items()
+    )
+
+
+def _only_copied(trail: Any) -> bool:
+    while trail is not None and trail.site.op in _COPYING_OPS:
+        trail = trail.earlier
+    return trail is None
+
+
+def _blame(
+    reenactment: Reenactment, sink: Sink, still_fails: Callable[[Outcome], bool]
+) -> Origin | None:
+    """Pick the origin that the fault needs. Others, such as masked targets, only ride along."""
+    ranked = sorted(distinct_origins(sink.taint), key=lambda o: _KIND_ORDER.index(o.kind))
+    candidates = [origin for origin in ranked if not origin.is_mask] or ranked[::-1]
+    # An exception has many possible causes, so a bad value near it is blamed only on proof.
+    needs_proof = sink.kind == "error"
+    if len(candidates) == 1 and not needs_proof:
+        return candidates[0]
+    for origin in [o for o in candidates if o.kind in ("input", "op", "constant")][:MOST_HEALED]:
+        if not still_fails(_run_healed(reenactment, origin)):
+            return origin
+    state = next((origin for origin in candidates if origin.kind == "state"), None)
+    if needs_proof:
+        return state if state and not state.is_mask else None
+    return state or next(iter(candidates), None)
+
+
+def _run_healed(reenactment: Reenactment, origin: Origin) -> Outcome:
+    if origin.kind != "input":
+        return reenactment.run(mode=Tracer(reenactment.module, heal=origin))
+    batch = clone_batch(reenactment.record.batch)
+    exact_values(tensor_leaves(batch)[str(origin.place)]).nan_to_num_(1, 1, 1)
+    return reenactment.run(batch)
+
+
+def _fails_compiled(reenactment: Reenactment) -> bool:
+    try:
+        return has_compiled_code() and bool(reenactment.run(compiled=True).sinks)
+    except CannotRerun:
+        return False
+
+
+def _input_samples(record: StepRecord, origin: Origin, layout: Layout) -> list[int] | None:
+    leaf = tensor_leaves(record.batch).get(origin.place or "") if origin.kind == "input" else None
+    if leaf is None or origin.bad is None or origin.bad.shape != leaf.shape:
+        return None
+    axis = layout.axis_of(leaf)
+    return None if axis is None else along(origin.bad, axis).nonzero().flatten().tolist()
+
+
+def _with_transfer_verdict(finding: Finding, record: StepRecord, origin: Origin) -> Finding:
+    """Compare with the batch as it was on the host: users ask whether the transfer is at fault."""
+    on_host = record.host_batch.get(origin.place or "")
+    if on_host is None or on_host.device.type != "cpu":
+        return finding
+    finite = is_finite(on_host)
+    evidence = finding.evidence | {"finite_on_host": finite}
+    if not finite:
+        evidence["facts"]["Transfer"] = "Not at fault: the values were bad on the host already."
+        return replace(finding, evidence=evidence)
+    return replace(
+        finding,
+        summary=f"{origin.place} was finite on the host and holds NaN or Inf on the device.",
+        hint=(
+            "Check on_after_batch_transfer and transfer_batch_to_device if you define them, and "
+            "any cast to half precision; otherwise suspect the copy: a pinned buffer reused "
+            "during a non_blocking transfer, or faulty device memory."
+        ),
+        evidence=evidence,
+    )

@@ -1,0 +1,98 @@
+"""Test what a validation, test or predict step returns and logs."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from lightning_guard.anomaly.investigator import Investigator
+from lightning_guard.anomaly.record import Recorder, StepRecord
+from lightning_guard.anomaly.reenactment import logged_name
+from lightning_guard.anomaly.sentinel import is_finite, is_inexact, measure, stacked
+from lightning_guard.findings.finding import Finding
+from lightning_guard.findings.run import Position, position_of
+from lightning_guard.runtime.lightning_private import logging_tapped
+from lightning_guard.step.batch import tensor_leaves
+
+MOST_DIAGNOSED_PER_LOOP = 20
+
+
+@dataclass
+class EvaluationBatch:
+    position: Position
+    dataloader_idx: int
+    record: StepRecord | None = None
+    results: dict[str, Tensor] = field(default_factory=dict)
+
+
+class EvaluationWatch:
+    """Works on each rank alone, with no collective: ranks may see different numbers of batches."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        recorder: Recorder,
+        investigator: Investigator,
+    ) -> None:
+        self.batch: EvaluationBatch | None = None
+        self._trainer = trainer
+        self._module = module
+        self._recorder = recorder
+        self._investigator = investigator
+        self._diagnoses_left = 0
+        # Results that were found to hold a mask (Inf) or missing targets (NaN) on purpose.
+        self._deliberate: set[tuple[str, str, bool]] = set()
+
+    def begin_loop(self, *, is_pointless: bool) -> None:
+        self._diagnoses_left = 0 if is_pointless else MOST_DIAGNOSED_PER_LOOP
+
+    def begin_batch(self, batch_idx: int, dataloader_idx: int) -> None:
+        if self._diagnoses_left:
+            self.batch = EvaluationBatch(position_of(self._trainer, batch_idx), dataloader_idx)
+
+    def before_step(
+        self, batch: EvaluationBatch, hook: str, arguments: tuple[Any, ...], host_batch: Any
+    ) -> None:
+        batch.record = self._recorder.record(batch.position, hook, arguments)
+        batch.record.host_batch = host_batch
+
+    @contextmanager
+    def collecting_logged_values(self, batch: EvaluationBatch) -> Iterator[None]:
+        def keep(name: str, value: Any) -> None:
+            if isinstance(value, Tensor):
+                batch.results[logged_name(name)] = value
+
+        with logging_tapped(self._trainer, keep):
+            yield
+
+    def after_step(self, batch: EvaluationBatch, output: Any) -> Finding | None:
+        assert batch.record is not None
+        results = batch.results | tensor_leaves(output, "output")
+        results = {name: tensor.detach() for name, tensor in results.items() if is_inexact(tensor)}
+        if not results:
+            return None
+        reading = measure(results)
+        norms = stacked(reading.norms, self._module.device).cpu().tolist()
+        bad = {
+            name: kind
+            for name, norm in zip(reading.names, norms, strict=True)
+            if not math.isfinite(norm)
+            and (kind := (batch.record.hook, name, math.isnan(norm))) not in self._deliberate
+            and not is_finite(results[name])
+        }
+        if not bad:
+            return None
+        self._diagnoses_left -= 1
+        finding = self._investigator.evaluation_fault(batch.record, list(bad), batch.dataloader_idx)
+        # With no rerun, an Inf in an array is far more often a mask than a fault.
+        only_infinite = all(not kind[2] and results[name].ndim for name, kind in bad.items())
+        if finding is None or ("not_rerun" in finding.evidence and only_infinite):
+            self._deliberate.update(bad.values())
+            return None
+        evidence = finding.evidence | {"dataloader_idx": batch.dataloader_idx}
+        return replace(finding, severity="warning", evidence=evidence)

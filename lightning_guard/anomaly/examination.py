@@ -1,0 +1,178 @@
+"""One step's cheap test of the loss, the gradients and the buffers."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_guard.anomaly.record import Recorder, StepRecord
+from lightning_guard.anomaly.sentinel import Reading, exact_norm, is_finite, measure, suspects
+from lightning_guard.anomaly.vitals import Vitals, read_vitals
+from lightning_guard.anomaly.wording import Symptom
+from lightning_guard.findings.run import Run
+from lightning_guard.runtime.strategies import opaque_engine
+from lightning_guard.runtime.torch_private import unscales_in_step
+
+
+@dataclass
+class Examination:
+    """The result of one test. All but `own`, `names` and `norms` are the same on every rank.
+
+    Attributes:
+        symptom: What any rank found non-finite; `own` is what this rank did.
+        all_finite: Nothing needed a second look, not even the extra readings.
+        names: Of the parameters that have a gradient; `norms` are those gradients', unscaled.
+        trains_new: Some of them have a gradient for the first time.
+    """
+
+    all_finite: bool
+    loss: float
+    gradient_norm: float
+    names: tuple[str, ...]
+    norms: list[float]
+    scale: float | None
+    trains_new: bool
+    symptom: Symptom = field(default_factory=Symptom)
+    own: Symptom = field(default_factory=Symptom)
+
+
+class Examiner:
+    """Collects a step's losses and tests them with its gradients and buffers in one sync."""
+
+    def __init__(self, trainer: Trainer, module: LightningModule, recorder: Recorder) -> None:
+        self.losses: list[Tensor] = []
+        self.failure: Exception | None = None
+        self._trainer = trainer
+        self._module = module
+        self._recorder = recorder
+        self._ranks = Run.of(trainer).ranks
+        self._are_gradients_hidden = opaque_engine(trainer) is not None
+        self._members: dict[Optimizer, tuple[int, dict[str, Tensor]]] = {}
+        self._unclipped: dict[str, Tensor] = {}
+        self._deliberate_buffers: set[str] = set()
+        self._seen: set[str] = set()
+        self._names: tuple[str, ...] = ()
+
+    def add_loss(self, loss: Tensor | None) -> None:
+        if loss is not None and loss.is_floating_point():
+            self.losses.append(loss.detach().sum() if loss.ndim else loss.detach())
+
+    def measure_before_clipping(self) -> None:
+        """In manual optimization the user clips before our test, which can turn Inf finite."""
+        # An L1 norm, because it cannot be confirmed later and does not overflow early.
+        self._unclipped = dict(
+            zip(*measure(self._gradients(self._trainer.optimizers), 1), strict=True)
+        )
+
+    def start_over(self) -> None:
+        """Watch excused buffers again: a running minimum starts at Inf and then is finite."""
+        self._deliberate_buffers.clear()
+
+    def parameters_of(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        count = sum(len(group["params"]) for group in optimizer.param_groups)
+        if self._members.get(optimizer, (None,))[0] != count:
+            names = {id(p): name for name, p in self._module.named_parameters()}
+            members = (p for group in optimizer.param_groups for p in group["params"])
+            named = {names.get(id(p), f"parameter {n}"): p for n, p in enumerate(members)}
+            self._members[optimizer] = count, named
+        return self._members[optimizer][1]
+
+    def examine(
+        self, record: StepRecord | None, stepping: Optimizer | None, extra: list[Tensor]
+    ) -> Examination:
+        """Test the gradients that `stepping` is about to apply, or else all. A collective."""
+        device = self._module.device
+        scaler: Any = getattr(self._trainer.precision_plugin, "scaler", None)
+        sections = {"losses": self.losses, "extra": extra}
+        self.losses = []
+        gradients: dict[str, Tensor] = {}
+        buffers: dict[str, Tensor] = {}
+        reading = buffer_reading = Reading([], [])
+        unclipped: list[str] = []
+        try:
+            gradients = self._gradients([stepping] if stepping else self._trainer.optimizers)
+            reading = measure(gradients)
+            if buffers := self._recorder.changed_buffers(self._deliberate_buffers):
+                buffer_reading = measure(buffers)
+            if self._unclipped:
+                unclipped = [name for name in gradients if name in self._unclipped]
+                sections["unclipped"] = [self._unclipped[name] for name in unclipped]
+            if scaler is not None and scaler.is_enabled():
+                sections["scale"] = [scaler.scale(torch.ones((), device=device))]
+        except Exception as error:  # the other ranks are waiting for this one's reading
+            self.failure = error
+        sections["gradients"], sections["buffers"] = reading.norms, buffer_reading.norms
+        trains_new = self._note_names(reading.names)
+        vitals = read_vitals(sections, [self.failure is not None, trains_new], device, self._ranks)
+        if vitals.flags[0] or record is None:
+            raise self.failure or RuntimeError("it failed on another rank")
+
+        result = self._unscaled(vitals, stepping)
+        if not vitals.all_finite:
+            values = vitals.sections
+            hidden = suspects(unclipped, values.get("unclipped", ()))
+            large = suspects(reading.names, values["gradients"])
+            result.own = Symptom(
+                loss=not all(map(math.isfinite, values["losses"])),
+                gradients=[name for name in large if not is_finite(gradients[name])] or hidden,
+                results=self._newly_bad(
+                    record,
+                    {n: buffers[n] for n in suspects(buffer_reading.names, values["buffers"])},
+                ),
+            )
+            result.symptom = reduce(operator.or_, self._ranks.gather(result.own))
+            if not result.symptom and not math.isfinite(result.gradient_norm):
+                self._measure_exactly(
+                    result, gradients, self._gradient_factor(result.scale, stepping)
+                )
+        return result
+
+    def _gradients(self, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
+        if self._are_gradients_hidden:
+            return {}
+        return {
+            name: gradient
+            for optimizer in optimizers
+            for name, parameter in self.parameters_of(optimizer).items()
+            if (gradient := parameter.grad) is not None
+        }
+
+    def _note_names(self, names: list[str]) -> bool:
+        if tuple(names) == self._names:
+            return False
+        self._names, known = tuple(names), len(self._seen)
+        self._seen.update(names)
+        return len(self._seen) > known
+
+    def _unscaled(self, vitals: Vitals, stepping: Optimizer | None) -> Examination:
+        loss, norm, norms = vitals.loss, vitals.gradient_norm, vitals.sections["gradients"]
+        scale = vitals.sections["scale"][0] if "scale" in vitals.sections else None
+        if scale:
+            factor = self._gradient_factor(scale, stepping)
+            norm, norms = norm * factor, [value * factor for value in norms]
+            loss /= 1 if self._module.automatic_optimization else scale
+        return Examination(
+            vitals.all_finite, loss, norm, self._names, norms, scale, vitals.flags[1]
+        )
+
+    @staticmethod
+    def _gradient_factor(scale: float | None, stepping: Optimizer | None) -> float:
+        return 1 / scale if scale and (stepping is None or unscales_in_step(stepping)) else 1
+
+    def _newly_bad(self, record: StepRecord, buffers: dict[str, Tensor]) -> list[str]:
+        bad = [name for name, buffer in buffers.items() if not is_finite(buffer)]
+        self._deliberate_buffers.update(name for name in bad if not record.was_finite(name))
+        return [name for name in bad if name not in self._deliberate_buffers]
+
+    def _measure_exactly(
+        self, result: Examination, gradients: dict[str, Tensor], factor: float
+    ) -> None:
+        result.norms = [factor * exact_norm(gradients[name]) for name in result.names]
+        result.gradient_norm = max(self._ranks.gather(math.hypot(*result.norms)))

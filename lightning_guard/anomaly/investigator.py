@@ -1,0 +1,202 @@
+"""Runs a diagnosis inside a Trainer: on all ranks, within a time limit, and without failing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_guard.anomaly import bundle
+from lightning_guard.anomaly.diagnosis import (
+    describe_without_rerun,
+    diagnose,
+    fault_key,
+    most_telling,
+)
+from lightning_guard.anomaly.explosion import describe_spike, locate_spike
+from lightning_guard.anomaly.ledger import Ledger
+from lightning_guard.anomaly.record import StepRecord
+from lightning_guard.anomaly.reenactment import Reenactment, Script, reenacting
+from lightning_guard.anomaly.rows import RowFinder
+from lightning_guard.anomaly.spikes import Spike
+from lightning_guard.anomaly.wording import Symptom, not_located
+from lightning_guard.findings import terminal
+from lightning_guard.findings.finding import Finding
+from lightning_guard.findings.run import Run
+from lightning_guard.runtime.lightning_private import last_drawn_batch
+from lightning_guard.runtime.ranks import Ranks
+from lightning_guard.runtime.strategies import is_sharded
+from lightning_guard.step.rerun import draws_batches_itself
+from lightning_guard.step.tripwires import CannotRerun
+
+
+@dataclass(frozen=True)
+class Limits:
+    rerun: bool
+    max_snapshot_bytes: float
+    max_bundles: int
+    max_bundle_bytes: float
+    timeout_seconds: float
+    ignore: tuple[str, ...]
+
+
+class Investigator:
+    def __init__(
+        self, trainer: Trainer, module: LightningModule, ledger: Ledger, limits: Limits
+    ) -> None:
+        self.rows = RowFinder(trainer)
+        self._trainer = trainer
+        self._module = module
+        self._run = Run.of(trainer)
+        self._ledger = ledger
+        self._limits = limits
+
+    def training_fault(
+        self, record: StepRecord, script: Script, symptom: Symptom, shared: Symptom
+    ) -> Finding | None:
+        """Return the one finding that all ranks share, or `None` if the values are deliberate.
+
+        Args:
+            symptom: What this rank saw; `shared` is what any rank saw.
+        """
+        ranks = self._run.ranks
+        with self._in_conference(record, shared):
+            own = self._diagnose(record, script, symptom or shared, ranks)
+            finding = most_telling(ranks.gather((own, symptom)))
+            if finding is None or not self._deserves_bundle(finding):
+                return finding
+            if finding.rank == ranks.rank:
+                finding = self._with_bundle(finding, record, script)
+            self._ledger.bundles += 1
+            return ranks.gather(finding)[finding.rank or 0]
+
+    def evaluation_fault(
+        self, record: StepRecord, results: list[str], dataloader_idx: int
+    ) -> Finding | None:
+        """Diagnose on this rank alone, since ranks may evaluate different numbers of batches."""
+        if is_sharded(self._trainer):
+            record.obstacle = "one rank cannot run a sharded model alone"
+        with terminal.progress("tracing a NaN or Inf"):
+            symptom = Symptom(results=results)
+            return self._diagnose(record, Script(results), symptom, Ranks(), dataloader_idx)
+
+    def exception_fault(
+        self, record: StepRecord, script: Script, error: Exception
+    ) -> Finding | None:
+        """Return the bad value that made a step raise, if that is what happened."""
+        script = replace(script, error=type(error))
+        try:
+            with reenacting(self._module, record, script, Ranks()) as reenactment:
+                finding = diagnose(reenactment, Symptom(loss=True), self.rows.batch_size(None))
+        except (Exception, CannotRerun):  # the user's own exception matters more than ours
+            return None
+        if finding is None or "reached" not in finding.evidence:
+            return None
+        return self.rows.with_rows(finding, None)
+
+    def spike(
+        self,
+        record: StepRecord,
+        script: Script,
+        spike: Spike,
+        layer_norms: dict[str, float],
+        calm_arguments: tuple[Any, ...] | None,
+    ) -> Finding:
+        ranks = self._run.ranks
+        finding = describe_spike(record.position, spike, layer_norms)
+
+        def locate(reenactment: Reenactment) -> Finding:
+            # Another batch may have another shape, which the other ranks' collectives would not.
+            calm = calm_arguments if ranks.world_size == 1 else None
+            return locate_spike(reenactment, finding, spike, calm, self.rows.batch_size(None))
+
+        with self._in_conference(record, Symptom(loss=True)):
+            own = self._attempt(locate, record, replace(script, measure=True), ranks)
+            if isinstance(own, Finding):
+                finding = self.rows.with_rows(own, None)
+            else:
+                finding.evidence["facts"]["No rerun"] = f"The step could not be rerun: {own}."
+            return max(ranks.gather(finding), key=lambda f: float(f.evidence.get("on_rerun", 0)))
+
+    def _diagnose(
+        self,
+        record: StepRecord,
+        script: Script,
+        symptom: Symptom,
+        ranks: Ranks,
+        dataloader_idx: int | None = None,
+    ) -> Finding | None:
+        def locate(reenactment: Reenactment) -> Finding | None:
+            size = self.rows.batch_size(dataloader_idx)
+            return diagnose(reenactment, symptom, size, self._ledger.faults)
+
+        result = self._attempt(locate, record, script, ranks)
+        if not isinstance(result, str):
+            return result and self.rows.with_rows(result, dataloader_idx)
+        batch = record.batch
+        if draws_batches_itself(self._module, record.hook):
+            batch = last_drawn_batch(self._trainer) if record.hook == "training_step" else None
+        try:
+            return describe_without_rerun(record, batch, symptom, result)
+        except RuntimeError:  # after a sticky device error, no tensor can be read
+            return not_located(record.position, symptom, result, {})
+
+    def _attempt(
+        self,
+        work: Callable[[Reenactment], Finding | None],
+        record: StepRecord,
+        script: Script,
+        ranks: Ranks,
+    ) -> Finding | str | None:
+        """Return the result, or the reason why there is none."""
+        alone = ranks.world_size < self._trainer.world_size
+        reason = "the rerun failed"
+        with self._run.tolerating("could not rerun a step"):
+            try:
+                with reenacting(self._module, record, script, ranks, alone) as reenactment:
+                    return work(reenactment)
+            except CannotRerun as obstacle:
+                reason = str(obstacle)
+            except Exception as error:
+                reason = f"the rerun raised {type(error).__name__}: {error}".splitlines()[0]
+                raise
+        return reason
+
+    def _deserves_bundle(self, finding: Finding) -> bool:
+        return (
+            self._ledger.bundles < self._limits.max_bundles
+            and finding.stage in ("input", "forward", "backward")
+            and "not_rerun" not in finding.evidence
+            and finding.cause not in self._limits.ignore
+            and fault_key(finding) not in self._ledger.faults
+        )
+
+    def _with_bundle(self, finding: Finding, record: StepRecord, script: Script) -> Finding:
+        name = f"guard/bundles/{self._run.id}-batch{finding.total_batch_idx}.pt"
+        evidence = dict(finding.evidence)
+        fact = "Not saved: it could not be written."
+        with self._run.tolerating("could not save a replay bundle"):
+            try:
+                content = bundle.pack(
+                    self._module, record, script, finding, self._limits.max_bundle_bytes
+                )
+                fact = evidence["bundle"] = bundle.write(content, self._run.log_dir, name)
+            except CannotRerun as obstacle:
+                fact = f"Not saved: {obstacle}."
+        evidence["facts"] = evidence.get("facts", {}) | {"Bundle": fact}
+        return replace(finding, evidence=evidence)
+
+    @contextmanager
+    def _in_conference(self, record: StepRecord, symptom: Symptom) -> Iterator[None]:
+        def leave_word() -> None:
+            reason = f"the ranks' reruns did not finish in {self._limits.timeout_seconds:g} s"
+            finding = not_located(record.position, symptom, reason, {})
+            self._run.store(replace(finding, run_id=self._run.id))
+            terminal.show(finding)
+
+        with (
+            terminal.progress("rerunning an anomalous step"),
+            self._run.ranks.conference(self._limits.timeout_seconds, leave_word),
+        ):
+            yield

@@ -1,0 +1,138 @@
+"""Find the samples behind a fault, by replacing suspects with an innocent one and rerunning.
+
+The batch keeps its shape, so random draws, collectives and kernels stay as they were.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_guard.anomaly.sentinel import is_inexact
+from lightning_guard.step.batch import tensor_leaves
+from lightning_guard.step.slicing import Layout
+
+MOST_EXPERIMENTS = 14
+OUTLIER_FACTOR = 20
+
+
+class _OutOfExperiments(Exception):
+    pass
+
+
+class SampleSearch:
+    """A bounded number of experiments, in which `is_faulty` reruns the step on a batch."""
+
+    def __init__(self, batch: Any, layout: Layout, is_faulty: Callable[[Any], bool]) -> None:
+        self._batch = batch
+        self._layout = layout
+        self._is_faulty = is_faulty
+        self._everyone = list(range(layout.size))
+        self._results: dict[tuple[int, ...], bool] = {}
+
+    def find(self, bad: Tensor | None, *, trust_shape: bool = False) -> list[int] | None:
+        """Return the culprits, or `None` when the fault belongs to no particular samples.
+
+        Args:
+            bad: The elements that went bad first, whose place suggests suspects.
+            trust_shape: Skip the experiment if only one axis of `bad` is as long as the batch.
+        """
+        if self._layout.size == 1:
+            return [0]
+        exact = [] if bad is None else _distinct(_along_batch_axes(bad, self._layout.size))
+        if trust_shape and len(exact) == 1 and exact[0] != self._everyone:
+            return exact[0]
+        folded = [] if bad is None else list(_along_folded_axes(bad, self._layout.size))
+        guesses = _distinct([*exact, *folded, *self._outliers()])
+        try:
+            for guess in guesses:
+                if guess != self._everyone and not self._fails_without(guess):
+                    return guess if guess in exact or guess in folded else self._minimal(guess)
+            if culprits := self._bisect():
+                return culprits
+        except _OutOfExperiments:
+            pass
+        # A fault that follows a random draw stays in its place, whichever sample stands there.
+        return next((guess for guess in exact if guess != self._everyone), None)
+
+    def without(self, suspects: Sequence[int]) -> Any:
+        """Return the batch with the suspects replaced by other samples."""
+        return self._layout.select(self._batch, self._replacing(suspects))
+
+    def _replacing(self, suspects: Sequence[int]) -> list[int]:
+        innocent = sorted(set(self._everyone) - set(suspects))
+        stand_ins = {suspect: innocent[n % len(innocent)] for n, suspect in enumerate(suspects)}
+        return [stand_ins.get(sample, sample) for sample in self._everyone]
+
+    def _fails_without(self, suspects: Sequence[int]) -> bool:
+        return self._fails(self._replacing(suspects))
+
+    def _fails(self, samples: list[int]) -> bool:
+        key = tuple(samples)
+        if key not in self._results:
+            if len(self._results) == MOST_EXPERIMENTS:
+                raise _OutOfExperiments
+            try:
+                self._results[key] = self._is_faulty(self._layout.select(self._batch, samples))
+            except (RuntimeError, IndexError, ValueError, AssertionError) as error:
+                raise _OutOfExperiments from error  # this batch does not survive rearranging
+        return self._results[key]
+
+    def _minimal(self, suspects: list[int]) -> list[int]:
+        if len(suspects) == 1:
+            return suspects
+        donor = next(sample for sample in self._everyone if sample not in suspects)
+        return self._guilty_among(suspects, donor) or suspects
+
+    def _bisect(self) -> list[int]:
+        for donor in (0, self._layout.size - 1):
+            if not self._fails([donor] * self._layout.size):
+                return self._guilty_among([s for s in self._everyone if s != donor], donor)
+        return []
+
+    def _guilty_among(self, suspects: list[int], donor: int) -> list[int]:
+        """Narrow down a group that is known to fail when all other samples are the donor."""
+        if len(suspects) == 1:
+            return suspects
+        middle = len(suspects) // 2
+        guilty = []
+        for half in (suspects[:middle], suspects[middle:]):
+            if self._fails([s if s in half else donor for s in self._everyone]):
+                guilty += self._guilty_among(half, donor)
+        return guilty
+
+    def _outliers(self) -> Iterator[list[int]]:
+        for leaf in tensor_leaves(self._batch).values():
+            if is_inexact(leaf) and leaf.layout == torch.strided and leaf.numel():
+                axis = self._layout.axis_of(leaf)
+                if axis is not None:
+                    sizes = leaf.detach().abs().float().nan_to_num(0).movedim(axis, 0)
+                    peaks = sizes.reshape(self._layout.size, -1).amax(1).cpu()
+                    yield _where(peaks > OUTLIER_FACTOR * peaks.median())
+
+
+def along(bad: Tensor, axis: int) -> Tensor:
+    """Say for each index of an axis whether it holds a bad element."""
+    return bad.movedim(axis, 0).reshape(bad.shape[axis], -1).any(1).cpu()
+
+
+def _along_batch_axes(bad: Tensor, size: int) -> Iterator[list[int]]:
+    return (_where(along(bad, axis)) for axis in range(bad.ndim) if bad.shape[axis] == size)
+
+
+def _along_folded_axes(bad: Tensor, size: int) -> Iterator[list[int]]:
+    """Read a first axis such as batch * time, in either order."""
+    if bad.ndim and bad.shape[0] > size and bad.shape[0] % size == 0:
+        rows = along(bad, 0)
+        yield _where(rows.view(size, -1).any(1))
+        yield _where(rows.view(-1, size).any(0))
+
+
+def _where(flags: Tensor) -> list[int]:
+    return flags.nonzero().flatten().tolist()
+
+
+def _distinct(guesses: Any) -> list[list[int]]:
+    """Return the non-empty guesses, the most specific first."""
+    return sorted(map(list, dict.fromkeys(map(tuple, filter(None, guesses)))), key=len)

@@ -1,0 +1,107 @@
+"""Tell a finite explosion from noise, from numbers that are on the host already."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, NamedTuple
+
+Quantity = Literal["loss", "gradient norm"]
+
+WARM_UP_STEPS = 50
+BLOCK_STEPS = 50
+HUGE_GRADIENT = 1e18
+"""Its square is near float32's limit, which is where optimizers' second moments break."""
+_ACCEPTED_AFTER = 2
+
+
+class _Margin(NamedTuple):
+    widths: float
+    """How far a spike lies above the recent range, in widths of that range."""
+    early_multiple: float
+    """A spike also exceeds this multiple of the warm-up's mean."""
+
+
+_MARGINS = {"loss": _Margin(10, 5), "gradient norm": _Margin(15, 30)}
+
+
+class Spike(NamedTuple):
+    quantity: Quantity
+    value: float
+    limit: float
+    recent: tuple[float, float] | None
+
+
+@dataclass
+class _Series:
+    """The range of the last 50 to 100 values, in constant time and memory."""
+
+    count: int = 0
+    early_mean: float = 0.0
+    low: float = math.inf
+    high: float = -math.inf
+    earlier_low: float = math.inf
+    earlier_high: float = -math.inf
+    streak: int = 0
+
+    @property
+    def recent(self) -> tuple[float, float]:
+        return min(self.low, self.earlier_low), max(self.high, self.earlier_high)
+
+    def limit(self, margin: _Margin) -> float:
+        if self.count < WARM_UP_STEPS:
+            return math.inf
+        low, high = self.recent
+        limit = high + max(margin.widths * (high - low), abs(high))
+        # Near zero, any hard batch is thousands of times the recent values and still harmless.
+        return max(limit, margin.early_multiple * self.early_mean) or math.inf
+
+    def add(self, value: float) -> None:
+        self.count += 1
+        if self.count <= WARM_UP_STEPS:
+            self.early_mean += (abs(value) - self.early_mean) / self.count
+        self.low, self.high = min(self.low, value), max(self.high, value)
+        if self.count % BLOCK_STEPS == 0:
+            self.earlier_low, self.earlier_high = self.low, self.high
+            self.low, self.high = math.inf, -math.inf
+
+
+class SpikeDetector:
+    """One series for each quantity and optimizer.
+
+    >>> detector = SpikeDetector()
+    >>> [detector.judge("loss", 0, loss) for loss in [1.0, 1.1] * 30 + [90.0]][-2:]
+    [None, Spike(quantity='loss', value=90.0, limit=5.25..., recent=(1.0, 1.1))]
+    """
+
+    def __init__(self) -> None:
+        self._series: dict[tuple[str, int], _Series] = {}
+
+    def judge(self, quantity: Quantity, optimizer: int, value: float) -> Spike | None:
+        series = self._series.get((quantity, optimizer))
+        if series is None:
+            series = self._series[quantity, optimizer] = _Series()
+        limit = series.limit(_MARGINS[quantity])
+        if quantity == "gradient norm" and value >= HUGE_GRADIENT:
+            limit = min(limit, math.sqrt(value))
+        if value <= limit:
+            series.streak = 0
+            series.add(value)
+            return None
+        spike = Spike(quantity, value, limit, series.recent if series.count else None)
+        # One spike must not widen the range, but a lasting shift becomes the new normal.
+        series.streak += 1
+        if series.streak > _ACCEPTED_AFTER:
+            series.add(value)
+        return spike
+
+    def restart(self, optimizer: int) -> None:
+        """Warm up again, because other parameters are being trained now."""
+        self._series = {key: s for key, s in self._series.items() if key[1] != optimizer}
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [{"key": list(key), **asdict(series)} for key, series in self._series.items()]
+
+    def load_state_dict(self, state: list[dict[str, Any]]) -> None:
+        self._series = {
+            tuple(entry["key"]): _Series(**{k: v for k, v in entry.items() if k != "key"})
+            for entry in state
+        }

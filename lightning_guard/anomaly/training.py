@@ -1,0 +1,188 @@
+"""Follow a training batch from its start to its end, and test it at the right moments."""
+
+import math
+from typing import Any, Literal
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_guard.anomaly.examination import Examination, Examiner
+from lightning_guard.anomaly.policy import is_routine_overflow
+from lightning_guard.anomaly.record import Recorder
+from lightning_guard.anomaly.response import BatchState, Response
+from lightning_guard.anomaly.rollback import DropUpdate, LoggedValues
+from lightning_guard.anomaly.scalars import Scalars
+from lightning_guard.anomaly.spikes import HUGE_GRADIENT
+from lightning_guard.findings.run import position_of
+from lightning_guard.step.rerun import loss_of
+
+
+class TrainingWatch:
+    """In automatic optimization a fault is diagnosed where it is found, before the update.
+
+    A manually optimizing step cannot be rerun from inside itself, so there the remaining updates
+    are dropped and the diagnosis follows when the step has returned.
+    """
+
+    def __init__(
+        self, trainer: Trainer, module: LightningModule, recorder: Recorder, response: Response
+    ) -> None:
+        self.batch: BatchState | None = None
+        self.response = response
+        self.damage = response.damage
+        self.scalars = Scalars(trainer, response.ledger)
+        self._trainer = trainer
+        self._module = module
+        self._recorder = recorder
+        self._policy = response.policy
+        self._examiner = Examiner(trainer, module, recorder)
+        self._most_updates_per_batch = 0
+        # What an earlier batch of this accumulation window has left in the gradients.
+        self._window: Literal["clean", "spike", "non-finite"] = "clean"
+        self._before_dropped_batch: LoggedValues | None = None
+
+    def begin_batch(self) -> None:
+        self._unpoison_logged_values()
+        self.batch = BatchState(position_of(self._trainer, self._trainer.fit_loop.batch_idx))
+
+    def before_step(self, batch: BatchState, arguments: tuple[Any, ...], host_batch: Any) -> None:
+        batch.evaluations += 1
+        batch.needs_test = True
+        try:
+            batch.record = self._recorder.record(batch.position, "training_step", arguments)
+            batch.record.host_batch = host_batch
+            if self._policy.drops_batches and batch.logged is None:
+                batch.logged = LoggedValues(self._trainer)
+        except Exception as error:  # all ranks learn of it at the test, and switch off together
+            self._examiner.failure = error
+
+    def after_step(self, batch: BatchState, output: Any) -> None:
+        if self._module.automatic_optimization:
+            self._examiner.add_loss(loss_of(output))
+            return
+        if not batch.has_backward and batch.needs_test:
+            self._examiner.add_loss(loss_of(output))
+        if batch.needs_test:
+            self._test(batch, None)
+        self._conclude(batch)
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self.batch and not self._module.automatic_optimization:
+            self.batch.has_backward = self.batch.needs_test = True
+            self._examiner.add_loss(loss)
+
+    def after_backward(self) -> None:
+        if self.batch and not self._module.automatic_optimization:
+            self._examiner.measure_before_clipping()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        batch = self.batch
+        if batch is None or not batch.evaluations:  # a step that some hook makes on its own
+            return
+        result = self._test(batch, optimizer)
+        self._window = "clean"
+        if self._module.automatic_optimization:
+            self._conclude(batch)
+            if batch.is_dropped:
+                raise DropUpdate
+        else:
+            self._hold_manual_update(batch, optimizer)
+        parameters = self._examiner.parameters_of(optimizer)
+        self.damage.before_update(batch.position, optimizer, parameters, result.gradient_norm)
+
+    def end_batch(self) -> None:
+        if (batch := self.batch) is None:
+            return
+        if batch.needs_test:  # it only accumulated
+            self._test(batch, None)
+            self._conclude(batch)
+        self.batch = None
+        if (record := batch.record) is not None:
+            self._most_updates_per_batch = max(self._most_updates_per_batch, len(record.updates))
+            if not (batch.is_bad or batch.spike_finding or record.obstacle):
+                self.response.calm_arguments = record.arguments
+        if batch.is_bad:
+            self.response.streak += 1
+        elif self._window != "non-finite":
+            self.response.streak = 0
+        self.damage.after_batch(batch.spike_finding)
+        self.scalars.end_batch()
+
+    def pause(self) -> None:
+        """Settle what is open, before validation or at the end of an epoch."""
+        self._unpoison_logged_values()
+        self._examiner.start_over()
+        self.damage.settle()
+
+    def _test(self, batch: BatchState, optimizer: Optimizer | None) -> Examination:
+        result = self._examiner.examine(batch.record, optimizer, self.damage.unread)
+        batch.needs_test = False
+        if result.all_finite:
+            self.damage.dismiss()
+        else:
+            self.damage.settle()
+        # Accumulating batches of a manual step have no optimizer, and a series of their own.
+        optimizers = self._trainer.optimizers
+        series = optimizers.index(optimizer) if optimizer in optimizers else -1
+        series = 0 if self._module.automatic_optimization else series
+        if result.trains_new and self.damage.updates:
+            self.response.ledger.spikes.restart(series)
+        self.scalars.add(result.gradient_norm, result.names, result.norms)
+        if result.symptom:
+            self._note_symptom(batch, result)
+        elif self._window == "clean" and not batch.is_bad:
+            self._look_for_spike(batch, result, series)
+        return result
+
+    def _note_symptom(self, batch: BatchState, result: Examination) -> None:
+        symptom = result.symptom
+        if self._window == "non-finite" and not (symptom.loss or symptom.results):
+            return
+        batch.is_bad, batch.scale = True, batch.scale or result.scale
+        if symptom.gradients and self._module.automatic_optimization:
+            self._window = "non-finite"
+        if not is_routine_overflow(symptom, result.scale):
+            batch.symptom |= symptom
+            batch.own_symptom |= result.own
+
+    def _look_for_spike(self, batch: BatchState, result: Examination, series: int) -> None:
+        judge, norm = self.response.ledger.spikes.judge, result.gradient_norm
+        of_loss = judge("loss", series, result.loss) if math.isfinite(result.loss) else None
+        of_gradient = judge("gradient norm", series, norm) if 0 < norm < math.inf else None
+        spike = of_gradient if norm >= HUGE_GRADIENT else of_loss or of_gradient
+        if spike and (norm >= HUGE_GRADIENT or "spike" not in self._policy.ignore):
+            batch.spike = batch.spike or (spike, dict(zip(result.names, result.norms, strict=True)))
+            if self._module.automatic_optimization:
+                self._window = "spike"
+
+    def _hold_manual_update(self, batch: BatchState, optimizer: Optimizer) -> None:
+        """Drop the update, or save what it changes if the rest of the batch may need that."""
+        record, symptom, policy = batch.record, batch.symptom, self._policy
+        assert record is not None
+        scaler_copes = batch.scale is not None and policy.on_finding != "skip"
+        is_fatal = bool(symptom.loss or symptom.gradients) and not scaler_copes
+        is_unwanted = batch.spike is not None and "spike" not in policy.ignore
+        if (is_fatal and policy.on_finding != "warn") or (
+            is_unwanted and policy.on_spike != "warn"
+        ):
+            record.updates.append(None)
+            raise DropUpdate
+        expected = max(len(self._trainer.optimizers), self._most_updates_per_batch)
+        more_may_follow = not self._most_updates_per_batch or len(record.updates) + 1 < expected
+        if symptom or batch.spike or more_may_follow:
+            record.keep_update(optimizer, with_state=policy.may_skip)
+        else:
+            record.skip_update("the weights from before its last update were not kept")
+
+    def _conclude(self, batch: BatchState) -> None:
+        if batch.symptom or batch.spike:
+            self.response.conclude(batch)
+            if batch.is_dropped:
+                self._window, self._before_dropped_batch = "clean", batch.logged
+
+    def _unpoison_logged_values(self) -> None:
+        """Restore once more, since `on_train_batch_end` hooks may have logged the bad loss."""
+        if self._before_dropped_batch is not None:
+            self._before_dropped_batch.restore()
+            self._before_dropped_batch = None

@@ -1,0 +1,177 @@
+"""Wire the watches into one `fit`, `validate`, `test` or `predict`.
+
+Callback hooks do not come close enough to the step: the module's own hooks run in between, LBFGS
+steps many times a batch, and an exception skips them. So the strategy's steps are wrapped.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_guard.anomaly.checkpoints import CheckpointGate
+from lightning_guard.anomaly.damage import DamageWatch
+from lightning_guard.anomaly.evaluation import EvaluationBatch, EvaluationWatch
+from lightning_guard.anomaly.investigator import Investigator, Limits
+from lightning_guard.anomaly.ledger import Ledger
+from lightning_guard.anomaly.policy import Policy, Respond
+from lightning_guard.anomaly.record import Recorder, StepRecord
+from lightning_guard.anomaly.response import Response
+from lightning_guard.anomaly.rollback import droppable_step
+from lightning_guard.anomaly.training import TrainingWatch
+from lightning_guard.findings.errors import GuardError
+from lightning_guard.findings.run import Run
+from lightning_guard.runtime.overrides import wrapped
+from lightning_guard.step.batch import tensor_leaves
+
+_EVALUATION_HOOKS = ("validation_step", "test_step", "predict_step")
+_REFUSALS = (ValueError, RuntimeError, AssertionError, ArithmeticError)
+
+
+class Watch:
+    """Everything that the locator holds during a run.
+
+    Args:
+        safely: Calls a function of ours so that its failure cannot end the run.
+    """
+
+    training: TrainingWatch  # exists from `begin_training` on
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        ledger: Ledger,
+        policy: Policy,
+        limits: Limits,
+        respond: Respond,
+        safely: Callable[..., None],
+    ) -> None:
+        self._trainer = trainer
+        self._module = module
+        self._ledger = ledger
+        self._policy = policy
+        self._respond = respond
+        self._safely = safely
+        self._recorder = Recorder(
+            module, budget_bytes=limits.max_snapshot_bytes, rerun=limits.rerun
+        )
+        self._investigator = Investigator(trainer, module, ledger, limits)
+        self.evaluation = EvaluationWatch(trainer, module, self._recorder, self._investigator)
+        self._overrides = ExitStack()
+        self._gate: CheckpointGate | None = None
+        self._host_batch: dict[str, torch.Tensor] = {}
+        self._is_training = False
+        self._has_flushed_an_epoch = False
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        strategy = self._trainer.strategy
+        with self._overrides as stack:
+            stack.enter_context(self._investigator.rows.installed())
+            for hook in _EVALUATION_HOOKS:
+                stack.enter_context(wrapped(strategy, hook, partial(self._evaluation_step, hook)))
+            if strategy.root_device.type != "cpu":
+                stack.enter_context(wrapped(strategy, "batch_to_device", self._transfer))
+            try:
+                yield
+            finally:
+                if self._gate is not None:
+                    self._gate.close()
+
+    def begin_training(self) -> None:
+        trainer, module, stack = self._trainer, self._module, self._overrides
+        damage = DamageWatch(trainer, module, self._policy, self._respond)
+        response = Response(
+            trainer, module, self._investigator, damage, self._ledger, self._policy, self._respond
+        )
+        self.training = TrainingWatch(trainer, module, self._recorder, response)
+        self._is_training = True
+        self._gate = CheckpointGate(trainer, self._is_damaged)
+        stack.enter_context(wrapped(trainer.strategy, "training_step", self._training_step))
+        step = partial(droppable_step, trainer, module)
+        stack.enter_context(wrapped(trainer.precision_plugin, "optimizer_step", step))
+
+    def end_epoch(self) -> None:
+        self._change_phase()
+        if not self._has_flushed_an_epoch:
+            self._has_flushed_an_epoch = True
+            self.flush()
+
+    def end_training(self) -> None:
+        self.training.damage.is_damaged()  # reports what no scan has seen yet
+        self.flush()
+
+    def begin_evaluation(self) -> None:
+        self._change_phase()
+        is_ruined = self._is_training and self.training.damage.is_ruined()
+        self.evaluation.begin_loop(is_pointless=is_ruined)
+
+    def end_evaluation(self) -> None:
+        self._recorder.forget()
+
+    def flush(self) -> None:
+        if self._is_training:
+            self.training.scalars.flush()
+
+    def leave_checkpoints_guarded(self) -> None:
+        """Let the gate outlive us: a checkpoint may still be saved because of the exception."""
+        if self._is_training:
+            self.training.damage.close()
+        self._gate = None
+
+    def _change_phase(self) -> None:
+        self._recorder.forget()
+        self._investigator.rows.release_replaced_loaders()
+        if self._is_training:
+            self.training.pause()
+
+    def _is_damaged(self) -> bool:
+        with Run.of(self._trainer).tolerating("could not scan the weights before a checkpoint"):
+            return self.training.damage.is_damaged()
+        return False
+
+    def _transfer(self, transfer: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+        # Lightning may move a custom batch in place, so the host's tensors are listed first.
+        self._host_batch = tensor_leaves(batch)
+        return transfer(batch, *args, **kwargs)
+
+    def _training_step(self, step: Callable[..., Any], *args: Any) -> Any:
+        training = self.training
+        batch = training.batch
+        if batch is None:  # the Tuner is stepping, with the callbacks taken out
+            return step(*args)
+        self._safely(training.before_step, batch, args, self._host_batch)
+        try:
+            output = step(*args)
+        except _REFUSALS as error:
+            if batch.record is not None and _may_come_from_a_nan(error):
+                self._safely(self._explain, batch.record, error)
+            raise
+        self._safely(training.after_step, batch, output)
+        return output
+
+    def _explain(self, record: StepRecord, error: Exception) -> None:
+        if finding := self.training.response.explain_exception(record, error):
+            self._respond(finding, "warn")
+
+    def _evaluation_step(self, hook: str, step: Callable[..., Any], *args: Any) -> Any:
+        batch, self.evaluation.batch = self.evaluation.batch, None
+        if batch is None:
+            return step(*args)
+        self._safely(self.evaluation.before_step, batch, hook, args, self._host_batch)
+        with self.evaluation.collecting_logged_values(batch):
+            output = step(*args)
+        self._safely(self._judge_evaluation, batch, output)
+        return output
+
+    def _judge_evaluation(self, batch: EvaluationBatch, output: Any) -> None:
+        if finding := self.evaluation.after_step(batch, output):
+            self._respond(finding, "warn", shared=False)
+
+
+def _may_come_from_a_nan(error: Exception) -> bool:
+    return not isinstance(error, (GuardError, torch.OutOfMemoryError, RecursionError))
