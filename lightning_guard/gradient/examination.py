@@ -1,0 +1,187 @@
+"""Check one batch from start to end: read its form, probe it, and agree with the other ranks."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_guard.gradient.causes import located
+from lightning_guard.gradient.counts import loss_terms
+from lightning_guard.gradient.diagnosis import diagnose
+from lightning_guard.gradient.gathering import lost_in_gather
+from lightning_guard.gradient.ladder import Ladder, doubling
+from lightning_guard.gradient.prober import OutOfMemory, ProbeFailed, Prober, Traits
+from lightning_guard.gradient.reference import with_cpu_reference
+from lightning_guard.gradient.settings import Settings
+from lightning_guard.gradient.steps import Step
+from lightning_guard.gradient.verdict import CALL_VERIFY, PASS_A_SPLITTER, Verdict, not_checked
+from lightning_guard.runtime.ranks import Ranks
+from lightning_guard.step.batch import leaves
+from lightning_guard.step.sandbox import Sandbox
+from lightning_guard.step.slicing import Layout, layouts
+from lightning_guard.step.tripwires import CannotRerun
+
+_MOST_READINGS = 6
+
+
+class Loader(NamedTuple):
+    """What the data loader says about its batches. `stacks`: the samples are along axis 0."""
+
+    size: int | None = None
+    stacks: bool = False
+
+
+class Reading(NamedTuple):
+    """A guess at where the samples are. `is_rival`: it may overrule an earlier guess's alarm."""
+
+    size: int
+    select: Callable[[Any, list[int]], Any]
+    is_rival: bool = False
+
+
+@dataclass
+class Examination:
+    """One batch and the step that trains on it. With several ranks, all call the same methods."""
+
+    step: Step
+    batch: Any
+    device: torch.device
+    ranks: Ranks
+    settings: Settings
+    loader: Loader = Loader()  # noqa: RUF009
+    loss_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.traits = Traits()
+        self.step_error: BaseException | None = None
+
+    def verdict(self) -> Verdict:
+        """Return this rank's verdict."""
+        try:
+            readings = self._readings()
+            with self.prober() as prober:
+                return self._first_sound_reading(prober, readings)
+        except OutOfMemory as error:
+            return not_checked(str(error), "Pass smaller `batch_sizes`.")
+        except CannotRerun as error:
+            is_lazy = any(map(torch.nn.parameter.is_lazy, self.step.module.parameters()))
+            return not_checked(str(error), CALL_VERIFY, may_retry=is_lazy)
+
+    def size(self) -> int:
+        """Return the likeliest number of samples."""
+        return next((reading.size for reading in self._readings()), 1)
+
+    @contextmanager
+    def prober(self) -> Iterator[Prober]:
+        """Open a sandbox on every rank, or raise `CannotRerun` on every rank."""
+        with ExitStack() as stack:
+            obstacle = None
+            try:
+                sandbox = stack.enter_context(Sandbox(self.step.module, self.device))
+            except CannotRerun as error:
+                obstacle = error
+            if obstacle := next(filter(None, self.ranks.gather(obstacle)), None):
+                raise obstacle
+            yield Prober(self.step, self.batch, sandbox, self.device, self.ranks)
+
+    def _first_sound_reading(self, prober: Prober, readings: list[Reading]) -> Verdict:
+        if obstacle := next(filter(None, self.ranks.gather(self._obstacle(readings))), None):
+            return obstacle
+        verdicts: list[Verdict] = []
+        for reading in readings:
+            has_alarm = any(verdict.is_alarm for verdict in verdicts)
+            if has_alarm and not reading.is_rival:
+                continue
+            verdict = self._examine(prober, reading, is_first=not verdicts)
+            if verdict.passed:
+                return verdict
+            # Only a pass confirms a guess at another size.
+            if not verdicts or (verdict.is_alarm and reading.size == readings[0].size):
+                verdicts.append(verdict)
+            if prober.together or self.step_error or verdict.may_retry:
+                break
+        return next((verdict for verdict in verdicts if verdict.is_alarm), verdicts[0])
+
+    def _obstacle(self, readings: list[Reading]) -> Verdict | None:
+        if not any(parameter.requires_grad for parameter in self.step.module.parameters()):
+            return not_checked("no parameter is trainable", "Unfreeze some.", may_retry=True)
+        if not readings and self.settings.split_batch:
+            return not_checked("the batch's size is unknown", "Pass it as `batch_sizes`.")
+        if not readings:
+            form = type(self.batch).__name__
+            return not_checked(f"the samples in this {form} cannot be told apart", PASS_A_SPLITTER)
+        if max(self._sizes(readings[0].size)) < 2:
+            hint = "Pass `batch_sizes=[2, 4]` to check with copies of it, or use a larger batch."
+            return not_checked("the batch has one sample", hint, may_retry=self.loader.size != 1)
+        return None
+
+    def _examine(self, prober: Prober, reading: Reading, *, is_first: bool) -> Verdict:
+        sizes = self._sizes(reading.size)
+        prober.forget(lambda samples, conditions: False)
+        prober.size, prober.select, prober.traits = reading.size, reading.select, Traits()
+        try:
+            prober.survey(range(max(sizes)), self.loss_scale)
+        except ProbeFailed as error:
+            if max(sizes) != reading.size and error.raised:
+                return not_checked(f"at batch size {max(sizes)}, {error}", "Change `batch_sizes`.")
+            self.step_error = error.__cause__ if is_first else None
+            return not_checked(str(error), CALL_VERIFY, may_retry=True)
+        if prober.together and len(set(self.ranks.gather(reading.size))) > 1:
+            reason = "the step communicates, and the ranks' batches differ in size"
+            return not_checked(reason, CALL_VERIFY, may_retry=True)
+        ladder = Ladder(prober, sizes)
+        try:
+            verdict = diagnose(ladder)
+        except ProbeFailed as error:
+            hint = PASS_A_SPLITTER if error.raised else CALL_VERIFY
+            return not_checked(f"on a part of the batch, {error}", hint, may_retry=not error.raised)
+        self.traits = prober.traits
+        if verdict.passed:
+            verdict.noise = ladder.noise()
+            if lost := located(lambda: lost_in_gather(prober)):
+                lost.table = verdict.table
+                return lost
+        elif verdict.cause == "sum_reduction" and self._divides_by_member(prober):
+            reason = "the loss is divided by a count in the batch, which its parts cannot share"
+            return not_checked(reason, PASS_A_SPLITTER)
+        return with_cpu_reference(ladder, verdict, self.settings.cpu_seconds)
+
+    def _divides_by_member(self, prober: Prober) -> bool:
+        numbers = [
+            float(leaf.item() if isinstance(leaf, torch.Tensor) else leaf)
+            for _, leaf in leaves(self.batch)
+            if isinstance(leaf, (int, float)) or (isinstance(leaf, torch.Tensor) and not leaf.ndim)
+        ]
+        if self.settings.split_batch or not prober.agreed(bool(numbers)):
+            return False
+        terms = located(lambda: loss_terms(prober)) or []
+        counts = [1 / f.value for term in terms for f in term if f.site.op == "div"]
+        return prober.agreed(any(abs(n - c) < 1e-6 * abs(c) for n in numbers for c in counts))
+
+    def _sizes(self, batch_size: int) -> Sequence[int]:
+        return self.settings.batch_sizes or [*doubling(1, batch_size), batch_size]
+
+    def _readings(self) -> list[Reading]:
+        batch, loader = self.batch, self.loader
+        if split := self.settings.split_batch:
+            has_length = isinstance(batch, Sized) and not isinstance(batch, (Mapping, list, tuple))
+            stated = max(self.settings.batch_sizes or [0])
+            guessed = next((layout.size for layout in layouts(batch)), 0)
+            size = loader.size or (len(batch) if has_length else stated or guessed)
+            return [Reading(size, split)] if size else []
+        found = layouts(batch, loader.size)
+        if not found or found[0].has_cross_references(batch):
+            return []
+        best, *others = found
+        readings = [Reading(best.size, best.select)]
+        if best.is_ambiguous(batch):
+            crosswise = Layout(best.size, 1 - best.axis)
+            readings.append(Reading(best.size, crosswise.select, is_rival=not loader.stacks))
+        if best.size != loader.size:
+            others = [o for o in others if o.size not in (1, best.size)]
+            safe = (layout for layout in others if not layout.has_cross_references(batch))
+            readings += [Reading(layout.size, layout.select, is_rival=True) for layout in safe][:2]
+        readings += [Reading(best.size, other.select) for other in best.with_one_shared(batch)]
+        return readings[:_MOST_READINGS]

@@ -1,0 +1,170 @@
+"""Find the line behind each kind of failure, by tracing probes and comparing them."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+
+from lightning_guard.gradient.agreement import Comparison, Relation, distance, numbers
+from lightning_guard.gradient.prober import STEADY, Conditions, Prober, Samples
+from lightning_guard.gradient.rounding import Rounding
+from lightning_guard.gradient.steps import without_autocast
+from lightning_guard.gradient.trace import Key, Trace, Value
+from lightning_guard.gradient.walk import (
+    Difference,
+    ancestors,
+    blamed_site,
+    differences,
+    last_custom_backward,
+    origins,
+)
+from lightning_guard.step.source import Site
+
+_ADDING = frozenset({"add", "add_", "sub", "sub_", "rsub", "stack", "cat"})
+
+
+class Traced(NamedTuple):
+    """One traced probe, with the values that a walk starts from."""
+
+    trace: Trace
+    loss: Value
+    gradient: Value | None
+    rounding: Rounding
+
+
+def traced(
+    prober: Prober,
+    samples: Samples,
+    conditions: Conditions = STEADY,
+    *,
+    parameter: str | None = None,
+    in_float32: bool = False,
+    scalars_only: bool = False,
+    roll: tuple[Key, int, int] | None = None,
+) -> Traced:
+    """Trace the forward pass, and the backward pass too if a parameter's gradient is wanted."""
+    module = prober.step.module
+    trace = Trace(module, scalars_only=scalars_only, roll=roll)
+    precision = without_autocast(module) if in_float32 else nullcontext()
+    outcome = prober.run(samples, conditions, precision, trace, scale=1.0 if parameter else None)
+    gradient = outcome.gradients.get(parameter or "")
+    return Traced(
+        trace,
+        trace.value_of(outcome.loss),
+        None if gradient is None else trace.value_of(gradient),
+        Rounding.of(trace.dtypes, prober.device),
+    )
+
+
+def unrepeatable_site(
+    prober: Prober, size: int, conditions: Conditions, parameter: str
+) -> Site | None:
+    first, second = (traced(prober, range(size), conditions, parameter=parameter) for _ in "12")
+    if first.gradient is None or second.gradient is None:
+        return None
+    compare = Comparison(size, size, first.rounding.values)
+    if compare(first.loss, second.loss) is not Relation.SAME:
+        return _earliest(differences(first.loss, second.loss, compare))
+    if compare(first.gradient, second.gradient) is not Relation.SAME:
+        return _earliest(differences(first.gradient, second.gradient, compare))
+    return None
+
+
+def nonfinite_site(prober: Prober, samples: Samples, parameter: str) -> Site | None:
+    def finiteness(value: Value, twin: Value) -> Relation:
+        tensor = numbers(value)
+        return Relation.SAME if tensor is None or tensor.isfinite().all() else Relation.POOLED
+
+    run = traced(prober, samples, parameter=parameter)
+    for result in (run.loss, run.gradient):
+        if result is not None and finiteness(result, result) is not Relation.SAME:
+            return _earliest(differences(result, result, finiteness))
+    return None
+
+
+def loss_site(prober: Prober, size: int) -> Site | None:
+    call = traced(prober, range(size), scalars_only=True).loss.call
+    return call.site if call else None
+
+
+class Scaling(NamedTuple):
+    """What taking each sample twice does to the loss, and where."""
+
+    changes_loss: bool
+    is_sum: bool
+    site: Site | None
+
+
+def scaling(prober: Prober, part: Sequence[int]) -> Scaling:
+    twice, once = (traced(prober, samples, in_float32=True) for samples in ([*part, *part], part))
+    tolerance = twice.rounding.values
+    compare = Comparison(2 * len(part), len(part), tolerance)
+    found = differences(twice.loss, once.loss, compare)
+    # A term can be too small to show in the loss, and still be all that some parameter gets.
+    has_wrong_term = len(found) > 1 and found[-1].call.name in _ADDING
+    if not found or (compare(twice.loss, once.loss) is Relation.SAME and not has_wrong_term):
+        return Scaling(False, False, None)
+
+    def is_doubled(difference: Difference) -> bool:
+        ours, theirs = numbers(difference.value), numbers(difference.twin)
+        if ours is None or theirs is None or ours.shape != theirs.shape:
+            return False
+        return distance(ours, 2 * theirs) <= tolerance
+
+    starts = origins(found)
+    start = next((d for d in starts if d.value.learned), starts[0])
+    # Adding another term hides the factor, so the first sum of terms ends the search.
+    for difference in start.downstream():
+        if not is_doubled(difference):
+            if difference is not start and difference.call.name in _ADDING:
+                break
+            return Scaling(True, False, difference.call.site)
+    return Scaling(True, True, start.call.site)
+
+
+def backward_site(
+    prober: Prober, part: Sequence[int], parameter: str, tolerance: float
+) -> Site | None:
+    """Return where the backward pass goes wrong when samples are repeated."""
+    twice, once = (
+        traced(prober, samples, parameter=parameter, in_float32=True)
+        for samples in ([*part, *part], part)
+    )
+    if twice.gradient is None or once.gradient is None:
+        return None
+    tolerance = tolerance if twice.rounding == prober.traits.rounding else twice.rounding.gradients
+    compare = Comparison(2 * len(part), len(part), tolerance, backward_factor=0.5)
+    if compare(twice.gradient, once.gradient) is Relation.SAME:
+        return last_custom_backward(twice.gradient)
+    return _earliest(differences(twice.gradient, once.gradient, compare))
+
+
+def device_site(
+    prober: Prober, size: int, conditions: Conditions, on_cpu: Conditions, parameter: str
+) -> Site | None:
+    """Return the first op that gives another result on the CPU.
+
+    Back ends split one call into different ops, so this goes by time and not along the graph.
+    """
+    ours, theirs = (
+        traced(prober, range(size), c, parameter=parameter, in_float32=True)
+        for c in (conditions, on_cpu)
+    )
+    twins = {call.key: call for call in theirs.trace.calls}
+    compare = Comparison(size, size, 10 * ours.rounding.gradients)
+    for call in ancestors(ours.gradient or ours.loss):
+        twin = twins.get(call.key)
+        if twin and twin.name == call.name and not call.is_view and "empty" not in call.name:
+            for value, other in zip(call.outputs, twin.outputs, strict=False):
+                if _is_float(value) and compare(value, other) is Relation.POOLED:
+                    return call.site
+    return None
+
+
+def _is_float(value: Value) -> bool:
+    return value.tensor is not None and torch.is_floating_point(value.tensor)
+
+
+def _earliest(found: list[Difference]) -> Site | None:
+    return blamed_site(found[0]) if found else None

@@ -1,0 +1,293 @@
+"""Run the step on chosen samples under chosen conditions, and measure the result."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from lightning.fabric.utilities.apply_func import move_data_to_device
+from torch import Tensor
+
+from lightning_guard.findings import terminal
+from lightning_guard.gradient import batch_norm
+from lightning_guard.gradient.lockstep import TIMEOUT_SECONDS, Lockstep, OutOfStep
+from lightning_guard.gradient.noise import (
+    QUANTILES,
+    ConstantHostNoise,
+    ConstantNoise,
+    HostStreams,
+    draws_noise,
+)
+from lightning_guard.gradient.rounding import Jitter, Rounding
+from lightning_guard.gradient.sketch import Sketch, Sketcher, gradient_norm
+from lightning_guard.gradient.steps import NoLoss, Outcome, Step
+from lightning_guard.runtime.ranks import Ranks
+from lightning_guard.runtime.relocation import swap_in_host_copies
+from lightning_guard.runtime.torch_private import Op, TorchDispatchMode
+from lightning_guard.step.batch import clone_batch
+from lightning_guard.step.sandbox import Sandbox
+from lightning_guard.step.snapshot import Snapshot
+from lightning_guard.step.tripwires import CannotRerun, NoCollectives
+
+T = TypeVar("T")
+Samples = Sequence[int]
+Context = AbstractContextManager[Any]
+
+_LARGEST_LOSS_SCALE = 1024.0
+
+
+class ProbeFailed(Exception):
+    """The step raised or gave no loss; the text says which, as a clause."""
+
+    def __init__(self, reason: str, raised: bool = True) -> None:
+        super().__init__(reason)
+        self.raised = raised
+
+
+class OutOfMemory(CannotRerun):
+    """A probe did not fit."""
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """How a probe differs from a real step.
+
+    Attributes:
+        quiet: Random draws are constants.
+        frozen: BatchNorm uses the statistics of the whole batch.
+        jitter: The relative disturbance of long sums.
+        repeat: Tells a second run of the same probe from the first.
+    """
+
+    quiet: bool = True
+    frozen: bool = True
+    jitter: float = 0.0
+    on_cpu: bool = False
+    repeat: int = 0
+
+
+STEADY = Conditions()
+NATURAL = Conditions(quiet=False, frozen=False)
+
+
+@dataclass
+class Traits:
+    """What the first run of a step showed, and what later probes do about it."""
+
+    rounding: Rounding = field(default_factory=Rounding)
+    draws: int = 0
+    quantile: float | None = QUANTILES[0]
+    collectives: list[str] = field(default_factory=list)
+    statistics: batch_norm.Statistics = field(default_factory=dict)
+    float16_scale: float | None = None
+    host_noise: HostStreams | None = None
+    global_generators: Snapshot | None = None
+
+
+class Probe(NamedTuple):
+    loss: float
+    sketch: Sketch
+    norm: float
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and bool(np.isfinite(self.sketch).all())
+
+
+class Prober:
+    """Probes one batch. Where the step communicates, all ranks probe together and see the mean.
+
+    Attributes:
+        size: The number of samples in the batch. Higher positions wrap around.
+        select: Makes a batch of the given samples.
+    """
+
+    def __init__(
+        self, step: Step, batch: Any, sandbox: Sandbox, device: torch.device, ranks: Ranks
+    ) -> None:
+        self.step, self.batch, self.device, self.ranks = step, batch, device, ranks
+        self.sketcher = Sketcher(n for n, p in step.module.named_parameters() if p.requires_grad)
+        self.traits = Traits()
+        self.size = 1
+        self.select: Callable[[Any, list[int]], Any] = lambda batch, samples: batch
+        self.together = ranks.world_size > 1
+        self._sandbox = sandbox
+        self._probes: dict[tuple[tuple[int, ...], Conditions], Probe] = {}
+
+    def survey(self, samples: Samples, loss_scale: float) -> None:
+        """Run the step as it is, twice, and learn its traits."""
+        traits, survey = self.traits, _Survey()
+
+        @contextmanager
+        def recording() -> Iterator[None]:
+            traits.statistics = batch_norm.record_statistics(self.step.module, self.device)
+            yield
+
+        self.measure(samples, NATURAL, recording(), survey)
+        traits.draws, traits.rounding = survey.draws, Rounding.of(survey.dtypes, self.device)
+        self.together = self.together and self.ranks.any(bool(traits.collectives))
+        if torch.float16 in survey.dtypes:
+            for traits.float16_scale in (min(loss_scale, _LARGEST_LOSS_SCALE), 1.0):
+                self._probes.clear()
+                if self.measure(samples, NATURAL, _Survey()).is_finite:
+                    break
+        # Under a mode as well: some composite ops round differently without one.
+        self.measure(samples, replace(NATURAL, repeat=1), _Survey())
+
+    def forget(self, keep: Callable[[Samples, Conditions], bool]) -> None:
+        self._probes = {key: probe for key, probe in self._probes.items() if keep(*key)}
+
+    def measure(self, samples: Samples, conditions: Conditions = STEADY, *also: Context) -> Probe:
+        """Return the loss and the gradient, from memory if this probe has run."""
+        key = tuple(samples), self._effective(conditions)
+        if key not in self._probes:
+            # In proportion to the size, so that the same values underflow in every probe.
+            scale = self.traits.float16_scale
+            scale = 1.0 if scale is None else scale * len(samples) / self.size
+            loss, gradients = self.run(samples, conditions, *also, scale=scale)
+            with torch.no_grad():
+                sketch = self.sketcher(gradients) / scale
+                is_listed = not conditions.repeat and samples[0] == 0
+                norm = gradient_norm(gradients) / scale if is_listed else math.nan
+            if self.together:
+                sketch = np.mean(self.ranks.gather(sketch), axis=0)
+            if self.together or not math.isfinite(norm):
+                norm = float(np.linalg.norm(sketch))
+            self._probes[key] = Probe(self.read(loss), sketch, norm)
+        return self._probes[key]
+
+    def read(self, loss: Tensor) -> float:
+        values = self.ranks.gather(loss.item()) if self.together else [loss.item()]
+        return sum(values) / len(values)
+
+    def agreed(self, value: T) -> T:
+        """Return rank zero's value where the ranks must take the same next step."""
+        return self.ranks.gather(value)[0] if self.together else value
+
+    def run(
+        self, samples: Samples, conditions: Conditions, *also: Context, scale: float | None = None
+    ) -> Outcome:
+        """Run the step once, inside the contexts `also`, and backward too if `scale` is given.
+
+        Raises:
+            ProbeFailed: On all ranks that probe together, as is `CannotRerun`.
+        """
+        if not self.together:
+            alone = [NoCollectives()] if self.ranks.world_size > 1 else []
+            return self._attempt(samples, conditions, alone, also, scale)
+        lockstep = Lockstep(self.ranks)
+        failure: BaseException | None = None
+        with self.ranks.conference(TIMEOUT_SECONDS, _announce_timeout):
+            try:
+                outcome = self._attempt(samples, conditions, [lockstep], also, scale)
+            except (ProbeFailed, CannotRerun, OutOfStep) as error:
+                failure = error
+            lockstep.finish()
+            failures = [error for error in self.ranks.gather(failure) if error is not None]
+        if failures:
+            causes = (error for error in failures if not isinstance(error, OutOfStep))
+            raise next(causes, ProbeFailed(str(failures[0])))
+        self.traits.collectives = self.traits.collectives or lockstep.collectives
+        return outcome
+
+    def _attempt(
+        self,
+        samples: Samples,
+        conditions: Conditions,
+        below: Sequence[Context],
+        above: Sequence[Context],
+        scale: float | None,
+    ) -> Outcome:
+        conditions, traits = self._effective(conditions), self.traits
+        is_real_size = len(samples) == self.size
+        try:
+            batch = self.batch
+            if list(samples) != list(range(self.size)):
+                batch = self.select(batch, [sample % self.size for sample in samples])
+            if conditions.on_cpu:
+                batch = move_data_to_device(clone_batch(batch), torch.device("cpu"))
+            batch = clone_batch(batch)
+            if traits.global_generators is not None:
+                traits.global_generators.restore()
+            contexts = (self._prepared(conditions), *below, *self._modes(conditions, samples))
+            with (
+                _autotuning(is_real_size),
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                self._sandbox.attempt(*contexts, *above),
+            ):
+                return self.step(batch, scale)
+        except NoLoss as error:
+            raise ProbeFailed(str(error), raised=False) from None
+        except Exception as error:
+            if _is_out_of_memory(error):
+                raise OutOfMemory(f"a probe of {len(samples)} samples ran out of memory") from None
+            text = str(error).strip().partition("\n")[0][:200]
+            raise ProbeFailed(f"the step raised {type(error).__name__}: {text}") from error
+
+    def _effective(self, conditions: Conditions) -> Conditions:
+        """Drop the conditions that change nothing for this step, so that probes are shared."""
+        traits = self.traits
+        has_noise = traits.draws > 0 or traits.host_noise is not None or self.together
+        quiet = conditions.quiet and has_noise
+        return replace(
+            conditions, quiet=quiet, frozen=conditions.frozen and bool(traits.statistics)
+        )
+
+    def _modes(self, conditions: Conditions, samples: Samples) -> Iterator[Context]:
+        traits = self.traits
+        if conditions.quiet and traits.quantile is not None:
+            most = 100 + 10 * traits.draws * math.ceil(len(samples) / self.size)
+            yield ConstantNoise(traits.quantile, most)
+        if conditions.quiet and traits.host_noise is not None:
+            yield ConstantHostNoise(traits.host_noise)
+        if conditions.jitter:
+            yield Jitter(conditions.jitter)
+
+    @contextmanager
+    def _prepared(self, conditions: Conditions) -> Iterator[None]:
+        if conditions.frozen:
+            batch_norm.freeze(self.traits.statistics)
+        if conditions.on_cpu:
+            swap_in_host_copies(self.step.module)
+        yield
+
+
+class _Survey(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.draws = 0
+        self.dtypes: set[torch.dtype] = set()
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.draws += draws_noise(op, args, kwargs or {})
+        result = op(*args, **(kwargs or {}))
+        if isinstance(result, Tensor):
+            self.dtypes.add(result.dtype)
+        return result
+
+
+@contextmanager
+def _autotuning(allowed: bool) -> Iterator[None]:
+    """Keep cuDNN from timing its kernels for sizes that training never uses."""
+    with ExitStack() as stack:
+        if torch.backends.cudnn.benchmark and not allowed:
+            stack.callback(setattr, torch.backends.cudnn, "benchmark", True)
+            torch.backends.cudnn.benchmark = False
+        yield
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    is_typed = isinstance(error, (MemoryError, torch.OutOfMemoryError))
+    return is_typed or any(phrase in str(error) for phrase in phrases)
+
+
+def _announce_timeout() -> None:
+    terminal.say(
+        f"a gradient probe did not finish on every rank within {TIMEOUT_SECONDS:.0f} s, so the run "
+        "ends. Pass Guard(gradient=False) to train without the check."
+    )

@@ -1,0 +1,118 @@
+"""The user's step, forward and backward, in the forms that it comes in."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_guard.runtime.lightning_private import attached_trainer
+from lightning_guard.runtime.namespaces import lightning_classes
+from lightning_guard.runtime.overrides import replaced
+from lightning_guard.step.rerun import (
+    call_step,
+    loss_of,
+    manual_optimization_intercepted,
+    training_arguments,
+)
+from lightning_guard.step.tripwires import CannotRerun
+
+
+class NoLoss(Exception):
+    """The step skipped the batch."""
+
+
+class Outcome(NamedTuple):
+    loss: Tensor
+    gradients: dict[str, Tensor]
+
+
+class Step(Protocol):
+    """Runs inside a sandbox. `scale` multiplies the loss for backward; `None` may skip backward."""
+
+    @property
+    def module(self) -> nn.Module: ...
+
+    def __call__(self, batch: Any, scale: float | None) -> Outcome: ...
+
+
+@dataclass
+class LossFunction:
+    """A plain module with a `loss_fn(module, batch)`."""
+
+    module: nn.Module
+    loss_fn: Callable[[Any, Any], Any]
+
+    def __call__(self, batch: Any, scale: float | None) -> Outcome:
+        return _finish(self.module, self.loss_fn(self.module, batch), scale, Tensor.backward)
+
+
+@dataclass
+class TrainingStep:
+    module: LightningModule
+    batch_idx: int
+
+    def __call__(self, batch: Any, scale: float | None) -> Outcome:
+        arguments = training_arguments(self.module, batch, self.batch_idx)
+        if not self.module.automatic_optimization:
+            return self._manually(arguments, scale or 1.0)
+        output = call_step(self.module, "training_step", *arguments)
+        return _finish(self.module, output, scale, self.module.backward)
+
+    def _manually(self, arguments: tuple[Any, ...], scale: float) -> Outcome:
+        """Return the sum of the losses, and the gradients that the optimizers would have used."""
+        if attached_trainer(self.module) is None:
+            raise CannotRerun("manual optimization needs a Trainer")
+        names = {parameter: name for name, parameter in self.module.named_parameters()}
+        losses: list[Tensor] = []
+        used: dict[str, Tensor] = {}
+        fresh: dict[Tensor, Tensor] = {}
+
+        def on_backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            losses.append(loss.detach())
+            _scaled(loss, scale).backward(*args, **kwargs)
+            # Copied now: the step may go on to clip them, and a clipped gradient is no mean.
+            fresh.clear()
+            fresh.update({p: p.grad.clone() for p in names if p.grad is not None})
+
+        def on_step(optimizer: Optimizer) -> None:
+            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+                if parameter in fresh:
+                    used[names[parameter]], parameter.grad = fresh.pop(parameter), None
+
+        with manual_optimization_intercepted(self.module, on_backward=on_backward, on_step=on_step):
+            call_step(self.module, "training_step", *arguments)
+        if not losses:
+            raise NoLoss("the step did not call `manual_backward`")
+        total = sum((loss.sum() for loss in losses[1:]), losses[0].sum())
+        return Outcome(total, used or {names[p]: gradient for p, gradient in fresh.items()})
+
+
+def without_autocast(module: nn.Module) -> AbstractContextManager[None]:
+    """Run a mixed-precision step in float32, where values can be compared closely."""
+    plugin = getattr(attached_trainer(module), "precision_plugin", None)
+    if isinstance(plugin, lightning_classes("plugins.MixedPrecision")):
+        return replaced(plugin, "train_step_context", nullcontext)
+    return nullcontext()
+
+
+def _finish(
+    module: nn.Module, output: Any, scale: float | None, backward: Callable[[Tensor], None]
+) -> Outcome:
+    loss = loss_of(output)
+    if loss is None:
+        raise NoLoss("the step returned no loss")
+    if scale is not None:
+        backward(_scaled(loss, scale))
+    return Outcome(loss.detach(), _gradients(module))
+
+
+def _scaled(loss: Tensor, scale: float) -> Tensor:
+    return loss if scale == 1 else loss * scale
+
+
+def _gradients(module: nn.Module) -> dict[str, Tensor]:
+    return {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
