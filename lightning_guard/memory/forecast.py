@@ -1,0 +1,67 @@
+"""When a limit will be reached, counting every rank that shares it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_guard.memory.limits import Resource, Usage
+from lightning_guard.memory.verdict import Verdict
+
+
+class Share(NamedTuple):
+    """What one rank tells the others.
+
+    Attributes:
+        scopes: The shared limits that bind it.
+        paces: Its growth per second, by window.
+        patience: The training steps that may pass before the ranks next agree.
+    """
+
+    host: str
+    verdicts: Sequence[Verdict] = ()
+    main: int = 0
+    workers: int = 0
+    scopes: frozenset[str | None] = frozenset()
+    paces: dict[str, dict[Resource, float]] | None = None
+    patience: int = 100
+
+
+class Forecast(NamedTuple):
+    """The first limit that steady growth will reach.
+
+    Attributes:
+        levels_off: The growth ends by itself before that.
+    """
+
+    usage: Usage
+    per_second: float
+    ranks: int
+    seconds_to_limit: float
+    finishes_first: bool | None
+    levels_off: bool
+
+
+def forecasts(verdict: Verdict, neighbours: Sequence[Share]) -> list[Forecast]:
+    """Return a forecast for each limit that is being used up, the soonest first.
+
+    Args:
+        neighbours: The other ranks on the same machine.
+    """
+    found = []
+    for usage in verdict.usages:
+        own = verdict.per_second.get(usage.resource, 0.0)
+        if own <= 0:
+            continue
+        sharing = [each for each in neighbours if usage.scope and usage.scope in each.scopes]
+        # A limit's own readings, behind `near_limit`, have no window and count everyone already.
+        theirs = ((each.paces or {}).get(verdict.window or "", {}) for each in sharing)
+        pace = own + sum(paces.get(usage.resource, 0.0) for paces in theirs)
+        seconds = usage.room / pace
+        levels_off = (
+            verdict.to_come is not None and verdict.to_come * (1 + len(sharing)) < usage.room
+        )
+        levels_off &= usage.resource != "files"
+        finishes = None if verdict.seconds_left is None else verdict.seconds_left < seconds
+        found.append(
+            Forecast(usage, pace, 1 + len(sharing), seconds, levels_off or finishes, levels_off)
+        )
+    return sorted(found, key=lambda forecast: (forecast.levels_off, forecast.seconds_to_limit))

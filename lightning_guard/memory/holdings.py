@@ -1,0 +1,101 @@
+"""What a census finds under each path, and what has grown between two of them."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+Measure = Literal["bytes", "device", "graph", "pages", "files", "workers", "opaque"]
+"""
+- `bytes`, `device`: memory on the host and on an accelerator; `graph`: the part in autograd.
+- `pages`: bytes that share a page with a reference count, which a forked reader copies.
+- `files`, `workers`: open descriptors and live child processes.
+- `opaque`: objects of extension types, whose size Python cannot see.
+"""
+
+
+@dataclass(slots=True)
+class Holding:
+    """One object that has a path, with everything under it that has none.
+
+    Attributes:
+        count: The items of a container, not counting vacant slots.
+        items: What most of them are, in the singular.
+        capacity: The count that the container or its owner declares as the most it will hold.
+        keyed: Items are stored under keys, as in a cache.
+        hit_rate: Of a `functools` cache.
+        sampled: The amounts are scaled up from some of the items.
+    """
+
+    path: str
+    parent: str | None
+    kind: str
+    in_dataset: bool = False
+    in_metric: bool = False
+    count: int | None = None
+    items: str = "item"
+    capacity: int | None = None
+    keyed: bool = False
+    hit_rate: float | None = None
+    sampled: bool = False
+    own: Counter[Measure] = field(default_factory=Counter)
+    total: Counter[Measure] = field(default_factory=Counter)
+
+    def __str__(self) -> str:
+        if self.count is None:
+            return f"{self.path}: {self.kind}"
+        plural = "" if self.count == 1 else " objects" if self.items.endswith("s") else "s"
+        return f"{self.path}: {self.kind} of {self.count:,} {self.items}{plural}"
+
+
+Census = dict[str, Holding]
+"""Holdings by path; a parent comes before its children."""
+
+
+@dataclass
+class Grower:
+    """A holding that has grown. Over several workers, `gain` is the sum."""
+
+    before: Holding
+    after: Holding
+    gain: Counter[Measure]
+    processes: int = 1
+
+    @property
+    def new_items(self) -> int:
+        return (self.after.count or 0) - (self.before.count or 0)
+
+
+def compare(before: Census, after: Census) -> list[Grower]:
+    """Credit each change to the deepest path that both censuses have."""
+    gains: dict[str, Counter[Measure]] = {path: Counter() for path in after if path in before}
+    for census, enter in ((after, Counter.update), (before, Counter.subtract)):
+        for holding in census.values():
+            path: str | None = holding.path
+            while path is not None and path not in gains:
+                path = census[path].parent
+            if path is not None:
+                enter(gains[path], holding.own)
+    growers = (_steadied(Grower(before[p], after[p], gain)) for p, gain in gains.items())
+    return [grower for grower in growers if grower.gain]
+
+
+def _steadied(grower: Grower) -> Grower:
+    """Keep the gains, less what two different samples of one container could have caused."""
+    after, gain = grower.after, grower.gain
+    if after.sampled and after.count and grower.new_items > 0:
+        share = grower.new_items / after.count
+        gain = Counter({name: round(share * amount) for name, amount in after.own.items()})
+    elif after.sampled:
+        gain = Counter({name: n for name, n in gain.items() if n > 0.15 * after.own[name]})
+    grower.gain = +gain
+    return grower
+
+
+def merged(growers: list[Grower]) -> list[Grower]:
+    """Add up the growers that several processes have under one path."""
+    by_path: dict[str, Grower] = {}
+    for grower in growers:
+        if (first := by_path.setdefault(grower.after.path, grower)) is not grower:
+            first.gain.update(grower.gain)
+            first.processes += 1
+    return list(by_path.values())

@@ -1,0 +1,277 @@
+"""The callback that says why RAM grows and what holds it."""
+
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from os import getpid
+from time import perf_counter
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_guard.findings.check import Check, contained
+from lightning_guard.findings.finding import MemoryCause, Phase
+from lightning_guard.findings.options import one_of, some_of
+from lightning_guard.findings.run import Run, phase_of
+from lightning_guard.memory import rescue, wording
+from lightning_guard.memory.forecast import Share, forecasts
+from lightning_guard.memory.journal import Journal
+from lightning_guard.memory.loaders import Loaders
+from lightning_guard.memory.scene import Scene
+from lightning_guard.memory.verdict import Verdict
+from lightning_guard.memory.watch import Pace, Watch
+from lightning_guard.runtime.feeding import around_validation
+from lightning_guard.runtime.overrides import wrapped
+
+Policy = Literal["raise", "stop", "warn"]
+
+_FIRST_AGREEMENT = 4
+_PHASES: dict[str, Phase] = {"validate": "validation", "test": "test", "predict": "predict"}
+# A loop that makes a new Trainer and a new tracker for each round is still one story.
+_WATCHES: "WeakKeyDictionary[LightningModule, Watch]" = WeakKeyDictionary()
+
+
+class MemoryTracker(Check):
+    """Tracks the memory of the main process, its DataLoader workers and the device.
+
+    It reports steady growth by the fourth epoch, or within 800 steps of a long one, with the
+    object that holds the memory and the time left. Most steps cost two reads of a clock.
+
+    Args:
+        on_finding: `"warn"`, `"stop"` (save a checkpoint, then end the run cleanly) or `"raise"`.
+        ignore: Causes not to report, such as `["fragmentation"]`.
+    """
+
+    check = "memory"
+
+    def __init__(self, *, on_finding: Policy = "warn", ignore: Sequence[MemoryCause] = ()) -> None:
+        super().__init__(
+            on_finding=one_of("on_finding", on_finding, Policy),
+            ignore=some_of("ignore", ignore, MemoryCause),
+        )
+        self._reported: set[tuple[str, str]] = set()
+        self._watch: Watch | None = None
+        self._journal: Journal | None = None
+        self._pace = Pace()
+        self._steps_to_agreement = -1
+        self._steps_agreed = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the run behind: a spawned worker may get the whole Trainer with its dataset."""
+        idle = {"_watch": None, "_journal": None, "_cleanup": None, "_running": False}
+        return vars(self) | idle | {"_pace": Pace()}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        # Counting down from -1 never reaches an agreement, which one process does not need.
+        self._steps_agreed = _FIRST_AGREEMENT
+        self._steps_to_agreement = _FIRST_AGREEMENT if Run.of(trainer).ranks.world_size > 1 else -1
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close(trainer)
+        super().teardown(trainer, pl_module, stage)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if self._running and self._watch and (reading := self._watch.latest):
+            with suppress(Exception):  # never bury the user's error under one of ours
+                if rescue.may_be_about_memory(exception):
+                    usages = self._watch.scene.usages()
+                    note = wording.last_readings(reading, usages, self._watch.ledger.table())
+                    rescue.add_note(exception, note)
+                self._parts()[1].note(record=True)
+        super().on_exception(trainer, pl_module, exception)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._begin_epoch(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end_epoch(trainer)
+        self._agree(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self._end_epoch(trainer)
+            self._agree(trainer)
+
+    on_test_end = on_predict_end = on_validation_end
+
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        pace = self._pace
+        pace.waited += perf_counter() - pace.idle_since
+
+    on_validation_batch_start = on_test_batch_start = on_train_batch_start
+    on_predict_batch_start = on_train_batch_start
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        is_urgent = self._count_step(trainer, batch, 0)
+        self._steps_to_agreement -= 1
+        if is_urgent or self._steps_to_agreement == 0:
+            self._agree(trainer)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._count_step(trainer, batch, dataloader_idx):
+            causes = self._agree(trainer)
+            if self.on_finding == "stop" and "near_limit" in causes:
+                raise StopIteration  # `should_stop` does not reach these loops, but this ends them
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
+    def summary_lines(self) -> list[str]:
+        if self._watch is None or (reading := self._watch.latest) is None:
+            return []
+        return [f"Memory: {wording.size(reading.total)} in use at the last reading."]
+
+    def _start(self, trainer: Trainer, pl_module: LightningModule, cleanup: ExitStack) -> None:
+        known = (self._watch, _WATCHES.get(pl_module))
+        watch = next((w for w in known if w and w.pid == getpid() and not w.is_active), Watch())
+        if watch is not self._watch:
+            self._watch, self._journal, self._pace = watch, Journal(watch), watch.pace
+        _WATCHES[pl_module] = watch
+        if self.on_finding != "warn":  # the next call is just as close to the limit
+            self._reported = {key for key in self._reported if key[0] != "near_limit"}
+        loaders = Loaders()
+        cleanup.callback(loaders.close)
+        cleanup.callback(watch.end)
+
+        def adopt(process_dataloader: Callable[[Any], Any], loader: Any) -> Any:
+            loader = process_dataloader(loader)
+            self._adopt(trainer, loader)
+            return loader
+
+        def validate(run: Callable[[], Any]) -> Any:
+            self._enter(trainer, "validation")
+            results = run()
+            self._enter(trainer, "train")
+            return results
+
+        cleanup.enter_context(wrapped(trainer.strategy, "process_dataloader", adopt))
+        if trainer.state.fn == "fit":
+            cleanup.enter_context(around_validation(trainer, validate))
+        watch.begin(Scene(trainer, loaders), _PHASES.get(trainer.state.fn or "", "train"))
+
+    def _parts(self) -> tuple[Watch, Journal]:
+        assert self._watch is not None
+        assert self._journal is not None
+        return self._watch, self._journal
+
+    def _count_step(self, trainer: Trainer, batch: Any, loader: int) -> bool:
+        """Return whether there is a verdict, and no other rank to wait for."""
+        pace = self._pace
+        pace.steps += 1
+        pace.idle_since = now = perf_counter()
+        if pace.steps < pace.due and now < pace.deadline:
+            return False
+        self._attend(trainer, batch, loader)
+        return self._steps_to_agreement < 0 and bool(self._watch and self._watch.verdicts)
+
+    @contained
+    def _attend(self, trainer: Trainer, batch: Any, loader: int) -> None:
+        watch, journal = self._parts()
+        watch.attend()
+        journal.queued[phase_of(trainer)] = watch.scene.loaders.queued_bytes(trainer, batch, loader)
+        journal.note()
+
+    @contained
+    def _adopt(self, trainer: Trainer, loader: Any) -> None:
+        self._parts()[0].scene.loaders.adopt(phase_of(trainer), loader)
+
+    @contained
+    def _enter(self, trainer: Trainer, phase: Phase) -> None:
+        watch, journal = self._parts()
+        watch.enter(phase)
+        if phase == "validation":
+            watch.begin_epoch(phase)
+        journal.note()
+
+    @contained
+    def _begin_epoch(self, trainer: Trainer) -> None:
+        self._parts()[0].begin_epoch("train")
+
+    @contained
+    def _end_epoch(self, trainer: Trainer) -> None:
+        watch, journal = self._parts()
+        watch.end_epoch(phase_of(trainer))
+        journal.note(log=True, record=trainer.current_epoch == 0)
+
+    @contained
+    def _close(self, trainer: Trainer) -> None:
+        watch, journal = self._parts()
+        journal.note(record=True)
+        watch.enter(None)
+
+    def _agree(self, trainer: Trainer) -> list[str]:
+        """Report the ranks' new verdicts and react to them. Return their causes.
+
+        Every rank must get here, even one whose tracker has failed, so this is not contained.
+        """
+        ranks = Run.of(trainer).ranks
+        if ranks.world_size == 1 and not (self._watch and self._watch.verdicts):
+            return []
+        shares = ranks.gather(self._share())
+        if ranks.world_size > 1:
+            self._steps_agreed = min(2 * self._steps_agreed, *(each.patience for each in shares))
+            self._steps_to_agreement = self._steps_agreed
+        if self._journal:
+            self._journal.neighbours = _neighbours(shares, ranks.rank)
+        news = [
+            (n, v) for n, share in enumerate(shares) for v in share.verdicts if self._is_news(v)
+        ]
+        must_stop = self.on_finding == "stop" and any(v.cause != "not_checked" for _, v in news)
+        checkpoint = rescue.checkpoint_path(trainer) if must_stop else None
+        findings = []
+        for rank, verdict in news:
+            alike = [n for n, s in enumerate(shares) if verdict.key in (v.key for v in s.verdicts)]
+            outlook = forecasts(verdict, _neighbours(shares, rank))
+            soonest = next(iter(outlook), None)
+            finding = wording.describe(verdict, soonest, alike * (len(shares) > 1), checkpoint)
+            findings.append(self._report(trainer, finding, shared=True))
+            self._show_forecast(trainer, outlook)
+        if must_stop:
+            rescue.stop(trainer, checkpoint, self._cleanup or ExitStack())
+        for reported in findings:
+            self._react(trainer, reported)
+        return [verdict.cause for _, verdict in news]
+
+    def _share(self) -> Share:
+        watch, host = self._watch, socket.gethostname()
+        if not self._running or watch is None or watch.latest is None:
+            return Share(host)
+        verdicts, watch.verdicts = watch.verdicts, []
+        scopes = frozenset(usage.scope for usage in watch.scene.usages())
+        sizes = watch.latest.main, watch.latest.in_workers
+        return Share(host, verdicts, *sizes, scopes, watch.paces(), watch.lookout.safe_steps)
+
+    def _is_news(self, verdict: Verdict) -> bool:
+        """Note a verdict, and say whether it is the first of its kind and not ignored."""
+        explained = (verdict.process, f"<{verdict.measure}>")
+        is_vague = verdict.holder is None and verdict.cause != "near_limit"
+        if verdict.key in self._reported or (is_vague and explained in self._reported):
+            return False
+        self._reported.add(verdict.key)
+        if verdict.cause not in ("near_limit", "not_checked"):
+            self._reported.add(explained)
+        return verdict.cause not in self.ignore
+
+    @contained
+    def _show_forecast(self, trainer: Trainer, outlook: Sequence[Any]) -> None:
+        journal = self._parts()[1]
+        in_ram = (each for each in outlook if each.usage.resource == "memory")
+        journal.forecast = next((each for each in in_ram if not each.levels_off), journal.forecast)
+        journal.note(record=True)
+
+
+def _neighbours(shares: Sequence[Share], rank: int) -> list[Share]:
+    return [each for n, each in enumerate(shares) if n != rank and each.host == shares[rank].host]
