@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -29,8 +29,14 @@ from lightning_guard.runtime.namespaces import lightning_classes
 from lightning_guard.runtime.torch_private import stored_values
 
 Method = Callable[..., Any]
+Function = TypeVar("Function", bound=Method)
 
 _PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_guard.")
+
+
+def _uncompiled(function: Function) -> Function:
+    """Keep `torch.compile` out. Under manual optimization we run inside `training_step`."""
+    return torch.compiler.disable(function)
 
 
 class Clipper:
@@ -61,6 +67,7 @@ class Clipper:
         if logbook is not None:
             logbook.flush(wait=True)
 
+    @_uncompiled
     def clip_gradients(
         self,
         original: Method,
@@ -82,9 +89,7 @@ class Clipper:
             self._clip(inner, portions(optimizer, parameters, rule, rules))
 
     def post_backward(self, original: Method, tensor: Tensor, module: LightningModule) -> Any:
-        if active_scaler(self._plugin):  # it would unscale a shared buffer once for each gradient
-            optimizers = module.trainer.optimizers
-            unshare_([p for optimizer in optimizers for p in self._plugin.main_params(optimizer)])
+        self._unshare(module)
         return original(tensor, module)
 
     def optimizer_step(
@@ -95,18 +100,37 @@ class Clipper:
         closure: Callable[[], Any],
         **kwargs: Any,
     ) -> Any:
-        logbook = self._logbook
-        if logbook is None:
-            return original(optimizer, model=model, closure=closure, **kwargs)
-        if logbook.is_due(optimizer) and not self._will_clip(model):
-            closure = self._measuring(closure, optimizer, logbook)
-        try:
-            result = original(optimizer, model=model, closure=closure, **kwargs)
-        except BaseException:
-            logbook.discard(optimizer)
-            raise
-        logbook.end_step(optimizer)
+        def measured_closure() -> Any:
+            loss = closure()
+            self._measure_unclipped(optimizer, model)
+            return loss
+
+        result = original(optimizer, model=model, closure=measured_closure, **kwargs)
+        self._end_step(optimizer)
         return result
+
+    @_uncompiled
+    def _unshare(self, module: LightningModule) -> None:
+        if active_scaler(self._plugin):  # it would unscale a shared buffer once for each gradient
+            optimizers = module.trainer.optimizers
+            unshare_([p for optimizer in optimizers for p in self._plugin.main_params(optimizer)])
+
+    @_uncompiled
+    def _measure_unclipped(self, optimizer: Optimizer, model: LightningModule) -> None:
+        """Take the norm of a step that `_clip` has not measured, and may never see."""
+        logbook = self._logbook
+        if logbook is None or not logbook.is_due(optimizer) or logbook.has_reading(optimizer):
+            return
+        with logbook.tolerating():
+            if not self._will_clip(model):
+                parameters = list(self._plugin.main_params(optimizer))
+                scale = scale_left_in(parameters, active_scaler(self._plugin), optimizer)
+                logbook.note(optimizer, norm_reading(parameters, scale))
+
+    @_uncompiled
+    def _end_step(self, optimizer: Optimizer) -> None:
+        if self._logbook is not None:
+            self._logbook.end_step(optimizer)
 
     def _rule(self, limit: float, algorithm: Any) -> Rule:
         if limit < 0 and not self._strict:
@@ -157,20 +181,6 @@ class Clipper:
             and _is_stock(self._plugin, by_algorithm)
         )
 
-    def _measuring(
-        self, closure: Callable[[], Any], optimizer: Optimizer, logbook: Logbook
-    ) -> Callable[[], Any]:
-        def measured_closure() -> Any:
-            result = closure()
-            if not logbook.has_reading(optimizer):
-                with logbook.tolerating():
-                    parameters = list(self._plugin.main_params(optimizer))
-                    scale = scale_left_in(parameters, active_scaler(self._plugin), optimizer)
-                    logbook.note(optimizer, norm_reading(parameters, scale))
-            return result
-
-        return measured_closure
-
 
 def has_own_clipping(plugin: Any) -> bool:
     return not _is_stock(plugin, "clip_gradients")
@@ -196,7 +206,6 @@ def _apply(rule: Rule, parameters: Sequence[Tensor]) -> Tensor | None:
     return None
 
 
-@torch.no_grad()
 def _as_dense(parameter: Tensor) -> Tensor:
     if parameter.grad is None or not has_sparse_gradient(parameter):
         return parameter

@@ -19,56 +19,59 @@ from lightning_guard.runtime.torch_private import stored_indices, stored_values
 Positions = NDArray[np.int64]
 
 _BAG_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# A smaller copy stays in the cache, and is as quick as overwriting.
+_LARGE_BYTES = 16 << 20
 # One round's sums stay in the cache until they are written back.
 _ROUND_BYTES = 1 << 20
 # Frequent indices come first. Ending a round after this much input spreads them over the threads.
 _ROUND_INPUT_BYTES = 8 << 20
 
 
-def coalesced(sparse: Tensor) -> Tensor:
-    """Return what `coalesce()` returns, but always with values in memory of their own."""
-    values = stored_values(sparse)
-    if sparse.is_coalesced() or values.numel() == 0:
-        return sparse.clone().coalesce()
-    by_bag = sparse.is_cpu and sparse.dtype in _BAG_DTYPES
-    if not by_bag and supports(sparse.device, _coalesce):
-        return sparse.coalesce()
-    order, starts = _sorted_runs(sparse)
-    if by_bag:
-        sums = _sum_runs(values.reshape(len(values), -1), order, starts)
-    else:
-        sums = _scatter_runs(values, order, starts)
-    return _with_entries(sparse, order[starts], sums, is_coalesced=True)
+def is_worth_overwriting(sparse: Tensor) -> bool:
+    return sparse.is_cpu and stored_values(sparse).nbytes >= _LARGE_BYTES
 
 
-def can_fold(sparse: Tensor) -> bool:
-    """Say whether `folded` applies to this tensor, and is large enough to be worth it."""
-    if not (sparse.is_sparse and sparse.is_cpu) or sparse.is_coalesced():
-        return False
-    values = stored_values(sparse)
-    return values.dtype in _BAG_DTYPES and values.is_contiguous() and values.nbytes > _ROUND_BYTES
+def summed(sparse: Tensor, *, limit: float | None = None, overwrite: bool = False) -> Tensor:
+    """Return the tensor with each index stored once: coalesced, unless it was overwritten.
 
-
-def folded(sparse: Tensor, limit: float | None = None) -> Tensor:
-    """Sum duplicates inside the argument's own buffer, which leaves the argument invalid.
-
-    The result has each index once, in order of first appearance, and values clamped to `limit`.
-    In that order, sum k needs no row before row k, so it can overwrite that row.
+    Args:
+        limit: Clamp the sums as well, while they are in the cache.
+        overwrite: The sums may go into the argument's buffer, which leaves it invalid.
     """
     values = stored_values(sparse)
-    rows = values.view(len(values), -1)
-    order, starts = _by_first_appearance(*_sorted_runs(sparse))
-    ends = np.append(starts, len(order))
-    row_bytes = rows.nbytes // len(rows)
-    by_output = np.arange(0, len(starts), max(1, _ROUND_BYTES // row_bytes))
+    by_bag = sparse.is_cpu and sparse.dtype in _BAG_DTYPES
+    if sparse.is_coalesced() or values.numel() == 0:
+        result = sparse.clone().coalesce()
+    elif not by_bag and supports(sparse.device, _coalesce):
+        result = sparse.coalesce()
+    else:
+        order, starts = _sorted_runs(sparse)
+        rows = values if values.dim() == 2 else values.reshape(len(values), -1)
+        if by_bag and overwrite:
+            order, starts = _by_first_appearance(order, starts)
+            sums = _fold_runs_(rows, order, starts, limit)
+            return _with_entries(sparse, order[starts], sums, is_coalesced=False)
+        sums = (_sum_runs if by_bag else _scatter_runs)(rows, order, starts)
+        result = _with_entries(sparse, order[starts], sums, is_coalesced=True)
+    if limit is not None:
+        stored_values(result).clamp_(-limit, limit)
+    return result
+
+
+def _fold_runs_(rows: Tensor, order: Positions, starts: Positions, limit: float | None) -> Tensor:
+    """Write sum k over row k. In order of first appearance, no later sum needs that row."""
+    bounds = np.append(starts, len(order))
+    row_bytes = rows[0].nbytes
+    by_output = np.arange(0, len(starts), 1 + _ROUND_BYTES // row_bytes)
     by_input = starts.searchsorted(np.arange(0, len(order), 1 + _ROUND_INPUT_BYTES // row_bytes))
     for first, last in pairwise(sorted({*by_output.tolist(), *by_input.tolist(), len(starts)})):
-        sums = _sum_runs(rows, order[ends[first] : ends[last]], starts[first:last] - ends[first])
+        begin, end = bounds[first], bounds[last]
+        sums = _sum_runs(rows, order[begin:end], starts[first:last] - begin)
         if limit is None:
             rows[first:last] = sums
         else:
             torch.clamp(sums, -limit, limit, out=rows[first:last])
-    return _with_entries(sparse, order[starts], rows[: len(starts)], is_coalesced=False)
+    return rows[: len(starts)]
 
 
 def _sorted_runs(sparse: Tensor) -> tuple[Positions, Positions]:
@@ -76,17 +79,16 @@ def _sorted_runs(sparse: Tensor) -> tuple[Positions, Positions]:
     indices = stored_indices(sparse).cpu().numpy()
     sizes = sparse.shape[: len(indices)]
     # Narrow keys halve the passes of torch's radix sort.
-    keys = np.zeros(indices.shape[1], np.int32 if math.prod(sizes) < 2**31 else np.int64)
-    for size, coordinates in zip(sizes, indices, strict=True):
-        keys *= size
-        keys += coordinates
-    if len(keys) < 1 << 15 and keys.dtype == np.int32:
-        # torch has no radix sort for few keys, and NumPy is quick only where it need not be stable.
-        packed = np.sort(keys.astype(np.int64) << 15 | np.arange(len(keys)))
-        keys, order = packed >> 15, packed & (1 << 15) - 1
-    else:
-        keys, order = (part.numpy() for part in torch.from_numpy(keys).sort(stable=True))
-    return order, np.flatnonzero(np.concatenate(([True], keys[1:] != keys[:-1])))
+    keys = indices[0] if sizes else np.zeros(indices.shape[1], np.int64)
+    for size, coordinates in zip(sizes[1:], indices[1:], strict=True):
+        keys = keys * size + coordinates
+    # NumPy has a radix sort, but only for 16 bits at a time.
+    shifts = range(0, math.prod(sizes).bit_length(), 16)
+    order = np.lexsort([(keys >> shift).astype(np.uint16) for shift in shifts])
+    keys = keys.take(order)
+    is_first = np.ones(len(keys), bool)
+    is_first[1:] = keys[1:] != keys[:-1]
+    return order, is_first.nonzero()[0]
 
 
 def _by_first_appearance(order: Positions, starts: Positions) -> tuple[Positions, Positions]:
@@ -104,12 +106,12 @@ def _sum_runs(rows: Tensor, order: Positions, starts: Positions) -> Tensor:
     return embedding_bag(torch.from_numpy(order), rows, torch.from_numpy(starts), mode="sum")
 
 
-def _scatter_runs(values: Tensor, order: Positions, starts: Positions) -> Tensor:
+def _scatter_runs(rows: Tensor, order: Positions, starts: Positions) -> Tensor:
     """Sum on a device without sparse kernels. Only the indices visit the host."""
     run_of = np.empty_like(order)
     run_of[order] = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(order)))
-    sums = values.new_zeros((len(starts), *values.shape[1:]))
-    return sums.index_add_(0, torch.from_numpy(run_of).to(values.device), values)
+    sums = rows.new_zeros((len(starts), rows.shape[1]))
+    return sums.index_add_(0, torch.from_numpy(run_of).to(rows.device), rows)
 
 
 def _with_entries(sparse: Tensor, kept: Positions, sums: Tensor, *, is_coalesced: bool) -> Tensor:

@@ -1,7 +1,7 @@
 """Which of an optimizer's parameters are clipped together, how, and to what limit."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -31,7 +31,8 @@ class Portion(NamedTuple):
 def algorithm_named(name: Any, option: str = ALGORITHM) -> Algorithm:
     """Accept what Lightning accepts: its enum, a string in any case, or `None` for the norm."""
     name = "norm" if name is None else getattr(name, "value", name)
-    return one_of(option, name.lower() if isinstance(name, str) else name, Algorithm)
+    name = name.lower() if isinstance(name, str) else name
+    return cast(Algorithm, one_of(option, name, Algorithm))
 
 
 def group_rules(optimizer: Optimizer, default: Rule) -> dict[int, Rule]:

@@ -26,7 +26,7 @@ class Logbook:
         self._from_first_step = from_first_step
         self._every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
         self._logged_period: dict[Optimizer, int] = {}
-        self._readings: dict[Optimizer, Reading] = {}
+        self._readings: dict[Optimizer, tuple[int, Reading]] = {}
         self._on_their_way: deque[tuple[list[str], HostCopy]] = deque()
         self._has_logged = False
 
@@ -41,17 +41,17 @@ class Logbook:
         return self._period() != self._logged_period[optimizer]
 
     def has_reading(self, optimizer: Optimizer) -> bool:
-        return optimizer in self._readings
+        """Say whether this step has a reading. One that an aborted step left does not count."""
+        step, reading = self._readings.get(optimizer, (None, None))
+        return bool(reading) and step == logger_step(self._trainer)
 
     def note(self, optimizer: Optimizer, reading: Reading) -> None:
-        self._readings[optimizer] = reading
-
-    def discard(self, optimizer: Optimizer) -> None:
-        self._readings.pop(optimizer, None)
+        self._readings[optimizer] = logger_step(self._trainer), reading
 
     def end_step(self, optimizer: Optimizer) -> None:
         """Send off this step's reading, and log those that have reached the host."""
-        if reading := self._readings.pop(optimizer, None):
+        if self.has_reading(optimizer):
+            _, reading = self._readings.pop(optimizer)
             self._logged_period[optimizer] = self._period()
             with self.tolerating():
                 self._send(optimizer, reading)

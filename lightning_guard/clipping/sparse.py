@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_guard.clipping.duplicates import can_fold, coalesced, folded
+from lightning_guard.clipping.duplicates import is_worth_overwriting, summed
 from lightning_guard.findings.errors import DegradedWarning
 from lightning_guard.runtime.gradient_buffers import owns_its_values
 from lightning_guard.runtime.private import Unsupported
@@ -24,7 +24,7 @@ def has_sparse_gradient(parameter: Tensor) -> bool:
 
 def entries_of(gradient: Tensor) -> Tensor:
     """Return this rank's entries of any gradient as a dense tensor, and change nothing."""
-    return stored_values(coalesced(gradient) if _may_repeat(gradient) else gradient)
+    return stored_values(summed(gradient) if _may_repeat(gradient) else gradient)
 
 
 @torch.no_grad()
@@ -35,23 +35,23 @@ def sum_duplicates_(
 
     Args:
         limit: Clamp the sums as well, while they are in the cache.
-        coalesce: Also sort the indices, which needs a copy of the values.
+        coalesce: Sort the indices even where that needs a large copy of the values.
     """
     shared = _with_shared_values(parameters)
     for parameter in dict.fromkeys(filter(has_sparse_gradient, parameters)):
         gradient = parameter.grad
         assert gradient is not None
-        if can_fold(gradient) and not (coalesce or parameter in shared) and _may_edit(gradient):
-            gradient.data = folded(gradient, limit)
-            continue
-        if _may_repeat(gradient) or parameter in shared or not _may_edit(gradient):
-            copy = coalesced(gradient.detach()) if gradient.is_sparse else gradient.clone()
-            if gradient.is_sparse and parameter not in shared:
-                gradient.data = copy  # whoever holds the gradient sees it clipped, as with torch
-            else:
-                parameter.grad = gradient = copy
-        if limit is not None:
-            stored_values(gradient).clamp_(-limit, limit)
+        if not _may_repeat(gradient):
+            if parameter in shared or not _may_edit(gradient):
+                parameter.grad = gradient = gradient.clone()
+            if limit is not None:
+                stored_values(gradient).clamp_(-limit, limit)
+        elif parameter in shared:
+            parameter.grad = summed(gradient, limit=limit)
+        else:
+            overwrite = not coalesce and is_worth_overwriting(gradient) and _may_edit(gradient)
+            # Through `.data`, whoever holds the gradient sees it clipped, as with torch.
+            gradient.data = summed(gradient, limit=limit, overwrite=overwrite)
 
 
 @torch.no_grad()
@@ -86,7 +86,7 @@ def _may_edit(gradient: Tensor) -> bool:
 
 
 def _with_shared_values(parameters: Sequence[Tensor]) -> set[Tensor]:
-    if not any(map(has_sparse_gradient, parameters)):
+    if len(parameters) < 2 or not any(map(has_sparse_gradient, parameters)):
         return set()
     buffers = {p: storage_id(stored_values(p.grad)) for p in parameters if p.grad is not None}
     users = Counter(buffers.values())
