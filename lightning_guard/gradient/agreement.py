@@ -65,10 +65,21 @@ class Comparison:
     backward_factor: float = 1.0
 
     def __call__(self, ours: Value, theirs: Value) -> Relation:
-        if ours.static and theirs.static and ours.call and not ours.call.site.backward:
-            if ours.call.is_view or ours.call.name == "_to_copy":  # a weight, which may be large
-                return Relation.SAME if ours.shape == theirs.shape else self._sliced(ours, theirs)
+        call = ours.call
+        is_weight = ours.static and call and (call.is_view or call.name == "_to_copy")
+        if is_weight and theirs.static and ours.shape == theirs.shape:
+            return Relation.SAME  # no need to read what may be large
         return self._sliced(ours, theirs)
+
+    def merged_axis(self, ours: Value, theirs: Value) -> tuple[int, int] | None:
+        """Return an agreeing sample axis's length, and in how many rounds it lists the samples."""
+        large, small, axes = numbers(ours), numbers(theirs), self.sample_axes(ours, theirs)
+        if large is None or small is None or len(axes) != 1 or large.shape[axes[0]] % self.whole:
+            return None
+        for rounds, shared in self._shared_samples(axes[0], large):
+            if shared.shape == small.shape and distance(shared, small) <= self.tolerance:
+                return large.shape[axes[0]], rounds
+        return None
 
     def sample_axes(self, ours: Value, theirs: Value) -> list[int]:
         """Return the axes that grow in proportion to the batch."""
@@ -102,7 +113,7 @@ class Comparison:
     def _along(self, axis: int, large: Tensor, small: Tensor) -> Relation:
         clear = min(50 * self.tolerance, 0.1)
         relation = Relation.MIXED
-        for shared in self._shared_samples(axis, large):
+        for _, shared in self._shared_samples(axis, large):
             gap = distance(shared, small)
             if gap <= self.tolerance:
                 return Relation.SAME
@@ -115,7 +126,7 @@ class Comparison:
                 return Relation.MOVED
         return relation
 
-    def _shared_samples(self, axis: int, large: Tensor) -> Iterator[Tensor]:
+    def _shared_samples(self, axis: int, large: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Yield the part's samples for each way in which an axis can merge samples with others."""
         merged = large.shape[axis] // self.whole
         small_factors = [n for n in range(1, _MOST_INTERLEAVED + 1) if merged % n == 0]
@@ -124,7 +135,7 @@ class Comparison:
             [1, merged, *small_factors, *(merged // n for n in small_factors)]
         ):
             split = large.unflatten(axis, (outer, self.whole, merged // outer))
-            yield split.narrow(axis + 1, start, self.part).flatten(axis, axis + 2)
+            yield outer, split.narrow(axis + 1, start, self.part).flatten(axis, axis + 2)
 
 
 def _unit(tensor: Tensor) -> Tensor:

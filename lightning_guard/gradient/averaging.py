@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 
 from lightning_guard.gradient.counts import Term, divided_again, loss_terms, uneven_weighting
 from lightning_guard.gradient.examination import Examination
-from lightning_guard.gradient.prober import ProbeFailed, Prober, Traits
+from lightning_guard.gradient.prober import Context, ProbeFailed, Prober, Traits
 from lightning_guard.gradient.verdict import Verdict
 from lightning_guard.runtime.overrides import replaced
 from lightning_guard.runtime.relocation import as_only_process
@@ -59,7 +59,7 @@ def _divided_twice(trainer: Trainer, prober: Prober, terms: list[Term]) -> Itera
     """Run the step as if nothing averaged it, and see whether it was doing that job itself."""
     if not prober.step.module.automatic_optimization:
         return
-    candidates = []
+    candidates: list[tuple[Context, int, str]] = []
     if (batches := trainer.accumulate_grad_batches) > 1:
         candidates.append((replaced(trainer, "accumulate_grad_batches", 1), batches, "Lightning"))
     if prober.ranks.world_size > 1 and not prober.traits.collectives:

@@ -3,6 +3,9 @@
 Both functions edit modules, and rely on a sandbox to undo that.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
@@ -11,21 +14,25 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 Statistics = dict[nn.Module, tuple[Tensor, Tensor]]
 
 
-def record_statistics(root: nn.Module, device: torch.device) -> Statistics:
-    """Return tensors in which the next forward pass leaves each layer's mean and variance."""
-    statistics: Statistics = {}
+@contextmanager
+def recording(root: nn.Module, device: torch.device, statistics: Statistics) -> Iterator[None]:
+    """Add the mean and variance of each layer that normalises by the batch in the body."""
+    watched = []
     for layer in root.modules():
         if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None):
             known = (t for t in (layer.running_mean, layer.weight) if t is not None)
             like = next(known, torch.empty(0, device=device))
-            layer.running_mean = like.new_zeros(layer.num_features)
-            layer.running_var = like.new_ones(layer.num_features)
+            # With a momentum of one, the layer's own kernel leaves them in its running averages.
             layer.training, layer.track_running_stats, layer.momentum = True, True, 1.0
-            statistics[layer] = layer.running_mean, layer.running_var
-    return statistics
+            layer.running_mean = mean = like.new_zeros(layer.num_features)
+            layer.running_var = variance = like.new_ones(layer.num_features)
+            layer.num_batches_tracked = calls = torch.zeros((), dtype=torch.long, device="cpu")
+            watched.append((layer, calls, (mean, variance)))
+    yield
+    statistics.update({layer: moments for layer, calls, moments in watched if calls})
 
 
 def freeze(statistics: Statistics) -> None:
     for layer, (mean, variance) in statistics.items():
-        layer.training = False
-        layer.running_mean, layer.running_var = mean, variance
+        # Past `Module.__setattr__`, which is slow, and ahead of the buffers of the same names.
+        vars(layer).update(training=False, running_mean=mean, running_var=variance)

@@ -98,7 +98,7 @@ def _terms(value: Value, depth: int) -> list[Term]:
         return [()]
     # The class losses return their total weight as well.
     count = _number(call.outputs[1]) if "nll_loss" in name else call.inputs[0].shape.numel()
-    inner = _terms(call.inputs[0], depth - 1) if name == "mean" else [()]
+    inner: list[Term] = _terms(call.inputs[0], depth - 1) if name == "mean" else [()]
     return _times(inner, call, count, divides=True)
 
 

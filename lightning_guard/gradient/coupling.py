@@ -1,5 +1,6 @@
 """Find where one sample's values come to depend on another's, and whether that looks intended."""
 
+import math
 from typing import NamedTuple
 
 from lightning_guard.gradient.agreement import Comparison, Relation, distance, numbers
@@ -61,8 +62,10 @@ def _couplings(
             or (difference.relation in (Relation.MOVED, Relation.MIXED) and order_matters)
         )
 
-    evidence = filter(is_evidence, differences(run.loss, other.loss, compare))
-    starts = origins(reachable(evidence, lambda difference: difference.sources))
+    found = differences(run.loss, other.loss, compare)
+    starts = origins(reachable(filter(is_evidence, found), lambda difference: difference.sources))
+    if order_matters and not starts:
+        starts = [start for start in origins(found) if _pairs_unlike_orders(start, compare)]
     reordered = [start for start in starts if start.call.name in _REORDERINGS]
     is_mixup = len({_base(start.call.inputs[0]) for start in reordered}) > 1
     compares_pairs = any(start.relation is Relation.PAIRWISE for start in starts)
@@ -85,6 +88,13 @@ def _couplings(
     # An index such as `arange(len(x))` is a poorer answer than an op on the data.
     on_data = {start.call.site for start in starts if start.call.inputs}
     return sorted(couplings, key=lambda coupling: coupling.site not in on_data)
+
+
+def _pairs_unlike_orders(start: Difference, compare: Comparison) -> bool:
+    """Say whether a reduction's inputs list the samples differently, as by time and by sample."""
+    twins = start.twin.call.inputs if start.twin.call else []
+    axes = set(filter(None, map(compare.merged_axis, start.call.inputs, twins)))
+    return len(axes) > len({length for length, _ in axes})
 
 
 def _is_layer(difference: Difference) -> bool:
@@ -119,9 +129,9 @@ def _ignores_pairing(prober: Prober, whole: int, run: Traced, coupling: Coupling
     for roll in coupling.rolls:
         rolled = traced(prober, range(whole), in_float32=True, roll=roll)
         before, after = numbers(run.loss), numbers(rolled.loss)
-        if before is not None and after is not None:
-            if prober.agreed(distance(before, after) <= run.rounding.values / 4):
-                return True
+        change = math.inf if before is None or after is None else distance(before, after)
+        if prober.agreed(change <= run.rounding.values / 4):
+            return True
     return False
 
 

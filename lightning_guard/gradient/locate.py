@@ -134,7 +134,12 @@ def backward_site(
     if twice.gradient is None or once.gradient is None:
         return None
     tolerance = tolerance if twice.rounding == prober.traits.rounding else twice.rounding.gradients
-    compare = Comparison(2 * len(part), len(part), tolerance, backward_factor=0.5)
+    halves = [Comparison(2 * len(part), len(part), tolerance, end, 0.5) for end in (False, True)]
+
+    def compare(ours: Value, theirs: Value) -> Relation:
+        relations = (half(ours, theirs) for half in halves)
+        return next((found for found in relations if found is not Relation.SAME), Relation.SAME)
+
     if compare(twice.gradient, once.gradient) is Relation.SAME:
         return last_custom_backward(twice.gradient)
     return _earliest(differences(twice.gradient, once.gradient, compare))

@@ -45,7 +45,8 @@ def _categories(arguments: Arguments, quantile: float) -> Tensor:
 
 
 def _coin(arguments: Arguments, quantile: float) -> Any:
-    return arguments.get("p", arguments["self"]) > quantile
+    chance: Any = arguments.get("p", arguments["self"])
+    return chance > quantile
 
 
 def _mask(arguments: Arguments, quantile: float) -> Any:

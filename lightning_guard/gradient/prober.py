@@ -120,13 +120,8 @@ class Prober:
     def survey(self, samples: Samples, loss_scale: float) -> None:
         """Run the step as it is, twice, and learn its traits."""
         traits, survey = self.traits, _Survey()
-
-        @contextmanager
-        def recording() -> Iterator[None]:
-            traits.statistics = batch_norm.record_statistics(self.step.module, self.device)
-            yield
-
-        self.measure(samples, NATURAL, recording(), survey)
+        recording = batch_norm.recording(self.step.module, self.device, traits.statistics)
+        self.measure(samples, NATURAL, recording, survey)
         traits.draws, traits.rounding = survey.draws, Rounding.of(survey.dtypes, self.device)
         self.together = self.together and self.ranks.any(bool(traits.collectives))
         if torch.float16 in survey.dtypes:

@@ -59,7 +59,7 @@ class Rounding:
 
     def differences(self, first: Sketch, second: Sketch) -> Sketch:
         """Return each parameter's relative difference, which is infinite unless both are finite."""
-        finite = np.isfinite(first).all(axis=1) & np.isfinite(second).all(axis=1)
+        finite = np.asarray((np.isfinite(first) & np.isfinite(second)).all(axis=1))
         first, second = (np.where(finite[:, None], sketch, 0.0) for sketch in (first, second))
         sizes = np.maximum(lengths(first), lengths(second))
         return np.where(finite, self.errors(first - second, sizes), np.inf)
@@ -88,7 +88,7 @@ class Jitter(TorchDispatchMode):
     def __init__(self, amount: float) -> None:
         super().__init__()
         self._amount = amount
-        self._signs = torch.from_numpy(np.random.default_rng(0).choice(np.float32([-1, 1]), 4099))
+        self._signs = torch.from_numpy(np.random.default_rng(0).choice([-1, 1], 4099))
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))

@@ -52,7 +52,8 @@ class Schedule:
         self._accumulation = 1
         self._held: tuple[Verdict, Position] | None = None
         self._averaging: Averaging | None = None
-        self._wants_window = self._wants_ranks = self._has_noted_short_window = False
+        self._wants_window = self._wants_ranks = False
+        self._has_noted_short_window = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
         self._parameters: list[nn.Parameter] = []
         self._compared: set[tuple[int, int]] = set()
 
@@ -113,6 +114,8 @@ class Schedule:
         is_complete = trainer.is_last_batch or batches == trainer.num_training_batches
         if is_complete and (short := batches % full) and not self._has_noted_short_window:
             self._has_noted_short_window = True
+            if not self._tries:
+                self.release()
             summary = (
                 f"The epoch's last optimizer step had {short} of {full} batches, and Lightning still "
                 f"divides by {full}, so its gradient is {short / full:.0%} of the mean."

@@ -66,7 +66,7 @@ class TrainingStep:
         """Return the sum of the losses, and the gradients that the optimizers would have used."""
         if attached_trainer(self.module) is None:
             raise CannotRerun("manual optimization needs a Trainer")
-        names = {parameter: name for name, parameter in self.module.named_parameters()}
+        names: dict[Tensor, str] = {p: name for name, p in self.module.named_parameters()}
         losses: list[Tensor] = []
         used: dict[str, Tensor] = {}
         fresh: dict[Tensor, Tensor] = {}

@@ -1,7 +1,7 @@
 """Record a run as a graph of ops and values, each op with its place in the source."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import psutil
@@ -142,7 +142,7 @@ class Trace(TorchDispatchMode):
         if writer and (value is None or value.call is None or value.call.index < writer.index):
             # It was written through another view, perhaps only in part.
             inputs = writer.inputs + ([value] if value else [])
-            return self._produced(tensor, Call(**vars(writer) | {"inputs": inputs}), is_new=False)
+            return self._produced(tensor, replace(writer, inputs=inputs), is_new=False)
         return value or self._register(tensor, Value(self._kept(tensor), _shape(tensor)))
 
     def _produced(self, tensor: Tensor, call: Call, *, is_new: bool) -> Value:

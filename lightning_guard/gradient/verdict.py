@@ -101,7 +101,7 @@ class Verdict:
         evidence = self.site.evidence() if self.site else {"facts": {}}
         evidence["facts"] |= self.facts
         evidence |= {"first_bad_size": self.size, "table": self.table}
-        when = dict(position or {})
+        when: dict[str, Any] = dict(position or {})
         if self.rank is not None:
             when["rank"] = self.rank
         return Finding(

@@ -1,0 +1,163 @@
+"""What GradientMeanCheck costs on a healthy model, in ordinary steps and in copies of the gradient.
+
+    python benchmarks/gradient_cost.py [MODEL ...]
+
+The peer is the plain way to ask the same question: one backward pass for each sample. Times are
+CPU seconds on one thread. Exit status 1 means that a target was missed.
+"""
+
+import contextlib
+import io
+import logging
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+import weakref
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_guard import GradientMeanCheck
+
+MOST_STEPS = 12
+MOST_EXTRA_COPIES = 1
+BATCH_SIZES = (32, 320)
+STEPS = 4
+IDLE_CALLS = 100_000
+
+
+def cnn():
+    layers, channels = [], 3
+    for width in (32, 64, 128):
+        for _ in range(2):
+            layers += [nn.Conv2d(channels, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()]
+            channels = width
+        layers.append(nn.MaxPool2d(2))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(2048, 10)), (3, 32, 32)
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+    return nn.Sequential(encoder, nn.Flatten(), nn.Linear(4096, 10)), (32, 128)
+
+
+def mlp(width):
+    hidden = [nn.Linear(width, width), nn.ReLU()]
+    return nn.Sequential(nn.Linear(64, width), nn.ReLU(), *hidden, nn.Linear(width, 10)), (64,)
+
+
+MODELS = {"cnn": cnn, "transformer": transformer, "wide-mlp": lambda: mlp(2048)}
+# Shown, but no target: a probe's fixed cost is about that of this model's whole step.
+TINY = {"tiny-mlp": lambda: mlp(256)}
+
+
+class Classifier(L.LightningModule):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=1e-4)
+
+
+class Measured(GradientMeanCheck):
+    """Times the check and the steps, and counts the gradient memory that is alive at once."""
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        if batch_idx == 0:
+            began = time.process_time()
+            super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+            self.check_seconds, self.step_seconds = time.process_time() - began, []
+        self.step_began = time.process_time()
+
+    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+        self.step_seconds.append(time.process_time() - self.step_began)
+
+    def on_train_epoch_end(self, trainer, pl_module):
+        hook = super().on_train_batch_start
+        hook(trainer, pl_module, None, 1)
+        began = time.process_time()
+        for _ in range(IDLE_CALLS):
+            hook(trainer, pl_module, None, 1)
+            self.on_before_backward(trainer, pl_module, None)
+            self.on_after_backward(trainer, pl_module)
+            self.on_before_optimizer_step(trainer, pl_module, None)
+        self.idle_seconds = (time.process_time() - began) / IDLE_CALLS
+
+
+class GradientCopies:
+    """The most sets of gradients whose memory was alive at one time."""
+
+    def __init__(self, net):
+        self.weight = max(net.parameters(), key=torch.numel)
+        self.weight.register_hook(self.count)
+        self.storages, self.most = [], 0
+
+    def count(self, gradient):
+        self.storages.append(weakref.ref(gradient.untyped_storage()))
+        self.most = max(self.most, sum(alive() is not None for alive in self.storages))
+
+
+def per_sample_seconds(model, batch):
+    began, counted = time.process_time(), 8
+    for sample in range(counted):
+        model.zero_grad()
+        model.training_step([member[sample : sample + 1] for member in batch], 0).backward()
+    return (time.process_time() - began) / counted * len(batch[1])
+
+
+def measure(build, size):
+    torch.manual_seed(0)
+    net, shape = build()
+    batch = torch.randn(size, *shape), torch.randint(10, (size,))
+    model, check, copies = Classifier(net), Measured(), GradientCopies(net)
+    loader = DataLoader(TensorDataset(*batch), size, sampler=list(range(size)) * STEPS)
+    with tempfile.TemporaryDirectory() as root, contextlib.redirect_stderr(io.StringIO()):
+        L.Trainer(
+            accelerator="cpu",
+            max_epochs=1,
+            callbacks=[check],
+            default_root_dir=root,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        ).fit(model, loader)
+    [note] = check.findings
+    assert note.cause in ("verified", "batch_coupled"), note
+    step, most = statistics.median(check.step_seconds[1:]), copies.most
+    peer = per_sample_seconds(model, batch)
+    return step, check.check_seconds / step, peer / step, most, check.idle_seconds
+
+
+def main():
+    warnings.simplefilter("ignore")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    torch.set_num_threads(1)
+    measure(TINY["tiny-mlp"], 4)  # imports and caches
+    print(
+        "model        batch  step (ms)  check (steps)  per-sample loop  gradient copies  later (us)"
+    )
+    missed = False
+    for name in sys.argv[1:] or [*MODELS, *TINY]:
+        for size in BATCH_SIZES:
+            step, cost, peer, copies, idle = measure((MODELS | TINY)[name], size)
+            print(
+                f"{name:12} {size:5} {step * 1e3:10.1f} {cost:14.1f} {peer:16.1f} {copies:16} "
+                f"{idle * 1e6:11.1f}"
+            )
+            missed |= copies > MOST_EXTRA_COPIES or (name in MODELS and cost > MOST_STEPS)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
