@@ -47,6 +47,10 @@ class _Link:
         # Under this name `inspect.signature` and Lightning's `is_overridden` see through us.
         self.__wrapped__ = original
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Travel as a plain call: a spawned worker may get the Trainer with its dataset."""
+        return vars(self) | {"wrapper": None}
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.wrapper is None:
             return self.__wrapped__(*args, **kwargs)
