@@ -4,8 +4,9 @@ The names here are the public interface; nothing below this module is. They load
 because TensorBoard imports this package for its tab and must not load torch.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from lightning_guard.runtime.imports import import_undisturbed
 
 if TYPE_CHECKING:
     from lightning_guard.anomaly.locator import AnomalyLocator as AnomalyLocator
@@ -46,7 +47,7 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_undisturbed(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

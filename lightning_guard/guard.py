@@ -22,6 +22,12 @@ from lightning_guard.runtime.namespaces import Callback
 
 Part = TypeVar("Part", bound=Check)
 
+TWO_GUARDS = (
+    "The Trainer has two Guard callbacks; keep one. GuardCLI and the lightning-guard command add "
+    "their own, so with them use `--guard.*` flags or a `guard:` section and remove Guard from "
+    "`trainer.callbacks`."
+)
+
 
 class Guard(Callback):
     """Finds the cause of NaNs, wrong gradients and growing memory, and clips sparse gradients.
@@ -88,6 +94,9 @@ class Guard(Callback):
             for part in self._parts:
                 ending.callback(part.on_exception, trainer, pl_module, exception)
 
+    # Lightning looks through `wraps` and so leaves two Guards to `_refuse_twins`. Its own error
+    # would advise giving each a `state_key`.
+    @wraps(Callback.state_dict)
     def state_dict(self) -> dict[str, Any]:
         return {part.check: part.state_dict() for part in self._parts}
 
@@ -103,11 +112,7 @@ class Guard(Callback):
     def _refuse_twins(self, trainer: Trainer) -> None:
         others = [c for c in trainer.callbacks if c is not self]  # type: ignore[attr-defined]
         if any(isinstance(other, Guard) for other in others):
-            raise ValueError(
-                "The Trainer has two Guard callbacks; keep one. GuardCLI and the lightning-guard "
-                "command add their own, so with them use `--guard.*` flags or a `guard:` section "
-                "and remove Guard from `trainer.callbacks`."
-            )
+            raise ValueError(TWO_GUARDS)
         for part in self._parts:
             if any(isinstance(other, Check) and other.check == part.check for other in others):
                 name = type(part).__name__

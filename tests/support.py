@@ -1,7 +1,10 @@
 """What tests of every part need: a quiet Trainer, the fault cases, and an exact comparison."""
 
+import os
 import random
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import lightning as L
@@ -90,3 +93,19 @@ def assert_identical(actual, expected, place="state"):
             torch.testing.assert_close(actual, expected, **exactly, msg=lambda m: f"{place}: {m}")
     else:
         assert actual == expected, place
+
+
+def in_new_process(function):
+    """Call a test module's function in a fresh interpreter, as a script that Lightning can relaunch."""
+    script = Path(f"{function.__name__}.py")
+    script.write_text(
+        f"from {function.__module__} import {function.__name__} as main\n"
+        'if __name__ == "__main__":\n    main()\n'
+    )
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    result = subprocess.run(
+        [sys.executable, script], env=environment, capture_output=True, text=True, timeout=280
+    )
+    assert result.returncode == 0, result.stderr[-6000:]
+    assert "DegradedWarning" not in result.stderr, result.stderr[-6000:]
+    return result

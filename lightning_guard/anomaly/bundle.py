@@ -30,6 +30,11 @@ from lightning_guard.step.tripwires import CannotRerun
 
 FORMAT = "lightning_guard replay bundle"
 FORMAT_VERSION = 1
+_KEYS = {
+    *("version", "finding", "arguments", "random", "device", "precision", "loss_factor"),
+    *("parameters", "buffers", "frozen", "evaluating", "attributes", "generators"),
+    *("watched_buffers", "weights_after_updates"),
+}
 
 
 def pack(
@@ -118,8 +123,10 @@ def read(location: store.Location) -> dict[str, Any]:
         raise ValueError(f"{location} is damaged or is not a replay bundle: {error}") from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise ValueError(f"{location} is not a replay bundle.")
-    if content["version"] > FORMAT_VERSION:
+    if content.get("version", 0) > FORMAT_VERSION:
         raise store.NewerFormatError(str(location), content["version"], FORMAT_VERSION)
+    if missing := _KEYS - content.keys():
+        raise ValueError(f"{location} is damaged: it lacks {', '.join(sorted(missing))}.")
     return content
 
 

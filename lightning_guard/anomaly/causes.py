@@ -27,7 +27,7 @@ _PARTIAL_FUNCTIONS = (
     *("lgamma", "digamma", "polygamma", "mvlgamma", "igamma", "linalg_", "cholesky"),
     *("ctc_loss", "kl_div", "binary_cross_entropy", "nanmean", "nanmedian"),
 )
-_WIDER = (torch.bfloat16, torch.float32, torch.float64)
+_WIDER = (torch.float32, torch.float64)
 
 
 @dataclass
@@ -60,12 +60,16 @@ class Verdict:
     """A cause, with the numbers behind it.
 
     Attributes:
+        op: The op that ran, which inside a derivative is not the forward op.
+        elements: For a pointwise op, how many went bad; `operands` are the first one's.
         wider: For an overflow, the narrowest dtype that holds the true value, if one does.
     """
 
     cause: str
     result: str
     dtype: str
+    op: str
+    elements: int
     operands: dict[str, str] = field(default_factory=dict)
     true_magnitude: float | None = None
     wider: str | None = None
@@ -83,9 +87,11 @@ def judge(call: Call, site: Site) -> Verdict:
         cause="unknown",
         result=spell(values[call.bad][0].item()),
         dtype=spell_dtype(values.dtype),
+        op=display_name(call.op),
+        elements=int(call.bad.sum()) if is_pointwise(call.op) else 1,
         operands=_operands(call),
     )
-    name = display_name(call.op)
+    name = verdict.op
     inputs = [t for t in tensors_in([*call.args, *call.kwargs.values()]) if is_inexact(t)]
     from_finite = all(map(is_finite, inputs)) or _finite_at_fault(call, inputs)
     if _has_too_few_elements(call, name):
@@ -205,7 +211,7 @@ def _fails_again(call: Call) -> bool:
 def _narrowest_wider(call: Call, magnitude: float) -> str | None:
     largest = torch.finfo(call.result.dtype).max
     for dtype in _WIDER:
-        # bfloat16 and float32 have about the same range, so neither rescues the other.
+        # float32 has about the range of bfloat16, so it rescues nothing there.
         if torch.finfo(dtype).max > max(2 * largest, magnitude):
             values = _repeated(call, torch.device("cpu"), dtype)
             if values is None or values.isfinite().all():

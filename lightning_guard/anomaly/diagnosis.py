@@ -9,14 +9,14 @@ from lightning_guard.anomaly import wording
 from lightning_guard.anomaly.causes import describe
 from lightning_guard.anomaly.record import StepRecord
 from lightning_guard.anomaly.reenactment import Outcome, Reenactment, Sink
-from lightning_guard.anomaly.samples import SampleSearch, along
+from lightning_guard.anomaly.samples import SampleSearch, along, sample_layout
 from lightning_guard.anomaly.sentinel import exact_values, is_finite
 from lightning_guard.anomaly.tracer import Origin, Tracer, distinct_origins
 from lightning_guard.anomaly.wording import Symptom
 from lightning_guard.findings.finding import Finding
 from lightning_guard.runtime.torch_private import has_compiled_code
 from lightning_guard.step.batch import clone_batch, tensor_leaves
-from lightning_guard.step.slicing import Layout, layouts
+from lightning_guard.step.slicing import Layout
 from lightning_guard.step.tripwires import CannotRerun
 
 MOST_HEALED = 3
@@ -55,13 +55,18 @@ def diagnose(
     finding = wording.located(record.position, sink, origin)
     if origin.kind == "input":
         finding = _with_transfer_verdict(finding, record, origin)
-    layout = next(iter(layouts(record.batch, loader_size)), None)
+    layout = sample_layout(record.batch, loader_size)
     if layout is None or origin.kind in ("state", "remote"):
         return finding
     samples = _input_samples(record, origin, layout)
     if samples is None:
         search = SampleSearch(record.batch, layout, lambda b: still_fails(reenactment.run(b)))
         samples = search.find(origin.bad, trust_shape=fault_key(finding) in known)
+        if samples and search.is_guess:
+            finding.evidence["facts"]["Caveat"] = (
+                "Replacing these samples did not remove the fault: it may follow their position "
+                "or a random draw."
+            )
     return replace(
         finding, samples=samples, evidence=finding.evidence | {"batch_size": layout.size}
     )

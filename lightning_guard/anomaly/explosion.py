@@ -8,14 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_guard.anomaly.reenactment import Outcome, Reenactment
-from lightning_guard.anomaly.samples import SampleSearch
+from lightning_guard.anomaly.samples import SampleSearch, sample_layout
 from lightning_guard.anomaly.sentinel import exact_values, is_inexact
 from lightning_guard.anomaly.spikes import Spike
 from lightning_guard.anomaly.wording import anomaly
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.run import Position
 from lightning_guard.runtime.torch_private import Op, TorchDispatchMode, is_collective, tensors_in
-from lightning_guard.step.slicing import layouts
 from lightning_guard.step.source import Site, SiteFinder
 
 _LEAST_LEAP, _CLEAR_LEAP = 3.0, 30.0
@@ -64,7 +63,7 @@ def locate_spike(
         return finding
     evidence = finding.evidence | {"on_rerun": size_of(outcome)}
     batch = reenactment.record.batch
-    if layout := next(iter(layouts(batch, loader_size)), None):
+    if layout := sample_layout(batch, loader_size):
         search = SampleSearch(batch, layout, lambda other: spikes(reenactment.run(other)))
         samples = search.find(None)
         finding, evidence["batch_size"] = replace(finding, samples=samples), layout.size

@@ -1,5 +1,6 @@
 """Run a saved bad step again, in any process."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -172,17 +173,29 @@ def _attach_trainer(module: LightningModule, precision: str, original: Finding) 
     if precision.endswith("-mixed"):  # on a CPU, Lightning would turn 16-mixed into bf16-mixed
         scaler = torch.GradScaler(enabled=False) if precision == "16-mixed" else None
         options = {"plugins": package.plugins.MixedPrecision(precision, module.device.type, scaler)}
-    trainer = package.Trainer(
-        accelerator="cpu",  # it moves nothing: the module stays where it is
-        devices=1,
-        logger=package.loggers.logger.DummyLogger(),
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        **options,
-    )
+    with _quiet():
+        trainer = package.Trainer(
+            accelerator="cpu",  # it moves nothing: the module stays where it is
+            devices=1,
+            logger=package.loggers.logger.DummyLogger(),
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **options,
+        )
     trainer.strategy.connect(module)
     module.trainer = trainer
     set_progress(trainer, original.epoch or 0, original.global_step or 0)
     if not module.automatic_optimization:
         trainer.strategy.setup_optimizers(trainer)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hold back a new Trainer's announcements, which would describe a run that never starts."""
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.INFO))
+    try:
+        yield
+    finally:
+        logging.disable(disabled)

@@ -102,6 +102,7 @@ class Response:
             batch.is_bad = False
             return None
         if finding.stage == "state":
+            self.damage.accept(weights=True, buffers=[])
             finding = self._blame_own_update(finding, record)
         reversible = self._is_reversible(batch, record)
         return self.policy.decide(finding, batch.symptom, self.streak + 1, batch.scale, reversible)
@@ -139,7 +140,6 @@ class Response:
         parameter = dict(self.module.named_parameters()).get(name)
         if parameter is None or not record.was_sound_before_update(parameter):
             return finding
-        self.damage.accept(weights=True, buffers=[])
         return explain_damage(record.position, name, parameter, self.trainer.optimizers)
 
     def _is_reversible(self, batch: BatchState, record: StepRecord) -> bool:

@@ -47,9 +47,13 @@ class RowFinder:
             self._release(keep={id(x) for phase in _LOADERS for _, x in self._loaders(phase)})
 
     def batch_size(self, dataloader_idx: int | None) -> int | None:
+        """Return how many samples the loader put in the current batch, as far as it tells."""
         tap = self._tap_behind(dataloader_idx, "")
         indices = json_safe(tap.latest_batch()) if tap else None
-        return len(indices) if isinstance(indices, list) else None
+        if isinstance(indices, list):
+            return len(indices)
+        loaders = self._loaders(phase_of(self._trainer))[dataloader_idx or 0 :]
+        return getattr(loaders[0][1], "batch_size", None) if loaders else None
 
     def with_rows(self, finding: Finding, dataloader_idx: int | None) -> Finding:
         tap = self._tap_behind(dataloader_idx, finding.evidence.get("place") or "")

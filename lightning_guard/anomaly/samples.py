@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_guard.anomaly.sentinel import is_inexact
 from lightning_guard.step.batch import tensor_leaves
-from lightning_guard.step.slicing import Layout
+from lightning_guard.step.slicing import Layout, layouts
 
 MOST_EXPERIMENTS = 14
 OUTLIER_FACTOR = 20
@@ -19,6 +19,12 @@ OUTLIER_FACTOR = 20
 
 class _OutOfExperiments(Exception):
     pass
+
+
+def sample_layout(batch: Any, loader_size: int | None) -> Layout | None:
+    """Return how the batch holds its samples, if they can be told apart and exchanged."""
+    layout = next(iter(layouts(batch, loader_size)), None)
+    return None if layout is None or layout.has_cross_references(batch) else layout
 
 
 class SampleSearch:
@@ -29,6 +35,7 @@ class SampleSearch:
         self._layout = layout
         self._is_faulty = is_faulty
         self._everyone = list(range(layout.size))
+        self.is_guess = False
         self._results: dict[tuple[int, ...], bool] = {}
 
     def find(self, bad: Tensor | None, *, trust_shape: bool = False) -> list[int] | None:
@@ -54,6 +61,7 @@ class SampleSearch:
         except _OutOfExperiments:
             pass
         # A fault that follows a random draw stays in its place, whichever sample stands there.
+        self.is_guess = True
         return next((guess for guess in exact if guess != self._everyone), None)
 
     def without(self, suspects: Sequence[int]) -> Any:

@@ -38,6 +38,7 @@ class Origin:
         site: The op that made them, or else the first that read them.
         bad: Which elements they are.
         is_mask: They are deliberate infinities, to blame only if nothing else is.
+        could_be_mask: An op made only 0 and -inf, as `mask.log()` does.
     """
 
     kind: Kind
@@ -47,6 +48,7 @@ class Origin:
     description: str = ""
     verdict: causes.Verdict | None = None
     is_mask: bool = False
+    could_be_mask: bool = False
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -170,8 +172,9 @@ class Tracer(TorchDispatchMode):
                 old_args = tuple(before.get(id(arg), arg) for arg in args)
                 call = causes.Call(op, old_args, kwargs, output, position, new, partial(_run, op))
                 born = Origin("op", site, bad=new, verdict=causes.judge(call, site))
+                born.could_be_mask = _is_mask(values)
                 if name in causes.SOFTMAX_LIKE and born.verdict.cause == "empty_reduction":
-                    taint = {o: trail for o, trail in taint.items() if o.kind == "input"}
+                    taint = {o: trail for o, trail in taint.items() if not _only_masks(o)}
         if born is not None and born.identity == self._heal:
             values.masked_fill_(born.bad, 1)
         elif born is not None:
@@ -227,8 +230,17 @@ def _newly_bad(
 
 def _found(kind: Kind, place: str | None, tensor: Tensor, reader: Site | None) -> Origin:
     values = exact_values(tensor)
-    is_mask = bool(((values == 0) | (values == -math.inf)).all())
-    return Origin(kind, reader, place, ~values.isfinite(), causes.describe(tensor), None, is_mask)
+    description = causes.describe(tensor)
+    return Origin(kind, reader, place, ~values.isfinite(), description, is_mask=_is_mask(values))
+
+
+def _is_mask(values: Tensor) -> bool:
+    return bool(((values == 0) | (values == -math.inf)).all())
+
+
+def _only_masks(origin: Origin) -> bool:
+    """Say whether -inf from this origin, on reaching a softmax, is there to mask."""
+    return origin.is_mask or origin.could_be_mask or origin.kind not in ("input", "op")
 
 
 def distinct_origins(taint: Taint) -> list[Origin]:

@@ -20,7 +20,7 @@ _HOW = {
     "division_by_zero": "divided by zero and returned {result}",
     "empty_reduction": "had too few elements to reduce and returned {result}",
     "overflow": "overflowed {dtype} and returned {result}",
-    "singular_gradient": "is {result} at a point where the forward pass was usable",
+    "singular_gradient": "is singular here and returned {result}",
     "unknown": "returned {result} from finite operands",
 }
 
@@ -125,7 +125,7 @@ def _already_there(origin: Origin, sink: Sink, fields: dict[str, Any]) -> tuple[
     if site and site.file:
         evidence["facts"]["First use"] = f"{site.op} at {site.file}:{site.line}"
     fields["stage"] = origin.kind
-    when = "in the batch" if origin.kind == "input" else "before the step"
+    when = "when it arrived" if origin.kind == "input" else "before the step"
     summary = f"{origin.place} already held NaN or Inf {when}, which reached {sink}."
     return f"bad_{origin.kind}", summary
 
@@ -134,7 +134,11 @@ def _born(site: Site, verdict: Verdict, sink: Sink, fields: dict[str, Any]) -> t
     evidence = fields["evidence"]
     evidence |= {"operands": verdict.operands, "result": verdict.result, "dtype": verdict.dtype}
     operands = "; ".join(f"{name} = {value}" for name, value in verdict.operands.items())
-    facts = {"Operands": operands + (" (inside the derivative)" if site.derivative else "")}
+    if site.derivative:
+        operands = f"the derivative ran {verdict.op} with {operands}"
+    if verdict.elements > 1:
+        operands += f" (the first of {verdict.elements:,} elements)"
+    facts = {"Operands": operands}
     hint = hint_for(verdict.cause, site.op)
     if verdict.cause == "overflow":
         evidence |= {"wider_dtype": verdict.wider, "true_magnitude": verdict.true_magnitude}
@@ -178,9 +182,9 @@ def _brought_in(origin: Origin, sink: Sink, fields: dict[str, Any]) -> tuple[str
 def _overflow_verdict(verdict: Verdict) -> str:
     opening = "Overflow, not memory corruption: it recurs on an exact rerun."
     if verdict.true_magnitude is None:
-        return f"{opening} No wider dtype would hold the value, not even float64."
+        return f"{opening} No wider dtype would hold the largest value, not even float64."
     largest = torch.finfo(getattr(torch, verdict.dtype)).max
-    size = f"The true value is about {verdict.true_magnitude:.3g}"
+    size = f"The true value reaches {verdict.true_magnitude:.3g}"
     if verdict.true_magnitude <= largest:
         size += ", but a step on the way to it is too large"
     remedy = f"{verdict.wider} would hold it" if verdict.wider else "no wider dtype is available"

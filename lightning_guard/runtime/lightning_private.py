@@ -1,13 +1,13 @@
 """Private Lightning names for the training loop and its logging."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
-from lightning_guard.runtime.overrides import wrapped
+from lightning_guard.runtime.overrides import do_nothing, replaced, wrapped
 from lightning_guard.runtime.private import private
 
 
@@ -54,12 +54,14 @@ def keeping_hook_name(module: LightningModule) -> Iterator[None]:
 def manual_steps_rewound(trainer: Trainer, steps: int) -> Iterator[None]:
     """Take `global_step` back by some manual optimizer steps, and undo whatever follows."""
     progress = _manual_progress(trainer)
-    state = progress.state_dict()
-    progress.total.completed -= steps
-    try:
+    with ExitStack() as stack:
+        stack.callback(progress.load_state_dict, progress.state_dict())
+        progress.total.completed -= steps
+        # The loop installs these counters only while a real step runs.
+        for optimizer in getattr(trainer.strategy, "_lightning_optimizers", ()):
+            stack.enter_context(replaced(optimizer, "_on_before_step", do_nothing))
+            stack.enter_context(replaced(optimizer, "_on_after_step", progress.increment_completed))
         yield
-    finally:
-        progress.load_state_dict(state)
 
 
 @private

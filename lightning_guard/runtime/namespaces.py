@@ -1,9 +1,10 @@
 """Lightning ships twice, as `lightning.pytorch` and `pytorch_lightning`, with separate classes."""
 
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
+
+from lightning_guard.runtime.imports import import_undisturbed
 
 NAMESPACES = tuple(name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name))
 
@@ -12,7 +13,7 @@ NAMESPACES = tuple(name for name in ("lightning.pytorch", "pytorch_lightning") i
 def lightning_classes(path: str) -> tuple[type, ...]:
     """Return every copy of a Lightning class, such as `"callbacks.ModelCheckpoint"`."""
     module, _, name = f".{path}".rpartition(".")
-    return tuple(getattr(import_module(namespace + module), name) for namespace in NAMESPACES)
+    return tuple(getattr(import_undisturbed(namespace + module), name) for namespace in NAMESPACES)
 
 
 if TYPE_CHECKING:
