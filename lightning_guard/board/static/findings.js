@@ -1,6 +1,7 @@
 // What several panels need to know about findings.
 
-import { html } from "./dom.js";
+import { code, html } from "./dom.js";
+import { visible } from "./format.js";
 
 export const CHECKS = { anomaly: "Anomalies", gradient: "Gradient mean", memory: "Memory" };
 const WEIGHTS = { note: 0, warning: 1, error: 2 };
@@ -50,6 +51,12 @@ export function icon(state) {
 export function headline(finding) {
   const words = finding.cause.replaceAll("_", " ");
   return HEADLINES.get(finding.cause) ?? words.charAt(0).toUpperCase() + words.slice(1);
+}
+
+/** Our sentences put code between backticks. */
+export function prose(text) {
+  const parts = visible(text).split(/`([^`]+)`/);
+  return html("span", {}, parts.map((part, index) => (index % 2 ? code(part) : part)));
 }
 
 export function place({ file, line }) {

@@ -55,7 +55,11 @@ function layout() {
     row("top", status.element, html("label", { class: "run" }, "Run", runs)),
     card("Findings", earlierLabel, timeline.element, row("browser", list.element, detail.element)),
     card("Gradient norms", filter, row("norms", heatMap.element, clipping.element)),
-    row("pair", card("Gradient mean", null, gradient.element), card("Memory", null, memory.element)),
+    row(
+      "pair",
+      card("Gradient mean", null, gradient.element),
+      card("Memory", null, memory.element),
+    ),
   ];
 }
 
@@ -111,7 +115,7 @@ function show() {
   page.classList.toggle("waiting", !data); // never one run's verdict under another's name
   if (!data) return;
   const findings = data.findings.filter((finding) => earlier.checked || !finding.earlier);
-  const chosen = findings.find((finding) => identify(finding) === state.chosen) ?? gravest(findings);
+  const chosen = findings.find((each) => identify(each) === state.chosen) ?? gravest(findings);
   state.shown = chosen;
   earlierLabel.hidden = !data.findings.some((finding) => finding.earlier);
   filter.hidden = !layers;

@@ -14,7 +14,7 @@ export function linear(low, high, unit = null) {
   const span = high - low || size;
   return {
     fraction: (value) => (value - low) / span,
-    ticks: (most) => multiples(low, low + span, roundStride(span / size / most) * size),
+    ticks: (most) => multiples(low, low + span, roundStride((0.8 * span) / size / most) * size),
     label: (tick) => (unit && tick ? inUnit(tick, unit) : number(tick)),
   };
 }

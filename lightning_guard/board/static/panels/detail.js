@@ -1,7 +1,7 @@
 // One finding in full: what, when, the code, the bad value's path, the evidence and the fix.
 
 import { code, emptyState, html } from "../dom.js";
-import { headline, isAlarm, place, tone } from "../findings.js";
+import { headline, isAlarm, place, prose, tone } from "../findings.js";
 import { count, listed, number, visible } from "../format.js";
 
 const CALLBACKS = {
@@ -23,12 +23,6 @@ export function drawDetail(finding, repeats) {
     source(finding),
     facts(finding),
   ];
-}
-
-/** Our sentences put code between backticks. */
-function prose(text) {
-  const parts = visible(text).split(/`([^`]+)`/);
-  return html("span", {}, parts.map((part, index) => (index % 2 ? code(part) : part)));
 }
 
 function when(finding, repeats) {
@@ -71,8 +65,8 @@ function facts(finding) {
   const isTold = (text) => told.some(([, sentence]) => String(sentence).includes(text));
   const indices = evidence.dataset_indices;
   const positions = [
-    samples?.length && `at ${listed(samples)} in the batch`,
-    indices?.length && `at ${visible(listed(indices))} in the dataset`,
+    samples?.length && `${listed(samples)} of the batch`,
+    indices?.length && !isTold("of the dataset") && `${visible(listed(indices))} of the dataset`,
   ];
   const ownRows = [
     ["Path", evidence.path?.length && path(evidence.path, evidence.reached)],
@@ -93,7 +87,8 @@ function facts(finding) {
 
 function path(hops, reached) {
   const items = hops.map((hop, index) => {
-    const where = [hop.module, place(hop), hop.stage !== "forward" && hop.stage].filter(Boolean);
+    const line = hop.file && hop.file === hops[index - 1]?.file ? `line ${hop.line}` : place(hop);
+    const where = [hop.module, line, hop.stage !== "forward" && hop.stage].filter(Boolean);
     return html(
       "li",
       { class: index === 0 && "origin", title: hop.file && `${hop.file}:${hop.line}` },
@@ -111,7 +106,8 @@ function table(rows) {
     const isFraction = typeof value === "number" && !Number.isInteger(value);
     return isFraction ? number(value) : visible(value ?? "–");
   };
-  const head = html("tr", {}, columns.map((name) => html("th", {}, name.replaceAll("_", " "))));
+  const title = (name) => name.replace(/_mb$/, " (MB)").replaceAll("_", " ");
+  const head = html("tr", {}, columns.map((name) => html("th", {}, title(name))));
   const line = (row) => html("tr", {}, columns.map((name) => html("td", {}, text(row[name]))));
   return html("table", {}, head, rows.map(line));
 }

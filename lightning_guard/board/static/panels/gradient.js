@@ -2,8 +2,8 @@
 
 import { lineChart, split } from "../chart.js";
 import { code, emptyState, html } from "../dom.js";
-import { gravest, isAlarm } from "../findings.js";
-import { toNumber, visible, whole } from "../format.js";
+import { gravest, prose } from "../findings.js";
+import { toNumber, whole } from "../format.js";
 import { takeaway } from "../panel.js";
 import { logarithmic, sizes } from "../scales.js";
 
@@ -25,7 +25,7 @@ export function drawGradient(width, finding) {
     );
   }
   const rows = measurements(finding);
-  if (!rows.length) return emptyState("No measurements by batch size", visible(finding.summary));
+  if (!rows.length) return emptyState("No measurements by batch size", prose(finding.summary));
 
   const points = (column) => rows.map((row) => [row.size, toNumber(row[column])]);
   const [error, tolerance, norm] = ["error", "tolerance", "gradient_norm"].map(points);
@@ -59,9 +59,8 @@ export function drawGradient(width, finding) {
       series: [{ name: "gradient norm", kind: "violet", points: norm }],
     }),
   ];
-  const lead = `At step ${whole(finding.step)}: `;
-  const summary = html("span", { class: isAlarm(finding) && "alarm" }, visible(finding.summary));
-  return [html("div", { class: "charts" }, charts), takeaway(finding, lead, summary)];
+  const sentence = [`At step ${whole(finding.step)}: `, prose(finding.summary)];
+  return [html("div", { class: "charts" }, charts), takeaway(finding, sentence)];
 }
 
 function measurements({ evidence }) {

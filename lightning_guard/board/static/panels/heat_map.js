@@ -38,7 +38,8 @@ export function drawHeatMap(width, layers, filter) {
     xTitle: "step",
     label: "Gradient norm by layer and step",
   });
-  const bands = pool(decode(layers), rows, Math.floor(plot.height / LEAST_BAND_HEIGHT));
+  const grid = decode(layers);
+  const bands = pool(grid, rows, Math.floor(plot.height / LEAST_BAND_HEIGHT));
   const cells = bands.flatMap((band) => band.cells);
   const range = colourRange(cells.map((cell) => cell.value));
   const canvas = paint(plot, bands, range);
@@ -50,7 +51,7 @@ export function drawHeatMap(width, layers, filter) {
   const title = `By layer (${wanted ? `${whole(rows.length)} of ${amount}` : amount})`;
   return [
     figure(title, legend(cells, range), html("div", { class: "stack" }, canvas, plot.element)),
-    takeaway(layers, highlights(layers, cells)),
+    takeaway(layers, highlights(layers, grid, cells)),
   ];
 }
 
@@ -139,11 +140,16 @@ function legend(cells, range) {
   );
 }
 
-function highlights(layers, cells) {
+function highlights(layers, grid, cells) {
   const [largest, broken] = notable(cells);
-  const at = ({ row, column }) => `${visible(layers.names[row])}, ${describeSteps(layers, column)}`;
+  const at = ({ row, column }, where = visible(layers.names[row])) =>
+    `${where}, ${describeSteps(layers, column)}`;
+  // Naming one layer of many would suggest that it is the origin.
+  const isBroken = (_, row) => !Number.isFinite(grid.at(broken.column, row));
+  const affected = broken ? layers.names.filter(isBroken).length : 0;
+  const layersHit = affected > 1 ? count(affected, "layer") : undefined;
   return [
     largest && `Largest: ${number(largest.value, 2)} in ${at(largest)}. `,
-    broken && `First non-finite: ${at(broken)}.`,
+    broken && `First non-finite: ${at(broken, layersHit)}.`,
   ];
 }

@@ -1,8 +1,8 @@
 // Every finding in order of time, as buttons.
 
 import { html } from "../dom.js";
-import { CHECKS, headline, icon, identify, tone } from "../findings.js";
-import { visible, whole } from "../format.js";
+import { CHECKS, headline, icon, identify, prose, tone } from "../findings.js";
+import { whole } from "../format.js";
 import { earlierBadge } from "../panel.js";
 
 export function drawList(findings, choose) {
@@ -13,7 +13,7 @@ export function drawList(findings, choose) {
       icon(tone(finding)),
       html("strong", {}, headline(finding), finding.earlier && earlierBadge()),
       html("span", { class: "step" }, `step ${whole(finding.step)}`),
-      html("span", { class: "about" }, `${CHECKS[finding.check]} · ${visible(finding.summary)}`),
+      html("span", { class: "about" }, `${CHECKS[finding.check]} · `, prose(finding.summary)),
     );
   return html("div", { class: "entries" }, findings.map(entry));
 }

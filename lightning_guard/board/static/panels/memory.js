@@ -35,7 +35,7 @@ function byProcess(width, memory) {
     kind: COLOURS.get(name) ?? "orange faint",
     minor: !COLOURS.has(name),
     points: overTime(memory, amounts),
-    dots: false,
+    dots: amounts.length === 1,
   }));
   const seen = PHASES.filter((phase) => memory.phases.includes(phase));
   return lineChart({
@@ -52,7 +52,7 @@ function toLimit(width, memory) {
   const total = overTime(memory, totals(memory));
   const [now, used] = total.findLast(([, amount]) => amount !== null) ?? [0, 0];
   const limit = memory.limit_bytes;
-  const series = [{ name: "total", kind: "violet", points: total, dots: false }];
+  const series = [{ name: "total", kind: "violet", points: total, dots: total.length === 1 }];
   const remaining = limit ? secondsToLimit(memory) : null;
   // Other programs can hold part of the limit, which this run then meets below the line.
   let ceiling = limit;
@@ -69,7 +69,7 @@ function toLimit(width, memory) {
   };
   const title = limit ? "Against the limit" : "In total";
   const under = limit ? drawLimit : null;
-  const keys = ceiling < 0.99 * limit && legendEntry("patch taken", "others");
+  const keys = ceiling < 0.99 * limit && legendEntry("patch taken", "other use");
   return lineChart({ ...axes(memory, series, limit), title, width, series, under, keys });
 }
 
@@ -90,7 +90,7 @@ function axes({ seconds, steps, phases }, series, limit) {
     const position = index < 0 ? [] : [`step ${whole(steps[index])}`, phases[index]];
     return [duration(second), ...position].join(" · ");
   };
-  const x = linear(start, end, timeUnit(end));
+  const x = linear(start < 0.05 * end ? 0 : start, end, timeUnit(end));
   const y = linear(0, most * 1.1, byteUnit(most));
   return { height: HEIGHT, x, y, describe, format: bytes };
 }

@@ -1,7 +1,7 @@
 // The verdict on the latest run, and one tile for each part of the guard.
 
-import { html } from "../dom.js";
-import { CHECKS, gravest, headline, icon, isAlarm, place, tone } from "../findings.js";
+import { code, html } from "../dom.js";
+import { CHECKS, gravest, headline, icon, isAlarm, place, prose, tone } from "../findings.js";
 import { bytes, count, number, toNumber, visible, whole } from "../format.js";
 import { totals } from "./memory.js";
 
@@ -29,10 +29,11 @@ export function drawStatus(data, layers, choose) {
     clippingTile(scalars),
     tileOf("memory", total > 0 && `${bytes(total)}, ${trend}`),
   ];
-  return [verdict(findings, data.began), html("div", { class: "tiles" }, tiles)];
+  const isBlank = tiles.every((element) => element.classList.contains("idle"));
+  return [verdict(findings, data.began, isBlank), html("div", { class: "tiles" }, tiles)];
 }
 
-function verdict(findings, began) {
+function verdict(findings, began, isBlank) {
   const alarms = findings.filter(isAlarm);
   const worst = gravest(alarms);
   const errors = alarms.filter((finding) => finding.severity === "error").length;
@@ -40,14 +41,17 @@ function verdict(findings, began) {
     .filter(([amount]) => amount)
     .map(([amount, noun]) => count(amount, noun));
   const gaps = new Set(findings.filter(isGap).map((finding) => finding.check)).size;
-  const calm = `No problems found${gaps ? `, but ${count(gaps, "check")} could not run` : ""}`;
+  let [state, title] = ["ok", "No problems found"];
+  if (worst) [state, title] = [tone(worst), counts.join(" and ")];
+  else if (gaps) [state, title] = ["note", `${title}, but ${count(gaps, "check")} could not run`];
+  else if (isBlank) [state, title] = ["idle", "No results yet"];
   const start = new Date(began).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
   return html(
     "div",
     { class: "verdict" },
-    icon(worst ? tone(worst) : gaps ? "note" : "ok"),
-    html("h1", {}, worst ? counts.join(" and ") : calm),
-    html("p", {}, worst ? visible(worst.summary) : `This run began on ${start}.`),
+    icon(state),
+    html("h1", {}, title),
+    html("p", {}, worst ? prose(worst.summary) : `This run began on ${start}.`),
   );
 }
 
@@ -55,26 +59,23 @@ function checkTile(name, findings, calm, extra, choose) {
   const alarms = findings.filter(isAlarm);
   const shown = gravest(alarms) ?? findings.find(isGap) ?? (calm ? null : findings.at(-1));
   if (!shown) return tile(name, calm ? "ok" : "idle", calm || "No data");
-  const parts = [
-    headline(shown),
-    place(shown) && visible(place(shown)),
-    alarms.length > 1 && `${whole(alarms.length - 1)} more`,
-    extra,
-  ];
-  return tile(name, tone(shown), parts.filter(Boolean).join(" · "), () => choose(shown));
+  const more = alarms.length > 1 && `${whole(alarms.length - 1)} more`;
+  const what = [headline(shown), more, extra].filter(Boolean).join(" · ");
+  const where = place(shown) ?? shown.evidence.holder;
+  return tile(name, tone(shown), [what, where && code(visible(where))], () => choose(shown));
 }
 
 function clippingTile(scalars) {
-  const shares = scalars?.series.clipped_fraction?.map(([, share]) => toNumber(share)) ?? [];
-  const finite = shares.filter(Number.isFinite);
-  if (!finite.length) return tile("Clipping", "idle", "No data");
-  const mean = finite.reduce((sum, share) => sum + share) / finite.length;
-  return tile("Clipping", "ok", `${number(100 * mean, 2)}% of entries clipped on average`);
+  const shares = scalars?.series.clipped_fraction;
+  const isMeasured = scalars?.series.norm_before?.length > 0;
+  if (!shares?.length) return tile("Clipping", "idle", isMeasured ? "Off" : "No data");
+  const clipped = shares.filter(([, share]) => toNumber(share) > 0).length / shares.length;
+  return tile("Clipping", "ok", `Acted on ${number(100 * clipped, 2)}% of logged steps`);
 }
 
-function tile(name, state, text, onclick) {
-  const content = [icon(state), html("strong", {}, name), html("span", {}, text)];
-  return html(onclick ? "button" : "div", { class: `tile ${state}`, onclick }, content);
+function tile(name, state, content, onclick) {
+  const parts = [icon(state), html("strong", {}, name), html("span", {}, content)];
+  return html(onclick ? "button" : "div", { class: `tile ${state}`, onclick }, parts);
 }
 
 function isGap(finding) {
