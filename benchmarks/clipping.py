@@ -71,11 +71,13 @@ def median_milliseconds(methods, rounds, prepare):
 
 def peak_bytes(method, table):
     """Add the peaks of torch's and NumPy's allocations, which is an upper bound."""
+    original = table.grad.detach()  # kept, so that freeing it cannot offset an allocation
     tracemalloc.start()
     with profile(profile_memory=True) as recording:
         method(table)
         numpy_peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
+    del original
     events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
     sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     return numpy_peak + np.cumsum([0, *sizes]).max()

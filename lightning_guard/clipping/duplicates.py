@@ -19,16 +19,16 @@ from lightning_guard.runtime.torch_private import stored_indices, stored_values
 Positions = NDArray[np.int64]
 
 _BAG_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# A smaller copy stays in the cache, and is as quick as overwriting.
+# Below this size a copy costs less than planning how to do without one.
+_SMALL_BYTES = 1 << 20
+# From this size on a copy leaves the cache, and costs more than moving every row in place.
 _LARGE_BYTES = 16 << 20
+# Up to this share of repeats, it is quickest to leave the other rows where they are.
+_FEW_REPEATS = 0.1
 # One round's sums stay in the cache until they are written back.
-_ROUND_BYTES = 1 << 20
+_ROUND_BYTES = 2 << 20
 # Frequent indices come first. Ending a round after this much input spreads them over the threads.
-_ROUND_INPUT_BYTES = 8 << 20
-
-
-def is_worth_overwriting(sparse: Tensor) -> bool:
-    return sparse.is_cpu and stored_values(sparse).nbytes >= _LARGE_BYTES
+_ROUND_INPUT_BYTES = 12 << 20
 
 
 def summed(sparse: Tensor, *, limit: float | None = None, overwrite: bool = False) -> Tensor:
@@ -39,27 +39,61 @@ def summed(sparse: Tensor, *, limit: float | None = None, overwrite: bool = Fals
         overwrite: The sums may go into the argument's buffer, which leaves it invalid.
     """
     values = stored_values(sparse)
-    by_bag = sparse.is_cpu and sparse.dtype in _BAG_DTYPES
+    by_bag = values.is_cpu and values.dtype in _BAG_DTYPES
     if sparse.is_coalesced() or values.numel() == 0:
-        result = sparse.clone().coalesce()
-    elif not by_bag and supports(sparse.device, _coalesce):
-        result = sparse.coalesce()
-    else:
-        order, starts = _sorted_runs(sparse)
-        rows = values if values.dim() == 2 else values.reshape(len(values), -1)
-        if by_bag and overwrite:
-            order, starts = _by_first_appearance(order, starts)
-            sums = _fold_runs_(rows, order, starts, limit)
-            return _with_entries(sparse, order[starts], sums, is_coalesced=False)
+        return _clamp_(sparse.clone().coalesce(), limit)
+    if not by_bag and supports(values.device, _coalesce):
+        return _clamp_(sparse.coalesce(), limit)
+    order, starts = _sorted_runs(sparse)
+    rows = values if values.dim() == 2 else values.reshape(len(order), -1)
+    few_repeats = len(starts) >= (1 - _FEW_REPEATS) * len(order)
+    pays = rows.nbytes >= (_SMALL_BYTES if few_repeats else _LARGE_BYTES)
+    if not (by_bag and overwrite and pays):
         sums = (_sum_runs if by_bag else _scatter_runs)(rows, order, starts)
-        result = _with_entries(sparse, order[starts], sums, is_coalesced=True)
+        return _with_entries(sparse, order[starts], _clamp_(sums, limit), is_coalesced=True)
+    kept = (_fill_holes_ if few_repeats else _fold_runs_)(rows, order, starts, limit)
+    return _with_entries(sparse, kept, rows[: len(kept)], is_coalesced=False)
+
+
+def _clamp_(tensor: Tensor, limit: float | None) -> Tensor:
     if limit is not None:
-        stored_values(result).clamp_(-limit, limit)
-    return result
+        stored_values(tensor).clamp_(-limit, limit)
+    return tensor
 
 
-def _fold_runs_(rows: Tensor, order: Positions, starts: Positions, limit: float | None) -> Tensor:
-    """Write sum k over row k. In order of first appearance, no later sum needs that row."""
+def _fill_holes_(
+    rows: Tensor, order: Positions, starts: Positions, limit: float | None
+) -> Positions:
+    """Sum each run into its first row, and move the last rows into the holes that this leaves.
+
+    Returns:
+        For each row that remains, the position that it came from.
+    """
+    count, kept = len(starts), np.arange(len(starts))
+    if count < len(order):
+        is_later = np.ones(len(order) + 1, bool)
+        is_later[starts] = is_later[-1] = False
+        repeats = (is_later[:-1] | is_later[1:]).nonzero()[0]
+        members, is_first = order[repeats], ~is_later[repeats]
+        sums = _sum_runs(rows, members, is_first.nonzero()[0])
+        rows.index_copy_(0, torch.from_numpy(members[is_first]), sums)
+        spent, firsts = members[~is_first], order[starts]
+        holes, movers = spent[spent < count], firsts[firsts >= count]
+        rows.index_copy_(0, torch.from_numpy(holes), rows.index_select(0, torch.from_numpy(movers)))
+        kept[holes] = movers
+    _clamp_(rows[:count], limit)
+    return kept
+
+
+def _fold_runs_(
+    rows: Tensor, order: Positions, starts: Positions, limit: float | None
+) -> Positions:
+    """Write sum k over row k. In order of first appearance, no later sum needs that row.
+
+    Returns:
+        For each sum, the position of its first row.
+    """
+    order, starts = _by_first_appearance(order, starts)
     bounds = np.append(starts, len(order))
     row_bytes = rows[0].nbytes
     by_output = np.arange(0, len(starts), 1 + _ROUND_BYTES // row_bytes)
@@ -71,7 +105,7 @@ def _fold_runs_(rows: Tensor, order: Positions, starts: Positions, limit: float 
             rows[first:last] = sums
         else:
             torch.clamp(sums, -limit, limit, out=rows[first:last])
-    return rows[: len(starts)]
+    return order[starts]
 
 
 def _sorted_runs(sparse: Tensor) -> tuple[Positions, Positions]:
@@ -120,11 +154,12 @@ def _with_entries(sparse: Tensor, kept: Positions, sums: Tensor, *, is_coalesced
         indices = torch.from_numpy(indices.numpy().take(kept, axis=1))
     else:
         indices = indices.index_select(1, torch.from_numpy(kept).to(indices.device))
+    shape, sparse_dims = tuple(sparse.shape), indices.size(0)
     return torch.sparse_coo_tensor(
         indices,
-        sums.view(len(kept), *sparse.shape[len(indices) :]),
-        sparse.shape,
-        device=sparse.device,
+        sums if len(shape) == sparse_dims + 1 else sums.view(len(kept), *shape[sparse_dims:]),
+        shape,
+        device=sums.device,
         is_coalesced=is_coalesced,
         check_invariants=False,
     )

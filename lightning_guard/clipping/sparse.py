@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_guard.clipping.duplicates import is_worth_overwriting, summed
+from lightning_guard.clipping.duplicates import summed
 from lightning_guard.findings.errors import DegradedWarning
 from lightning_guard.runtime.gradient_buffers import owns_its_values
 from lightning_guard.runtime.private import Unsupported
@@ -35,7 +35,7 @@ def sum_duplicates_(
 
     Args:
         limit: Clamp the sums as well, while they are in the cache.
-        coalesce: Sort the indices even where that needs a large copy of the values.
+        coalesce: Sort the indices even where that needs a copy of the values.
     """
     shared = _with_shared_values(parameters)
     for parameter in dict.fromkeys(filter(has_sparse_gradient, parameters)):
@@ -49,7 +49,7 @@ def sum_duplicates_(
         elif parameter in shared:
             parameter.grad = summed(gradient, limit=limit)
         else:
-            overwrite = not coalesce and is_worth_overwriting(gradient) and _may_edit(gradient)
+            overwrite = not coalesce and gradient.is_cpu and _may_edit(gradient)
             # Through `.data`, whoever holds the gradient sees it clipped, as with torch.
             gradient.data = summed(gradient, limit=limit, overwrite=overwrite)
 

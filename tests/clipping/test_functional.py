@@ -22,16 +22,22 @@ NORM_TYPES = [2, 1, 0.5, 3, 0, -1, math.inf, -math.inf, "inf"]
 both = pytest.mark.parametrize("norm_type", [None, 2], ids=["value", "norm"])
 
 
-@pytest.fixture(params=["copying", "overwriting"])
+# Thresholds that send tiny gradients down the paths of large ones.
+PATHS = {
+    "copy": {},
+    "fill holes": {"_SMALL_BYTES": 0, "_FEW_REPEATS": 1},
+    "fold": {"_LARGE_BYTES": 0, "_FEW_REPEATS": -1, "_ROUND_BYTES": 40, "_ROUND_INPUT_BYTES": 200},
+}
+
+
+@pytest.fixture(params=PATHS)
 def path(request, monkeypatch):
-    if request.param == "overwriting":
-        take_the_large_path(monkeypatch)
-    return request.param
+    take(request.param, monkeypatch)
 
 
-def take_the_large_path(monkeypatch):
-    for name, size in {"_LARGE_BYTES": 0, "_ROUND_BYTES": 40, "_ROUND_INPUT_BYTES": 200}.items():
-        monkeypatch.setattr(duplicates, name, size)
+def take(path, monkeypatch):
+    for name, threshold in PATHS[path].items():
+        monkeypatch.setattr(duplicates, name, threshold)
 
 
 def coo(indices, values, shape):
@@ -78,24 +84,25 @@ def gradients(draw):
     return gradient.coalesce() if kind == "coalesced" else gradient
 
 
-@settings(max_examples=300)
+@settings(max_examples=400)
 @given(
     st.lists(gradients(), min_size=1, max_size=3),
     st.sampled_from([0, 0.3, 1, 1e4]),
     st.none() | st.sampled_from(NORM_TYPES),
-    st.booleans(),
+    st.sampled_from(list(PATHS)),
 )
-def test_equals_torch_on_the_densified_gradients(grads, limit, norm_type, large):
+def test_equals_torch_on_the_densified_gradients(grads, limit, norm_type, way):
     with pytest.MonkeyPatch.context() as monkeypatch:
-        if large:
-            take_the_large_path(monkeypatch)
+        take(way, monkeypatch)
         check_against_dense(list(map(holding, grads)), limit, norm_type, rtol=1e-5, atol=1e-6)
 
 
 @both
-def test_a_large_gradient_is_summed_in_its_own_buffer(norm_type):
+@pytest.mark.parametrize("skewed", [False, True])
+def test_a_large_gradient_is_summed_in_its_own_buffer(skewed, norm_type):
     table = nn.Embedding(70_000, 64, sparse=True)
     ids = torch.from_numpy(np.random.default_rng(0).zipf(1.1, 66_000) % 70_000)
+    ids = ids if skewed else torch.randint(70_000, (5_000,))
     ids_before = ids.clone()
     (table(ids) * torch.randn(len(ids), 64)).sum().backward()
     gradient = table.weight.grad
@@ -247,7 +254,7 @@ def test_a_device_without_sparse_kernels(norm_type, monkeypatch):
 
 
 def test_without_the_private_use_count_it_copies(monkeypatch):
-    take_the_large_path(monkeypatch)
+    take("fold", monkeypatch)
     monkeypatch.delattr(torch._C, "_storage_Use_Count")
     with pytest.warns(DegradedWarning, match="copies sparse gradients"):
         check_against_dense([holding(coo([[1, 1]], torch.ones(2, 2), (3, 2)))], 1.0, None)
