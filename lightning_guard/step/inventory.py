@@ -112,6 +112,8 @@ class Inventory:
     def _visit_items(self, container: Container, depth: int) -> None:
         if len(container) > _LONGEST_ENTERED or isinstance(container, set):
             return
+        if isinstance(container, dict) and type(container).__getitem__ is not dict.__getitem__:
+            return  # reading runs the owner's code, such as transformers' table of activations
         for key in list(container) if isinstance(container, dict) else range(len(container)):
             if self._thorough or not isinstance(container[key], Tensor):
                 self._visit_slot(container, key, depth + 1)

@@ -35,7 +35,7 @@ class Snapshot:
         self.random = None if device is None else RandomState.capture(device)
         self._generators = [(g, generator_state(g)) for g in inventory.generators]
         self._containers: list[tuple[Container, Any]] = [
-            (c, len(c) if quick and len(c) > _LONGEST_COPIED_EACH_STEP else c.copy())
+            (c, len(c) if quick and len(c) > _LONGEST_COPIED_EACH_STEP else _shallow_copy(c))
             for c in inventory.containers
         ]
         largest = SMALL_BYTES if quick else _LARGEST_ARRAY_BYTES
@@ -61,7 +61,8 @@ class Snapshot:
 
     def restore(self, *, random_streams: bool = True) -> None:
         for container, saved in self._containers:
-            _refill(container, saved)
+            if container or saved:  # most are a module's empty hook registries
+                _refill(container, saved)
         for array, saved in self._arrays:
             if array.shape == saved.shape:
                 array[...] = saved
@@ -102,6 +103,12 @@ def _is_plain(tensor: Tensor) -> bool:
         and tensor.grad_fn is None
         and not (tensor.is_nested or tensor.is_meta or nn.parameter.is_lazy(tensor))
     )
+
+
+def _shallow_copy(container: Container) -> Container:
+    # A subclass's `copy` goes through its `__getitem__`, which may return something else.
+    is_subclass = isinstance(container, dict) and type(container) is not dict
+    return dict(container.items()) if is_subclass else container.copy()  # type: ignore[union-attr]
 
 
 def _refill(container: Container, saved: Any) -> None:
