@@ -9,6 +9,7 @@ from lightning_guard.memory.bounds import Circumstances
 from lightning_guard.memory.holdings import Grower, Holding, Measure, compare, merged
 from lightning_guard.memory.probe import Look
 from lightning_guard.memory.trend import MB, PRIVATE, RESIDENT, Rise
+from lightning_guard.runtime.retention import SAVED_TENSORS_ARE_VISIBLE
 
 Looks = Mapping[int, Look]
 
@@ -76,7 +77,7 @@ def explain(
     lengthening = [grower for grower in growers if grower.new_items > 0]
     bystander = max(lengthening, key=lambda grower: grower.new_items, default=None)
     return _without_holder(rise, grown - bounded, before, after)._replace(
-        bounded=bounded, bystander=bystander and bystander.after
+        bounded=bounded, bystander=bystander.after if bystander else None
     )
 
 
@@ -100,10 +101,11 @@ def copied_bytes(look: Look, private: int) -> int:
 def _credit_unseen(growers: list[Grower], grown: float) -> Grower | None:
     """Give growth that no census saw to a holder that gathers objects of unknown size."""
     missing = grown - sum(grower.gain["bytes"] for grower in growers)
+    least_graph = 0.1 * grown if SAVED_TENSORS_ARE_VISIBLE else 1
     candidates = [
         grower
         for grower in growers
-        if (grower.gain["opaque"] and grower.new_items > 0) or grower.gain["graph"] >= 0.1 * grown
+        if (grower.gain["opaque"] and grower.new_items > 0) or grower.gain["graph"] >= least_graph
     ]
     if missing < 0.5 * grown or not candidates:
         return None

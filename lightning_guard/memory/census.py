@@ -4,16 +4,12 @@ The walk is breadth-first, so an object counts once, under its shortest path. Gl
 attributes are found through the code that names them. Large containers are sampled.
 """
 
-import io
 import mmap
-import socket
 import types
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from enum import IntEnum
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,17 +17,14 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from lightning_guard.memory import contents
-from lightning_guard.memory.contents import Contents, Edge
+from lightning_guard.memory.contents import ATOMS, Contents, Edge
 from lightning_guard.memory.holdings import Census, Holding
 from lightning_guard.memory.origins import locals_of, module_label, names_in, origin_of
+from lightning_guard.memory.weights import Scales
 from lightning_guard.runtime import retention
-from lightning_guard.runtime.torch_private import stored_indices, stored_values
 
-TENSOR_BYTES = 400
-NODE_BYTES = 600
 SMALLEST_LISTED = 8192
 _LONGEST_PATH = 300
-_ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 _HUBS = frozenset({"Trainer", "Logger", "RootLogger"})
 _KINDS = {"Tensor": "tensor", "ndarray": "array", "str": "string", contents.CACHE.__name__: "cache"}
 
@@ -46,17 +39,28 @@ class Tier(IntEnum):
     LIBRARY_CODE = 4
 
 
+_TIERS = {"user": Tier.USER_CODE, "library": Tier.LIBRARY_CODE}
+
+
 class Effort(NamedTuple):
-    """How many objects each tier may touch, items a sample has, and graph nodes are followed."""
+    """How far a census may go.
+
+    Attributes:
+        objects: How many each tier may touch.
+        neighbour_cost: What an object counts for if it lies on a page that was touched before.
+        sample: How many items stand for a large container.
+        nodes: How many nodes of autograd graphs are followed.
+    """
 
     objects: tuple[int, int, int, int, int]
+    neighbour_cost: float
     sample: int
     nodes: int
 
 
-IN_MAIN = Effort((60_000, 10_000, 10_000, 5_000, 10_000), 128, 20_000)
-IN_WORKER = Effort((1_000, 400, 0, 0, 200), 32, 500)
-"""Each object touched in a forked worker may copy a page."""
+IN_MAIN = Effort((60_000, 10_000, 10_000, 5_000, 10_000), 1.0, 128, 20_000)
+IN_WORKER = Effort((800, 300, 0, 0, 200), 0.1, 32, 500)
+"""A forked worker copies each page that a census touches."""
 
 
 class _Visit(NamedTuple):
@@ -91,10 +95,11 @@ class _Walk:
         self.queues: list[deque[_Visit]] = [deque() for _ in Tier]
         self._effort = effort
         self._tier = Tier.DATA
-        self._objects_left = list(effort.objects)
-        self._nodes_left = effort.nodes
+        self._objects_left = list(map(float, effort.objects))
+        self._scales = Scales(effort.nodes)
         self._seen: dict[int, object] = {}  # the values keep their ids from being reused
-        self._storages: set[tuple[str, int]] = set()
+        self._classes: set[type] = set()
+        self._pages: set[int] = set()
 
     def run(self) -> None:
         for self._tier in Tier:
@@ -119,9 +124,9 @@ class _Walk:
             self._enter_class(value)
             return
         holding = self._holding_for(visit, is_metric="Metric" in lineage)
-        if kind not in _ATOMS and origin_of(kind.__module__) != "framework":
+        if kind not in ATOMS and origin_of(kind.__module__) != "framework":
             self._enter_class(kind)
-        self._weigh(value, holding, visit.weight)
+        self._scales.weigh(value, holding.own, visit.weight)
         self._enter(visit, holding)
 
     def _holding_for(self, visit: _Visit, is_metric: bool) -> Holding:
@@ -130,80 +135,16 @@ class _Walk:
             return owner or self.census[str(visit.path)]
         self.census[visit.path] = holding = Holding(
             visit.path,
-            owner and owner.path,
+            owner.path if owner else None,
             _KINDS.get(kind.__name__, kind.__name__),
             in_dataset=issubclass(kind, Dataset) or bool(owner and owner.in_dataset),
             in_metric=is_metric or bool(owner and owner.in_metric),
         )
         return holding
 
-    def _weigh(self, value: Any, holding: Holding, weight: float) -> None:
-        kind, own = type(value), holding.own
-        size = TENSOR_BYTES if issubclass(kind, Tensor) else contents.shallow_size(value)
-        if kind is np.ndarray and value.base is None and not self._is_new("cpu", _address(value)):
-            size -= value.nbytes
-        own["bytes"] += round(weight * size)
-        own["pages"] += round(weight * min(size, mmap.PAGESIZE))
-        if kind in _ATOMS or kind in contents.CONTAINERS:
-            return
-        if issubclass(kind, Tensor):
-            self._weigh_storages(value, holding, weight)
-            if value.grad_fn is not None:
-                self._weigh_graph(value.grad_fn, holding, weight)
-        elif issubclass(kind, BaseProcess):
-            own["workers"] += round(weight * value.is_alive())
-        elif issubclass(kind, (io.FileIO, mmap.mmap, Connection)):
-            own["files"] += round(weight * (not value.closed))
-        elif issubclass(kind, socket.socket):
-            own["files"] += round(weight * (value.fileno() >= 0))
-        elif contents.is_opaque(value):
-            own["opaque"] += round(weight)
-
-    def _weigh_storages(self, tensor: Tensor, holding: Holding, weight: float) -> int:
-        total = 0
-        indices = [stored_indices(tensor)] if tensor.is_sparse else []
-        for part in (stored_values(tensor), *indices):
-            storage, place = part.untyped_storage(), part.device.type
-            if place != "meta" and self._is_new(place, storage.data_ptr()):
-                # The items that a sample stands for may be views of this very storage.
-                copies = max(weight / retention.storage_users(storage), 1) if weight > 1 else 1
-                size = round(copies * storage.nbytes())
-                holding.own["bytes" if place == "cpu" else "device"] += size
-                holding.own["files"] += round(copies * (place == "cpu" and storage.is_shared()))
-                total += size
-        return total
-
-    def _weigh_graph(self, root: Any, holding: Holding, weight: float) -> None:
-        nodes, count, saved = deque([root]), 0, 0
-        oldest = newest = retention.node_number(root)
-        while nodes and (self._nodes_left > 0 or not count):
-            if (node := nodes.popleft()) is None or id(node) in self._seen:
-                continue
-            self._seen[id(node)] = node
-            if (number := retention.node_number(node)) is not None:
-                oldest = min(oldest or number, number)
-            elif hasattr(node, "variable"):
-                continue  # a leaf's node, which all graphs share
-            count, self._nodes_left = count + 1, self._nodes_left - 1
-            nodes.extend(child for child, _ in node.next_functions)
-            for kept in (*retention.saved_by(node), *getattr(node, "__dict__", {}).values()):
-                if issubclass(type(kept), Tensor) and not issubclass(type(kept), nn.Parameter):
-                    saved += self._weigh_storages(kept, holding, weight)
-        size = round(weight * count * NODE_BYTES)
-        if nodes and newest and oldest and count > self._effort.nodes / 2 and newest > oldest:
-            # A chain such as `total += loss`, too long to follow: it goes on as it began.
-            size += round((size + saved) * oldest / (newest - oldest))
-        holding.own["bytes"] += size
-        holding.own["graph"] += size + saved
-
-    def _is_new(self, place: str, address: int) -> bool:
-        known = (place, address) in self._storages
-        self._storages.add((place, address))
-        return not known
-
     def _enter(self, visit: _Visit, holding: Holding) -> None:
         value, kind = visit.value, type(visit.value)
-        if kind in _ATOMS or (kind is dict and "__builtins__" in value):
+        if kind in ATOMS or (kind is dict and "__builtins__" in value):
             return
         most = self._effort.sample if holding.path == visit.path else contents.MOST_NAMED
         variables = contents.attributes(value)
@@ -246,9 +187,9 @@ class _Walk:
     def _enter_items(self, visit: _Visit, holding: Holding, items: Contents) -> None:
         if holding.path == visit.path:
             kind = type(visit.value)
-            holding.count, holding.sampled = items.count, items.scale > 1
+            holding.count, holding.sampled = items.length, items.scale > 1
             holding.capacity, holding.hit_rate = items.capacity, items.hit_rate
-            if items.capacity is None and contents.MOST_NAMED < items.count <= (
+            if items.capacity is None and contents.MOST_NAMED < items.length <= (
                 visit.capacity or 0
             ):
                 holding.capacity = visit.capacity
@@ -267,29 +208,33 @@ class _Walk:
             kind = type(value)
             if value is None or (kind in contents.CONTAINERS and not value):
                 continue
-            self._objects_left[self._tier] -= 1
+            page = id(value) // mmap.PAGESIZE
+            cost = self._effort.neighbour_cost if page in self._pages else 1
+            self._objects_left[self._tier] -= cost
+            self._pages.add(page)
             # An object that many items share is there once, however many items are sampled.
             share = max(weight / contents.references(value), 1) if weight > 1 else 1
-            small = kind in _ATOMS and value.__sizeof__() < SMALLEST_LISTED
+            small = kind in ATOMS and value.__sizeof__() < SMALLEST_LISTED
             if small and id(value) not in self._seen:
                 self._seen[id(value)] = value
-                self._weigh(value, owner, share)
+                self._scales.weigh(value, owner.own, share)
             elif not small:
                 path = owner.path + label if has_path and label else None
                 queue.append(_Visit(value, path, owner, share, capacity))
 
     def _enter_class(self, kind: type) -> None:
         for cls in kind.__mro__:
-            if id(cls.__mro__) not in self._seen:
-                self._seen[id(cls.__mro__)] = cls.__mro__
-                for name, member in list(vars(cls).items()) if self._code_tier(cls) else ():
-                    self._add_root(f"{cls.__name__}.{name}", member, self._code_tier(cls))
+            if (tier := _TIERS.get(origin_of(cls.__module__))) and cls not in self._classes:
+                self._classes.add(cls)
+                for name, member in list(vars(cls).items()):
+                    self._add_root(f"{cls.__name__}.{name}", member, tier)
 
     def _enter_function(self, function: types.FunctionType) -> list[Edge]:
         code, namespace = function.__code__, function.__globals__
-        if origin_of(namespace.get("__name__")) == "ours":
+        origin = origin_of(namespace.get("__name__"))  # `wraps` overwrites `__module__`
+        if origin == "ours":
             return []
-        if tier := self._code_tier(function):
+        if tier := _TIERS.get(origin):
             names = names_in(code)
             self._objects_left[self._tier] -= len(names) // 4
             self._add_globals(namespace, names, tier, depth=2)
@@ -310,23 +255,9 @@ class _Walk:
             elif depth and (inner := _TIERS.get(origin_of(value.__name__))):
                 self._add_globals(vars(value), names, max(tier, inner), depth - 1)
 
-    def _add_root(self, path: str, value: object, tier: Tier | None) -> None:
-        if tier is not None and value is not None:
+    def _add_root(self, path: str, value: object, tier: Tier) -> None:
+        if value is not None:
             self.queues[max(tier, self._tier)].append(_Visit(value, path, None))
-
-    def _code_tier(self, code: type | types.FunctionType) -> Tier | None:
-        is_function = type(code) is types.FunctionType
-        # `functools.wraps` overwrites a function's `__module__`.
-        return _TIERS.get(
-            origin_of(code.__globals__.get("__name__") if is_function else code.__module__)
-        )  # type: ignore[union-attr]
-
-
-_TIERS = {"user": Tier.USER_CODE, "library": Tier.LIBRARY_CODE}
-
-
-def _address(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
 
 
 def _repeats(part: object, variables: dict[str, Any], named: set[int]) -> bool:

@@ -18,6 +18,7 @@ from lightning_guard.memory.origins import origin_of
 Edge = tuple[str | None, Any]
 """An object and the text that leads to it from its owner, if it deserves a path of its own."""
 
+ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 CONTAINERS = (OrderedDict, dict, list, tuple, deque, set, frozenset)
 CACHE = type(lru_cache(len))
 MOST_NAMED = 16
@@ -35,7 +36,7 @@ class Contents(NamedTuple):
     """Some of a container's items; each stands for `scale` of them."""
 
     edges: list[Edge]
-    count: int
+    length: int
     scale: float = 1.0
     capacity: int | None = None
     hit_rate: float | None = None
@@ -77,7 +78,7 @@ def cached(cache: Any, most: int) -> Contents:
 def attributes(owner: object) -> dict[str, Any]:
     """Return an instance's dict and slots, past any `__getattr__` or property."""
     found: dict[str, Any] = {}
-    kind = type(owner)
+    kind: Any = type(owner)
     if kind.__dictoffset__:
         found.update(object.__getattribute__(owner, "__dict__"))
     for name, slot in _slots(kind):
@@ -110,7 +111,8 @@ def declared_capacity(variables: dict[str, Any]) -> int | None:
 
 def shallow_size(value: object) -> int:
     """Return `sys.getsizeof`, by the nearest C type: a Python `__sizeof__` may do anything."""
-    return _size_method(type(value))(value) + (16 if gc.is_tracked(value) else 0)
+    kind: Any = type(value)
+    return _size_method(kind)(value) + (16 if gc.is_tracked(value) else 0)
 
 
 def is_opaque(value: object) -> bool:

@@ -57,7 +57,7 @@ def footprint(pid: int) -> Footprint:
 
 
 def private_bytes(pid: int) -> int:
-    """Return the memory that no other process shares. This walks the page tables: 15 ms a GB."""
+    """Return the memory that no other process shares. This walks the page tables: 25 ms a GB."""
     if HAS_PROC and os.path.exists("/proc/self/smaps_rollup"):
         pages = read_file(f"/proc/{pid}/smaps_rollup")
         if not pages:
@@ -85,13 +85,14 @@ def shared_segments() -> int:
     return sum(int(end, 16) - int(start, 16) for start, end in spans)
 
 
-def faulted_bytes() -> int:
-    """Return a bound on the pages that this process has copied or touched first."""
-    if sys.platform == "win32":
-        return 0
-    import resource
+def faulted_bytes(pid: int) -> int | None:
+    """Return a bound on the pages that a process has copied, where the system tells."""
+    return int(_stat(pid)[7]) * mmap.PAGESIZE if HAS_PROC else None
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt * mmap.PAGESIZE
+
+def is_fork(pid: int) -> bool:
+    """Say whether a child still runs this process's image, by the address of its stack."""
+    return HAS_PROC and _stat(pid)[25] == _stat(os.getpid())[25]
 
 
 def heap() -> Heap | None:
@@ -106,6 +107,10 @@ def heap() -> Heap | None:
 def read_file(path: str | os.PathLike[str]) -> bytes:
     with open(path, "rb", buffering=0) as file:
         return file.read()
+
+
+def _stat(pid: int) -> list[bytes]:
+    return read_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
 def _kibibytes(text: bytes, name: bytes) -> int:

@@ -36,6 +36,7 @@ class Forecast(NamedTuple):
     per_second: float
     ranks: int
     seconds_to_limit: float
+    epochs_to_limit: float | None
     finishes_first: bool | None
     levels_off: bool
 
@@ -46,22 +47,26 @@ def forecasts(verdict: Verdict, neighbours: Sequence[Share]) -> list[Forecast]:
     Args:
         neighbours: The other ranks on the same machine.
     """
-    found = []
-    for usage in verdict.usages:
-        own = verdict.per_second.get(usage.resource, 0.0)
-        if own <= 0:
-            continue
-        sharing = [each for each in neighbours if usage.scope and usage.scope in each.scopes]
-        # A limit's own readings, behind `near_limit`, have no window and count everyone already.
-        theirs = ((each.paces or {}).get(verdict.window or "", {}) for each in sharing)
-        pace = own + sum(paces.get(usage.resource, 0.0) for paces in theirs)
-        seconds = usage.room / pace
-        levels_off = (
-            verdict.to_come is not None and verdict.to_come * (1 + len(sharing)) < usage.room
-        )
-        levels_off &= usage.resource != "files"
-        finishes = None if verdict.seconds_left is None else verdict.seconds_left < seconds
-        found.append(
-            Forecast(usage, pace, 1 + len(sharing), seconds, levels_off or finishes, levels_off)
-        )
+    pressed = (usage for usage in verdict.usages if verdict.per_second.get(usage.resource, 0) > 0)
+    found = (_forecast(verdict, usage, neighbours) for usage in pressed)
     return sorted(found, key=lambda forecast: (forecast.levels_off, forecast.seconds_to_limit))
+
+
+def _forecast(verdict: Verdict, usage: Usage, neighbours: Sequence[Share]) -> Forecast:
+    sharing = [each for each in neighbours if usage.scope and usage.scope in each.scopes]
+    # A limit's own readings, behind `near_limit`, have no window and count everyone already.
+    theirs = ((each.paces or {}).get(verdict.window or "", {}) for each in sharing)
+    pace = verdict.per_second[usage.resource] + sum(each.get(usage.resource, 0) for each in theirs)
+    ranks, seconds = 1 + len(sharing), usage.room / pace
+    is_bounded = verdict.to_come is not None and usage.resource != "files"
+    levels_off = is_bounded and (verdict.to_come or 0) * ranks < usage.room
+    finishes = None if verdict.seconds_left is None else verdict.seconds_left < seconds
+    return Forecast(
+        usage=usage,
+        per_second=pace,
+        ranks=ranks,
+        seconds_to_limit=seconds,
+        epochs_to_limit=seconds / verdict.seconds_per_epoch if verdict.seconds_per_epoch else None,
+        finishes_first=levels_off or finishes,
+        levels_off=levels_off,
+    )

@@ -23,6 +23,7 @@ class Journal:
         self.queued: dict[str, int] = {}
         self._watch, self._curve = watch, Curve()
         self._noted: Reading | None = None
+        self._workers: list[int] = []  # the most since the last scalars: they may have exited
         self._waited = (watch.pace.steps, watch.pace.waited)
         self._scalars_due = self._record_due = perf_counter() + SECONDS_APART
 
@@ -36,6 +37,8 @@ class Journal:
         with self._watch.budget.spending():
             if is_new:
                 self._curve.add(self._point(reading, trainer.global_step))
+                if len(reading.workers) >= len(self._workers):
+                    self._workers = [worker.private for worker in reading.workers.values()]
             if is_new and (log or now >= self._scalars_due) and not trainer.sanity_checking:
                 self._scalars_due = now + SECONDS_APART
                 run.log_scalars({f"guard/memory/{k}": v for k, v in self._scalars(reading).items()})
@@ -53,11 +56,12 @@ class Journal:
     def _scalars(self, reading: Reading) -> dict[str, float]:
         pace, device = self._watch.pace, reading.device
         (steps, waited), self._waited = self._waited, (pace.steps, pace.waited)
+        workers, self._workers = self._workers, []
         sizes = {
             "main": reading.main,
-            "workers": reading.in_workers,
-            "largest_worker": max((each.private for each in reading.workers.values()), default=0),
-            "total": reading.total,
+            "workers": sum(workers),
+            "largest_worker": max(workers, default=0),
+            "total": reading.main + sum(workers),
             "allocated": reading.heap.used if reading.heap else None,
             "shared": reading.shared,
             "pinned": pinned_bytes(),
@@ -67,7 +71,7 @@ class Journal:
             "device_reserved": device.reserved if device else None,
         }
         scalars = {f"{name}_mb": size / MB for name, size in sizes.items() if size is not None}
-        scalars |= {"open_files_count": reading.files, "workers_count": len(reading.workers)}
+        scalars |= {"open_files_count": reading.files, "workers_count": len(workers)}
         if pace.steps > steps:
             scalars["data_wait_ms"] = 1e3 * (pace.waited - waited) / (pace.steps - steps)
         return scalars

@@ -37,19 +37,27 @@ class _Inquiry:
     """A first census, and what has been seen since.
 
     Attributes:
-        trough: A level below this shows a sawtooth that the trend's readings happened to miss.
+        amount: The growth that led to it.
+        peak: The highest level since.
         by_phase: For each path, what it gained in each phase.
     """
 
     scale: int
     reading: Reading
     looks: Looks
-    trough: float
+    amount: float
     latest: Looks
+    peak: int = 0
     stages: int = 0
     by_phase: defaultdict[str, Counter[Phase | None]] = field(
         default_factory=lambda: defaultdict(Counter)
     )
+
+    def is_sawtooth(self, gauge: Gauge, reading: Reading) -> bool:
+        """Say whether the level has fallen by as much as the trend's own readings had risen."""
+        level = gauge.level(reading)
+        self.peak = max(self.peak, level)
+        return level < max(gauge.level(self.reading) - 0.6 * self.amount, self.peak - self.amount)
 
     def end_stage(self, looks: Looks, phase: Phase | None, gauge: Gauge) -> None:
         for grower in causes.growers_between(self.latest, looks):
@@ -69,7 +77,7 @@ class Judge:
         """Use a reading between two of the trend's own."""
         if self.trend.unit == "step" and reading.when.phase == self.trend.phase:
             for gauge, inquiry in list(self.inquiries.items()):
-                if gauge.level(reading) < inquiry.trough:
+                if inquiry.is_sawtooth(gauge, reading):
                     del self.inquiries[gauge]
 
     def end_phase(self, phase: Phase | None, look: Callable[[], Looks]) -> None:
@@ -101,8 +109,7 @@ class Judge:
             look = in_workers if _is_inside_workers(gauge) else in_main
             with self._budget.spending():
                 if inquiry is None and self._budget.affords():
-                    trough = gauge.level(reading) - 0.6 * rise.amount
-                    self.inquiries[gauge] = _Inquiry(scale, reading, look(), trough, look())
+                    self.inquiries[gauge] = _Inquiry(scale, reading, look(), rise.amount, look())
                 elif inquiry is not None and rise.ripe:
                     verdict = self._conclude(rise, inquiry, look(), scene, reread)
                     if verdict is not None:
@@ -114,7 +121,11 @@ class Judge:
 
     def _rise(self, gauge: Gauge, scales: list[int]) -> tuple[int, Rise | None]:
         rises = [(scale, rise) for scale in scales if (rise := self.trend.rise(gauge, scale))]
-        return max(rises, key=lambda pair: pair[1].ripe, default=(0, None))
+        return max(
+            rises,
+            key=lambda pair: (pair[1].ripe, pair[1].amount / pair[1].floor),
+            default=(0, None),
+        )
 
     def _is_over(self, gauge: Gauge, inquiry: _Inquiry, reading: Reading) -> bool:
         """Give a staircase the time for its next step."""
@@ -158,11 +169,13 @@ class Judge:
             return rates.circumstances(self.trend, rise, first, phase, scene, emptied)
 
         explanation = causes.explain(rise, grown, inquiry.looks, looks, circumstances)
-        phase = phase_of(explanation.holder and explanation.holder.path)
+        phase = phase_of(explanation.holder.path if explanation.holder else None)
         facts = {}
         if explanation.cause in ("native", "fragmentation"):
             if not _is_beyond_doubt(rise, explanation) or phase is None:
-                self.inquiries[gauge] = _Inquiry(inquiry.scale, last, looks, inquiry.trough, looks)
+                self.inquiries[gauge] = _Inquiry(inquiry.scale, last, looks, rise.amount, looks)
+                if not self._budget.affords():
+                    del self.inquiries[gauge]
                 return None
             if explanation.cause == "native" and gauge.process != "worker":
                 gc.collect()

@@ -54,9 +54,10 @@ class Ledger:
         return growth.most_common(1)[0][0] if growth else since.when.phase
 
     def table(self) -> list[dict[str, Any]]:
-        rows = list(self._rows)[-ROWS_SHOWN:]
-        columns = {"main_growth_mb": (RESIDENT, MB), "workers_growth_mb": (PRIVATE, MB)}
-        optional = {"allocated_mb": (HELD, MB), "device_mb": (DEVICE, MB), "new_files": (FILES, 1)}
+        eventful = (r for r in self._rows if r.steps or abs(r.growth[RESIDENT.name]) >= MB)
+        rows = list(eventful)[-ROWS_SHOWN:]
+        columns = {"main_+MB": (RESIDENT, MB), "workers_+MB": (PRIVATE, MB)}
+        optional = {"allocated_+MB": (HELD, MB), "device_+MB": (DEVICE, MB), "+files": (FILES, 1)}
         for name, (gauge, unit) in optional.items():
             if any(round(row.growth[gauge.name] / unit) for row in rows):
                 columns[name] = gauge, unit
@@ -66,7 +67,6 @@ class Ledger:
                 "phase": row.phase or "between calls",
                 "steps": row.steps,
                 **{name: round(row.growth[g.name] / unit) for name, (g, unit) in columns.items()},
-                "total_mb": round(row.last.total / MB),
             }
             for row in rows
         ]

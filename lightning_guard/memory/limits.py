@@ -88,9 +88,9 @@ def _cgroups() -> Iterator[Limit]:
 def _cgroup_folders() -> Iterator[tuple[str, Path, Path]]:
     groups = {}
     for line in (PROC_SELF / "cgroup").read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
+        _, controllers, name = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
-            groups["cgroup" if controllers else "cgroup2"] = Path(group)
+            groups["cgroup" if controllers else "cgroup2"] = Path(name)
     for line in (PROC_SELF / "mountinfo").read_text().splitlines():
         fields = line.split()
         root, mount, version, options = fields[3], Path(fields[4]), fields[-3], fields[-1]
@@ -164,9 +164,9 @@ class Pressure:
 
     @property
     def steps_left(self) -> float:
-        """Return the steps until the limit at the latest pace, which may be a passing one."""
-        pace = self._paces()[-1:]
-        return self.usage.room / pace[0] if pace and pace[0] > 0 else float("inf")
+        """Return the steps until the limit at the fastest recent pace, which may not last."""
+        pace = max([self.per_step, *self._paces()[-1:]])
+        return self.usage.room / pace if pace > 0 else float("inf")
 
     def is_near(self, own: float) -> bool:
         """Say whether little is left, or less than a rise that keeps coming back.
@@ -175,7 +175,7 @@ class Pressure:
             own: This run's part of the use. Others filling a machine is not our finding.
         """
         usage, paces = self.usage, self._paces()[-3:]
-        recurring = 1.25 * min(self._jumps[0], self._jumps[1])
+        recurring = 1.25 * max(map(min, pairwise(self._jumps)))
         if len(paces) == 3:
             recurring = max(recurring, 3 * min(paces))
         # A well-used device is always nearly full.

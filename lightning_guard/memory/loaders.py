@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_guard.findings.finding import Phase
 from lightning_guard.findings.run import phase_of
+from lightning_guard.memory.census import IN_WORKER, Tier, take_census
 from lightning_guard.memory.contents import attributes
 from lightning_guard.memory.probe import PATIENCE_SECONDS, Look, Probe, StartProbe
 from lightning_guard.runtime.feeding import around_new_iterators
@@ -30,7 +31,10 @@ _NAMES: dict[Phase, str] = {
 
 
 class Worker(NamedTuple):
+    """A child process of a loader. Those that were started together are a family."""
+
     phase: Phase
+    family: object
     probe: Probe
 
 
@@ -39,6 +43,8 @@ class Loaders:
 
     def __init__(self) -> None:
         self.workers: dict[int, Worker] = {}
+        self.copyable = 0
+        """The bytes that forked workers will copy if they read all of their dataset."""
         self._loaders: dict[Phase, list[Any]] = {}
         self._wrappers: dict[Phase, ExitStack] = {}
         self._arriving: Phase | None = None
@@ -54,6 +60,7 @@ class Loaders:
         loaders.append(loader)
         for inner in (loader, *attributes(loader).values()):
             if isinstance(inner, DataLoader) and inner.num_workers > 0:
+                self.copyable = max(self.copyable, _copyable(inner))
                 start = partial(self._start_workers, inner, phase, name)
                 wrappers = self._wrappers.setdefault(phase, ExitStack())
                 wrappers.enter_context(around_new_iterators(inner, start))
@@ -71,11 +78,15 @@ class Loaders:
         for phase, loaders in self._loaders.items():
             yield from ((_name(phase, n), loader) for n, loader in enumerate(loaders))
 
-    def live_pids(self) -> set[int]:
-        """Return the workers, and any other children that `multiprocessing` has started."""
+    def families(self) -> list[list[int]]:
+        """Return the live workers, and singly any other children that `multiprocessing` has."""
         pids = _children()
         self._forget(self.workers.keys() - pids)
-        return pids
+        families: dict[object, list[int]] = {}
+        for pid in sorted(pids):
+            key = self.workers[pid].family if pid in self.workers else pid
+            families.setdefault(key, []).append(pid)
+        return list(families.values())
 
     def look(self, pids: Iterable[int]) -> dict[int, Look]:
         """Ask workers for a census. Those that do not answer are left out."""
@@ -104,7 +115,9 @@ class Loaders:
         self, loader: DataLoader[Any], phase: Phase, name: str, make_iterator: Callable[[], Any]
     ) -> Any:
         self.settle()
-        earlier = self.live_pids()
+        if isinstance(loader.worker_init_fn, StartProbe):  # one loader serves two phases
+            return make_iterator()
+        earlier = {pid for family in self.families() for pid in family}
         try:
             probes = [Probe() for _ in range(loader.num_workers)]
         except OSError:  # out of descriptors: the loader needs the last ones more than we do
@@ -120,7 +133,7 @@ class Loaders:
             # Names end in a running number, which gives the order in which they were made.
             new.sort(key=lambda process: (len(process.name), process.name))
             for process, probe in zip(new, probes, strict=False):
-                self.workers[process.pid or 0] = Worker(phase, probe)
+                self.workers[process.pid or 0] = Worker(phase, start, probe)
 
     def _release(self, phase: Phase) -> None:
         self._loaders.pop(phase, None)
@@ -139,10 +152,15 @@ def _children() -> set[int]:
     return {child.pid for child in multiprocessing.active_children() if child.pid}
 
 
+def _copyable(loader: DataLoader[Any]) -> int:
+    census = take_census([("dataset", loader.dataset, Tier.DATA)], IN_WORKER)
+    return loader.num_workers * sum(holding.own["pages"] for holding in census.values())
+
+
 def _length(dataset: Any) -> int:
     try:
         return len(dataset)
-    except (TypeError, NotImplementedError):
+    except Exception:  # no length, or none yet
         return 0
 
 

@@ -2,18 +2,22 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from time import perf_counter, thread_time
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from lightning_guard.findings.finding import Phase
 from lightning_guard.memory import counters
 from lightning_guard.memory.counters import UNREADABLE, Footprint, Heap
 from lightning_guard.runtime.devices import DeviceMemory
 
-SECONDS_PER_BYTE = 15e-12
+Walk = Literal["no", "if_cheap", "on_credit"]
+"""Whether a reading may walk the workers' page tables, and even run up a small debt."""
+
+SECONDS_PER_BYTE = 25e-12
+CREDIT_SECONDS = 0.06
 
 
 class Budget:
@@ -87,59 +91,81 @@ class Reading:
         return self.main + self.in_workers
 
 
-class _Exact(NamedTuple):
-    """A worker's private bytes, and its resident ones at that time."""
+class _Sharing(NamedTuple):
+    """What a walk of a worker's page tables found.
 
-    private: int
-    resident: int
-    taken: float
+    Attributes:
+        inherited: Its resident bytes that were not private.
+    """
+
+    inherited: int
+    faulted: int | None = None
+    taken: float = 0.0
 
 
 class Meter:
-    """Reads the main process and its workers."""
+    """Reads the main process and its workers.
+
+    A worker's private bytes are its resident bytes less those that it still shares. The former are
+    cheap. The latter take a walk of the page tables, so one worker stands for its family, the
+    workers of one loader, and the figure is kept until the budget allows another walk.
+    """
 
     def __init__(self) -> None:
         self.page_walks = Budget(0.12, 0.001)
-        self._exact: dict[int, _Exact] = {}
+        self._walks: dict[int, _Sharing] = {}
         self._last: dict[int, WorkerReading] = {}
         self._segments = (0, 0)
 
     def read(
-        self, when: Moment, pids: set[int], device: DeviceMemory | None, *, exact: bool
+        self,
+        when: Moment,
+        families: Sequence[Sequence[int]],
+        device: DeviceMemory | None,
+        *,
+        walk: Walk,
     ) -> Reading | None:
-        """Return a reading, or `None` if the system denies it.
-
-        Args:
-            exact: Walk the workers' page tables, as far as the budget goes. Otherwise their
-                private bytes are carried forward by the change in their resident bytes.
-        """
-        self._exact = {pid: each for pid, each in self._exact.items() if pid in pids}
+        """Return a reading, or `None` if the system denies it."""
         try:
             own = counters.footprint(os.getpid())
             files = counters.open_files(os.getpid())
-            shared = max(own.shared, self._shared_segments(own) if pids or own.shared else 0)
+            shared = max(own.shared, self._shared_segments(own) if families or own.shared else 0)
         except UNREADABLE:
             return None
+        pids = {pid for family in families for pid in family}
+        self._walks = {pid: each for pid, each in self._walks.items() if pid in pids}
         workers = {pid: each for pid, each in self._last.items() if pid in pids}
-        for pid in sorted(pids, key=lambda pid: self._exact.get(pid, _Exact(0, 0, 0)).taken):
+        for family in sorted(
+            families, key=lambda pids: self._walks.get(pids[0], _Sharing(0)).taken
+        ):
             with suppress(*UNREADABLE):
-                seen = workers[pid].first_seen if pid in workers else when
-                workers[pid] = WorkerReading(self._private(pid, own, exact), _files(pid), seen)
+                self._update_walk(family, own, walk)
+            for pid in family:
+                with suppress(*UNREADABLE, KeyError):  # its last reading stands
+                    private = max(counters.footprint(pid).resident - self._walks[pid].inherited, 0)
+                    seen = workers[pid].first_seen if pid in workers else when
+                    workers[pid] = WorkerReading(private, _files(pid), seen)
         self._last = workers
         heap, objects = counters.heap(), sys.getallocatedblocks()
         return Reading(when, own, heap, objects, shared, files, workers, device)
 
-    def _private(self, pid: int, parent: Footprint, exact: bool) -> int:
-        resident = counters.footprint(pid).resident
-        # The walk also covers some 100 MB of libraries.
-        if exact and self.page_walks.affords((resident + 1e8) * SECONDS_PER_BYTE):
-            with suppress(*UNREADABLE), self.page_walks.spending():
-                self._exact[pid] = _Exact(counters.private_bytes(pid), resident, perf_counter())
-        if pid not in self._exact:
-            inherited = min(parent.resident, resident) if _is_fork(pid) else 0
-            self._exact[pid] = _Exact(resident - inherited, resident, 0.0)
-        private, then, _ = self._exact[pid]
-        return max(private + resident - then, 0)
+    def _update_walk(self, family: Sequence[int], parent: Footprint, walk: Walk) -> None:
+        pid = family[0]
+        if pid in self._walks and walk == "no":
+            return
+        resident, faulted = counters.footprint(pid).resident, counters.faulted_bytes(pid)
+        if pid not in self._walks:
+            guess = min(parent.resident, resident) if counters.is_fork(pid) else 0
+            self._walks |= dict.fromkeys(family, _Sharing(guess))
+        before = self._walks[pid].faulted
+        is_idle = faulted is not None and before is not None and faulted - before < 1e6
+        price = -CREDIT_SECONDS if walk == "on_credit" else resident * SECONDS_PER_BYTE
+        is_wanted = walk != "no" or not self.page_walks.spent
+        if is_wanted and not is_idle and self.page_walks.affords(price):
+            with self.page_walks.spending():
+                private = counters.private_bytes(pid)
+                inherited = counters.footprint(pid).resident - private
+            self._walks |= dict.fromkeys(family, _Sharing(inherited, faulted, perf_counter()))
 
     def _shared_segments(self, own: Footprint) -> int:
         """Parse the map of the address space only when its shared part may have changed."""
@@ -153,12 +179,3 @@ def _files(pid: int) -> int:
         return counters.open_files(pid)
     except UNREADABLE:
         return 0
-
-
-def _is_fork(pid: int) -> bool:
-    """Say whether a child still runs this process's image, by the address of its stack."""
-    if not counters.HAS_PROC:
-        return False
-    stats = (counters.read_file(f"/proc/{name}/stat") for name in (pid, "self"))
-    child, own = (stat.rpartition(b")")[2].split()[25] for stat in stats)
-    return child == own

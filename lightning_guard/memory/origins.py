@@ -3,6 +3,7 @@
 import sys
 import types
 from functools import lru_cache
+from inspect import CO_OPTIMIZED
 from pathlib import Path
 from typing import Any, Literal
 
@@ -52,7 +53,7 @@ def locals_of(frame: types.FrameType) -> dict[str, Any]:
     copy = dict(variables)
     # Before Python 3.13 the frame keeps this snapshot, and with it values that it later drops.
     # Three references (frame, variable, argument) mean that nobody else has asked for it.
-    is_snapshot = sys.version_info < (3, 13) and variables is not frame.f_globals
-    if is_snapshot and frame.f_code.co_flags & 1 and sys.getrefcount(variables) == 3:
+    is_snapshot = sys.version_info < (3, 13) and frame.f_code.co_flags & CO_OPTIMIZED
+    if is_snapshot and sys.getrefcount(variables) == 3:
         variables.clear()
     return copy

@@ -109,7 +109,7 @@ class StartProbe:
         allocated = footprint.resident - self._born[0].resident
         if heap and self._born[1]:
             allocated = max(allocated, heap.used - self._born[1].used)
-        copied = counters.faulted_bytes() if self._forked else 0
+        copied = (counters.faulted_bytes(os.getpid()) or 0) if self._forked else 0
         census = take_census(self._roots(), IN_WORKER)
         return Look(census, footprint, heap, copied, max(allocated, 0))
 

@@ -85,6 +85,7 @@ def verdict(
         per_second={name: n * per_second for name, n in paces.items() if n > 0},
         to_come=explanation.to_come if gauge.measure != "files" else None,
         facts=facts,
+        seconds_per_epoch=per_epoch / per_second if per_epoch else None,
         seconds_per_step=(last.seconds - start.seconds) / trained if trained else None,
     )
 

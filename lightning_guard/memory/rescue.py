@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from lightning.pytorch import Trainer
 
+from lightning_guard.findings.errors import GuardError
 from lightning_guard.findings.run import Run
 from lightning_guard.runtime.overrides import replaced
 
@@ -41,6 +42,8 @@ def stop(trainer: Trainer, checkpoint: str | None, cleanup: ExitStack) -> None:
 
 
 def may_be_about_memory(error: BaseException) -> bool:
+    if isinstance(error, GuardError):
+        return False
     by_type = any("MemoryError" in kind.__name__ for kind in type(error).__mro__)
     return by_type or bool(_SYMPTOMS.search(str(error)))
 

@@ -68,7 +68,7 @@ class Scene:
             steps = (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
             ends.append(steps * per_step)
         if epoch_length and trainer.max_epochs is not None and trainer.max_epochs >= 0:
-            done = trainer.fit_loop.epoch_loop.batch_progress.current.processed
+            done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
             steps = (trainer.max_epochs - trainer.current_epoch) * epoch_length - done
             ends.append(steps * per_step)
         timers = (
@@ -84,8 +84,10 @@ class Scene:
         trainer = self.trainer
         yield "module", trainer.lightning_module, Tier.DATA
         yield "datamodule", getattr(trainer, "datamodule", None), Tier.DATA
-        for index, callback in enumerate(self._callbacks()):
-            yield f"callbacks[{index}]<{type(callback).__name__}>", callback, Tier.DATA
+        names = [type(callback).__name__ for callback in self._callbacks()]
+        for index, (name, callback) in enumerate(zip(names, self._callbacks(), strict=True)):
+            twins = names[:index].count(name)
+            yield f"callbacks.{name}{f'[{twins}]' if twins else ''}", callback, Tier.DATA
         for name, loader in self.loaders.named():
             yield name, loader, Tier.DATA
         for index, iterator in enumerate(running_iterators(trainer)):

@@ -15,13 +15,13 @@ from lightning_guard.findings.finding import MemoryCause, Phase
 from lightning_guard.findings.options import one_of, some_of
 from lightning_guard.findings.run import Run, phase_of
 from lightning_guard.memory import rescue, wording
-from lightning_guard.memory.forecast import Share, forecasts
+from lightning_guard.memory.forecast import Forecast, Share, forecasts
 from lightning_guard.memory.journal import Journal
 from lightning_guard.memory.loaders import Loaders
 from lightning_guard.memory.scene import Scene
 from lightning_guard.memory.verdict import Verdict
 from lightning_guard.memory.watch import Pace, Watch
-from lightning_guard.runtime.feeding import around_validation
+from lightning_guard.runtime.feeding import around_loops, around_validation
 from lightning_guard.runtime.overrides import wrapped
 
 Policy = Literal["raise", "stop", "warn"]
@@ -72,18 +72,6 @@ class MemoryTracker(Check):
         self._close(trainer)
         super().teardown(trainer, pl_module, stage)
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        if self._running and self._watch and (reading := self._watch.latest):
-            with suppress(Exception):  # never bury the user's error under one of ours
-                if rescue.may_be_about_memory(exception):
-                    usages = self._watch.scene.usages()
-                    note = wording.last_readings(reading, usages, self._watch.ledger.table())
-                    rescue.add_note(exception, note)
-                self._parts()[1].note(record=True)
-        super().on_exception(trainer, pl_module, exception)
-
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._begin_epoch(trainer)
 
@@ -129,11 +117,6 @@ class MemoryTracker(Check):
 
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
-    def summary_lines(self) -> list[str]:
-        if self._watch is None or (reading := self._watch.latest) is None:
-            return []
-        return [f"Memory: {wording.size(reading.total)} in use at the last reading."]
-
     def _start(self, trainer: Trainer, pl_module: LightningModule, cleanup: ExitStack) -> None:
         known = (self._watch, _WATCHES.get(pl_module))
         watch = next((w for w in known if w and w.pid == getpid() and not w.is_active), Watch())
@@ -157,10 +140,23 @@ class MemoryTracker(Check):
             self._enter(trainer, "train")
             return results
 
+        cleanup.enter_context(around_loops(trainer, self._explaining_errors))
         cleanup.enter_context(wrapped(trainer.strategy, "process_dataloader", adopt))
         if trainer.state.fn == "fit":
             cleanup.enter_context(around_validation(trainer, validate))
         watch.begin(Scene(trainer, loaders), _PHASES.get(trainer.state.fn or "", "train"))
+
+    def _explaining_errors(self, run: Callable[[], Any]) -> Any:
+        try:
+            return run()
+        except BaseException as error:
+            with suppress(Exception):  # never bury the user's error under one of ours
+                watch, journal = self._parts()
+                if watch.latest and rescue.may_be_about_memory(error):
+                    usages, table = watch.scene.usages(), watch.ledger.table()
+                    rescue.add_note(error, wording.last_readings(watch.latest, usages, table))
+                journal.note(record=True)
+            raise
 
     def _parts(self) -> tuple[Watch, Journal]:
         assert self._watch is not None
@@ -234,6 +230,9 @@ class MemoryTracker(Check):
         findings = []
         for rank, verdict in news:
             alike = [n for n, s in enumerate(shares) if verdict.key in (v.key for v in s.verdicts)]
+            leaks = [each for each in self._findings if each.severity == "warning"]
+            if verdict.cause == "near_limit" and leaks:
+                verdict.facts["Earlier"] = leaks[-1].summary
             outlook = forecasts(verdict, _neighbours(shares, rank))
             soonest = next(iter(outlook), None)
             finding = wording.describe(verdict, soonest, alike * (len(shares) > 1), checkpoint)
@@ -266,7 +265,7 @@ class MemoryTracker(Check):
         return verdict.cause not in self.ignore
 
     @contained
-    def _show_forecast(self, trainer: Trainer, outlook: Sequence[Any]) -> None:
+    def _show_forecast(self, trainer: Trainer, outlook: Sequence[Forecast]) -> None:
         journal = self._parts()[1]
         in_ram = (each for each in outlook if each.usage.resource == "memory")
         journal.forecast = next((each for each in in_ram if not each.levels_off), journal.forecast)

@@ -7,6 +7,7 @@ from lightning_guard.findings.finding import MemoryCause, Phase
 from lightning_guard.findings.run import Position
 from lightning_guard.memory.holdings import Holding, Measure
 from lightning_guard.memory.limits import Resource, Usage
+from lightning_guard.memory.meter import Reading
 from lightning_guard.memory.trend import Process
 
 
@@ -36,8 +37,10 @@ class Verdict:
     window: str | None = None
     usages: list[Usage] = field(default_factory=list)
     seconds_per_step: float | None = None
+    seconds_per_epoch: float | None = None
     seconds_left: float | None = None
     position: Position = field(default_factory=lambda: Position())
+    reading: Reading | None = None
     table: list[dict[str, Any]] = field(default_factory=list)
 
     @property
@@ -45,4 +48,4 @@ class Verdict:
         """The same for two sightings of one problem."""
         if self.cause == "near_limit":
             return self.cause, self.usages[0].name
-        return self.process, self.holder.path if self.holder else self.cause
+        return ("holder", self.holder.path) if self.holder else (self.process, self.cause)

@@ -3,17 +3,20 @@
 import math
 import os
 from collections import Counter, defaultdict
+from contextlib import suppress
 from functools import cache
 from time import perf_counter
 
 from lightning_guard.findings.finding import Phase
-from lightning_guard.findings.run import position_of
+from lightning_guard.findings.run import Position, position_of
 from lightning_guard.memory import rates
+from lightning_guard.memory.causes import LEAST_COPIED
+from lightning_guard.memory.counters import UNREADABLE
 from lightning_guard.memory.judge import Judge
 from lightning_guard.memory.ledger import Ledger
 from lightning_guard.memory.limits import Resource
 from lightning_guard.memory.lookout import Lookout
-from lightning_guard.memory.meter import Budget, Meter, Moment, Reading
+from lightning_guard.memory.meter import Budget, Meter, Moment, Reading, Walk
 from lightning_guard.memory.scene import Scene
 from lightning_guard.memory.trend import STEPS_APART, Trend, Unit
 from lightning_guard.memory.verdict import Verdict
@@ -55,8 +58,9 @@ class Watch:
         self._epoch_lengths: dict[Phase, int] = {}
         self._judges: dict[tuple[Unit, Phase], Judge] = {}
         self._census_budgets: dict[Unit, Budget] = defaultdict(lambda: Budget(0.4, 0.0005))
-        self._attentive, self._boundaries, self._first_step = True, 0, 0
-        self._copies_checked = rates.LEAST_COPIED_AT_ONCE
+        self._attentive, self._boundaries = True, 0
+        self._first_step = self._last_read = 0
+        self._copies_checked, self._copying_found = rates.LEAST_COPIED_AT_ONCE, False
 
     @property
     def is_active(self) -> bool:
@@ -82,6 +86,7 @@ class Watch:
         """End a Trainer call, and let go of its objects."""
         self._count_steps()
         self._lookout = self._phase = None
+        self.verdicts.clear()
         self.pace.due = self.pace.deadline = math.inf
 
     def enter(self, phase: Phase | None) -> None:
@@ -96,8 +101,9 @@ class Watch:
         else:
             self.ledger.lose_track()
         look = cache(self.scene.look)
-        for judge in self._judges.values():
-            judge.end_phase(self._phase, look)
+        with suppress(*UNREADABLE):
+            for judge in self._judges.values():
+                judge.end_phase(self._phase, look)
         self._phase = phase
         self._schedule()
 
@@ -162,13 +168,16 @@ class Watch:
         if phase is None:
             return
         done = self._steps[phase] - self._epoch_began.setdefault(phase, self._steps[phase])
-        waits = [STEPS_APART - done % STEPS_APART, self.lookout.safe_steps]
+        waits = [STEPS_APART - done % STEPS_APART]
+        waits.append(max(self._last_read + self.lookout.safe_steps - pace.steps, 1))
         if done == 0 and self._attentive and self._boundaries <= BOUNDARIES_ALWAYS_READ:
             waits.append(1)
         if (age := pace.steps - self._first_step) < 64:  # 1, 2, 4...: a fast leak leaves no time
             waits.append(2 ** age.bit_length() - age)
+        if self.verdicts and self.scene.trainer.world_size == 1:  # the next step hands them over
+            waits.append(1)
         judge = self._judges.get(("step", phase))
-        if judge and judge.inquiries and self.budget.affords():
+        if judge and judge.inquiries:
             waits.append(STEPS_APART_IN_DOUBT)
         pace.due, pace.idle_since = pace.steps + min(waits), perf_counter()
         pace.deadline = pace.idle_since + SECONDS_APART
@@ -176,9 +185,14 @@ class Watch:
     def _measure(self, phase: Phase, exact: bool) -> Reading | None:
         when = Moment(perf_counter() - self._began, phase, dict(self._steps), dict(self._epochs))
         device = device_memory(self.scene.trainer.strategy.root_device)
-        return self._meter.read(when, self.scene.loaders.live_pids(), device, exact=exact)
+        loaders = self.scene.loaders
+        # Copy-on-write shows in nothing but a page walk.
+        may_copy = loaders.copyable >= LEAST_COPIED and not self._copying_found
+        walk: Walk = "no" if not exact else "on_credit" if may_copy else "if_cheap"
+        return self._meter.read(when, loaders.families(), device, walk=walk)
 
     def _read(self, phase: Phase, *, exact: bool = False, routine: bool = False) -> Reading | None:
+        self._last_read = self.pace.steps
         with self.budget.spending(apart_from=self._meter.page_walks):
             reading = self._measure(self._phase or phase, exact)
             if reading is None:
@@ -195,15 +209,15 @@ class Watch:
         def reread() -> Reading:
             return self._measure(reading.when.phase, exact=False) or reading
 
-        for verdict in judge.consider(reading, self.scene, reread):
-            self._pronounce(verdict, reading)
+        with suppress(*UNREADABLE):
+            for verdict in judge.consider(reading, self.scene, reread):
+                self._pronounce(verdict, reading)
         self._check_copies(reading)
 
     def _check_copies(self, reading: Reading) -> None:
-        if reading.in_workers >= self._copies_checked:
+        if reading.in_workers >= self._copies_checked and not self._copying_found:
             self._copies_checked = round(1.3 * reading.in_workers)
             if verdict := rates.copying(reading, self.scene):
-                self._copies_checked *= 1000
                 self._pronounce(verdict, reading)
 
     def _pronounce(self, verdict: Verdict, reading: Reading) -> None:
@@ -212,10 +226,11 @@ class Watch:
         is_training = trainer.training and trainer.fit_loop.total_batch_idx >= 0
         verdict.position = position_of(trainer, trainer.fit_loop.batch_idx if is_training else None)
         if verdict.phase != verdict.position["phase"]:
-            verdict.position.update(phase=verdict.phase, batch_idx=None)
-        verdict.table = self.ledger.table()
+            verdict.position |= Position(phase=verdict.phase, batch_idx=None)
+        verdict.table, verdict.reading = self.ledger.table(), reading
         verdict.usages = verdict.usages or scene.usages()
         length = scene.epoch_length("train") or self._epoch_lengths.get("train")
         per_step = verdict.seconds_per_step or when.seconds / max(when.steps.get("train", 0), 1)
         verdict.seconds_left = scene.seconds_left(per_step, length)
         self.verdicts.append(verdict)
+        self._copying_found |= verdict.cause == "copy_on_write"

@@ -58,6 +58,8 @@ _HINTS = {
     "Python objects, whose reference counts every read rewrites.",
     "native": "Look for a C or C++ library whose buffers need a `free` or `close`; `memray run "
     "--native` shows the allocating call.",
+    "device": "Look for an extension or a C++ graph that keeps device tensors; on CUDA, PyTorch's "
+    "memory snapshot shows the allocating call.",
     "fragmentation": "Avoid keeping small allocations made between large ones (store `.item()`, or "
     "preallocate), or run with MALLOC_MMAP_THRESHOLD_=65536, jemalloc or tcmalloc.",
     "near_limit memory": "Lower `num_workers`, `prefetch_factor` or the batch size, fix any growth "
@@ -85,6 +87,8 @@ def describe(
     if verdict.holder and verdict.to_come and verdict.cause != "copy_on_write":
         facts["Bound"] = f"It stops only after another {size(verdict.to_come)}."
     facts |= verdict.facts
+    if verdict.reading:
+        facts["In use"] = f"{_in_use(verdict.reading)}."
     if forecast:
         facts["Forecast"] = _outlook(forecast, verdict)
     if len(ranks) > 1:
@@ -92,6 +96,7 @@ def describe(
     if checkpoint:
         facts["Resume"] = f"The run stops with a checkpoint at {checkpoint}"
     usage = forecast.usage if forecast else next(iter(verdict.usages), None)
+    reached = forecast if forecast and not forecast.levels_off else None
     in_bytes = usage is not None and usage.resource != "files"
     evidence: dict[str, Any] = {
         "process": verdict.process,
@@ -102,8 +107,8 @@ def describe(
         "limit": usage and usage.name,
         "limit_bytes" if in_bytes else "limit_files": usage and usage.size,
         "room_bytes" if in_bytes else "room_files": usage and usage.room,
-        "seconds_to_limit": (forecast and not forecast.levels_off and forecast.seconds_to_limit)
-        or None,
+        "seconds_to_limit": reached and reached.seconds_to_limit,
+        "epochs_to_limit": reached and reached.epochs_to_limit,
         "finishes_first": forecast and forecast.finishes_first,
         "ranks_sharing_limit": forecast and forecast.ranks,
         "checkpoint": checkpoint,
@@ -127,16 +132,8 @@ def last_readings(
     reading: Reading, usages: Sequence[Usage], table: Sequence[Mapping[str, Any]]
 ) -> str:
     """Return the note for an error that memory may have caused."""
-    largest = max((worker.private for worker in reading.workers.values()), default=0)
-    parts = [f"main process {size(reading.main)}", f"shared memory {size(reading.shared)}"]
-    if reading.workers:
-        workers = _counted(len(reading.workers), "worker")
-        parts.append(f"{workers} {size(reading.in_workers)} (largest {size(largest)})")
-    if reading.device:
-        parts.append(f"device {size(reading.device.allocated)}")
     steps = _counted(sum(reading.when.steps.values()), "step")
-    lines = [f"lightning_guard: the last memory readings, after {steps}:"]
-    lines.append(", ".join([*parts, _counted(reading.files, "open file")]))
+    lines = [f"lightning_guard: the last memory readings, after {steps}:", _in_use(reading)]
     lines += [f"{usage.name}: {_left(usage)}" for usage in usages]
     lines += render_table(table).splitlines() if table else []
     return "\n  ".join(lines)
@@ -164,6 +161,18 @@ def duration(seconds: float) -> str:
     return _counted(max(round(seconds / unit), 1), name)
 
 
+def _in_use(reading: Reading) -> str:
+    parts = [f"{size(reading.main)} in the main process"]
+    if reading.shared >= 1e6:
+        parts[0] += f" ({size(reading.shared)} shared)"
+    if workers := [worker.private for worker in reading.workers.values()]:
+        parts.append(f"{size(sum(workers))} in {_counted(len(workers), 'worker')}")
+        parts[-1] += f" (the largest {size(max(workers))})" if len(workers) > 1 else ""
+    if reading.device:
+        parts.append(f"{size(reading.device.allocated)} on the device")
+    return ", ".join([*parts, _counted(reading.files, "open file")])
+
+
 def _summary(verdict: Verdict) -> str:
     if verdict.cause == "near_limit":
         usage = verdict.usages[0]
@@ -185,8 +194,9 @@ def _summary(verdict: Verdict) -> str:
 
 def _rate(verdict: Verdict, *, both: bool) -> str:
     measure: Measure = "files" if verdict.measure == "files" else "bytes"
+    spell = size if measure == "bytes" else lambda count: f"{round(count, 2):,g}"
     rates = [
-        f"{size(rate[measure]) if measure == 'bytes' else f'{rate[measure]:,.3g} files'} per {unit}"
+        f"{spell(rate[measure])} per {unit}"
         for unit, rate in (("epoch", verdict.per_epoch), ("step", verdict.per_step))
         if measure in rate
     ]
@@ -201,6 +211,8 @@ def _remedy(verdict: Verdict) -> str:
         return "workers"
     if "Garbage" in verdict.facts:
         return "garbage"
+    if verdict.cause == "native" and verdict.process == "device":
+        return "device"
     if holder is None or verdict.cause not in ("retained_objects", "open_files"):
         return verdict.cause
     special = {
@@ -222,10 +234,12 @@ def _outlook(forecast: Forecast, verdict: Verdict) -> str:
     text = (
         f"At this rate{together} the run reaches {limit} in {duration(forecast.seconds_to_limit)}"
     )
+    if (forecast.epochs_to_limit or 0) >= 1:
+        text += f" ({_counted(round(forecast.epochs_to_limit or 0), 'epoch')})"
     if verdict.seconds_left is None:
         return f"{text}; when the run ends is not known."
     order = "finishes first" if forecast.finishes_first else "will not finish"
-    return f"{text}. It needs another {duration(verdict.seconds_left)}, so it {order}."
+    return f"{text}. It has {duration(verdict.seconds_left)} to go, so it {order}."
 
 
 def _left(usage: Usage) -> str:

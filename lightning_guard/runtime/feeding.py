@@ -27,6 +27,12 @@ def around_validation(
     return wrapped(trainer.fit_loop.epoch_loop.val_loop, "run", wrapper)
 
 
+@private
+def around_loops(trainer: Trainer, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Wrap all loops of one call. A spawned rank's exception passes here, and no hook."""
+    return wrapped(trainer, "_run_stage", wrapper)
+
+
 def running_iterators(trainer: Trainer) -> list[Any]:
     """Return the iterators that feed the running loop, where Lightning lets us find them."""
     combined = getattr(getattr(trainer, "_active_loop", None), "_combined_loader", None)

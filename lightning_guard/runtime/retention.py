@@ -14,16 +14,21 @@ from torch import Tensor
 WORKER_LOOP = ("_worker_loop", "fetcher")
 """The function that a DataLoader worker runs, and its local that holds the dataset's iterator."""
 
+SAVED_TENSORS_ARE_VISIBLE = hasattr(getattr(torch._C._autograd, "SavedTensor", None), "data")
+
 
 def plain_tensors() -> AbstractContextManager[Any]:
     """Keep subclasses and function modes from seeing our questions to tensors."""
     return getattr(torch._C, "DisableTorchFunction", nullcontext)()
 
 
-def storage_users(storage: torch.UntypedStorage) -> int:
-    """Return how many tensors share a storage, or 1 where torch does not tell."""
+def storage_users(tensor: Tensor) -> int:
+    """Return how many tensors share this one's storage, not counting the base of a view."""
     count = getattr(torch._C, "_storage_Use_Count", None)
-    return max(count(storage._cdata) - 1, 1) if count else 1
+    if count is None:
+        return 1
+    storage = tensor.untyped_storage()  # itself a user
+    return max(count(storage._cdata) - 1 - tensor._is_view(), 1)
 
 
 def tensor_hooks(tensor: Tensor) -> Iterator[tuple[str, Any]]:
@@ -34,7 +39,8 @@ def tensor_hooks(tensor: Tensor) -> Iterator[tuple[str, Any]]:
 
 def saved_by(node: Any) -> Iterator[Any]:
     """Yield what an autograd node saved. Unpacking it would rerun checkpointed code."""
-    for name in _saved_names(type(node)):
+    kind: Any = type(node)
+    for name in _saved_names(kind):
         try:
             saved = getattr(node, name)
         except RuntimeError:  # backward has freed it
@@ -49,9 +55,8 @@ def _saved_names(kind: type) -> tuple[str, ...]:
 
 
 def node_number(node: Any) -> int | None:
-    """Return a node's place in the order of creation; `None` for a leaf's, which has none."""
-    number = node._sequence_nr() if hasattr(node, "_sequence_nr") else None
-    return number if number is not None and number < 2**63 else None
+    """Return a node's place in the order of creation."""
+    return node._sequence_nr() if hasattr(node, "_sequence_nr") else None
 
 
 def pinned_bytes() -> int | None:

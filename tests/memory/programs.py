@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import itertools
 import mmap
 import os
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchmetrics import CatMetric
 
 from lightning_guard import MemoryTracker
+from tests.memory.plain_data import Hoard
 from tests.support import quiet_trainer
 
 MB = 1_000_000
@@ -267,6 +269,21 @@ def native_beside_an_innocent_list():
     return fit(Model(decode))
 
 
+def images_of_unseen_size():
+    from PIL import Image
+
+    return fit(Model(lambda self: self.kept.append(Image.new("L", (1000, 1000), 1))))
+
+
+def unreachable_cycles():
+    def litter(self):
+        cycle = [torch.empty(2 * MB)]  # never written, so this takes no RAM from the machine
+        cycle.append(cycle)
+
+    gc.disable()
+    return fit(Model(litter))
+
+
 def native_mappings():
     libc.mmap.restype = ctypes.c_void_p
 
@@ -297,7 +314,7 @@ def fragmentation():
 
 
 def files_kept_open():
-    return fit(train=loader(10, lambda self, index: self.kept.append(open(os.devnull))))  # noqa: SIM115
+    return fit(train=loader(10, lambda self, index: self.kept.append(open(os.devnull))))
 
 
 def descriptors_lost_in_a_worker():
@@ -305,7 +322,7 @@ def descriptors_lost_in_a_worker():
 
 
 def worker_list(**options):
-    return fit(train=loader(10, keep, workers=1, **options))
+    return fit(train=DataLoader(Hoard(), num_workers=1, persistent_workers=True, **options))
 
 
 def spawned_worker():
