@@ -26,9 +26,9 @@ _LARGE_BYTES = 16 << 20
 # Up to this share of repeats, it is quickest to leave the other rows where they are.
 _FEW_REPEATS = 0.1
 # One round's sums stay in the cache until they are written back.
-_ROUND_BYTES = 2 << 20
+_ROUND_BYTES = 1 << 20
 # Frequent indices come first. Ending a round after this much input spreads them over the threads.
-_ROUND_INPUT_BYTES = 12 << 20
+_ROUND_INPUT_BYTES = 8 << 20
 
 
 def summed(sparse: Tensor, *, limit: float | None = None, overwrite: bool = False) -> Tensor:
