@@ -26,15 +26,16 @@ CLASSES = 10
 
 
 def small_vgg(channels):
-    layers = []
-    for width in (32, 64):
-        for _ in range(2):
-            layers += [nn.Conv2d(channels, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()]
-            channels = width
-        layers.append(nn.MaxPool2d(2))
-    head = [nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(256, 1024), nn.ReLU(), nn.Dropout(0.5)]
-    head += [nn.Linear(1024, 1024), nn.ReLU(), nn.Dropout(0.5), nn.Linear(1024, CLASSES)]
-    return nn.Sequential(*layers, *head)
+    def block(inputs, outputs):
+        return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+    return nn.Sequential(
+        *(*block(channels, 32), *block(32, 32), nn.MaxPool2d(2)),
+        *(*block(32, 128), *block(128, 128), nn.AdaptiveAvgPool2d(4), nn.Flatten()),
+        *(nn.Linear(128 * 4 * 4, 512), nn.ReLU(), nn.Dropout(0.5)),
+        *(nn.Linear(512, 512), nn.ReLU(), nn.Dropout(0.5)),
+        nn.Linear(512, CLASSES),
+    )
 
 
 def make_network(model, channels):

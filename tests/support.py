@@ -96,7 +96,7 @@ def assert_identical(actual, expected, place="state"):
 
 
 def in_new_process(function):
-    """Call a test module's function in a fresh interpreter, as a script that Lightning can relaunch."""
+    """Call a test module's function from a script, which Lightning can relaunch."""
     script = Path(f"{function.__name__}.py")
     script.write_text(
         f"from {function.__module__} import {function.__name__} as main\n"

@@ -42,6 +42,8 @@ class DamageWatch:
         self._policy = policy
         self._respond = respond
         self._ranks = Run.of(trainer).ranks
+        self._are_reads_free = self._ranks.world_size == 1 and module.device.type == "cpu"
+        self._is_blind = opaque_engine(trainer) is not None
         self._suspects: dict[str, Suspect] = {}
         self._risky: dict[Optimizer, tuple[object, dict[str, Tensor]]] = {}
         self._scanned: dict[str, Suspect] = {}
@@ -58,7 +60,7 @@ class DamageWatch:
     ) -> None:
         """Choose what to scan after an update, given its parameters and its gradient's norm."""
         self.updates += 1
-        if opaque_engine(self._trainer):
+        if self._is_blind:
             return
         self.last_update = position
         known, risky = self._risky.get(optimizer, (None, {}))
@@ -80,8 +82,7 @@ class DamageWatch:
         if self._suspects:
             self._scanned, self._suspects = self._suspects, {}
             self.unread = measure(tensors_to_scan(self._scanned, self._trainer.optimizers)).norms
-        is_free = self._ranks.world_size == 1 and self._module.device.type == "cpu"
-        if spike is not None or (is_free and self.unread):
+        if spike is not None or (self.unread and self._are_reads_free):
             self.settle(spike)
 
     def settle(self, spike: Finding | None = None) -> None:
@@ -129,7 +130,7 @@ class DamageWatch:
         self._is_open = False
 
     def _weights(self) -> dict[str, Tensor]:
-        if opaque_engine(self._trainer):
+        if self._is_blind:
             return {}
         parameters = self._module.named_parameters()
         return {name: p for name, p in parameters if not is_lazy(p) and is_inexact(p)}

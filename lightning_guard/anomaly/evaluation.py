@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_guard.anomaly.investigator import Investigator
 from lightning_guard.anomaly.record import Recorder, StepRecord
 from lightning_guard.anomaly.reenactment import logged_name
-from lightning_guard.anomaly.sentinel import is_finite, is_inexact, measure, stacked
+from lightning_guard.anomaly.sentinel import is_finite, is_inexact, measure, to_host
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.run import Position, position_of
 from lightning_guard.runtime.lightning_private import logging_tapped
@@ -77,7 +77,7 @@ class EvaluationWatch:
         if not results:
             return None
         reading = measure(results)
-        norms = stacked(reading.norms, self._module.device).cpu().tolist()
+        norms = to_host(reading.norms, self._module.device)
         bad = {
             name: kind
             for name, norm in zip(reading.names, norms, strict=True)

@@ -54,6 +54,8 @@ class Examiner:
         self._recorder = recorder
         self._ranks = Run.of(trainer).ranks
         self._are_gradients_hidden = opaque_engine(trainer) is not None
+        self._device = module.device
+        self._scaler: Any = getattr(trainer.precision_plugin, "scaler", None)
         self._members: dict[Optimizer, tuple[int, dict[str, Tensor]]] = {}
         self._unclipped: dict[str, Tensor] = {}
         self._deliberate_buffers: set[str] = set()
@@ -62,7 +64,7 @@ class Examiner:
 
     def add_loss(self, loss: Tensor | None) -> None:
         if loss is not None and loss.is_floating_point():
-            self.losses.append(loss.detach().sum() if loss.ndim else loss.detach())
+            self.losses.append(loss.detach().sum() if loss.ndim else loss)
 
     def measure_before_clipping(self) -> None:
         """In manual optimization the user clips before our test, which can turn Inf finite."""
@@ -88,8 +90,7 @@ class Examiner:
         self, record: StepRecord | None, stepping: Optimizer | None, extra: list[Tensor]
     ) -> Examination:
         """Test the gradients that `stepping` is about to apply, or else all. A collective."""
-        device = self._module.device
-        scaler: Any = getattr(self._trainer.precision_plugin, "scaler", None)
+        device, scaler = self._device, self._scaler
         sections = {"losses": self.losses, "extra": extra}
         self.losses = []
         gradients: dict[str, Tensor] = {}

@@ -55,10 +55,17 @@ def stacked(values: list[Tensor], device: torch.device) -> Tensor:
         return torch.stack([value.to(device) for value in values])
 
 
+def to_host(values: list[Tensor], device: torch.device) -> list[float]:
+    """Read scalars in one sync."""
+    if device.type == "cpu":  # no sync to save, and `stack` costs more than it gains
+        return [value.item() for value in values]
+    return stacked(values, device).detach().cpu().tolist()
+
+
 def non_finite(tensors: Mapping[str, Tensor], device: torch.device) -> list[str]:
     """Return the names of the tensors that hold a NaN or an Inf. This syncs."""
     reading = measure(tensors)
-    values = stacked(reading.norms, device).cpu().tolist()
+    values = to_host(reading.norms, device)
     return [name for name in suspects(reading.names, values) if not is_finite(tensors[name])]
 
 

@@ -87,6 +87,7 @@ class Tracer(TorchDispatchMode):
         self._watch_reads = watch_reads
         self._taints: WeakKeyDictionary[Any, Taint] = WeakKeyDictionary()
         self._named: WeakKeyDictionary[Any, list[tuple[Kind, str, Tensor]]] = WeakKeyDictionary()
+        self._exchanged: Taint = {}
         self._paused = False
 
     def name(self, kind: Kind, tensors: Mapping[str, Tensor]) -> None:
@@ -109,9 +110,9 @@ class Tracer(TorchDispatchMode):
         if storage not in self._taints:
             known = self._named.get(storage, [])
             origins = [_found(*entry, reader) for entry in known if not is_finite(entry[2])]
-            self._taints[storage] = dict.fromkeys(
-                origins or [_found("outside", None, tensor, reader)]
-            )
+            # A back end may deliver a collective's result through buffers of its own.
+            unknown = self._exchanged or {_found("outside", None, tensor, reader): None}
+            self._taints[storage] = dict.fromkeys(origins) or unknown
         return self._taints[storage]
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -199,6 +200,7 @@ class Tracer(TorchDispatchMode):
         taint: Taint = {Origin("remote", site): None}
         for tensor in tensors:
             taint = self._taints.get(_storage(tensor), {}) | taint
+        self._exchanged = _most_relevant(self._exchanged | taint)
         result = op(*args, **kwargs)
         for tensor in (*tensors, *tensors_in(result)):
             if _storage(tensor) not in self._named:

@@ -14,7 +14,7 @@ from lightning_guard.anomaly.response import BatchState, Response
 from lightning_guard.anomaly.rollback import DropUpdate, LoggedValues
 from lightning_guard.anomaly.scalars import Scalars
 from lightning_guard.anomaly.spikes import HUGE_GRADIENT
-from lightning_guard.findings.run import position_of
+from lightning_guard.findings.run import training_position
 from lightning_guard.step.rerun import loss_of
 
 
@@ -44,7 +44,7 @@ class TrainingWatch:
 
     def begin_batch(self) -> None:
         self._unpoison_logged_values()
-        self.batch = BatchState(position_of(self._trainer, self._trainer.fit_loop.batch_idx))
+        self.batch = BatchState(training_position(self._trainer))
 
     def before_step(self, batch: BatchState, arguments: tuple[Any, ...], host_batch: Any) -> None:
         batch.evaluations += 1

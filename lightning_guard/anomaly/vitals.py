@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_guard.anomaly.sentinel import stacked
+from lightning_guard.anomaly.sentinel import stacked, to_host
 from lightning_guard.runtime.ranks import Ranks
 
 
@@ -30,10 +30,14 @@ def read_vitals(
     sections: Mapping[str, list[Tensor]], flags: list[bool], device: torch.device, ranks: Ranks
 ) -> Vitals:
     """Read scalars. The sections `losses` and `gradients` also give the shared figures."""
-    vector = stacked([value for section in sections.values() for value in section], device)
+    scalars = [value for section in sections.values() for value in section]
     if ranks.world_size > 1:
-        vector = torch.cat([vector, ranks.maximum(_digest(vector, sections, flags))])
-    values = vector.cpu().tolist()
+        with torch.no_grad():
+            vector = stacked(scalars, device)
+            vector = torch.cat([vector, ranks.maximum(_digest(vector, sections, flags))])
+        values = vector.cpu().tolist()
+    else:
+        values = to_host(scalars, device)
     local, start = {}, 0
     for name, section in sections.items():
         local[name] = values[start : start + len(section)]

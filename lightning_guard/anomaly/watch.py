@@ -92,8 +92,9 @@ class Watch:
         self._is_training = True
         self._gate = CheckpointGate(trainer, self._is_damaged)
         stack.enter_context(wrapped(trainer.strategy, "training_step", self._training_step))
-        step = partial(droppable_step, trainer, module)
-        stack.enter_context(wrapped(trainer.precision_plugin, "optimizer_step", step))
+        if self._policy.drops_batches or not module.automatic_optimization:
+            step = partial(droppable_step, trainer, module)
+            stack.enter_context(wrapped(trainer.precision_plugin, "optimizer_step", step))
 
     def end_epoch(self) -> None:
         self._change_phase()

@@ -53,6 +53,20 @@ def position_of(trainer: Trainer, batch_idx: int | None = None) -> Position:
     )
 
 
+def training_position(trainer: Trainer) -> Position:
+    """Return the running training batch's position, quickly enough for every step."""
+    # The hooks' own `batch_idx` lags by one when the step takes `dataloader_iter`.
+    loop = trainer.fit_loop.epoch_loop
+    return {
+        "phase": "train",
+        "epoch": trainer.current_epoch,
+        "batch_idx": loop.batch_idx,
+        "total_batch_idx": loop.total_batch_idx,
+        "global_step": loop.global_step,
+        "rank": trainer.global_rank,
+    }
+
+
 class Run:
     """The outputs of one Trainer. A failure to write costs one warning and never the run."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 _ABSENT = object()
@@ -28,7 +29,7 @@ def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[N
 
     Several parts may wrap one method and unwrap it in any order.
     """
-    link = _Link(wrapper, getattr(owner, name), vars(owner).get(name, _ABSENT))
+    link = _Link(wrapper, owner, name)
     vars(owner)[name] = link
     try:
         yield
@@ -39,22 +40,28 @@ def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[N
 
 
 class _Link:
-    def __init__(
-        self, wrapper: Callable[..., Any], original: Callable[..., Any], shadowed: object
-    ) -> None:
+    def __init__(self, wrapper: Callable[..., Any], owner: object, name: str) -> None:
         self.wrapper: Callable[..., Any] | None = wrapper
-        self.shadowed = shadowed
+        self.shadowed = vars(owner).get(name, _ABSENT)
+        self._place = owner, name
         # Under this name `inspect.signature` and Lightning's `is_overridden` see through us.
-        self.__wrapped__ = original
+        self.__wrapped__ = getattr(owner, name)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Travel as a plain call: a spawned worker may get the Trainer with its dataset."""
-        return vars(self) | {"wrapper": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Travel as the plain method: a spawned worker may get the Trainer with its dataset."""
+        if self.shadowed is _ABSENT:
+            owner, name = self._place
+            return partial, (_call_class_method, owner, name)
+        return partial, (self.shadowed,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.wrapper is None:
             return self.__wrapped__(*args, **kwargs)
         return self.wrapper(self.__wrapped__, *args, **kwargs)
+
+
+def _call_class_method(owner: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(type(owner), name)(owner, *args, **kwargs)
 
 
 def _put_back(owner: object, name: str, previous: object) -> None:

@@ -30,7 +30,7 @@ def spread(x):
     return x[: 1 if (x == 0).any() else SIZE].var()
 
 
-# `x` is a column that depends on the weights, and is exactly 0 in one sample and positive elsewhere.
+# `x` is a column that depends on the weights, exactly 0 in one sample and positive elsewhere.
 BIRTHS = [
     (lambda x: x.log(), "domain", "log", "forward"),
     (lambda x: (x - 1e-6).sqrt(), "domain", "sqrt", "forward"),
@@ -215,7 +215,7 @@ def test_a_fault_that_vanishes_on_a_rerun():
 
 def test_the_nan_behind_an_exception_is_reported_and_the_exception_kept():
     locator = AnomalyLocator()
-    module = Model(through(lambda x: torch.distributions.Normal(x / x, 1).log_prob(x)))
+    module = Model(through(lambda x: torch.distributions.Normal(x / x, 1, True).log_prob(x)))
     with pytest.warns(UserWarning, match="division"), pytest.raises(ValueError, match="loc"):
         quiet_trainer(locator).fit(module, make_loader(bad=[ROW], value=0))
     (finding,) = locator.findings

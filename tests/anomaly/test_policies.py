@@ -204,15 +204,14 @@ def test_a_full_disk_loses_the_bundle_and_the_file_but_not_the_finding(tmp_path)
 
 def test_our_own_failure_costs_one_message_and_not_the_run(monkeypatch):
     monkeypatch.setattr("lightning_guard.anomaly.examination.measure", None)
-    locator, states = AnomalyLocator(), []
+    locator = AnomalyLocator()
+    guarded, plain = quiet_trainer(locator), quiet_trainer()
     with pytest.warns(DegradedWarning, match="is off") as caught:
-        for callbacks in ([locator], []):
-            trainer = quiet_trainer(*callbacks)
-            trainer.fit(Model(), make_loader())
-            states.append(run_state(trainer))
+        guarded.fit(Model(), make_loader())
+    plain.fit(Model(), make_loader())
     assert sum(w.category is DegradedWarning for w in caught) == 1
     assert [finding.cause for finding in locator.findings] == ["not_checked"]
-    assert_identical(*states)
+    assert_identical(run_state(guarded), run_state(plain))
 
 
 def test_a_missing_private_name_costs_the_line_and_not_the_finding(monkeypatch):

@@ -45,7 +45,8 @@ def test_a_spike_is_located_and_changes_nothing(model, options):
         states.append(run_state(trainer))
     (finding,) = locator.findings
     assert (finding.cause, finding.severity, finding.batch_idx) == ("spike", "warning", 70)
-    assert (finding.module, finding.samples) == ("net.0", [2])
+    first_reader = "" if model is TwoOptimizers else "net.0"
+    assert (finding.module, finding.samples) == (first_reader, [2])
     assert finding.evidence["dataset_indices"] == [ROW]
     assert_identical(*states)
 
