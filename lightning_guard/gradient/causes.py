@@ -1,18 +1,18 @@
 """Tell apart the reasons why a repeatable, finite gradient is not the mean of its parts."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
-import torch
 
 from lightning_guard.gradient import locate
 from lightning_guard.gradient.coupling import Coupling, find_coupling
 from lightning_guard.gradient.ladder import Ladder
 from lightning_guard.gradient.prober import STEADY, OutOfMemory, ProbeFailed
 from lightning_guard.gradient.rounding import Rounding
-from lightning_guard.gradient.steps import without_autocast
-from lightning_guard.gradient.verdict import Verdict, owner_of
+from lightning_guard.gradient.verdict import Verdict, not_checked, owner_of
+from lightning_guard.gradient.widening import in_float32
 
 T = TypeVar("T")
 
@@ -35,7 +35,15 @@ def explain(ladder: Ladder, size: int) -> Verdict:
     errors = ladder.errors(size)
     parameter = ladder.prober.sketcher.names[int(errors.argmax())]
     is_ordered = order_matters(ladder, min(max(size, _TRACED_SIZE), ladder.top))
-    if coupling := _coupling(ladder, size, is_ordered):
+    try:
+        coupling = _coupling(ladder, size, is_ordered)
+    except (ProbeFailed, OutOfMemory) as error:
+        return not_checked(
+            f"at batch size {size} it is not the mean of its parts, but the trace that tells a "
+            f"fault from a design failed ({error})",
+            "Call `verify_gradients` with smaller inputs.",
+        )
+    if coupling:
         verdict = _coupled(coupling)
     elif failing := _first_size_changed_by_repeats(ladder, size):
         verdict = _size_dependent(ladder, failing, parameter)
@@ -61,16 +69,14 @@ def order_matters(ladder: Ladder, size: int) -> bool:
 
 
 def _coupling(ladder: Ladder, size: int, is_ordered: bool) -> Coupling | None:
-    pairs = [(size, len(range(ladder.parts(size)[-1].start)))]
-    whole = min(_TRACED_SIZE, ladder.top)
+    prober, whole = ladder.prober, min(_TRACED_SIZE, ladder.top)
     if size == 2 * ladder.smallest < whole:  # it fails at every size, so take an unambiguous one
-        pairs.insert(0, (whole, whole - 1))
-    for whole, part in pairs:
-        try:
-            return find_coupling(ladder.prober, whole, part, order_matters=is_ordered)
-        except (ProbeFailed, OutOfMemory):
-            continue
-    return None
+        with suppress(ProbeFailed, OutOfMemory):
+            return find_coupling(prober, whole, whole - 1, order_matters=is_ordered)
+    found = find_coupling(prober, size, ladder.parts(size)[-1].start, order_matters=is_ordered)
+    if found is None and ladder.top == 2:  # one sample hides a broadcast, so repeat the two
+        return located(lambda: find_coupling(prober, 4, 3, order_matters=is_ordered))
+    return found
 
 
 def _coupled(coupling: Coupling) -> Verdict:
@@ -101,10 +107,11 @@ def _first_size_changed_by_repeats(ladder: Ladder, first_bad: int) -> int | None
         return 0.0 if ladder.is_rounding(difference, len(half)) else difference
 
     sizes = [n for n in ladder.split_sizes() if n >= max(first_bad, min(4, ladder.top))]
-    smallest, largest = change(sizes[0]), change(sizes[-1])
-    if largest < _SMOOTHING and largest <= smallest and sizes[0] <= 4 * ladder.smallest:
+    # A smoothing constant matters less in a larger batch, and a summed term matters more.
+    largest = change(sizes[-1])
+    if largest < _SMOOTHING and largest <= change(first_bad) and first_bad <= 4 * ladder.smallest:
         return None
-    return next((size for size in sizes if change(size)), None) if smallest or largest else None
+    return next((size for size in sizes if change(size)), None)
 
 
 def _size_dependent(ladder: Ladder, size: int, parameter: str) -> Verdict:
@@ -152,13 +159,11 @@ def _size_independent(ladder: Ladder, size: int, parameter: str, is_ordered: boo
 def _loss_is_exactly_mean(ladder: Ladder, size: int) -> bool:
     """Compare in float32: in less, an untrained model has the same loss for any weighting."""
     prober, module = ladder.prober, ladder.prober.step.module
-    if any(p.dtype in (torch.float16, torch.bfloat16) for p in module.parameters()):
-        return False
 
     def loss(samples: range) -> float:
-        if not ladder.rounding.is_coarse:
+        if not prober.traits.has_halves:
             return prober.measure(samples).loss
-        return prober.read(prober.run(samples, STEADY, without_autocast(module)).loss)
+        return prober.read(prober.run(samples, STEADY, in_float32(module)).loss)
 
     shares = located(lambda: [loss(part) * len(part) / size for part in ladder.parts(size)])
     if shares is None:

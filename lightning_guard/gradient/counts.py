@@ -90,7 +90,7 @@ def _terms(value: Value, depth: int) -> list[Term]:
     name, is_scalar = call.name.rstrip("_"), value.shape.numel() == 1
     if call.name in _PASSING_ON or (name == "sum" and is_scalar):
         return _terms(call.inputs[0], depth - 1)
-    if name in ("add", "sub", "rsub") and is_scalar:
+    if name in ("add", "sub", "rsub", "stack") and all(v.shape.numel() == 1 for v in call.inputs):
         return [term for v in call.inputs if v.learned for term in _terms(v, depth - 1)] or [()]
     if name in ("mul", "div"):
         return _product_terms(call, depth)

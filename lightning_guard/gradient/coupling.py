@@ -33,12 +33,12 @@ def find_coupling(prober: Prober, whole: int, part: int, *, order_matters: bool)
     Args:
         order_matters: The loss changes with the samples' order, so moving them is coupling too.
     """
-    run = traced(prober, range(whole), in_float32=True)
+    run = traced(prober, range(whole), widened=True)
     couplings: list[Coupling] = []
     # The first samples are unaffected by a recurrence over the batch.
     for samples in (range(part), range(whole - part, whole)):
         if not couplings:
-            other = traced(prober, samples, in_float32=True)
+            other = traced(prober, samples, widened=True)
             compare = Comparison(whole, part, run.rounding.values, at_end=samples[0] > 0)
             couplings = prober.agreed(_couplings(run, other, compare, order_matters))
     for coupling in couplings:
@@ -127,7 +127,7 @@ def _suspect_operands(start: Difference, compare: Comparison) -> tuple[tuple[Key
 def _ignores_pairing(prober: Prober, whole: int, run: Traced, coupling: Coupling) -> bool:
     """Say whether the loss is blind to which entries of a broadcast belong to the same sample."""
     for roll in coupling.rolls:
-        rolled = traced(prober, range(whole), in_float32=True, roll=roll)
+        rolled = traced(prober, range(whole), widened=True, roll=roll)
         before, after = numbers(run.loss), numbers(rolled.loss)
         change = math.inf if before is None or after is None else distance(before, after)
         if prober.agreed(change <= run.rounding.values / 4):

@@ -10,7 +10,7 @@ import torch
 from lightning_guard.gradient import locate
 from lightning_guard.gradient.causes import explain, located, order_matters
 from lightning_guard.gradient.ladder import Ladder
-from lightning_guard.gradient.noise import QUANTILES, HostStreams
+from lightning_guard.gradient.noise import HostStreams
 from lightning_guard.gradient.prober import NATURAL, STEADY, ProbeFailed
 from lightning_guard.gradient.rounding import Rounding
 from lightning_guard.gradient.verdict import Verdict, not_checked, owner_of
@@ -24,26 +24,18 @@ def diagnose(ladder: Ladder) -> Verdict:
     Raises:
         ProbeFailed: The step does not run on parts of the batch.
     """
-    _choose_quantile(ladder)
     verdict = _repeatability(ladder) or _finiteness(ladder)
     if verdict is not None:
         verdict.table = ladder.table(NATURAL)
         return verdict
     verdict = _mean(ladder)
+    if not verdict.is_alarm and ladder.excused_size and ladder.prober.traits.has_halves:
+        # Rounding in half precision can be as large as a fault, which in float32 stands alone.
+        sizes = [size for size in ladder.sizes if size <= max(2 * ladder.excused_size, 4)]
+        closer = located(lambda: _mean(Ladder(ladder.prober.widened(), sizes)))
+        verdict = closer if closer and closer.is_alarm else verdict
     verdict.table = ladder.table()
     return verdict
-
-
-def _choose_quantile(ladder: Ladder) -> None:
-    """Find a constant noise that leaves the step something to learn from."""
-    prober = ladder.prober
-    if prober.traits.draws:
-        is_finite = prober.measure(range(ladder.top), NATURAL).is_finite
-        for prober.traits.quantile in (*QUANTILES, None) if is_finite else QUANTILES[:1]:
-            prober.forget(lambda samples, conditions: not conditions.quiet)
-            probe = ladder.attempt(range(ladder.top))
-            if probe and probe.is_finite and probe.sketch.any():
-                return
 
 
 def _repeatability(ladder: Ladder) -> Verdict | None:
@@ -51,7 +43,7 @@ def _repeatability(ladder: Ladder) -> Verdict | None:
     size = ladder.survey_spreads()
     if size is not None and prober.traits.global_generators is None:
         prober.traits.global_generators = HostStreams(prober.step.module).seeded_globals()
-        prober.forget(lambda samples, conditions: False)
+        prober.forget()
         size = ladder.survey_spreads()
     if size is None:
         return None
@@ -160,7 +152,7 @@ def _level_host_noise(ladder: Ladder) -> bool:
     if not prober.agreed(len(positions) > 1):
         return False
     prober.traits.host_noise = streams
-    prober.forget(lambda samples, conditions: not conditions.quiet)
+    prober.forget(lambda conditions: conditions.quiet)
     ladder.restart()
     return True
 

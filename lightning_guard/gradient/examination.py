@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -18,10 +18,12 @@ from lightning_guard.gradient.settings import Settings
 from lightning_guard.gradient.steps import Step
 from lightning_guard.gradient.verdict import CALL_VERIFY, PASS_A_SPLITTER, Verdict, not_checked
 from lightning_guard.runtime.ranks import Ranks
-from lightning_guard.step.batch import leaves
+from lightning_guard.step.batch import clone_batch, leaves
 from lightning_guard.step.sandbox import Sandbox
 from lightning_guard.step.slicing import Layout, layouts
 from lightning_guard.step.tripwires import CannotRerun
+
+T = TypeVar("T")
 
 _MOST_READINGS = 6
 
@@ -50,7 +52,7 @@ class Examination:
     device: torch.device
     ranks: Ranks
     settings: Settings
-    loader: Loader = Loader()  # noqa: RUF009
+    loader: Loader = field(default_factory=Loader)
     loss_scale: float = 1.0
 
     def __post_init__(self) -> None:
@@ -60,7 +62,7 @@ class Examination:
     def verdict(self) -> Verdict:
         """Return this rank's verdict."""
         try:
-            readings = self._readings()
+            readings = self._on_every_rank(self._readings)
             with self.prober() as prober:
                 return self._first_sound_reading(prober, readings)
         except OutOfMemory as error:
@@ -77,17 +79,26 @@ class Examination:
     def prober(self) -> Iterator[Prober]:
         """Open a sandbox on every rank, or raise `CannotRerun` on every rank."""
         with ExitStack() as stack:
-            obstacle = None
-            try:
-                sandbox = stack.enter_context(Sandbox(self.step.module, self.device))
-            except CannotRerun as error:
-                obstacle = error
-            if obstacle := next(filter(None, self.ranks.gather(obstacle)), None):
-                raise obstacle
+            sandbox = Sandbox(self.step.module, self.device)
+            self._on_every_rank(lambda: stack.enter_context(sandbox))
             yield Prober(self.step, self.batch, sandbox, self.device, self.ranks)
 
+    def _on_every_rank(self, action: Callable[[], T]) -> T:
+        """Return the result, or raise on all ranks if it raises on one, so that none waits."""
+        try:
+            result = action()
+        except (CannotRerun, Exception) as error:
+            self.ranks.gather(
+                error if isinstance(error, CannotRerun) else RuntimeError(repr(error))
+            )
+            raise
+        if failure := next(filter(None, self.ranks.gather(None)), None):
+            raise failure
+        return result
+
     def _first_sound_reading(self, prober: Prober, readings: list[Reading]) -> Verdict:
-        if obstacle := next(filter(None, self.ranks.gather(self._obstacle(readings))), None):
+        obstacle = self._obstacle(readings) or self._rebuild_with_splitter(prober, readings[0])
+        if obstacle := next(filter(None, self.ranks.gather(obstacle)), None):
             return obstacle
         verdicts: list[Verdict] = []
         for reading in readings:
@@ -117,9 +128,20 @@ class Examination:
             return not_checked("the batch has one sample", hint, may_retry=self.loader.size != 1)
         return None
 
+    def _rebuild_with_splitter(self, prober: Prober, reading: Reading) -> Verdict | None:
+        """Make the whole batch as its parts are made, so that too small a guess does no harm."""
+        if self.settings.split_batch:
+            try:
+                prober.batch = reading.select(clone_batch(self.batch), list(range(reading.size)))
+            except Exception as error:
+                reason = f"`split_batch` raised {error!r} for {reading.size} samples"
+                hint = "Correct it; if that is not the batch's size, pass it as `batch_sizes`."
+                return not_checked(reason, hint, may_retry=True)
+        return None
+
     def _examine(self, prober: Prober, reading: Reading, *, is_first: bool) -> Verdict:
         sizes = self._sizes(reading.size)
-        prober.forget(lambda samples, conditions: False)
+        prober.forget()
         prober.size, prober.select, prober.traits = reading.size, reading.select, Traits()
         try:
             prober.survey(range(max(sizes)), self.loss_scale)
@@ -137,6 +159,8 @@ class Examination:
         except ProbeFailed as error:
             hint = PASS_A_SPLITTER if error.raised else CALL_VERIFY
             return not_checked(f"on a part of the batch, {error}", hint, may_retry=not error.raised)
+        if verdict.passed and not is_first and not ladder.parts_differ():
+            return not_checked("its samples cannot be told apart", PASS_A_SPLITTER)
         self.traits = prober.traits
         if verdict.passed:
             verdict.noise = ladder.noise()
@@ -182,6 +206,9 @@ class Examination:
         if best.size != loader.size:
             others = [o for o in others if o.size not in (1, best.size)]
             safe = (layout for layout in others if not layout.has_cross_references(batch))
-            readings += [Reading(layout.size, layout.select, is_rival=True) for layout in safe][:2]
+            most = best.count_batched(batch)
+            readings += [Reading(o.size, o.select, o.count_batched(batch) >= most) for o in safe][
+                :2
+            ]
         readings += [Reading(best.size, other.select) for other in best.with_one_shared(batch)]
         return readings[:_MOST_READINGS]

@@ -8,16 +8,15 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 
 from lightning_guard.gradient.counts import loss_terms
 from lightning_guard.gradient.locate import traced
 from lightning_guard.gradient.prober import STEADY, Prober
 from lightning_guard.gradient.sketch import gradient_norm
-from lightning_guard.gradient.steps import without_autocast
 from lightning_guard.gradient.verdict import Verdict
 from lightning_guard.gradient.walk import ancestors
+from lightning_guard.gradient.widening import HALVES, in_float32
 from lightning_guard.step.source import Site
 
 _CHANGE_OF_LOSS = 0.01
@@ -30,13 +29,13 @@ def lost_in_gather(prober: Prober) -> Verdict | None:
     if not prober.together or (site := prober.agreed(_learned_gather(prober))) is None:
         return None
     module, ranks, samples = prober.step.module, prober.ranks, range(prober.size)
-    if any(p.dtype in (torch.float16, torch.bfloat16) for p in module.parameters()):
+    if any(p.dtype in HALVES for p in module.parameters()):
         return None  # too coarse for a finite difference
     factors = (factor.value for term in loss_terms(prober) for factor in term)
     if prober.agreed(any(math.isclose(factor, ranks.world_size) for factor in factors)):
         return None  # the usual remedy
 
-    loss, direction = prober.run(samples, STEADY, without_autocast(module), scale=1.0)
+    loss, direction = prober.run(samples, STEADY, in_float32(module), scale=1.0)
     slope, level = prober.agreed((gradient_norm(direction), abs(loss.item())))
     if not 0 < slope < math.inf:
         return None
@@ -45,7 +44,7 @@ def lost_in_gather(prober: Prober) -> Verdict | None:
     losses = []
     for signed_step in (step, -step):
         moved = _moved(module, direction if ranks.rank == 0 else {}, signed_step)
-        losses.append(prober.run(samples, STEADY, without_autocast(module), moved).loss.item())
+        losses.append(prober.run(samples, STEADY, in_float32(module), moved).loss.item())
     # In units of what rank zero's gradient predicts for the sum of all ranks' losses.
     own, *others = ranks.gather((losses[0] - losses[1]) / (2 * step * slope**2))
     missed = own + sum(others) - 1
@@ -53,7 +52,7 @@ def lost_in_gather(prober: Prober) -> Verdict | None:
         return None
     return Verdict(
         "wrong_scale",
-        "The loss uses values gathered from other ranks, but no gradient flows back to them, so "
+        "The loss uses values from other ranks, but no gradient flows back to them, so "
         "DDP's average is not the gradient of the combined batch.",
         "Gather with `self.all_gather(x, sync_grads=True)`; if every rank computes the same "
         "loss, multiplying it by the world size does as well.",
@@ -66,10 +65,8 @@ def lost_in_gather(prober: Prober) -> Verdict | None:
 
 def _learned_gather(prober: Prober) -> Site | None:
     """Return where the model's outputs are gathered on their way to the loss."""
-    if not any("gather" in name for name in prober.traits.collectives):
-        return None
     for call in ancestors(traced(prober, range(prober.size), scalars_only=True).loss):
-        if call.is_collective and "gather" in call.name and any(v.learned for v in call.inputs):
+        if call.crosses_ranks and any(value.learned for value in call.inputs):
             return call.site
     return None
 

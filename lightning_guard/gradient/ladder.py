@@ -47,6 +47,7 @@ class Ladder:
     Attributes:
         smallest: The smallest part that the model accepts.
         tolerance: The relative error that rounding explains. It grows as that is measured.
+        excused_size: The largest size whose error made the tolerance grow.
         repeated_under: The conditions in which the smaller sizes were run twice.
     """
 
@@ -63,6 +64,7 @@ class Ladder:
         """Forget what earlier probes showed about the mean."""
         self.smallest = 1
         self.tolerance = self.rounding.gradients
+        self.excused_size = 0
         self._weights: dict[int, Sketch] = {}
 
     @property
@@ -116,8 +118,9 @@ class Ladder:
         whole, parts = self._sketches(size)
         weights = self._shares(size) if weights is None else weights
         residual = whole - np.tensordot(weights, parts, 1)
-        # The whole gradient is no yardstick: it vanishes at an optimum.
-        return self.rounding.errors(residual, np.abs(weights) @ lengths(parts))
+        # The whole gradient vanishes at an optimum, so it is the yardstick only if the parts do.
+        sizes = np.maximum(np.abs(weights) @ lengths(parts), lengths(whole) / 100)
+        return self.rounding.errors(residual, sizes)
 
     def is_mean(self, size: int) -> bool:
         """Say whether the gradient is a mean of the parts', by their sizes or by other counts."""
@@ -142,7 +145,8 @@ class Ladder:
                 if probes[0] and probes[1] and probes[1].is_finite:
                     effect = self.rounding.difference(probes[0].sketch, probes[1].sketch)
                     if _MARGIN * effect >= error:
-                        self.tolerance = _MARGIN * effect
+                        self.tolerance = min(_MARGIN * effect, 2 * float(error))
+                        self.excused_size = max(self.excused_size, size)
         return bool(error <= self.tolerance)
 
     def loss_is_mean(self, size: int, weights: Sketch | None = None) -> bool:
@@ -152,6 +156,11 @@ class Ladder:
         is_fitted = not np.array_equal(weights, self._shares(size))
         tolerance = 10 * self.tolerance if is_fitted else self.rounding.values
         return bool(gap <= tolerance * (np.abs(weights) @ np.abs(losses)))
+
+    def parts_differ(self) -> bool:
+        """Say whether the choice of samples has any effect."""
+        whole, parts = self._sketches(self.top)
+        return any(self.rounding.difference(whole, part) > self.tolerance for part in parts)
 
     def first_weighted_size(self) -> int:
         return min(self._weights)

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import torch
 
 from lightning_guard.gradient.agreement import Comparison, Relation, distance, numbers
-from lightning_guard.gradient.prober import STEADY, Conditions, Prober, Samples
+from lightning_guard.gradient.prober import STEADY, Conditions, ProbeFailed, Prober, Samples
 from lightning_guard.gradient.rounding import Rounding
-from lightning_guard.gradient.steps import without_autocast
 from lightning_guard.gradient.trace import Key, Trace, Value
 from lightning_guard.gradient.walk import (
     Difference,
@@ -19,6 +18,7 @@ from lightning_guard.gradient.walk import (
     last_custom_backward,
     origins,
 )
+from lightning_guard.gradient.widening import in_float32
 from lightning_guard.step.source import Site
 
 _ADDING = frozenset({"add", "add_", "sub", "sub_", "rsub", "stack", "cat"})
@@ -39,15 +39,21 @@ def traced(
     conditions: Conditions = STEADY,
     *,
     parameter: str | None = None,
-    in_float32: bool = False,
+    widened: bool = False,
     scalars_only: bool = False,
     roll: tuple[Key, int, int] | None = None,
 ) -> Traced:
     """Trace the forward pass, and the backward pass too if a parameter's gradient is wanted."""
     module = prober.step.module
     trace = Trace(module, scalars_only=scalars_only, roll=roll)
-    precision = without_autocast(module) if in_float32 else nullcontext()
-    outcome = prober.run(samples, conditions, precision, trace, scale=1.0 if parameter else None)
+    widened = widened and prober.traits.has_halves
+    precision = in_float32(module) if widened else nullcontext()
+    try:
+        outcome = prober.run(samples, conditions, precision, trace, scale=1 if parameter else None)
+    except ProbeFailed:
+        if widened:  # some kernels exist in half precision only
+            return traced(prober, samples, conditions, parameter=parameter, roll=roll)
+        raise
     gradient = outcome.gradients.get(parameter or "")
     return Traced(
         trace,
@@ -97,7 +103,7 @@ class Scaling(NamedTuple):
 
 
 def scaling(prober: Prober, part: Sequence[int]) -> Scaling:
-    twice, once = (traced(prober, samples, in_float32=True) for samples in ([*part, *part], part))
+    twice, once = (traced(prober, samples, widened=True) for samples in ([*part, *part], part))
     tolerance = twice.rounding.values
     compare = Comparison(2 * len(part), len(part), tolerance)
     found = differences(twice.loss, once.loss, compare)
@@ -114,13 +120,14 @@ def scaling(prober: Prober, part: Sequence[int]) -> Scaling:
 
     starts = origins(found)
     start = next((d for d in starts if d.value.learned), starts[0])
-    # Adding another term hides the factor, so the first sum of terms ends the search.
-    for difference in start.downstream():
-        if not is_doubled(difference):
-            if difference is not start and difference.call.name in _ADDING:
-                break
-            return Scaling(True, False, difference.call.site)
-    return Scaling(True, True, start.call.site)
+    path = start.downstream()
+    # Adding another term hides the factor; after that, only a number that differs shows.
+    added = next((n for n, d in enumerate(path) if n and d.call.name in _ADDING), len(path))
+    rescaling = [d for d in path[:added] if not is_doubled(d)]
+    rescaling += [
+        d for d in path[added:] if d.twin.call and d.twin.call.settings != d.call.settings
+    ]
+    return Scaling(True, not rescaling, (rescaling or path)[0].call.site)
 
 
 def backward_site(
@@ -128,7 +135,7 @@ def backward_site(
 ) -> Site | None:
     """Return where the backward pass goes wrong when samples are repeated."""
     twice, once = (
-        traced(prober, samples, parameter=parameter, in_float32=True)
+        traced(prober, samples, parameter=parameter, widened=True)
         for samples in ([*part, *part], part)
     )
     if twice.gradient is None or once.gradient is None:
@@ -153,8 +160,7 @@ def device_site(
     Back ends split one call into different ops, so this goes by time and not along the graph.
     """
     ours, theirs = (
-        traced(prober, range(size), c, parameter=parameter, in_float32=True)
-        for c in (conditions, on_cpu)
+        traced(prober, range(size), c, parameter=parameter) for c in (conditions, on_cpu)
     )
     twins = {call.key: call for call in theirs.trace.calls}
     compare = Comparison(size, size, 10 * ours.rounding.gradients)

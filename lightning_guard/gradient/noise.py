@@ -26,6 +26,8 @@ QUANTILES = (0.6, 0.04, 0.96)
 
 Arguments = dict[str, Any]
 
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+
 
 class EndlessDraws(Exception):
     """The step draws until it likes the result, which a constant never changes."""
@@ -101,6 +103,15 @@ def draws_noise(op: Op, args: Sequence[Any], kwargs: Arguments) -> bool:
         return False
     switches, arguments = _silencing_arguments(op), all_arguments(op, args, kwargs)
     return not switches or any(arguments[name] != off for name, off in switches.items())
+
+
+def switch_off_dropout(root: nn.Module) -> None:
+    """Silence torch's own layers, inside a sandbox. That often spares the cost of a mode."""
+    for layer in root.modules():
+        if isinstance(layer, _DROPOUTS):
+            vars(layer)["p"] = 0.0
+        elif isinstance(layer, (nn.MultiheadAttention, nn.RNNBase)):
+            vars(layer)["dropout"] = 0.0
 
 
 class ConstantNoise(TorchDispatchMode):

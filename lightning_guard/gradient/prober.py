@@ -1,8 +1,9 @@
 """Run the step on chosen samples under chosen conditions, and measure the result."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,10 +21,12 @@ from lightning_guard.gradient.noise import (
     ConstantNoise,
     HostStreams,
     draws_noise,
+    switch_off_dropout,
 )
 from lightning_guard.gradient.rounding import Jitter, Rounding
 from lightning_guard.gradient.sketch import Sketch, Sketcher, gradient_norm
 from lightning_guard.gradient.steps import NoLoss, Outcome, Step
+from lightning_guard.gradient.widening import HALVES, in_float32
 from lightning_guard.runtime.ranks import Ranks
 from lightning_guard.runtime.relocation import swap_in_host_copies
 from lightning_guard.runtime.torch_private import Op, TorchDispatchMode
@@ -82,6 +85,8 @@ class Traits:
     quantile: float | None = QUANTILES[0]
     collectives: list[str] = field(default_factory=list)
     statistics: batch_norm.Statistics = field(default_factory=dict)
+    has_halves: bool = False
+    is_widened: bool = False
     float16_scale: float | None = None
     host_noise: HostStreams | None = None
     global_generators: Snapshot | None = None
@@ -123,17 +128,42 @@ class Prober:
         recording = batch_norm.recording(self.step.module, self.device, traits.statistics)
         self.measure(samples, NATURAL, recording, survey)
         traits.draws, traits.rounding = survey.draws, Rounding.of(survey.dtypes, self.device)
-        self.together = self.together and self.ranks.any(bool(traits.collectives))
+        traits.has_halves = not survey.dtypes.isdisjoint(HALVES)
+        self.together = bool(traits.collectives)
         if torch.float16 in survey.dtypes:
             for traits.float16_scale in (min(loss_scale, _LARGEST_LOSS_SCALE), 1.0):
-                self._probes.clear()
+                self.forget()
                 if self.measure(samples, NATURAL, _Survey()).is_finite:
                     break
         # Under a mode as well: some composite ops round differently without one.
         self.measure(samples, replace(NATURAL, repeat=1), _Survey())
+        if traits.draws or self.together:
+            self._choose_quantile(samples)
 
-    def forget(self, keep: Callable[[Samples, Conditions], bool]) -> None:
-        self._probes = {key: probe for key, probe in self._probes.items() if keep(*key)}
+    def _choose_quantile(self, samples: Samples) -> None:
+        """Find a constant noise that leaves the step something to learn from, if it needs one."""
+        is_finite = self.measure(samples, NATURAL).is_finite
+        for self.traits.quantile in (*QUANTILES, None) if is_finite else QUANTILES[:1]:
+            self.forget(lambda conditions: conditions.quiet)
+            with suppress(ProbeFailed):
+                probe = self.measure(samples, STEADY, remaining := _Survey())
+                if not self.agreed(remaining.draws):
+                    self.traits.quantile = None
+                    return
+                if probe.is_finite and probe.sketch.any():
+                    return
+
+    def widened(self) -> "Prober":
+        """Return a prober that runs the same step in float32."""
+        twin, rounding = copy.copy(self), Rounding.of((), self.device)
+        twin.traits = replace(
+            self.traits, rounding=rounding, has_halves=False, is_widened=True, float16_scale=None
+        )
+        twin.forget()
+        return twin
+
+    def forget(self, is_stale: Callable[[Conditions], bool] = lambda conditions: True) -> None:
+        self._probes = {key: probe for key, probe in self._probes.items() if not is_stale(key[1])}
 
     def measure(self, samples: Samples, conditions: Conditions = STEADY, *also: Context) -> Probe:
         """Return the loss and the gradient, from memory if this probe has run."""
@@ -147,15 +177,15 @@ class Prober:
                 sketch = self.sketcher(gradients) / scale
                 is_listed = not conditions.repeat and samples[0] == 0
                 norm = gradient_norm(gradients) / scale if is_listed else math.nan
-            if self.together:
+            if self.traits.collectives:
                 sketch = np.mean(self.ranks.gather(sketch), axis=0)
-            if self.together or not math.isfinite(norm):
+            if self.traits.collectives or not math.isfinite(norm):
                 norm = float(np.linalg.norm(sketch))
             self._probes[key] = Probe(self.read(loss), sketch, norm)
         return self._probes[key]
 
     def read(self, loss: Tensor) -> float:
-        values = self.ranks.gather(loss.item()) if self.together else [loss.item()]
+        values = self.ranks.gather(loss.item()) if self.traits.collectives else [loss.item()]
         return sum(values) / len(values)
 
     def agreed(self, value: T) -> T:
@@ -241,9 +271,13 @@ class Prober:
             yield ConstantHostNoise(traits.host_noise)
         if conditions.jitter:
             yield Jitter(conditions.jitter)
+        if traits.is_widened:
+            yield in_float32(self.step.module)
 
     @contextmanager
     def _prepared(self, conditions: Conditions) -> Iterator[None]:
+        if conditions.quiet:
+            switch_off_dropout(self.step.module)
         if conditions.frozen:
             batch_norm.freeze(self.traits.statistics)
         if conditions.on_cpu:

@@ -30,10 +30,6 @@ class Rounding:
         return cls(min(max([_float32_epsilon(device), *used]), _BFLOAT16))
 
     @property
-    def is_coarse(self) -> bool:
-        return self.epsilon > _FLOAT32
-
-    @property
     def gradients(self) -> float:
         """The relative error of a gradient that needs no explanation."""
         return max(2e-4, 4 * self.epsilon)

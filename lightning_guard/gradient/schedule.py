@@ -16,12 +16,13 @@ from lightning_guard.gradient.examination import Examination, Loader
 from lightning_guard.gradient.settings import Settings
 from lightning_guard.gradient.steps import TrainingStep
 from lightning_guard.gradient.verdict import CALL_VERIFY, Verdict, not_checked
-from lightning_guard.gradient.window import Window, rank_mismatch
+from lightning_guard.gradient.window import Overflowed, Window, rank_mismatch
 from lightning_guard.runtime.lightning_private import is_accumulating
 from lightning_guard.runtime.strategies import is_replicated, is_sharded, opaque_engine
 from lightning_guard.step.rerun import draws_batches_itself
 
 _MOST_TRIES = 5
+_MOST_OVERFLOWS = 40
 
 
 class Schedule:
@@ -55,7 +56,8 @@ class Schedule:
         self._wants_window = self._wants_ranks = False
         self._has_noted_short_window = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
         self._parameters: list[nn.Parameter] = []
-        self._compared: set[tuple[int, int]] = set()
+        self._compared: set[tuple[int, int, int]] = set()
+        self._overflows = 0
 
     def epoch_started(self) -> None:
         self.is_awake = True
@@ -80,7 +82,7 @@ class Schedule:
                     self._averaging = None if alarm or self._averaging.is_done else self._averaging
                     self._overrule(alarm, batch_idx)
         if is_new:
-            self.close()  # a window is still open if its last batch had no loss
+            self.close()  # a window stays open if its last batch had no loss
             if self._wants_window:
                 self.window, self._wants_window = (
                     Window(trainer.lightning_module, self._ranks),
@@ -94,19 +96,32 @@ class Schedule:
         window.close()
         if not is_accumulating(self._trainer):
             self.window = None
-            self._overrule(window.verdict(), self._trainer.fit_loop.batch_idx)
+            try:
+                self._overrule(window.verdict(), self._trainer.fit_loop.batch_idx)
+            except Overflowed:
+                self._wants_window = self.is_awake = self._may_wait()
             self._release_if_complete()
 
     def about_to_step(self, optimizer: Optimizer) -> None:
         """Compare the ranks at each optimizer's first step with each set of trainable weights."""
-        key = id(optimizer), hash(tuple([p.requires_grad for p in self._parameters]))
-        if key not in self._compared:
-            self._compared.add(key)
-            stepped = (p for group in optimizer.param_groups for p in group["params"])
-            alarm = rank_mismatch(self._trainer.lightning_module, stepped, self._ranks)
-            self._overrule(alarm, self._trainer.fit_loop.batch_idx)
-            self._wants_ranks = False
-            self._release_if_complete()
+        trainable = hash(tuple([parameter.requires_grad for parameter in self._parameters]))
+        key = id(optimizer), len(optimizer.param_groups), trainable
+        if key in self._compared:
+            return
+        module, wrapper = self._trainer.lightning_module, self._trainer.strategy.model
+        own = getattr(wrapper, "parameters_to_ignore", ())  # declared as each rank's own
+        stepped = {p for group in optimizer.param_groups for p in group["params"]}
+        names = [name for name, p in module.named_parameters() if p in stepped and name not in own]
+        try:
+            self._overrule(
+                rank_mismatch(module, names, self._ranks), self._trainer.fit_loop.batch_idx
+            )
+        except Overflowed:
+            if self._may_wait():
+                return
+        self._compared.add(key)
+        self._wants_ranks = False
+        self._release_if_complete()
 
     def epoch_ended(self) -> None:
         trainer = self._trainer
@@ -117,8 +132,8 @@ class Schedule:
             if not self._tries:
                 self.release()
             summary = (
-                f"The epoch's last optimizer step had {short} of {full} batches, and Lightning still "
-                f"divides by {full}, so its gradient is {short / full:.0%} of the mean."
+                f"The epoch's last optimizer step had {short} of {full} batches, and Lightning "
+                f"still divides by {full}, so its gradient is {short / full:.0%} of the mean."
             )
             hint = f"If that matters, make the number of batches a multiple of {full}."
             self._publish(Verdict("short_window", summary, hint), None)
@@ -184,6 +199,10 @@ class Schedule:
             alarm.rank = alarm.rank or 0
             self._log(alarm)
             self._publish(alarm, position_of(self._trainer, batch_idx))
+
+    def _may_wait(self) -> bool:
+        self._overflows += 1
+        return self._overflows < _MOST_OVERFLOWS
 
     def _release_if_complete(self) -> None:
         is_watching = self._averaging or self.window or self._wants_window or self._wants_ranks

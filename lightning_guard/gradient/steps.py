@@ -1,7 +1,6 @@
 """The user's step, forward and backward, in the forms that it comes in."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -10,8 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_guard.runtime.lightning_private import attached_trainer
-from lightning_guard.runtime.namespaces import lightning_classes
-from lightning_guard.runtime.overrides import replaced
 from lightning_guard.step.rerun import (
     call_step,
     loss_of,
@@ -89,14 +86,6 @@ class TrainingStep:
             raise NoLoss("the step did not call `manual_backward`")
         total = sum((loss.sum() for loss in losses[1:]), losses[0].sum())
         return Outcome(total, used or {names[p]: gradient for p, gradient in fresh.items()})
-
-
-def without_autocast(module: nn.Module) -> AbstractContextManager[None]:
-    """Run a mixed-precision step in float32, where values can be compared closely."""
-    plugin = getattr(attached_trainer(module), "precision_plugin", None)
-    if isinstance(plugin, lightning_classes("plugins.MixedPrecision")):
-        return replaced(plugin, "train_step_context", nullcontext)
-    return nullcontext()
 
 
 def _finish(

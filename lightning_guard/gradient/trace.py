@@ -36,7 +36,13 @@ class TraceTooLarge(Exception):
 
 @dataclass(eq=False)
 class Call:
-    """One op. `node` is the autograd node whose backward ran it, and `settings` its other input."""
+    """One op.
+
+    Attributes:
+        settings: Its arguments that are plain numbers.
+        node: The autograd node whose backward ran it.
+        crosses_ranks: It is a gather, or another collective on a tensor that needs a gradient.
+    """
 
     index: int
     key: Key
@@ -45,7 +51,7 @@ class Call:
     settings: dict[str, Any]
     node: int | None
     is_view: bool
-    is_collective: bool
+    crosses_ranks: bool
     outputs: list["Value"] = field(default_factory=list)
 
     @property
@@ -127,7 +133,8 @@ class Trace(TorchDispatchMode):
         settings = {k: v for k, v in arguments.items() if isinstance(v, (int, float))}
         inputs = [self.value_of(tensor) for tensor in read]
         node = running_node_number()
-        call = Call(len(self.calls), key, name, inputs, settings, node, op.is_view, communicates)
+        crosses = communicates and ("gather" in name or any(t.requires_grad for t in read))
+        call = Call(len(self.calls), key, name, inputs, settings, node, op.is_view, crosses)
         self.calls.append(call)
         for tensor in written:
             self._before_write(tensor, call)
@@ -149,8 +156,8 @@ class Trace(TorchDispatchMode):
         is_smooth = tensor.is_floating_point() or tensor.is_complex()
         learned = is_smooth and any(value.learned for value in call.inputs)
         static = bool(call.inputs) and all(value.static for value in call.inputs)
-        self.dtypes.add(tensor.dtype)
         if is_new:
+            self.dtypes.add(tensor.dtype)
             self._last_writer.pop(_memory(tensor)[0], None)  # freed memory is used again
             self._spend(tensor)
         return self._register(

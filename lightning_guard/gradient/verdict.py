@@ -96,7 +96,7 @@ class Verdict:
     def finding(self, position: Position | None = None) -> Finding:
         severity: Severity = "error" if self.cause in _ERRORS else "warning"
         place = self.site.fields() if self.site else {}
-        if place.get("module") is None:
+        if place.get("module") is None and place.get("file") is None:
             place["module"] = self.module
         evidence = self.site.evidence() if self.site else {"facts": {}}
         evidence["facts"] |= self.facts

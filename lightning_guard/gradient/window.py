@@ -1,6 +1,5 @@
 """Watch one real optimizer step: is its gradient the mean over its batches and ranks?"""
 
-from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 
@@ -18,6 +17,10 @@ from lightning_guard.runtime.ranks import Ranks
 _MATCH = 0.03
 # An all-reduce gives every rank the same bits; only the sketch's own rounding may differ.
 _SAME_ON_ALL_RANKS = 1e-4
+
+
+class Overflowed(Exception):
+    """The gradient is not finite, as in a loss scaler's first steps. Raised on every rank."""
 
 
 class Window:
@@ -52,7 +55,7 @@ class Window:
         local = np.stack([self._sketcher(gradients), np.sum(passes, axis=0), passes[-1]])
         everyone = np.stack(self._ranks.gather(local))
         if not np.isfinite(everyone).all():
-            return None
+            raise Overflowed
         actual, expected, latest = everyone.mean(axis=0)
         if _matches(actual, expected):
             return None
@@ -77,16 +80,17 @@ class Window:
             rows[name] = rows.get(name, 0) + self._sketcher.project(gradient)
 
 
-def rank_mismatch(module: nn.Module, stepped: Iterable[Tensor], ranks: Ranks) -> Verdict | None:
+def rank_mismatch(module: nn.Module, compared: list[str], ranks: Ranks) -> Verdict | None:
     """Return an alarm, on every rank, if the ranks are about to apply different gradients."""
-    ids = set(map(id, stepped))
-    parameters = {name: p for name, p in module.named_parameters() if id(p) in ids}
+    parameters = {name: module.get_parameter(name) for name in compared}
     sketcher = Sketcher(parameters)
     with torch.no_grad():
         sketch = sketcher({n: p.grad for n, p in parameters.items() if p.grad is not None})
     first, *others = ranks.gather(sketch)
+    if not all(np.isfinite(each).all() for each in (first, *others)):
+        raise Overflowed
     for rank, other in enumerate(others, 1):
-        if first.shape != other.shape or not np.isfinite([first, other]).all():
+        if first.shape != other.shape:
             continue
         differences = Rounding().differences(first, other)
         names = [sketcher.names[row] for row in np.flatnonzero(differences > _SAME_ON_ALL_RANKS)]

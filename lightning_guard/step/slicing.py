@@ -61,6 +61,10 @@ class Layout:
         batched.sort(key=lambda array: array.ndim)
         return [replace(self, shared=id(array)) for array in batched if len(batched) > 1]
 
+    def count_batched(self, batch: Any) -> int:
+        """Return how many members have the samples in this reading."""
+        return sum(self.size in shape[:2] for shape in _shapes(batch))
+
     def is_ambiguous(self, batch: Any) -> bool:
         """Say whether a member has the batch's size along both of its first two axes."""
         return any(_shape(array)[:2] == (self.size, self.size) for array in _arrays(batch))
@@ -124,11 +128,12 @@ def _shapes(node: Any, loader_size: int | None = None) -> Iterator[tuple[int, ..
         yield _shape(node)
     elif isinstance(node, PackedSequence):
         yield (int(node.batch_sizes[0]),)
-    elif _is_ragged_list(node) or (loader_size and _is_sample_list(node, loader_size)):
-        yield (len(node),)
+    elif loader_size and _is_sample_list(node, loader_size):
+        yield (loader_size,)
     else:
-        for _, child in members(node) or ():
-            yield from _shapes(child, loader_size)
+        inner = [shape for _, child in members(node) or () for shape in _shapes(child, loader_size)]
+        are_fields = bool(inner) and all(loader_size in shape[:1] for shape in inner)
+        yield from [(len(node),)] if not are_fields and _is_ragged_list(node) else inner
 
 
 def _is_sample_list(node: Any, size: int) -> bool:
@@ -138,7 +143,7 @@ def _is_sample_list(node: Any, size: int) -> bool:
     if isinstance(node[0], (list, tuple)) and len({len(item) for item in node}) > 1:
         return True
     # A field has the samples along its first or, if it is time-major, its second axis.
-    shapes = [shape for item in node for shape in list(_shapes(item)) or [()]]
+    shapes = [shape for item in node for shape in list(_shapes(item, size)) or [()]]
     if len({len(shape) for shape in shapes}) > 1 and members(node[0]) is None:
         return False
     return not all(size in shape[:1] for shape in shapes)
@@ -153,9 +158,9 @@ def _is_ragged_list(node: Any) -> bool:
         return True
     if len({shape[0] for shape in shapes}) == 1:
         return len(node) > 3 and len(set(shapes)) > 1 and len(set(map(len, shapes))) == 1
-    # Two or three arrays with one second axis are more likely time-major fields.
-    second_axes = {shape[1:2] for shape in shapes}
-    return len(node) > 3 or members(node[0]) is not None or second_axes == {()}
+    # Two or three arrays are more likely fields, if they agree in length or in a second axis.
+    are_unrelated = all(len(shape) == 1 for shape in shapes) and len(set(shapes)) == len(shapes)
+    return len(node) > 3 or members(node[0]) is not None or are_unrelated
 
 
 def _is_integer(tensor: Tensor) -> bool:

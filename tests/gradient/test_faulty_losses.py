@@ -71,6 +71,13 @@ def penalty_over_the_batch_size(m, b):
 
 
 @fails_as("wrong_scale")
+def mean_and_sum_divided_together(m, b):
+    hidden = m.body(b.x)
+    total = F.cross_entropy(m.head(hidden), b.label) + hidden.square().sum()
+    return total / len(hidden)  # culprit
+
+
+@fails_as("wrong_scale")
 def norm_of_the_whole_batch(m, b):
     errors = m.body(b.x)[:, :10] - b.other
     size = errors.norm()  # culprit
@@ -284,3 +291,26 @@ def test_a_fault_gets_its_cause_size_and_line(loss_fn, cause, size):
     assert (finding.cause, finding.evidence["first_bad_size"]) == (cause, size), report
     assert blamed_code(finding).endswith("# culprit"), report
     assert not report
+
+
+@pytest.mark.parametrize("size", [2, 3, 37])
+@pytest.mark.parametrize(
+    ("loss_fn", "cause"),
+    [(fused_sum, "sum_reduction"), (broadcast_inside_the_criterion, "sample_mixing")],
+)
+def test_a_fault_shows_at_any_batch_size(loss_fn, cause, size):
+    assert verify_gradients(Parts(), Batch(size), loss_fn).finding.cause == cause
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "cause"),
+    [
+        (log_softmax_over_the_batch, "sample_mixing"),
+        (attention_without_batch_first, "sample_mixing"),
+        (lambda m, b: through(FirstRowsOnly, m, b), "wrong_backward"),
+    ],
+)
+def test_bfloat16_rounding_does_not_hide_a_fault(loss_fn, cause):
+    finding = verify_gradients(Parts(), Batch(32), torch.autocast("cpu")(loss_fn)).finding
+    assert finding.cause == cause
+    assert blamed_code(finding).endswith("# culprit")

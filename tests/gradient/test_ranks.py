@@ -136,12 +136,20 @@ class DividesByTheWorld(Model):
         return loss / self.trainer.world_size  # culprit
 
 
+class ReducesTheLoss(Model):
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx).clone()
+        dist.all_reduce(loss)  # culprit
+        return loss / self.trainer.world_size
+
+
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
         (ClassWeighted, "uneven_weighting"),
         (DividesByTheWorld, "wrong_scale"),
         (DetachedGather, "wrong_scale"),
+        (ReducesTheLoss, "wrong_scale"),
     ],
 )
 def test_a_loss_that_is_right_only_in_one_process(model, cause):
