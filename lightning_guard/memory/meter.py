@@ -1,5 +1,6 @@
 """Readings of a rank's process tree, taken within a time budget."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ Walk = Literal["no", "if_cheap", "on_credit"]
 """Whether a reading may walk the workers' page tables, and even run up a small debt."""
 
 SECONDS_PER_BYTE = 25e-12
-CREDIT_SECONDS = 0.06
+CREDIT_SECONDS = 0.08
 
 
 class Budget:
@@ -96,11 +97,13 @@ class _Sharing(NamedTuple):
 
     Attributes:
         inherited: Its resident bytes that were not private.
+        rest: The seconds until another walk is worth taking; long if this one changed nothing.
     """
 
     inherited: int
     faulted: int | None = None
     taken: float = 0.0
+    rest: float = 0.0
 
 
 class Meter:
@@ -112,10 +115,10 @@ class Meter:
     """
 
     def __init__(self) -> None:
-        self.page_walks = Budget(0.12, 0.001)
+        self.page_walks = Budget(0.08, 0.0005)
         self._walks: dict[int, _Sharing] = {}
         self._last: dict[int, WorkerReading] = {}
-        self._segments = (0, 0)
+        self._segments = self._objects = (0, 0)
 
     def read(
         self,
@@ -127,7 +130,7 @@ class Meter:
     ) -> Reading | None:
         """Return a reading, or `None` if the system denies it."""
         try:
-            own = counters.footprint(os.getpid())
+            own, heap = counters.footprint(os.getpid()), counters.heap()
             files = counters.open_files(os.getpid())
             shared = max(own.shared, self._shared_segments(own) if families or own.shared else 0)
         except UNREADABLE:
@@ -146,8 +149,9 @@ class Meter:
                     seen = workers[pid].first_seen if pid in workers else when
                     workers[pid] = WorkerReading(private, _files(pid), seen)
         self._last = workers
-        heap, objects = counters.heap(), sys.getallocatedblocks()
-        return Reading(when, own, heap, objects, shared, files, workers, device)
+        return Reading(
+            when, own, heap, self._small_objects(own, heap), shared, files, workers, device
+        )
 
     def _update_walk(self, family: Sequence[int], parent: Footprint, walk: Walk) -> None:
         pid = family[0]
@@ -157,21 +161,31 @@ class Meter:
         if pid not in self._walks:
             guess = min(parent.resident, resident) if counters.is_fork(pid) else 0
             self._walks |= dict.fromkeys(family, _Sharing(guess))
-        before = self._walks[pid].faulted
-        is_idle = faulted is not None and before is not None and faulted - before < 1e6
+        last, now = self._walks[pid], perf_counter()
+        is_idle = faulted is not None and faulted - (last.faulted or -math.inf) < 1e6
+        if is_idle or now - last.taken < last.rest or (walk == "no" and self.page_walks.spent):
+            return
         price = -CREDIT_SECONDS if walk == "on_credit" else resident * SECONDS_PER_BYTE
-        is_wanted = walk != "no" or not self.page_walks.spent
-        if is_wanted and not is_idle and self.page_walks.affords(price):
+        if self.page_walks.affords(price):
             with self.page_walks.spending():
                 private = counters.private_bytes(pid)
-                inherited = counters.footprint(pid).resident - private
-            self._walks |= dict.fromkeys(family, _Sharing(inherited, faulted, perf_counter()))
+            inherited = resident - private
+            has_settled = last.taken and abs(inherited - last.inherited) < 1e6
+            rest = 3 * (now - last.taken) if has_settled else 0.0
+            self._walks |= dict.fromkeys(family, _Sharing(inherited, faulted, now, rest))
 
     def _shared_segments(self, own: Footprint) -> int:
-        """Parse the map of the address space only when its shared part may have changed."""
-        if (not_private := own.mapped - own.data) != self._segments[0]:
+        """Parse the map of the address space only when its shared part may have changed much."""
+        not_private = own.mapped - own.data
+        if abs(not_private - self._segments[0]) >= 1e6:
             self._segments = not_private, counters.shared_segments()
         return self._segments[1]
+
+    def _small_objects(self, own: Footprint, heap: Heap | None) -> int:
+        """Count them, which visits every pool, only when their arenas may have changed."""
+        if heap and abs((outside := own.data - sum(heap)) - self._objects[0]) >= 1e6:
+            self._objects = outside, sys.getallocatedblocks()
+        return self._objects[1]
 
 
 def _files(pid: int) -> int:

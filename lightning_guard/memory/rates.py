@@ -17,7 +17,7 @@ from lightning_guard.memory.scene import Scene
 from lightning_guard.memory.trend import FILES, HELD, MB, OBJECT_BYTES, PRIVATE, Rise, Trend
 from lightning_guard.memory.verdict import Verdict
 
-LEAST_COPIED_AT_ONCE = 128 * MB
+MUCH_COPIED = 128 * MB
 
 _RESOURCES: dict[Measure, Resource] = {"files": "files", "device": "device"}
 
@@ -102,12 +102,13 @@ def copying(reading: Reading, scene: Scene) -> Verdict | None:
         return None
     siblings = [reading.workers[p] for p, each in known.items() if each.phase == phase]
     copied = sum(causes.copied_bytes(look, sibling.private) for sibling in siblings)
-    if copied < LEAST_COPIED_AT_ONCE:
+    to_come = max(causes.copyable_bytes(look) * len(siblings) - copied, 0)
+    is_under_way = copied >= 24 * MB * len(siblings) and to_come >= 2 * MUCH_COPIED
+    if copied < MUCH_COPIED and not is_under_way:
         return None
     born, now = worker.first_seen, reading.when
     steps = max(now.steps.get(phase, 0) - born.steps.get(phase, 0), 1)
     length = scene.epoch_length(phase)
-    to_come = max(causes.copyable_bytes(look) * len(siblings) - copied, 0)
     return Verdict(
         cause="copy_on_write",
         process="worker",

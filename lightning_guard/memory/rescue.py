@@ -2,6 +2,7 @@
 
 import re
 import sys
+import traceback
 from contextlib import ExitStack
 
 from lightning.pytorch import Trainer
@@ -12,9 +13,10 @@ from lightning_guard.runtime.overrides import replaced
 
 CHECKPOINT = "guard/memory-stop.ckpt"
 
+_DEATH = re.compile(r"DataLoader worker .* (killed|exited unexpectedly)")
 _SYMPTOMS = re.compile(
-    r"DataLoader worker .* (killed|exited unexpectedly)|out of memory|can(no|')t allocate memory"
-    r"|bad_alloc|too many open files|ancdata|shared memory|unable to (mmap|write to file </torch_)",
+    r"MemoryError|out of memory|can(no|')t allocate memory|bad_alloc|too many open files|ancdata"
+    r"|shared memory|unable to (mmap|write to file </torch_)",
     re.IGNORECASE,
 )
 
@@ -41,11 +43,16 @@ def stop(trainer: Trainer, checkpoint: str | None, cleanup: ExitStack) -> None:
     cleanup.enter_context(replaced(trainer.fit_loop.epoch_loop, "min_steps", None))
 
 
-def may_be_about_memory(error: BaseException) -> bool:
-    if isinstance(error, GuardError):
+def is_a_workers_death(error: BaseException) -> bool:
+    return bool(_DEATH.search(str(error)))
+
+
+def lacks_readings(error: BaseException) -> bool:
+    """Say whether memory may have caused an error that has no note of ours yet."""
+    text = "".join(traceback.format_exception_only(error))
+    if isinstance(error, GuardError) or "lightning_guard: the last" in text:
         return False
-    by_type = any("MemoryError" in kind.__name__ for kind in type(error).__mro__)
-    return by_type or bool(_SYMPTOMS.search(str(error)))
+    return is_a_workers_death(error) or bool(_SYMPTOMS.search(text))
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -72,6 +72,12 @@ class MemoryTracker(Check):
         self._close(trainer)
         super().teardown(trainer, pl_module, stage)
 
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._explain(exception)
+        super().on_exception(trainer, pl_module, exception)
+
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._begin_epoch(trainer)
 
@@ -150,13 +156,21 @@ class MemoryTracker(Check):
         try:
             return run()
         except BaseException as error:
-            with suppress(Exception):  # never bury the user's error under one of ours
-                watch, journal = self._parts()
-                if watch.latest and rescue.may_be_about_memory(error):
-                    usages, table = watch.scene.usages(), watch.ledger.table()
-                    rescue.add_note(error, wording.last_readings(watch.latest, usages, table))
-                journal.note(record=True)
+            self._explain(error)
             raise
+
+    def _explain(self, error: BaseException) -> None:
+        with suppress(Exception):  # never bury the user's error under one of ours
+            watch, journal = self._parts()
+            if watch.latest and rescue.lacks_readings(error):
+                usages, table = watch.scene.usages(), watch.ledger.table()
+                rescue.add_note(error, wording.last_readings(watch.latest, usages, table))
+            journal.note(record=True)
+
+    def _give_up(self, trainer: Trainer, error: Exception) -> None:
+        if rescue.is_a_workers_death(error):  # torch's signal handler raises it wherever we are
+            raise error
+        super()._give_up(trainer, error)
 
     def _parts(self) -> tuple[Watch, Journal]:
         assert self._watch is not None

@@ -18,11 +18,11 @@ from lightning_guard.memory.limits import Resource
 from lightning_guard.memory.lookout import Lookout
 from lightning_guard.memory.meter import Budget, Meter, Moment, Reading, Walk
 from lightning_guard.memory.scene import Scene
-from lightning_guard.memory.trend import STEPS_APART, Trend, Unit
+from lightning_guard.memory.trend import MB, STEPS_APART, Trend, Unit
 from lightning_guard.memory.verdict import Verdict
 from lightning_guard.runtime.devices import device_memory
 
-SECONDS_APART = 2.0
+SECONDS_APART = 3.0
 STEPS_APART_IN_DOUBT = 7
 EPOCHS_ALWAYS_READ = 5
 BOUNDARIES_ALWAYS_READ = 6
@@ -60,7 +60,7 @@ class Watch:
         self._census_budgets: dict[Unit, Budget] = defaultdict(lambda: Budget(0.4, 0.0005))
         self._attentive, self._boundaries = True, 0
         self._first_step = self._last_read = 0
-        self._copies_checked, self._copying_found = rates.LEAST_COPIED_AT_ONCE, False
+        self._copies_checked, self._copying_found = 0, False
 
     @property
     def is_active(self) -> bool:
@@ -153,6 +153,10 @@ class Watch:
             for scale, window in enumerate(judge.trend.windows)
         }
 
+    @property
+    def _may_copy(self) -> bool:
+        return self.scene.loaders.copyable >= LEAST_COPIED and not self._copying_found
+
     def _judge(self, unit: Unit, phase: Phase) -> Judge:
         if (unit, phase) not in self._judges:
             budget = self._census_budgets[unit]
@@ -185,11 +189,9 @@ class Watch:
     def _measure(self, phase: Phase, exact: bool) -> Reading | None:
         when = Moment(perf_counter() - self._began, phase, dict(self._steps), dict(self._epochs))
         device = device_memory(self.scene.trainer.strategy.root_device)
-        loaders = self.scene.loaders
         # Copy-on-write shows in nothing but a page walk.
-        may_copy = loaders.copyable >= LEAST_COPIED and not self._copying_found
-        walk: Walk = "no" if not exact else "on_credit" if may_copy else "if_cheap"
-        return self._meter.read(when, loaders.families(), device, walk=walk)
+        walk: Walk = "no" if not exact else "on_credit" if self._may_copy else "if_cheap"
+        return self._meter.read(when, self.scene.loaders.families(), device, walk=walk)
 
     def _read(self, phase: Phase, *, exact: bool = False, routine: bool = False) -> Reading | None:
         self._last_read = self.pace.steps
@@ -215,8 +217,8 @@ class Watch:
         self._check_copies(reading)
 
     def _check_copies(self, reading: Reading) -> None:
-        if reading.in_workers >= self._copies_checked and not self._copying_found:
-            self._copies_checked = round(1.3 * reading.in_workers)
+        if self._may_copy and reading.in_workers >= 1.1 * self._copies_checked + 8 * MB:
+            self._copies_checked = reading.in_workers
             if verdict := rates.copying(reading, self.scene):
                 self._pronounce(verdict, reading)
 

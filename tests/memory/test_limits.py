@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -176,6 +177,7 @@ def test_device_counters_are_judged_against_the_devices_limit(isolate):
 def fail(kind):
     def die(self, index):
         if index == 20:
+            time.sleep(0.3)  # until the batches before it have arrived
             os.kill(os.getpid(), signal.SIGKILL)
 
     def fail_late(self):

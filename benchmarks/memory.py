@@ -1,0 +1,200 @@
+"""What MemoryTracker costs: `python benchmarks/memory.py [SCENARIO ...]` (Linux).
+
+Whole runs differ by more than the 0.5% in question, so the tracker's own time is measured inside
+one run: every hook and wrapper that it adds is timed. DeviceStatsMonitor runs beside it as a peer.
+Without arguments it runs the two quick checks and the plain run of a minute.
+"""
+
+import itertools
+import logging
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import tracemalloc
+import warnings
+from functools import wraps
+
+import lightning as L
+import numpy as np
+import torch
+from lightning.pytorch.callbacks import DeviceStatsMonitor
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, RandomSampler
+
+from lightning_guard import MemoryTracker
+from lightning_guard.memory import counters
+from lightning_guard.memory.loaders import Loaders
+
+SECONDS = 60
+HOOKS = [name for name in dir(L.Callback) if name.startswith("on_")] + ["setup", "teardown"]
+
+
+class Records(Dataset):
+    def __init__(self, objects=0, gigabytes=0.0):
+        self.names = [f"image-{n:012}.jpg" for n in range(max(objects, 1000))]
+        self.pixels = np.frombuffer(b"\1" * int(gigabytes * 1e9), np.uint8)
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        return torch.full((256,), len(self.names[index]) / 20)
+
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 1024))
+
+    def training_step(self, batch, batch_idx):
+        return self.net(batch).square().mean()
+
+    validation_step = training_step
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-3)
+
+
+class Idle(L.Callback):
+    """Shows what the stopwatch itself costs."""
+
+    def on_train_batch_start(self, *args):
+        pass
+
+    on_train_batch_end = on_train_batch_start
+
+
+class Stopwatch:
+    """CPU seconds of the main thread inside some methods."""
+
+    def __init__(self):
+        self.seconds = 0.0
+
+    def timed(self, method):
+        @wraps(method)
+        def timed_method(*args, **kwargs):
+            began = time.thread_time()
+            try:
+                return method(*args, **kwargs)
+            finally:
+                self.seconds += time.thread_time() - began
+
+        return timed_method
+
+    def watch(self, callback, *extra):
+        kind = type(callback)
+        own = [name for name in HOOKS if getattr(kind, name) is not getattr(L.Callback, name)]
+        for name in (*own, *extra):
+            setattr(callback, name, self.timed(getattr(callback, name)))
+        return callback
+
+
+def loader(dataset, batches):
+    sampler = RandomSampler(dataset, replacement=True, num_samples=32 * batches)
+    return DataLoader(dataset, 32, sampler=sampler, num_workers=2, persistent_workers=True)
+
+
+def trainer(*callbacks, **options):
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+    logger = TensorBoardLogger(os.getcwd())
+    return L.Trainer(
+        callbacks=list(callbacks), logger=logger, enable_checkpointing=False, **quiet, **options
+    )
+
+
+def time_share(**data):
+    dataset, ours, peers, idle = Records(**data), Stopwatch(), Stopwatch(), Stopwatch()
+    tracker = ours.watch(MemoryTracker(), "_enter", "_adopt")
+    peer = peers.watch(DeviceStatsMonitor(cpu_stats=True))
+    size, began = counters.footprint(os.getpid()).resident, time.perf_counter()
+    # The first timed call of a step runs on cold caches, so one that does not count leads.
+    callbacks = Stopwatch().watch(Idle()), idle.watch(Idle()), tracker, peer
+    run = trainer(*callbacks, max_time={"seconds": SECONDS}, max_epochs=-1, accelerator="cpu")
+    run.fit(Model(), loader(dataset, 500), loader(Records(), 20))
+    wall = time.perf_counter() - began
+    causes = [finding.cause for finding in tracker.findings]
+    share, peers_share = ((each.seconds - idle.seconds) / wall for each in (ours, peers))
+    return (
+        f"{size / 1e9:.1f} GB process, {run.global_step:,} steps in {wall:.0f} s: MemoryTracker "
+        f"{share:.2%} (target 0.5%), DeviceStatsMonitor {peers_share:.2%}; findings {causes}"
+    )
+
+
+def own_memory():
+    """Call the hooks for a million steps in epochs of 10,000, without training."""
+    tracker, sizes, costs = MemoryTracker(), {}, []
+
+    class Driver(L.Callback):
+        def run_epoch(self, trainer, module):
+            tracker.on_train_epoch_start(trainer, module)
+            for step in range(10_000):
+                tracker.on_train_batch_start(trainer, module, None, step)
+                tracker.on_train_batch_end(trainer, module, None, None, step)
+            tracker.on_train_epoch_end(trainer, module)
+
+        def on_train_start(self, trainer, module):
+            for _ in range(10):
+                began = time.thread_time()
+                self.run_epoch(trainer, module)
+                costs.append((time.thread_time() - began) / 10_000)
+            tracemalloc.start()
+            for epoch in range(1, 101):
+                self.run_epoch(trainer, module)
+                sizes[epoch] = tracemalloc.get_traced_memory()[0]
+            tracemalloc.stop()
+
+    trainer(tracker, Driver(), max_steps=1).fit(Model(), itertools.repeat(torch.ones(1, 256)))
+    held = ", ".join(f"{sizes[n] / 1e3:.0f} kB after {n * 10_000:,}" for n in (10, 50, 100))
+    return f"{np.median(costs) * 1e6:.1f} µs a step with its readings; holds {held} steps"
+
+
+def dirtied():
+    """Take a census in a worker that shares ten million strings and a million dicts."""
+    dataset = Records(objects=10_000_000)
+    dataset.labels = [{"box": [n, n + 1.0], "name": str(n)} for n in range(1_000_000)]
+    loaders, data = Loaders(), DataLoader(dataset, num_workers=1)
+    loaders.adopt("train", data)
+    batches = iter(data)
+    next(batches)
+    time.sleep(0.5)
+    (pid,) = loaders.workers
+    before = counters.private_bytes(pid)
+    census = loaders.look([pid])[pid].census
+    after = counters.private_bytes(pid)
+    seen = census["train_dataloader.dataset"].total["bytes"]
+    return f"a census of {seen / 1e9:.1f} GB dirtied {(after - before) / 1e6:.1f} MB (target 10 MB)"
+
+
+SCENARIOS = {
+    "own_memory": own_memory,
+    "dirtied": dirtied,
+    "plain": time_share,
+    "large": lambda: time_share(gigabytes=3),
+    "objects": lambda: time_share(objects=10_000_000),
+}
+
+
+def run(name):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        print(f"{name}: {SCENARIOS[name]()}", flush=True)
+
+
+def main():
+    names = sys.argv[1:] or ["own_memory", "dirtied", "plain"]
+    if unknown := set(names) - SCENARIOS.keys():
+        sys.exit(f"Unknown scenario {', '.join(unknown)}; choose from {', '.join(SCENARIOS)}.")
+    warnings.simplefilter("ignore")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    torch.set_num_threads(1)
+    for name in names:
+        process = multiprocessing.get_context("fork").Process(target=run, args=(name,))
+        process.start()
+        process.join()
+
+
+if __name__ == "__main__":
+    main()
