@@ -1,0 +1,11 @@
+# Everyday training: stop at the first NaN with its cause, and only warn about the rest.
+# These are the defaults; copy this file to start your own.
+guard:
+  anomaly:
+    on_finding: raise  # raise | stop | skip | warn
+    on_spike: warn
+  gradient:
+    on_finding: warn  # raise | stop | warn
+  memory:
+    on_finding: warn  # raise | stop | warn
+  clipping: true

@@ -1,0 +1,47 @@
+"""The `lightning-guard` command. Only the subcommands that run a Trainer import torch."""
+
+import argparse
+import os
+import sys
+
+from lightning_guard.cli.report import report
+
+_TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
+
+
+def main() -> int:
+    """Run the command in `sys.argv`, which is also what Lightning relaunches for each rank."""
+    first = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    # LightningCLI also takes options, such as `--config`, before the subcommand.
+    if first in _TRAINER_COMMANDS or (first.startswith("-") and first not in ("-h", "--help")):
+        from lightning_guard.cli.launch import launch
+
+        if os.getcwd() not in sys.path:
+            sys.path.insert(0, os.getcwd())  # as `python -m` does, and a console script does not
+        return launch()
+    arguments = _parser().parse_args()
+    return report(arguments.log_dir, as_json=arguments.json)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lightning-guard",
+        description="Run any importable LightningModule with a Guard, or read what a run found.",
+        epilog="Example: lightning-guard fit --model my_module.MyModel --guard.memory=false",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name in _TRAINER_COMMANDS:
+        commands.add_parser(name, help=f"Run Trainer.{name}; add --help for its options.")
+    reporter = commands.add_parser(
+        "report",
+        help="Print the latest run's findings.",
+        description="Print the latest run's findings.",
+        epilog="Exits with 1 if any finding is an error, 2 if LOG_DIR cannot be read, else 0.",
+    )
+    reporter.add_argument(
+        "log_dir",
+        metavar="LOG_DIR",
+        help="A run's log directory or a parent of several, as a path or an fsspec URL.",
+    )
+    reporter.add_argument("--json", action="store_true", help="Print a JSON list of the findings.")
+    return parser

@@ -1,0 +1,10 @@
+import sys
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def own_command_line(monkeypatch):
+    """Hide pytest's arguments from LightningCLI, and undo the command's change to `sys.path`."""
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    monkeypatch.setattr(sys, "path", list(sys.path))
