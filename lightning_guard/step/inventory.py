@@ -95,6 +95,8 @@ class Inventory:
     def _visit_module(self, module: nn.Module, depth: int) -> None:
         attributes = vars(module)
         buffers = attributes["_buffers"]
+        if not isinstance(buffers, dict):  # TorchScript keeps them behind a wrapper
+            buffers = dict(buffers.items())
         is_users = not is_framework(type(module))
         self.tensors += [(buffers, name) for name in buffers]
         if is_users:
