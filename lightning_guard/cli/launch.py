@@ -4,14 +4,13 @@ import argparse
 import os
 import sys
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 import yaml
 
-from lightning_guard.cli.guard_cli import WithGuard
+from lightning_guard.cli.guard_cli import GuardCLI
 from lightning_guard.findings.errors import GuardError
 from lightning_guard.findings.report import render_line
 from lightning_guard.runtime.namespaces import NAMESPACES, lightning_classes
@@ -19,9 +18,13 @@ from lightning_guard.runtime.namespaces import NAMESPACES, lightning_classes
 
 def launch() -> int:
     """Run the Trainer as `sys.argv` says, and return the exit status."""
-    stock = import_module(f"{_namespace(sys.argv[1:])}.cli").LightningCLI
+    cli_class: type = GuardCLI
+    if _namespace(sys.argv[1:]) == "pytorch_lightning":
+        from lightning_guard.cli.standalone import StandaloneGuardCLI
+
+        cli_class = StandaloneGuardCLI
     try:
-        type("GuardCLI", (WithGuard, stock), {})()
+        cli_class()
     except GuardError as error:
         # The whole report is on the screen, and a traceback of our own frames would bury it.
         print(f"Stopped by {render_line(error.finding)}", file=sys.stderr)

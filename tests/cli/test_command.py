@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 import uuid
@@ -10,7 +11,7 @@ import pytest
 from lightning_guard import Finding, read_findings
 from lightning_guard.cli.command import main
 from lightning_guard.findings import store
-from tests.cli.models import QUIET_FLAGS, config
+from tests.cli.models import QUIET_FLAGS, LegacyModel, Model, config
 from tests.support import alarms
 
 
@@ -73,6 +74,18 @@ def test_the_other_subcommands_in_both_namespaces(command, subcommand, model, in
     command(subcommand, source, "--model.bad_row=5", "--guard.memory=false", *QUIET_FLAGS)
     (finding,) = alarms(read_findings("."))
     assert (finding.cause, finding.batch_idx) == ("bad_input", 1)
+
+
+@pytest.mark.parametrize("model", [Model, LegacyModel])
+def test_the_trainer_survives_the_pickling_that_ddp_spawn_does(command, monkeypatch, model):
+    copies = []
+
+    def prepare_data(self):
+        copies.append(pickle.loads(pickle.dumps(self.trainer)))
+
+    monkeypatch.setattr(model, "prepare_data", prepare_data)
+    assert command("test", f"--model=tests.cli.models.{model.__name__}", *QUIET_FLAGS)[0] == 0
+    assert type(copies[0].callbacks[0]).__name__ == "Guard"
 
 
 def test_help_and_a_mistyped_subcommand_list_all_five(command):
