@@ -29,12 +29,14 @@ def small_vgg(channels):
     def block(inputs, outputs):
         return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()]
 
+    def dense(inputs, outputs):
+        return [nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(0.2)]
+
     return nn.Sequential(
-        *(*block(channels, 32), *block(32, 32), nn.MaxPool2d(2)),
-        *(*block(32, 128), *block(128, 128), nn.AdaptiveAvgPool2d(4), nn.Flatten()),
-        *(nn.Linear(128 * 4 * 4, 512), nn.ReLU(), nn.Dropout(0.5)),
-        *(nn.Linear(512, 512), nn.ReLU(), nn.Dropout(0.5)),
-        nn.Linear(512, CLASSES),
+        *(*block(channels, 16), *block(16, 16), nn.MaxPool2d(2)),
+        *(*block(16, 32), *block(32, 32), nn.AdaptiveAvgPool2d(4), nn.Flatten()),
+        *(*dense(32 * 4 * 4, 256), *dense(256, 256), *dense(256, 256)),
+        nn.Linear(256, CLASSES),
     )
 
 

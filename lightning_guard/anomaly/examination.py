@@ -52,7 +52,8 @@ class Examiner:
         self._trainer = trainer
         self._module = module
         self._recorder = recorder
-        self._ranks = Run.of(trainer).ranks
+        self._run = Run.of(trainer)
+        self._ranks = self._run.ranks
         self._are_gradients_hidden = opaque_engine(trainer) is not None
         self._device = module.device
         self._scaler: Any = getattr(trainer.precision_plugin, "scaler", None)
@@ -110,8 +111,14 @@ class Examiner:
         except Exception as error:  # the other ranks are waiting for this one's reading
             self.failure = error
         sections["gradients"], sections["buffers"] = reading.norms, buffer_reading.norms
+        passengers = self._run.passengers or []
+        for seat, passenger in enumerate(passengers):
+            sections[f"passenger {seat}"] = list(passenger.scalars)
         trains_new = self._note_names(reading.names)
         vitals = read_vitals(sections, [self.failure is not None, trains_new], device, self._ranks)
+        for seat, passenger in enumerate(passengers):
+            passenger.values = vitals.sections[f"passenger {seat}"]
+        passengers.clear()
         if vitals.flags[0] or record is None:
             raise self.failure or RuntimeError("it failed on another rank")
 

@@ -1,6 +1,6 @@
 """The callback that finds where a NaN came from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
@@ -50,7 +50,7 @@ class AnomalyLocator(Check):
         *,
         on_finding: Action = "raise",
         on_spike: Action = "warn",
-        ignore: tuple[AnomalyCause, ...] = (),
+        ignore: Sequence[AnomalyCause] = (),
         patience: int = 10,
         rerun: bool = True,
         max_snapshot_mb: float = 1000.0,

@@ -49,7 +49,9 @@ class Policy:
         if finding.cause in self.ignore:
             return None
         if finding.stage in ("optimizer", "state"):
-            return self._give_up(finding, "A skip cannot repair the model's state.")
+            if self.on_finding == "skip":
+                finding = escalated(finding, "A skip cannot repair the model's state.")
+            return finding, self.last_resort
         if scale is not None and not symptom.results:
             more_scaling_helps = not symptom.loss and finding.cause == "overflow"
             if scale < COLLAPSED_SCALE or (streak > self.patience and not more_scaling_helps):
@@ -70,16 +72,12 @@ class Policy:
         if action != "skip":
             return finding if action == "warn" else replace(finding, severity="error"), action
         if streak > self.patience:
-            return _escalated(finding, f"{streak} batches in a row were bad, more than `patience`.")
+            reason = f"{streak} batches in a row were bad, more than `patience`."
+            return escalated(finding, reason), "raise"
         if not reversible:
-            return _escalated(finding, "This batch had already changed the model beyond undoing.")
+            return escalated(finding, "This batch had changed the model beyond undoing."), "raise"
         fact = "The batch was skipped; repeats are counted and not printed."
         return replace(_with_fact(finding, "Skipped", fact), severity="warning"), "skip"
-
-    def _give_up(self, finding: Finding, reason: str) -> tuple[Finding, Action]:
-        return (
-            _escalated(finding, reason) if self.on_finding == "skip" else (finding, self.on_finding)
-        )
 
 
 def is_routine_overflow(symptom: Symptom, scale: float | None) -> bool:
@@ -87,8 +85,8 @@ def is_routine_overflow(symptom: Symptom, scale: float | None) -> bool:
     return scale is not None and scale >= 1 and not (symptom.loss or symptom.results)
 
 
-def _escalated(finding: Finding, reason: str) -> tuple[Finding, Action]:
-    return replace(_with_fact(finding, "No skip", reason), severity="error"), "raise"
+def escalated(finding: Finding, reason: str) -> Finding:
+    return replace(_with_fact(finding, "No skip", reason), severity="error")
 
 
 def _with_fact(finding: Finding, label: str, fact: str) -> Finding:

@@ -9,7 +9,7 @@ from lightning_guard.anomaly.audit import explain_damage
 from lightning_guard.anomaly.damage import DamageWatch
 from lightning_guard.anomaly.investigator import Investigator
 from lightning_guard.anomaly.ledger import Ledger
-from lightning_guard.anomaly.policy import Action, Policy, Respond
+from lightning_guard.anomaly.policy import Action, Policy, Respond, escalated
 from lightning_guard.anomaly.record import StepRecord
 from lightning_guard.anomaly.reenactment import Script, weights_over_time
 from lightning_guard.anomaly.rollback import LoggedValues
@@ -80,7 +80,10 @@ class Response:
             is_applied = bool(symptom.gradients) and batch.scale is None
             self.damage.accept(weights=is_applied, buffers=symptom.results if decision else [])
         else:
-            self._roll_back(batch, record, decision[1])
+            try:
+                self._roll_back(batch, record, decision[1])
+            except RuntimeError as error:  # a sticky device error must not bury the finding
+                self.respond(escalated(decision[0], f"The rollback failed: {error}"), "raise")
         if decision is not None:
             self.respond(*decision)
 

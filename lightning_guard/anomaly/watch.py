@@ -24,7 +24,7 @@ from lightning_guard.anomaly.rollback import droppable_step
 from lightning_guard.anomaly.training import TrainingWatch
 from lightning_guard.findings.errors import GuardError
 from lightning_guard.findings.run import Run
-from lightning_guard.runtime.overrides import wrapped
+from lightning_guard.runtime.overrides import replaced, wrapped
 from lightning_guard.step.batch import tensor_leaves
 
 _EVALUATION_HOOKS = ("validation_step", "test_step", "predict_step")
@@ -90,6 +90,7 @@ class Watch:
         )
         self.training = TrainingWatch(trainer, module, self._recorder, response)
         self._is_training = True
+        stack.enter_context(replaced(Run.of(trainer), "passengers", []))
         self._gate = CheckpointGate(trainer, self._is_damaged)
         stack.enter_context(wrapped(trainer.strategy, "training_step", self._training_step))
         if self._policy.drops_batches or not module.automatic_optimization:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_guard.clipping.measure import Reading
 from lightning_guard.findings.run import Run
-from lightning_guard.runtime.host_copy import HostCopy
+from lightning_guard.runtime.host_copy import HostCopy, Passenger
 from lightning_guard.runtime.lightning_private import logger_step
 
 
@@ -27,7 +27,7 @@ class Logbook:
         self._every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
         self._logged_period: dict[Optimizer, int] = {}
         self._readings: dict[Optimizer, tuple[int, Reading]] = {}
-        self._on_their_way: deque[tuple[list[str], HostCopy]] = deque()
+        self._on_their_way: deque[tuple[list[str], HostCopy | Passenger]] = deque()
         self._has_logged = False
 
     def is_due(self, optimizer: Optimizer) -> bool:
@@ -78,4 +78,5 @@ class Logbook:
         number = optimizers.index(optimizer) if optimizer in optimizers else 0
         suffix = f"_optimizer_{number}" if number else ""
         tags = [f"guard/clipping/{name}{suffix}" for name in reading]
-        self._on_their_way.append((tags, HostCopy(torch.stack(list(reading.values())))))
+        numbers = torch.stack(list(reading.values()))
+        self._on_their_way.append((tags, Run.of(self._trainer).fetch(numbers)))

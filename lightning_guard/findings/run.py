@@ -9,10 +9,12 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypedDict
 
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from lightning_guard.findings import events, store
 from lightning_guard.findings.errors import DegradedWarning, GuardError
 from lightning_guard.findings.finding import Finding, Phase, utc_now
+from lightning_guard.runtime.host_copy import HostCopy, Passenger
 from lightning_guard.runtime.lightning_private import logger_step
 from lightning_guard.runtime.namespaces import lightning_classes
 from lightning_guard.runtime.ranks import Ranks
@@ -75,6 +77,8 @@ class Run:
         self._failures: set[str] = set()
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
         self.id = trainer.strategy.broadcast(uuid.uuid4().hex[:12])
+        # A list while some part reads from the device on every step, and takes these along.
+        self.passengers: list[Passenger] | None = None
         self.began = utc_now()
         self.log_dir = str(trainer.default_root_dir)
 
@@ -107,6 +111,13 @@ class Run:
             for logger in self._trainer.loggers:
                 with self.tolerating(f"could not log to {type(logger).__name__}"):
                     logger.log_metrics(dict(scalars), step=logger_step(self._trainer))
+
+    def fetch(self, numbers: Tensor) -> HostCopy | Passenger:
+        """Start bringing a short vector to the host, without a sync of its own."""
+        if self.passengers is None or numbers.is_cpu:
+            return HostCopy(numbers)
+        self.passengers.append(passenger := Passenger(numbers))
+        return passenger
 
     @property
     def has_board(self) -> bool:

@@ -23,3 +23,24 @@ class HostCopy:
         if self._done is not None and not self._done.query():
             self._done.synchronize()
         return self._copy.tolist()
+
+
+class Passenger:
+    """Numbers that wait on the device for a transfer that a step makes anyway.
+
+    Attributes:
+        scalars: What to take along; the carrier then sets `values`.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self.scalars = tensor.unbind()
+        self.values: list[float] | None = None
+
+    @property
+    def has_arrived(self) -> bool:
+        return self.values is not None
+
+    def read(self) -> list[float]:
+        """Return the numbers, by a transfer of their own if none has taken them."""
+        return self._tensor.cpu().tolist() if self.values is None else self.values
