@@ -20,7 +20,7 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from lightning_guard import GradientMeanCheck
 
@@ -41,6 +41,15 @@ def cnn():
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(2048, 10)), (3, 32, 32)
 
 
+class Recurrent(nn.GRU):
+    def forward(self, sequences):
+        return super().forward(sequences)[0][:, -1]
+
+
+def gru():
+    return nn.Sequential(Recurrent(32, 128, batch_first=True), nn.Linear(128, 10)), (30, 32)
+
+
 def transformer():
     layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
@@ -53,14 +62,18 @@ def mlp(width):
 
 
 MODELS = {"cnn": cnn, "transformer": transformer, "wide-mlp": lambda: mlp(2048)}
-# Shown, but no target: a probe's fixed cost is about that of this model's whole step.
-TINY = {"tiny-mlp": lambda: mlp(256)}
+# Shown, but not judged: at these sizes a pass takes about as long for one sample as for all.
+TINY = {"tiny-mlp": lambda: mlp(256), "tiny-gru": gru}
 
 
 class Classifier(L.LightningModule):
     def __init__(self, net):
         super().__init__()
-        self.net = net
+        self.net, self.copies = net, GradientCopies(net)
+
+    def backward(self, loss):
+        loss.backward()
+        self.copies.count()
 
     def training_step(self, batch, batch_idx):
         return F.cross_entropy(self.net(batch[0]), batch[1])
@@ -94,15 +107,15 @@ class Measured(GradientMeanCheck):
         self.idle_seconds = (time.process_time() - began) / IDLE_CALLS
 
 
-class GradientCopies:
-    """The most sets of gradients whose memory was alive at one time."""
+class GradientCopies(Dataset):
+    """The most sets of gradients alive at one time. A probe's edits to a Dataset are not undone."""
 
     def __init__(self, net):
         self.weight = max(net.parameters(), key=torch.numel)
-        self.weight.register_hook(self.count)
         self.storages, self.most = [], 0
 
-    def count(self, gradient):
+    def count(self):
+        gradient = self.weight.grad
         self.storages.append(weakref.ref(gradient.untyped_storage()))
         self.most = max(self.most, sum(alive() is not None for alive in self.storages))
 
@@ -119,7 +132,7 @@ def measure(build, size):
     torch.manual_seed(0)
     net, shape = build()
     batch = torch.randn(size, *shape), torch.randint(10, (size,))
-    model, check, copies = Classifier(net), Measured(), GradientCopies(net)
+    model, check = Classifier(net), Measured()
     loader = DataLoader(TensorDataset(*batch), size, sampler=list(range(size)) * STEPS)
     with tempfile.TemporaryDirectory() as root, contextlib.redirect_stderr(io.StringIO()):
         L.Trainer(
@@ -134,7 +147,7 @@ def measure(build, size):
         ).fit(model, loader)
     [note] = check.findings
     assert note.cause in ("verified", "batch_coupled"), note
-    step, most = statistics.median(check.step_seconds[1:]), copies.most
+    step, most = statistics.median(check.step_seconds[1:]), model.copies.most
     peer = per_sample_seconds(model, batch)
     return step, check.check_seconds / step, peer / step, most, check.idle_seconds
 

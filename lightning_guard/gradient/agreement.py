@@ -111,7 +111,7 @@ class Comparison:
         return self._along(axes[0], large, small)
 
     def _along(self, axis: int, large: Tensor, small: Tensor) -> Relation:
-        clear = min(50 * self.tolerance, 0.1)
+        clear = min(50 * self.tolerance, max(0.01, 3 * self.tolerance))
         relation = Relation.MIXED
         for _, shared in self._shared_samples(axis, large):
             gap = distance(shared, small)

@@ -98,8 +98,8 @@ def _first_size_changed_by_repeats(ladder: Ladder, first_bad: int) -> int | None
     That leaves any mean as it is, whatever its weights and however many terms it has.
     """
 
-    def change(size: int) -> float:
-        half = list(range(size // 2))
+    def change(size: int, start: int = 0) -> float:
+        half = list(range(start, start + size // 2))
         once, twice = ladder.attempt(half), ladder.attempt(half + half)
         if not (once and twice and once.is_finite):
             return 0.0
@@ -107,8 +107,11 @@ def _first_size_changed_by_repeats(ladder: Ladder, first_bad: int) -> int | None
         return 0.0 if ladder.is_rounding(difference, len(half)) else difference
 
     sizes = [n for n in ladder.split_sizes() if n >= max(first_bad, min(4, ladder.top))]
-    # A smoothing constant matters less in a larger batch, and a summed term matters more.
     largest = change(sizes[-1])
+    # Both halves must show it: a count that is clamped to one acts like a sum where it is zero.
+    if not largest or not change(sizes[-1], start=sizes[-1] // 2):
+        return None
+    # A smoothing constant matters less in a larger batch, and a summed term matters more.
     if largest < _SMOOTHING and largest <= change(first_bad) and first_bad <= 4 * ladder.smallest:
         return None
     return next((size for size in sizes if change(size)), None)

@@ -21,6 +21,7 @@ class Factor(NamedTuple):
     key: Key
     value: float
     is_count: bool
+    is_tensor: bool = False
 
     @property
     def site(self) -> Site:
@@ -124,7 +125,7 @@ def _product_terms(call: Call, depth: int) -> list[Term]:
 def _times(terms: list[Term], call: Call, number: float | None, *, divides: bool) -> list[Term]:
     if not number or not math.isfinite(number):
         return terms
-    factor = Factor(call.key, 1 / number if divides else number, divides)
+    factor = Factor(call.key, 1 / number if divides else number, divides, len(call.inputs) > 1)
     return [(factor, *term) for term in terms]
 
 

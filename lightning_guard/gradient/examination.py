@@ -1,5 +1,6 @@
 """Check one batch from start to end: read its form, probe it, and agree with the other ranks."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -167,22 +168,27 @@ class Examination:
             if lost := located(lambda: lost_in_gather(prober)):
                 lost.table = verdict.table
                 return lost
-        elif verdict.cause == "sum_reduction" and self._divides_by_member(prober):
-            reason = "the loss is divided by a count in the batch, which its parts cannot share"
-            return not_checked(reason, PASS_A_SPLITTER)
+        elif verdict.cause == "sum_reduction" and (doubt := self._doubt_about_sum(prober)):
+            return doubt
         return with_cpu_reference(ladder, verdict, self.settings.cpu_seconds)
 
-    def _divides_by_member(self, prober: Prober) -> bool:
-        numbers = [
-            float(leaf.item() if isinstance(leaf, torch.Tensor) else leaf)
+    def _doubt_about_sum(self, prober: Prober) -> Verdict | None:
+        """Look for a divisor that is a count, although it stayed the same in every probe."""
+        terms = located(lambda: loss_terms(prober)) or []
+        divisors = [factor for term in terms for factor in term if factor.site.op == "div"]
+        members = [
+            float(leaf)
             for _, leaf in leaves(self.batch)
             if isinstance(leaf, (int, float)) or (isinstance(leaf, torch.Tensor) and not leaf.ndim)
         ]
-        if self.settings.split_batch or not prober.agreed(bool(numbers)):
-            return False
-        terms = located(lambda: loss_terms(prober)) or []
-        counts = [1 / f.value for term in terms for f in term if f.site.op == "div"]
-        return prober.agreed(any(abs(n - c) < 1e-6 * abs(c) for n in numbers for c in counts))
+        doubt = None
+        if any(factor.is_tensor and factor.value == 1 for factor in divisors):
+            reason = "the loss is a sum divided by one, perhaps a count with nothing to count"
+            doubt = not_checked(reason, CALL_VERIFY, may_retry=True)
+        elif any(math.isclose(n * f.value, 1, rel_tol=1e-6) for n in members for f in divisors):
+            reason = "the loss is divided by a count in the batch, which its parts cannot share"
+            doubt = None if self.settings.split_batch else not_checked(reason, PASS_A_SPLITTER)
+        return prober.agreed(doubt)
 
     def _sizes(self, batch_size: int) -> Sequence[int]:
         return self.settings.batch_sizes or [*doubling(1, batch_size), batch_size]

@@ -119,8 +119,8 @@ class Ladder:
         weights = self._shares(size) if weights is None else weights
         residual = whole - np.tensordot(weights, parts, 1)
         # The whole gradient vanishes at an optimum, so it is the yardstick only if the parts do.
-        sizes = np.maximum(np.abs(weights) @ lengths(parts), lengths(whole) / 100)
-        return self.rounding.errors(residual, sizes)
+        sizes = np.abs(weights) @ lengths(parts)
+        return self.rounding.errors(residual, sizes if sizes.any() else lengths(whole))
 
     def is_mean(self, size: int) -> bool:
         """Say whether the gradient is a mean of the parts', by their sizes or by other counts."""

@@ -27,6 +27,7 @@ from lightning_guard.gradient.rounding import Jitter, Rounding
 from lightning_guard.gradient.sketch import Sketch, Sketcher, gradient_norm
 from lightning_guard.gradient.steps import NoLoss, Outcome, Step
 from lightning_guard.gradient.widening import HALVES, in_float32
+from lightning_guard.runtime.gradient_hooks import without_gradient_hooks
 from lightning_guard.runtime.ranks import Ranks
 from lightning_guard.runtime.relocation import swap_in_host_copies
 from lightning_guard.runtime.torch_private import Op, TorchDispatchMode
@@ -282,7 +283,9 @@ class Prober:
             batch_norm.freeze(self.traits.statistics)
         if conditions.on_cpu:
             swap_in_host_copies(self.step.module)
-        yield
+        # They clip or mask the finished gradient, which is no part of the question.
+        with without_gradient_hooks(self.step.module.parameters()):
+            yield
 
 
 class _Survey(TorchDispatchMode):

@@ -49,7 +49,9 @@ class Sketcher:
         if not rows:
             return torch.constant_pad_nd(flat, (0, WIDTH - rest))
         body, tail = flat.split_with_sizes((rows * WIDTH, rest))
-        row = torch.mv(body.view(rows, WIDTH).t(), self._random_weights(rows, flat.device))
+        weights = self._random_weights(rows, flat.device)
+        # With `out`, an autocast region around the caller has no effect.
+        row = torch.mv(body.view(rows, WIDTH).t(), weights, out=flat.new_empty(WIDTH))
         row[:rest].add_(tail)
         return row
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
-from lightning_guard.step.batch import members, rebuild
+from lightning_guard.step.batch import members, rebuild, tensor_leaves
+from lightning_guard.step.graphs import is_graph_batch, select_graphs
 
 Array = Tensor | np.ndarray
 
@@ -35,6 +36,10 @@ class Layout:
         candidates = (self.axis, 1 - self.axis)
         return next((a for a in candidates if a < len(shape) and shape[a] == self.size), None)
 
+    def axis_within(self, batch: Any, array: Array) -> int | None:
+        """Like `axis_of`, but `None` for a member of a graph or of a single sample."""
+        return self.axis_of(array) if any(array is other for other in _arrays(batch)) else None
+
     def select(self, batch: Any, samples: Sequence[int]) -> Any:
         """Return a new batch of the given samples, which may repeat.
 
@@ -49,6 +54,8 @@ class Layout:
             if isinstance(node, PackedSequence):
                 sequences = unpack_sequence(node)
                 return pack_sequence([sequences[n] for n in samples], enforce_sorted=False)
+            if is_graph_batch(node) and node.num_graphs == self.size:
+                return select_graphs(node, samples)
             if _is_sample_list(node, self.size) and id(node) != self.shared:
                 return type(node)(node[sample] for sample in samples)
             return node
@@ -74,6 +81,8 @@ class Layout:
 
         Selecting samples would leave such indices pointing at the wrong rows, or past the end.
         """
+        if not all(map(_comes_apart, _graph_batches(batch))):
+            return True
         arrays = [torch.as_tensor(a) for a in _arrays(batch) if isinstance(a, Tensor) and a.ndim]
         arrays = [a for a in arrays if a.layout == torch.strided and not a.is_nested and a.numel()]
         unbatched = [array for array in arrays if self.axis_of(array) is None]
@@ -115,10 +124,10 @@ def _shape(array: Array) -> tuple[int, ...]:
 
 
 def _arrays(node: Any) -> Iterator[Array]:
-    """Yield the arrays that are not inside a list of samples."""
+    """Yield the arrays that are not inside a list of samples or a batch of graphs."""
     if isinstance(node, (Tensor, np.ndarray)):
         yield node
-    elif not isinstance(node, PackedSequence) and not _is_ragged_list(node):
+    elif not (isinstance(node, PackedSequence) or is_graph_batch(node) or _is_ragged_list(node)):
         for _, child in members(node) or ():
             yield from _arrays(child)
 
@@ -128,12 +137,32 @@ def _shapes(node: Any, loader_size: int | None = None) -> Iterator[tuple[int, ..
         yield _shape(node)
     elif isinstance(node, PackedSequence):
         yield (int(node.batch_sizes[0]),)
+    elif is_graph_batch(node):
+        yield (node.num_graphs,)
     elif loader_size and _is_sample_list(node, loader_size):
         yield (loader_size,)
     else:
         inner = [shape for _, child in members(node) or () for shape in _shapes(child, loader_size)]
         are_fields = bool(inner) and all(loader_size in shape[:1] for shape in inner)
         yield from [(len(node),)] if not are_fields and _is_ragged_list(node) else inner
+
+
+def _graph_batches(node: Any) -> Iterator[Any]:
+    if is_graph_batch(node):
+        yield node
+    else:
+        for _, child in members(node) or ():
+            yield from _graph_batches(child)
+
+
+def _comes_apart(graphs: Any) -> bool:
+    """Say whether the graphs collate to this batch again. An edit after collation prevents it."""
+    try:
+        again = tensor_leaves(select_graphs(graphs, range(graphs.num_graphs)))
+    except (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, ValueError):
+        return False
+    shapes = {place: tensor.shape for place, tensor in tensor_leaves(graphs).items()}
+    return shapes == {place: tensor.shape for place, tensor in again.items()}
 
 
 def _is_sample_list(node: Any, size: int) -> bool:

@@ -198,6 +198,7 @@ def test_the_work_is_a_few_batched_passes(size):
     assert len(sizes[:-1]) <= 3 * size.bit_length() + 3
 
 
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
 def test_a_batch_that_the_step_skips_is_followed_by_the_next():
     class Skipping(Model):
         def training_step(self, batch, batch_idx):
@@ -297,6 +298,21 @@ def test_manual_optimization_with_clipping(reduction, cause):
     guarded.fit(Manual(reduction))
     assert [finding.cause for finding in check.findings] == [cause]
     assert_identical(run_state(guarded), expected)
+
+
+def test_a_hook_that_clips_a_parameters_gradient_is_no_alarm_and_stays():
+    model = Model()
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    assert causes(model, max_steps=1) == ["verified"]
+    assert max(p.grad.abs().max() for p in model.parameters()) == pytest.approx(0.01)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_submodule():
+    model = Model("sum")
+    model.net = torch.jit.script(model.net)
+    assert causes(model, max_steps=1) == ["sum_reduction"]
 
 
 @pytest.mark.parametrize("precision", ["16-true", "bf16-true", "64-true", "bf16-mixed", "scaler"])
@@ -418,5 +434,6 @@ def test_a_compiled_model_is_compiled_once_and_stays_so():
     model = Model()
     model.net.insert(1, nn.BatchNorm1d(16))
     model.net = torch.compile(model.net, backend=backend, fullgraph=True)
-    assert causes(model, GradientMeanCheck(every_n_steps=2), max_steps=4) == 2 * ["batch_coupled"]
-    assert (len(graphs), len(runs)) == (1, 4)
+    check = GradientMeanCheck(every_n_steps=2)
+    assert causes(model, check, accumulate_grad_batches=2) == 2 * ["batch_coupled"]
+    assert (len(graphs), len(runs)) == (1, 8)

@@ -77,6 +77,18 @@ def packed_sequences_and_two_counts(m, b):
     return words + F.cross_entropy(m.head(final[-1]), b.label)
 
 
+@either
+def sum_over_the_count_of_rare_positives(m, b):
+    positives = (b.label == 2).sum()
+    return m(b.x).square().sum() / positives.clamp(min=1)
+
+
+@either
+def hardest_half(m, b):
+    losses = F.cross_entropy(m(b.x), b.label, reduction="none")
+    return losses.topk(max(len(losses) // 2, 1)).values.mean()
+
+
 @coupled
 def root_mean_square(m, b):
     return F.mse_loss(m.score(m.body(b.x)).squeeze(1), b.value).sqrt()

@@ -132,6 +132,13 @@ def test_a_count_that_comes_with_the_batch_is_no_sum():
     assert (report.finding.cause, "split_batch" in report.finding.hint) == ("not_checked", True)
 
 
+def test_a_count_that_is_clamped_to_one_is_no_sum():
+    def loss(model, batch):
+        return model(batch.x).square().sum() / (batch.value > 100).sum().clamp(min=1)
+
+    assert verify_gradients(Parts(), Batch(), loss).finding.cause == "not_checked"
+
+
 def test_a_batch_of_an_unknown_form():
     finding = verify_gradients(Parts(), object(), classify).finding
     assert (finding.cause, "split_batch" in finding.hint) == ("not_checked", True)
