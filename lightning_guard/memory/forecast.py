@@ -41,19 +41,24 @@ class Forecast(NamedTuple):
     levels_off: bool
 
 
-def forecasts(verdict: Verdict, neighbours: Sequence[Share]) -> list[Forecast]:
+def neighbours(shares: Sequence[Share], rank: int) -> list[Share]:
+    """Return the shares of the other ranks on a rank's machine."""
+    return [each for n, each in enumerate(shares) if n != rank and each.host == shares[rank].host]
+
+
+def forecasts(verdict: Verdict, others: Sequence[Share]) -> list[Forecast]:
     """Return a forecast for each limit that is being used up, the soonest first.
 
     Args:
-        neighbours: The other ranks on the same machine.
+        others: The other ranks on the same machine.
     """
     pressed = (usage for usage in verdict.usages if verdict.per_second.get(usage.resource, 0) > 0)
-    found = (_forecast(verdict, usage, neighbours) for usage in pressed)
+    found = (_forecast(verdict, usage, others) for usage in pressed)
     return sorted(found, key=lambda forecast: (forecast.levels_off, forecast.seconds_to_limit))
 
 
-def _forecast(verdict: Verdict, usage: Usage, neighbours: Sequence[Share]) -> Forecast:
-    sharing = [each for each in neighbours if usage.scope and usage.scope in each.scopes]
+def _forecast(verdict: Verdict, usage: Usage, others: Sequence[Share]) -> Forecast:
+    sharing = [each for each in others if usage.scope and usage.scope in each.scopes]
     # A limit's own readings, behind `near_limit`, have no window and count everyone already.
     theirs = ((each.paces or {}).get(verdict.window or "", {}) for each in sharing)
     pace = verdict.per_second[usage.resource] + sum(each.get(usage.resource, 0) for each in theirs)

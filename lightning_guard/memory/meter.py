@@ -17,7 +17,7 @@ from lightning_guard.runtime.devices import DeviceMemory
 Walk = Literal["no", "if_cheap", "on_credit"]
 """Whether a reading may walk the workers' page tables, and even run up a small debt."""
 
-SECONDS_PER_BYTE = 25e-12
+SECONDS_PER_BYTE = 50e-12  # of a page walk, on a busy machine
 CREDIT_SECONDS = 0.08
 
 

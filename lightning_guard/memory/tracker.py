@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_guard.findings.check import Check, contained
-from lightning_guard.findings.finding import MemoryCause, Phase
+from lightning_guard.findings.finding import Finding, MemoryCause, Phase
 from lightning_guard.findings.options import one_of, some_of
 from lightning_guard.findings.run import Run, phase_of
 from lightning_guard.memory import rescue, wording
-from lightning_guard.memory.forecast import Forecast, Share, forecasts
+from lightning_guard.memory.forecast import Forecast, Share, forecasts, neighbours
 from lightning_guard.memory.journal import Journal
 from lightning_guard.memory.loaders import Loaders
 from lightning_guard.memory.scene import Scene
@@ -235,7 +235,7 @@ class MemoryTracker(Check):
             self._steps_agreed = min(2 * self._steps_agreed, *(each.patience for each in shares))
             self._steps_to_agreement = self._steps_agreed
         if self._journal:
-            self._journal.neighbours = _neighbours(shares, ranks.rank)
+            self._journal.neighbours = neighbours(shares, ranks.rank)
         news = [
             (n, v) for n, share in enumerate(shares) for v in share.verdicts if self._is_news(v)
         ]
@@ -243,20 +243,31 @@ class MemoryTracker(Check):
         checkpoint = rescue.checkpoint_path(trainer) if must_stop else None
         findings = []
         for rank, verdict in news:
-            alike = [n for n, s in enumerate(shares) if verdict.key in (v.key for v in s.verdicts)]
-            leaks = [each for each in self._findings if each.severity == "warning"]
-            if verdict.cause == "near_limit" and leaks:
-                verdict.facts["Earlier"] = leaks[-1].summary
-            outlook = forecasts(verdict, _neighbours(shares, rank))
-            soonest = next(iter(outlook), None)
-            finding = wording.describe(verdict, soonest, alike * (len(shares) > 1), checkpoint)
-            findings.append(self._report(trainer, finding, shared=True))
-            self._show_forecast(trainer, outlook)
+            with Run.of(trainer).tolerating("could not report on memory"):
+                findings.append(self._announce(trainer, verdict, shares, rank, checkpoint))
         if must_stop:
             rescue.stop(trainer, checkpoint, self._cleanup or ExitStack())
         for reported in findings:
             self._react(trainer, reported)
         return [verdict.cause for _, verdict in news]
+
+    def _announce(
+        self,
+        trainer: Trainer,
+        verdict: Verdict,
+        shares: Sequence[Share],
+        rank: int,
+        checkpoint: str | None,
+    ) -> Finding | None:
+        alike = [n for n, s in enumerate(shares) if verdict.key in (v.key for v in s.verdicts)]
+        leaks = [each for each in self._findings if each.severity == "warning"]
+        if verdict.cause == "near_limit" and leaks:
+            verdict.facts["Earlier"] = leaks[-1].summary
+        outlook = forecasts(verdict, neighbours(shares, rank))
+        self._show_forecast(trainer, outlook)
+        soonest, ranks = next(iter(outlook), None), alike if len(shares) > 1 else []
+        finding = wording.describe(verdict, soonest, ranks, checkpoint)
+        return self._report(trainer, finding, shared=True)
 
     def _share(self) -> Share:
         watch, host = self._watch, socket.gethostname()
@@ -284,7 +295,3 @@ class MemoryTracker(Check):
         in_ram = (each for each in outlook if each.usage.resource == "memory")
         journal.forecast = next((each for each in in_ram if not each.levels_off), journal.forecast)
         journal.note(record=True)
-
-
-def _neighbours(shares: Sequence[Share], rank: int) -> list[Share]:
-    return [each for n, each in enumerate(shares) if n != rank and each.host == shares[rank].host]

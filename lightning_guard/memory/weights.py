@@ -4,6 +4,7 @@ import io
 import mmap
 import socket
 from collections import Counter, deque
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -45,7 +46,8 @@ class Scales:
         if kind in contents.ATOMS or kind in contents.CONTAINERS:
             return
         if issubclass(kind, Tensor):
-            self._weigh_storages(value, into, weight)
+            with suppress(RuntimeError):  # a wrapper subclass, whose attributes have the data
+                self._weigh_storages(value, into, weight)
             if value.grad_fn is not None:
                 self._weigh_graph(value.grad_fn, into, weight)
         elif issubclass(kind, BaseProcess):

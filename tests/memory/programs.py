@@ -380,6 +380,15 @@ def repeated_calls(method):
     return tracker.findings
 
 
+def one_trainer_resumed_with_workers():
+    tracker, model = MemoryTracker(), Model()
+    trainer, stages = quiet_trainer(tracker), [loader(10, keep, workers=1) for _ in range(2)]
+    trainer.fit(model, stages[0], loader(2))
+    trainer.fit_loop.max_epochs = 6
+    trainer.fit(model, stages[1], loader(2))
+    return tracker.findings
+
+
 def repeated_test():
     return repeated_calls("test")
 

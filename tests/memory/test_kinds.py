@@ -49,6 +49,7 @@ LEAKS = {
     "copied_anew_each_epoch": ("copy_on_write", "worker", "train", "dataset.records", None),
     "own_loop": (OBJECTS, "main", "validation", "module.kept", 10),
     "own_loop_with_new_trackers": (OBJECTS, "main", "validation", "module.kept", 10),
+    "one_trainer_resumed_with_workers": (OBJECTS, "worker", "train", "dataset.kept", 10),
     "repeated_test": (OBJECTS, "main", "test", "module.kept", 10),
     "repeated_predict": (OBJECTS, "main", "predict", "module.kept", 10),
 }
