@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 TEST_TOOLS := hypothesis playwright pytest pytest-timeout pytest-xdist scikit-learn
 
-.PHONY: demo test lint test-versions test-oldest test-newest
+.PHONY: demo test lint bench screenshot test-wheel test-git test-versions test-oldest test-newest
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -23,6 +23,29 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-wheel: $(READY)
+	rm -rf dist
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+	tests/check_install.sh $(PYTHON) dist/*.whl
+
+test-git:
+	tests/check_install.sh $(PYTHON) git+file://$(CURDIR)
+
+bench: $(READY)
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/long_run.py
+	$(BIN)/python benchmarks/diagnosis.py
+	$(BIN)/python benchmarks/spikes.py
+	$(BIN)/python benchmarks/scorecard.py
+	$(BIN)/python benchmarks/gradient_cost.py
+	$(BIN)/python benchmarks/clipping.py
+	$(BIN)/python benchmarks/clipping_steps.py
+	$(BIN)/python benchmarks/memory.py own_memory dirtied plain large objects
+	$(BIN)/python benchmarks/board.py
+
+screenshot: $(READY)
+	$(BIN)/python -m tests.board.screenshot
 
 # The oldest and the newest supported versions. Each environment takes several GB.
 test-versions: test-oldest test-newest

@@ -153,9 +153,8 @@ def alarms(recipe, seed, planted):
 
 def main():
     be_quiet()
-    print(
-        f"{'ours / SpikeDetection':24}{'false alarms':>16}{'features found':>16}{'weight found':>16}"
-    )
+    columns = ("false alarms", "features found", "weight found")
+    print("ours / SpikeDetection".ljust(24) + "".join(column.rjust(16) for column in columns))
     totals = torch.zeros(3, 2, dtype=torch.int64)
     for name, recipe in RECIPES.items():
         counts = torch.zeros_like(totals)

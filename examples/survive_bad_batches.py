@@ -1,7 +1,7 @@
 """A run that meets bad data and goes on: it skips, names the rows, and hands over a bundle.
 
-Three sensor readings are negative, so their logarithm is NaN; one is a thousand times too large,
-which is finite but a spike; and one validation row has a missing value.
+Three sensor readings are negative, so their logarithm is NaN; one target is a thousand times too
+large, which is finite but a spike; and one validation row has a missing value.
 
     python examples/survive_bad_batches.py
 """

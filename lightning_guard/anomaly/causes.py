@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ _PARTIAL_FUNCTIONS = (
     *("lgamma", "digamma", "polygamma", "mvlgamma", "igamma", "linalg_", "cholesky"),
     *("ctc_loss", "kl_div", "binary_cross_entropy", "nanmean", "nanmedian"),
 )
+# A linear layer runs as `addmm`, whose `self` is the bias.
+_LINEAR_OPERANDS = {"self": "bias", "mat1": "input", "mat2": "weight.T"}
 _WIDER = (torch.float32, torch.float64)
 
 
@@ -83,6 +85,9 @@ def is_pointwise(op: Op) -> bool:
 def judge(call: Call, site: Site) -> Verdict:
     """Classify a birth. Where several causes fit, the order of the tests decides."""
     values = exact_values(call.result)
+    # Code often masks the infinities that it expects, such as 0 ** -0.5, but seldom a NaN.
+    if is_pointwise(call.op) and (nans := call.bad & values.isnan()).any():
+        call = replace(call, bad=nans)
     verdict = Verdict(
         cause="unknown",
         result=spell(values[call.bad][0].item()),
@@ -142,8 +147,10 @@ def describe(tensor: Tensor) -> str:
 
 def _operands(call: Call) -> dict[str, str]:
     operands = {}
+    is_linear = display_name(call.op) == "linear" and "mat1" in call.arguments
+    familiar = _LINEAR_OPERANDS if is_linear else {"self": "input"}
     for name, value in call.arguments.items():
-        name = "input" if name == "self" else name
+        name = familiar.get(name, name)
         if is_pointwise(call.op) and isinstance(value, (Tensor, float, int)):
             operands[name] = spell(call.value_at_fault(value))
         elif isinstance(value, Tensor):

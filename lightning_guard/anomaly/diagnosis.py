@@ -157,7 +157,7 @@ def _input_samples(record: StepRecord, origin: Origin, layout: Layout) -> list[i
     leaf = tensor_leaves(record.batch).get(origin.place or "") if origin.kind == "input" else None
     if leaf is None or origin.bad is None or origin.bad.shape != leaf.shape:
         return None
-    axis = layout.axis_of(leaf)
+    axis = layout.axis_within(record.batch, leaf)
     return None if axis is None else along(origin.bad, axis).nonzero().flatten().tolist()
 
 
@@ -167,7 +167,7 @@ def _with_transfer_verdict(finding: Finding, record: StepRecord, origin: Origin)
     if on_host is None or on_host.device.type != "cpu":
         return finding
     finite = is_finite(on_host)
-    evidence = finding.evidence | {"finite_on_host": finite}
+    evidence: dict[str, Any] = finding.evidence | {"finite_on_host": finite}
     if not finite:
         evidence["facts"]["Transfer"] = "Not at fault: the values were bad on the host already."
         return replace(finding, evidence=evidence)

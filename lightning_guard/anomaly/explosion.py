@@ -61,7 +61,7 @@ def locate_spike(
     outcome = reenactment.run(mode=wild)
     if not spikes(outcome):
         return finding
-    evidence = finding.evidence | {"on_rerun": size_of(outcome)}
+    evidence: dict[str, Any] = finding.evidence | {"on_rerun": size_of(outcome)}
     batch = reenactment.record.batch
     if layout := sample_layout(batch, loader_size):
         search = SampleSearch(batch, layout, lambda other: spikes(reenactment.run(other)))

@@ -6,7 +6,8 @@ _SAFE_WHERE = (
 )
 _LOG = (
     "If the argument is a softmax or a sigmoid, use log_softmax or logsigmoid on the logits "
-    "(or cross_entropy, binary_cross_entropy_with_logits); otherwise use x.clamp_min(eps) first."
+    "(or cross_entropy, binary_cross_entropy_with_logits; for 1 - sigmoid, logsigmoid(-logits)); "
+    "otherwise use x.clamp_min(eps) first."
 )
 _ARC = "Clamp the argument inside the domain first: x.clamp(-1 + eps, 1 - eps)."
 _MASKED_ROW = (
@@ -108,6 +109,9 @@ _HINTS: dict[str, dict[str | None, str]] = {
 
 LEAKED_THROUGH_BACKWARD = (
     f"The forward pass discarded the value but backward used it: {_SAFE_WHERE}."
+)
+INSIDE_A_LIBRARY = (
+    "The op is inside a library: change the data or the settings that your line gives it."
 )
 
 

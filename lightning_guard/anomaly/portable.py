@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from lightning_guard.step.batch import members
+from lightning_guard.step.graphs import is_graph
 
 _PLAIN = (str, bytes, bool, int, float, type(None))
 _DEEPEST = 32
@@ -49,8 +50,8 @@ def encode(node: Any, depth: int = 0) -> Any:
         return os.fspath(node) if isinstance(node, os.PathLike) else f"<{type(node).__name__}>"
     values = [encode(child, depth + 1) for _, child in children]
     entry = {"type": f"{type(node).__module__}.{type(node).__qualname__}", "values": values}
-    if isinstance(node, Mapping):
-        keys = [encode(key, depth + 1) for key in node]
+    if isinstance(node, Mapping) or is_graph(node):
+        keys = [encode(key, depth + 1) for key in (node.to_dict() if is_graph(node) else node)]
         return entry | {"kind": "dict" if type(node) is dict else "fields", "keys": keys}
     if isinstance(node, (list, tuple)) and not hasattr(node, "_fields"):
         return entry | {"kind": "list" if isinstance(node, list) else "tuple"}
@@ -71,7 +72,7 @@ def decode(entry: Any) -> Any:
     if entry["type"] == f"{PackedSequence.__module__}.PackedSequence":
         return PackedSequence(*values)
     if kind == "namedtuple":
-        return namedtuple("Batch", keys, rename=True)(*values)  # type: ignore[call-arg]
+        return namedtuple("Batch", keys, rename=True)(*values)
     return (dict if kind == "dict" else Fields)(zip(keys, values, strict=True))
 
 

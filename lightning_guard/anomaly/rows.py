@@ -66,7 +66,7 @@ class RowFinder:
             rows = [indices[sample] for sample in finding.samples or ()]
         else:
             return finding
-        evidence = finding.evidence | {"dataset_indices": rows}
+        evidence: dict[str, Any] = finding.evidence | {"dataset_indices": rows}
         fact = f"{listed(rows)} of the dataset"
         if tap.loader.batch_sampler is not None and tap.loader.collate_fn is not default_collate:
             evidence["batch_dataset_indices"] = indices

@@ -113,7 +113,7 @@ class SampleSearch:
     def _outliers(self) -> Iterator[list[int]]:
         for leaf in tensor_leaves(self._batch).values():
             if is_inexact(leaf) and leaf.layout == torch.strided and leaf.numel():
-                axis = self._layout.axis_of(leaf)
+                axis = self._layout.axis_within(self._batch, leaf)
                 if axis is not None:
                     sizes = leaf.detach().abs().float().nan_to_num(0).movedim(axis, 0)
                     peaks = sizes.reshape(self._layout.size, -1).amax(1).cpu()

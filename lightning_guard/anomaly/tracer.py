@@ -172,12 +172,12 @@ class Tracer(TorchDispatchMode):
             if new is not None:
                 old_args = tuple(before.get(id(arg), arg) for arg in args)
                 call = causes.Call(op, old_args, kwargs, output, position, new, partial(_run, op))
-                born = Origin("op", site, bad=new, verdict=causes.judge(call, site))
-                born.could_be_mask = _is_mask(values)
-                if name in causes.SOFTMAX_LIKE and born.verdict.cause == "empty_reduction":
+                verdict, bad = causes.judge(call, site), new
+                born = Origin("op", site, bad=bad, verdict=verdict, could_be_mask=_is_mask(values))
+                if name in causes.SOFTMAX_LIKE and verdict.cause == "empty_reduction":
                     taint = {o: trail for o, trail in taint.items() if not _only_masks(o)}
         if born is not None and born.identity == self._heal:
-            values.masked_fill_(born.bad, 1)
+            values.masked_fill_(bad, 1)
         elif born is not None:
             taint[born] = Trail(site, None)
         if id(output) in before and not _fills_storage(output):

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from lightning_guard.anomaly.causes import Verdict, spell
-from lightning_guard.anomaly.hints import LEAKED_THROUGH_BACKWARD, hint_for
+from lightning_guard.anomaly.hints import INSIDE_A_LIBRARY, LEAKED_THROUGH_BACKWARD, hint_for
 from lightning_guard.anomaly.reenactment import Sink
 from lightning_guard.anomaly.tracer import Origin, Trail
 from lightning_guard.findings.finding import Finding, Stage
-from lightning_guard.findings.report import listed
+from lightning_guard.findings.report import OWN_LINE, listed
 from lightning_guard.findings.run import Position
 from lightning_guard.step.source import Site
 
@@ -123,7 +123,9 @@ def _already_there(origin: Origin, sink: Sink, fields: dict[str, Any]) -> tuple[
     # The op that first read the value is innocent, so it is a fact and not the finding's place.
     evidence.pop("source", None)
     if site and site.file:
-        evidence["facts"]["First use"] = f"{site.op} at {site.file}:{site.line}"
+        caller = evidence["facts"].pop(OWN_LINE, None)
+        use = f"{site.op} at {site.file}:{site.line}"
+        evidence["facts"]["First use"] = f"{use}, called from {caller}" if caller else use
     fields["stage"] = origin.kind
     when = "when it arrived" if origin.kind == "input" else "before the step"
     summary = f"{origin.place} already held NaN or Inf {when}, which reached {sink}."
@@ -150,6 +152,8 @@ def _born(site: Site, verdict: Verdict, sink: Sink, fields: dict[str, Any]) -> t
         hint = hint_for("not_reproducible")
     if sink.kind == "gradient" and not site.backward:
         hint = f"{hint} {LEAKED_THROUGH_BACKWARD}"
+    if site.own_line:
+        hint = f"{hint} {INSIDE_A_LIBRARY}"
     evidence["facts"] = facts | evidence["facts"]
     fields["hint"] = hint
     subject = f"The derivative of {site.op}" if site.derivative else f"`{site.op}`"

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 WIDTH = 100
 MOST_LISTED = 12
 MOST_ROWS = 14
+OWN_LINE = "Your line"
+"""The fact that leads from a line in a library back to the user's code."""
 _LABEL_WIDTH = 10
 _CALLBACKS = {
     "anomaly": "AnomalyLocator",
@@ -30,9 +32,12 @@ def render(finding: "Finding") -> str:
     lines = [_title(finding), *_wrap(finding.summary, "  ", "  "), ""]
     lines += _row("When", _when(finding))
     lines += _where(finding)
+    facts = dict(finding.evidence.get("facts", {}))
+    if own_line := facts.pop(OWN_LINE, None):
+        lines.append(_label(OWN_LINE) + printable(own_line))  # code is not wrapped
     if finding.samples is not None:
         lines += _row("Samples", f"{listed(finding.samples)} of the batch")
-    for label, text in finding.evidence.get("facts", {}).items():
+    for label, text in facts.items():
         lines += _row(label, str(text))
     if table := finding.evidence.get("table"):
         lines += ["", *(f"  {line}" for line in render_table(table).splitlines()), ""]
@@ -54,6 +59,8 @@ def render_briefly(finding: "Finding") -> str:
         lines.append(f"  When: {when}")
     if finding.file:
         lines.append(f"  Where: {finding.file}:{finding.line}")
+    if own_line := finding.evidence.get("facts", {}).get(OWN_LINE):
+        lines.append(f"  {OWN_LINE}: {own_line}")
     if finding.hint:
         lines.append(f"  Fix: {finding.hint}")
     return "\n".join(map(printable, lines))

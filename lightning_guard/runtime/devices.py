@@ -41,7 +41,7 @@ _last_numpy_state: tuple[bytes, Any] = (b"", None)
 def _numpy_state() -> Any:
     """Return `np.random.get_state()`, which is slow, from a cache while nothing has been drawn."""
     global _last_numpy_state
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
     raw = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)

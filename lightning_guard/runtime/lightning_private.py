@@ -95,7 +95,8 @@ def logging_tapped(trainer: Trainer, listener: Callable[[str, Any], None]) -> It
 def set_progress(trainer: Trainer, epoch: int, global_step: int) -> None:
     """Make a Trainer that has never run report an epoch and a step."""
     loop = trainer.fit_loop.epoch_loop
-    trainer.fit_loop.epoch_progress.current.processed = epoch
+    epochs: Any = trainer.fit_loop.epoch_progress
+    epochs.current.processed = epoch
     loop.automatic_optimization.optim_progress.optimizer.step.total.completed = global_step
     _manual_progress(trainer).total.completed = global_step
 

@@ -11,6 +11,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lightning_guard.step.graphs import is_graph
+
 _DEEPEST = 12
 _ATOMS = (Tensor, str, bytes, int, float, type(None), np.ndarray, Enum, Dataset)
 
@@ -25,6 +27,8 @@ def members(node: Any) -> list[tuple[str, Any]] | None:
         return [(f".{name}", getattr(node, name)) for name in node._fields]
     if isinstance(node, (list, tuple)):
         return [(f"[{index}]", value) for index, value in enumerate(node)]
+    if is_graph(node):
+        return members(node.to_dict())
     attributes = _attributes(node)
     return None if attributes is None else [(f".{k}", v) for k, v in attributes.items()]
 
@@ -68,6 +72,12 @@ def rebuild(node: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
         for key, value in node.items():
             mapping[key] = rebuild(value, change, depth + 1)
         return mapping
+    if is_graph(node):  # its stores point back at it, which only its own copy puts right
+        graph = copy.copy(node)
+        for store in graph.stores:
+            for key, value in list(store.items()):
+                store[key] = rebuild(value, change, depth + 1)
+        return graph
     # Other mappings keep their items in an attribute, which a shallow copy would share.
     attributes = _attributes(node)
     if attributes is not None:

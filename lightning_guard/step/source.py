@@ -4,6 +4,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import tempfile
 from functools import cache
 from importlib.util import find_spec
 from types import FrameType
@@ -11,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
+from lightning_guard.findings.report import OWN_LINE
 from lightning_guard.runtime.torch_private import (
     Op,
     newest_node_number,
@@ -26,6 +28,8 @@ _FRAMEWORK_FOLDERS = {
     for name in (*FRAMEWORKS, "lightning_utilities")
     if (spec := find_spec(name)) and spec.origin
 }
+# Hubs, such as torch's and Hugging Face's, download code into the cache.
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages", f"{os.sep}.cache{os.sep}")
 _CONTEXT_LINES = 1
 
 
@@ -60,9 +64,7 @@ class Site(NamedTuple):
         if self.own_line:
             file, line = self.own_line
             evidence["own_file"], evidence["own_line"] = file, line
-            evidence["facts"]["Your line"] = (
-                f"{file}:{line} {linecache.getline(file, line).strip()}"
-            )
+            evidence["facts"][OWN_LINE] = f"{file}:{line} {linecache.getline(file, line).strip()}"
         return evidence
 
 
@@ -75,10 +77,12 @@ class SiteFinder:
         self._newest_node = newest_node_number()
 
     def __call__(self, op: Op) -> Site:
-        site, recomputing = self._from_stack(display_name(op))
+        site, recomputing, lacks_user = self._from_stack(display_name(op))
         node = running_node_number()
+        forward = None if node is None else self._forward_sites.get(node)
+        if forward and lacks_user:  # the backward engine called a library, for this forward line
+            site = site._replace(own_line=forward.own_line)
         if node is not None and not recomputing:
-            forward = self._forward_sites.get(node)
             if forward is None:
                 site = site._replace(backward=True)
             elif site.file is None:
@@ -91,16 +95,20 @@ class SiteFinder:
             self._forward_sites[newest] = site
         return site
 
-    def _from_stack(self, op: str) -> tuple[Site, bool]:
-        """Read the frames up to the rerun or the backward engine, whichever called the step."""
+    def _from_stack(self, op: str) -> tuple[Site, bool, bool]:
+        """Read the frames up to the rerun or the backward engine, whichever called the step.
+
+        Also say whether a checkpoint is recomputing, and whether every frame is a library's.
+        """
         module: str | None = None
         place: tuple[str, int] | None = None
         own_line: tuple[str, int] | None = None
+        outermost: tuple[str, int] | None = None
         recomputing = in_library = False
         frame: FrameType | None = sys._getframe(2)
         while frame is not None:
             code = frame.f_code
-            kind = _classify(code.co_filename, code.co_name)
+            kind = _classify(code.co_filename, code.co_name, frame.f_globals.get("__name__"))
             if kind == "engine" or (kind == "ours" and place is not None):
                 break
             if kind == "checkpoint":
@@ -109,11 +117,16 @@ class SiteFinder:
                 place, in_library = (code.co_filename, frame.f_lineno), kind == "library"
             elif kind == "user" and own_line is None and in_library:
                 own_line = (code.co_filename, frame.f_lineno)
+            elif kind == "library":
+                outermost = (code.co_filename, frame.f_lineno)
             if module is None and code.co_varnames[:1] == ("self",):
                 module = self._names.get(id(frame.f_locals.get("self")))
             frame = frame.f_back
         file, line = place or (None, None)
-        return Site(op, module, file, line, own_line), recomputing
+        lacks_user = in_library and own_line is None
+        if lacks_user and outermost and outermost[0] != file:  # the user's code is installed too
+            own_line = outermost
+        return Site(op, module, file, line, own_line), recomputing, lacks_user
 
 
 @cache
@@ -128,7 +141,7 @@ def display_name(op: Op) -> str:
 
 
 @cache
-def _classify(file: str, function: str) -> _Kind:
+def _classify(file: str, function: str, module: str | None) -> _Kind:
     framework = next(
         (n for n, folder in _FRAMEWORK_FOLDERS.items() if file.startswith(folder)), None
     )
@@ -142,6 +155,11 @@ def _classify(file: str, function: str) -> _Kind:
         return "checkpoint"
     if framework or file.startswith("<frozen"):
         return "framework"
-    if "site-packages" in file or "dist-packages" in file:
+    if any(folder in file for folder in _LIBRARY_FOLDERS) or _is_generated(file, module):
         return "library"
     return "framework" if file.startswith(_STANDARD_LIBRARY) else "user"
+
+
+def _is_generated(file: str, module: str | None) -> bool:
+    """torch.fx compiles a string; PyTorch Geometric imports a temporary file named after it."""
+    return file.startswith(("<eval_with_key>", os.path.join(tempfile.gettempdir(), f"{module}_")))

@@ -107,7 +107,7 @@ def test_a_slow_device_is_never_waited_for_during_training(monkeypatch):
             self.polls += 1
             return self.polls > 1
 
-    monkeypatch.setattr(logbook, "HostCopy", Slow)
+    monkeypatch.setattr("lightning_guard.findings.run.HostCopy", Slow)
     assert list(logged(Model(), every=2, batches=6, **clipping())) == [2, 4, 6]
 
 

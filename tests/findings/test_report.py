@@ -19,9 +19,18 @@ lightning_guard error: anomaly/domain
 def test_the_whole_report():
     source = {"first_line": 11, "lines": ["\tp = x.softmax(1)", "\treturn p.log()"]}
     finding = Finding(
-        check="anomaly", severity="error", cause="domain", stage="forward",
-        phase="train", epoch=1, batch_idx=7, samples=[5, 3],
-        module="criterion", op="log", file="/project/model.py", line=12,
+        check="anomaly",
+        severity="error",
+        cause="domain",
+        stage="forward",
+        phase="train",
+        epoch=1,
+        batch_idx=7,
+        samples=[5, 3],
+        module="criterion",
+        op="log",
+        file="/project/model.py",
+        line=12,
         summary="`log` returned -inf.",
         hint="Use log_softmax.",
         evidence={"source": source, "facts": {"Operands": "input = 0"}},

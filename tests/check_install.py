@@ -1,0 +1,77 @@
+"""Use an installed copy as a newcomer would: the one line, the command and the TensorBoard tab.
+
+`make test-install` runs this outside the checkout, against a wheel and against a git URL.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import lightning_guard
+
+BIN = Path(sys.executable).parent
+PROGRAM = """
+import lightning as L, torch
+from lightning_guard import Guard
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(3, 1)
+    def training_step(self, batch):
+        return self.net(batch.log()).mean()
+    def train_dataloader(self):
+        return [torch.ones(4, 3), torch.eye(4, 3)]
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+if __name__ == "__main__":
+    L.Trainer(callbacks=[Guard()], devices=1).fit(Model())
+"""
+
+
+def fails_on_the_log(*command):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    output = result.stdout + result.stderr
+    assert result.returncode == 1, output
+    assert "anomaly/domain" in output, output
+    assert "model.py:10" in output, output
+
+
+def check_the_tab():
+    command = [BIN / "tensorboard", "--logdir=lightning_logs", "--host=127.0.0.1", "--port=0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(filter(None, (re.search(r"http://\S+/", line) for line in server.stderr)))[0]
+            fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+            for _ in range(60):
+                tab = json.load(fetch(f"{url}data/plugins_listing"))["lightning_guard"]
+                if tab["enabled"]:
+                    break
+                time.sleep(1)
+            assert tab["enabled"]
+            assert (
+                b"render" in fetch(url + tab["loading_mechanism"]["module_path"].lstrip("/")).read()
+            )
+        finally:
+            server.terminate()
+
+
+def main():
+    package = Path(lightning_guard.__file__).parent
+    assert package.is_relative_to(sys.prefix), f"{package} is not the installed copy"
+    assert (package / "py.typed").exists()
+    Path("model.py").write_text(PROGRAM)
+    fails_on_the_log(sys.executable, "model.py")
+    fails_on_the_log(BIN / "lightning-guard", "fit", "--model=model.Model", "--trainer.devices=1")
+    fails_on_the_log(BIN / "lightning-guard", "report", "lightning_logs")
+    check_the_tab()
+    print(f"The copy in {package} works.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""The docs' snippets and commands run, and the docs leave out no option, cause or name."""
+
+import inspect
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+import lightning_guard
+from lightning_guard.findings import finding
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TEXT = "\n".join(page.read_text() for page in PAGES)
+PAGE_OF = {
+    "Guard": "guard",
+    "AnomalyLocator": "anomalies",
+    "GradientMeanCheck": "gradients",
+    "MemoryTracker": "memory",
+    "Finding": "findings",
+}
+TRAIN_SCRIPT = """
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.demos.boring_classes import BoringModel
+from lightning_guard import GuardCLI
+
+cli = {}(BoringModel, seed_everything_default=0)
+"""
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M)
+
+
+@pytest.mark.filterwarnings("ignore:lightning_guard (error|warning)")
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
+def test_snippets_run(page, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["snippets.py"])
+    Path("snippets.py").write_text("\n".join(blocks(page.read_text(), "python")))
+    runpy.run_path("snippets.py")
+
+
+@pytest.mark.parametrize("command", re.findall(r"(?m)^python (train\.py (?:.*\\\n)*.*)", TEXT))
+def test_command_lines_run(command, monkeypatch):
+    Path("train.py").write_text(
+        TRAIN_SCRIPT.format("GuardCLI" if "configs/" in command else "LightningCLI")
+    )
+    Path("my_config.yaml").write_text(blocks(TEXT, "yaml")[0])
+    shutil.copytree(ROOT / "configs", "configs")
+    flags = ["--trainer.max_steps=1", "--trainer.accelerator=cpu"]
+    monkeypatch.setattr(sys, "argv", [*shlex.split(command.replace("\\\n", "")), *flags])
+    trainer = runpy.run_path("train.py")["cli"].trainer
+    assert trainer.global_step == 1
+    ours = [*trainer.callbacks, trainer.precision_plugin]
+    assert any(type(part).__module__.startswith("lightning_guard") for part in ours)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_files_and_make_targets_exist(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    for path in re.findall(r"\b(?:examples|benchmarks|configs)/\w+\.\w+", text):
+        assert (ROOT / path).exists(), path
+    makefile = (ROOT / "Makefile").read_text()
+    for target in re.findall(r"(?m)(?:`|^)make ([a-z-]+)(?=`| +#|$)", text):
+        assert re.search(rf"(?m)^(\S+ )*{target}( \S+)*:", makefile), target
+
+
+def test_every_example_is_run_by_a_test_and_every_benchmark_by_make():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
+    assert [path.name for path in (ROOT / "examples").glob("*.py") if path.stem not in tests] == []
+    makefile = (ROOT / "Makefile").read_text()
+    assert [name for name in re.findall(r"benchmarks/\w+\.py", TEXT) if name not in makefile] == []
+
+
+@pytest.mark.parametrize("name", PAGE_OF)
+def test_every_option_is_documented(name):
+    page = (ROOT / "docs" / f"{PAGE_OF[name]}.md").read_text()
+    options = inspect.signature(getattr(lightning_guard, name)).parameters
+    assert [option for option in options if f"`{option}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("page", "words"),
+    [
+        ("anomalies", get_args(finding.AnomalyCause)),
+        ("gradients", get_args(finding.GradientCause)),
+        ("memory", get_args(finding.MemoryCause)),
+        ("guard", lightning_guard.__all__),
+    ],
+)
+def test_every_cause_and_public_name_is_documented(page, words):
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    assert [word for word in words if f"`{word}`" not in text] == []
