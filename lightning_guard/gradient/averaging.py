@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from lightning.pytorch import Trainer
 
+from lightning_guard.gradient.conditions import Context, Traits
 from lightning_guard.gradient.counts import Term, divided_again, loss_terms, uneven_weighting
 from lightning_guard.gradient.examination import Examination
-from lightning_guard.gradient.prober import Context, ProbeFailed, Prober, Traits
+from lightning_guard.gradient.prober import ProbeFailed, Prober
 from lightning_guard.gradient.verdict import Verdict
 from lightning_guard.runtime.overrides import replaced
 from lightning_guard.runtime.relocation import as_only_process

@@ -7,9 +7,10 @@ from typing import TypeVar
 import numpy as np
 
 from lightning_guard.gradient import locate
+from lightning_guard.gradient.conditions import STEADY
 from lightning_guard.gradient.coupling import Coupling, find_coupling
 from lightning_guard.gradient.ladder import Ladder
-from lightning_guard.gradient.prober import STEADY, OutOfMemory, ProbeFailed
+from lightning_guard.gradient.prober import OutOfMemory, ProbeFailed
 from lightning_guard.gradient.rounding import Rounding
 from lightning_guard.gradient.verdict import Verdict, not_checked, owner_of
 from lightning_guard.gradient.widening import in_float32

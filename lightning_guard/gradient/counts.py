@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_guard.gradient.prober import Conditions, Context, Prober
+from lightning_guard.gradient.conditions import Conditions, Context
+from lightning_guard.gradient.prober import Prober
 from lightning_guard.gradient.trace import Call, Key, Trace, Value
 from lightning_guard.gradient.verdict import Verdict
 from lightning_guard.step.source import Site

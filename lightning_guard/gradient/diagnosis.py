@@ -9,9 +9,10 @@ import torch
 
 from lightning_guard.gradient import locate
 from lightning_guard.gradient.causes import explain, located, order_matters
+from lightning_guard.gradient.conditions import NATURAL, STEADY
 from lightning_guard.gradient.ladder import Ladder
 from lightning_guard.gradient.noise import HostStreams
-from lightning_guard.gradient.prober import NATURAL, STEADY, ProbeFailed
+from lightning_guard.gradient.prober import ProbeFailed
 from lightning_guard.gradient.rounding import Rounding
 from lightning_guard.gradient.verdict import Verdict, not_checked, owner_of
 

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from lightning_guard.gradient.causes import located
+from lightning_guard.gradient.conditions import Traits
 from lightning_guard.gradient.counts import loss_terms
 from lightning_guard.gradient.diagnosis import diagnose
 from lightning_guard.gradient.gathering import lost_in_gather
 from lightning_guard.gradient.ladder import Ladder, doubling
-from lightning_guard.gradient.prober import OutOfMemory, ProbeFailed, Prober, Traits
+from lightning_guard.gradient.prober import OutOfMemory, ProbeFailed, Prober
 from lightning_guard.gradient.reference import with_cpu_reference
 from lightning_guard.gradient.settings import Settings
 from lightning_guard.gradient.steps import Step

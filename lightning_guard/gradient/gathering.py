@@ -10,9 +10,10 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
+from lightning_guard.gradient.conditions import STEADY
 from lightning_guard.gradient.counts import loss_terms
 from lightning_guard.gradient.locate import traced
-from lightning_guard.gradient.prober import STEADY, Prober
+from lightning_guard.gradient.prober import Prober
 from lightning_guard.gradient.sketch import gradient_norm
 from lightning_guard.gradient.verdict import Verdict
 from lightning_guard.gradient.walk import ancestors

@@ -9,15 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_guard.gradient.prober import (
-    NATURAL,
-    STEADY,
-    Conditions,
-    Probe,
-    ProbeFailed,
-    Prober,
-    Samples,
-)
+from lightning_guard.gradient.conditions import NATURAL, STEADY, Conditions
+from lightning_guard.gradient.prober import Probe, ProbeFailed, Prober, Samples
 from lightning_guard.gradient.sketch import Sketch, lengths
 
 _MARGIN = 4.0

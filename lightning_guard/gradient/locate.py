@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from lightning_guard.gradient.agreement import Comparison, Relation, distance, numbers
-from lightning_guard.gradient.prober import STEADY, Conditions, ProbeFailed, Prober, Samples
+from lightning_guard.gradient.conditions import STEADY, Conditions
+from lightning_guard.gradient.prober import ProbeFailed, Prober, Samples
 from lightning_guard.gradient.rounding import Rounding
 from lightning_guard.gradient.trace import Key, Trace, Value
 from lightning_guard.gradient.walk import (

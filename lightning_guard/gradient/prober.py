@@ -2,9 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,31 +14,22 @@ from torch import Tensor
 
 from lightning_guard.findings import terminal
 from lightning_guard.gradient import batch_norm
+from lightning_guard.gradient.conditions import NATURAL, STEADY, Conditions, Context, Survey, Traits
 from lightning_guard.gradient.lockstep import TIMEOUT_SECONDS, Lockstep, OutOfStep
 from lightning_guard.gradient.noise import (
     QUANTILES,
-    ConstantHostNoise,
-    ConstantNoise,
-    HostStreams,
-    draws_noise,
-    switch_off_dropout,
 )
-from lightning_guard.gradient.rounding import Jitter, Rounding
+from lightning_guard.gradient.rounding import Rounding
 from lightning_guard.gradient.sketch import Sketch, Sketcher, gradient_norm
 from lightning_guard.gradient.steps import NoLoss, Outcome, Step
-from lightning_guard.gradient.widening import HALVES, in_float32
-from lightning_guard.runtime.gradient_hooks import without_gradient_hooks
+from lightning_guard.gradient.widening import HALVES
 from lightning_guard.runtime.ranks import Ranks
-from lightning_guard.runtime.relocation import swap_in_host_copies
-from lightning_guard.runtime.torch_private import Op, TorchDispatchMode
 from lightning_guard.step.batch import clone_batch
 from lightning_guard.step.sandbox import Sandbox
-from lightning_guard.step.snapshot import Snapshot
 from lightning_guard.step.tripwires import CannotRerun, NoCollectives
 
 T = TypeVar("T")
 Samples = Sequence[int]
-Context = AbstractContextManager[Any]
 
 _LARGEST_LOSS_SCALE = 1024.0
 
@@ -53,44 +44,6 @@ class ProbeFailed(Exception):
 
 class OutOfMemory(CannotRerun):
     """A probe did not fit."""
-
-
-@dataclass(frozen=True)
-class Conditions:
-    """How a probe differs from a real step.
-
-    Attributes:
-        quiet: Random draws are constants.
-        frozen: BatchNorm uses the statistics of the whole batch.
-        jitter: The relative disturbance of long sums.
-        repeat: Tells a second run of the same probe from the first.
-    """
-
-    quiet: bool = True
-    frozen: bool = True
-    jitter: float = 0.0
-    on_cpu: bool = False
-    repeat: int = 0
-
-
-STEADY = Conditions()
-NATURAL = Conditions(quiet=False, frozen=False)
-
-
-@dataclass
-class Traits:
-    """What the first run of a step showed, and what later probes do about it."""
-
-    rounding: Rounding = field(default_factory=Rounding)
-    draws: int = 0
-    quantile: float | None = QUANTILES[0]
-    collectives: list[str] = field(default_factory=list)
-    statistics: batch_norm.Statistics = field(default_factory=dict)
-    has_halves: bool = False
-    is_widened: bool = False
-    float16_scale: float | None = None
-    host_noise: HostStreams | None = None
-    global_generators: Snapshot | None = None
 
 
 class Probe(NamedTuple):
@@ -125,7 +78,7 @@ class Prober:
 
     def survey(self, samples: Samples, loss_scale: float) -> None:
         """Run the step as it is, twice, and learn its traits."""
-        traits, survey = self.traits, _Survey()
+        traits, survey = self.traits, Survey()
         recording = batch_norm.recording(self.step.module, self.device, traits.statistics)
         self.measure(samples, NATURAL, recording, survey)
         traits.draws, traits.rounding = survey.draws, Rounding.of(survey.dtypes, self.device)
@@ -134,10 +87,10 @@ class Prober:
         if torch.float16 in survey.dtypes:
             for traits.float16_scale in (min(loss_scale, _LARGEST_LOSS_SCALE), 1.0):
                 self.forget()
-                if self.measure(samples, NATURAL, _Survey()).is_finite:
+                if self.measure(samples, NATURAL, Survey()).is_finite:
                     break
         # Under a mode as well: some composite ops round differently without one.
-        self.measure(samples, replace(NATURAL, repeat=1), _Survey())
+        self.measure(samples, replace(NATURAL, repeat=1), Survey())
         if traits.draws or self.together:
             self._choose_quantile(samples)
 
@@ -147,7 +100,7 @@ class Prober:
         for self.traits.quantile in (*QUANTILES, None) if is_finite else QUANTILES[:1]:
             self.forget(lambda conditions: conditions.quiet)
             with suppress(ProbeFailed):
-                probe = self.measure(samples, STEADY, remaining := _Survey())
+                probe = self.measure(samples, STEADY, remaining := Survey())
                 if not self.agreed(remaining.draws):
                     self.traits.quantile = None
                     return
@@ -168,7 +121,7 @@ class Prober:
 
     def measure(self, samples: Samples, conditions: Conditions = STEADY, *also: Context) -> Probe:
         """Return the loss and the gradient, from memory if this probe has run."""
-        key = tuple(samples), self._effective(conditions)
+        key = tuple(samples), self.traits.effective(conditions, self.together)
         if key not in self._probes:
             # In proportion to the size, so that the same values underflow in every probe.
             scale = self.traits.float16_scale
@@ -227,8 +180,7 @@ class Prober:
         above: Sequence[Context],
         scale: float | None,
     ) -> Outcome:
-        conditions, traits = self._effective(conditions), self.traits
-        is_real_size = len(samples) == self.size
+        conditions, traits = self.traits.effective(conditions, self.together), self.traits
         try:
             batch = self.batch
             if list(samples) != list(range(self.size)):
@@ -236,14 +188,11 @@ class Prober:
             if conditions.on_cpu:
                 batch = move_data_to_device(clone_batch(batch), torch.device("cpu"))
             batch = clone_batch(batch)
-            if traits.global_generators is not None:
-                traits.global_generators.restore()
-            contexts = (self._prepared(conditions), *below, *self._modes(conditions, samples))
+            imposed = traits.imposing(conditions, self.step.module, len(samples) / self.size)
             with (
-                _autotuning(is_real_size),
                 torch.inference_mode(False),
                 torch.enable_grad(),
-                self._sandbox.attempt(*contexts, *above),
+                self._sandbox.attempt(*below, imposed, *above),
             ):
                 return self.step(batch, scale)
         except NoLoss as error:
@@ -253,63 +202,6 @@ class Prober:
                 raise OutOfMemory(f"a probe of {len(samples)} samples ran out of memory") from None
             text = str(error).strip().partition("\n")[0][:200]
             raise ProbeFailed(f"the step raised {type(error).__name__}: {text}") from error
-
-    def _effective(self, conditions: Conditions) -> Conditions:
-        """Drop the conditions that change nothing for this step, so that probes are shared."""
-        traits = self.traits
-        has_noise = traits.draws > 0 or traits.host_noise is not None or self.together
-        quiet = conditions.quiet and has_noise
-        return replace(
-            conditions, quiet=quiet, frozen=conditions.frozen and bool(traits.statistics)
-        )
-
-    def _modes(self, conditions: Conditions, samples: Samples) -> Iterator[Context]:
-        traits = self.traits
-        if conditions.quiet and traits.quantile is not None:
-            most = 100 + 10 * traits.draws * math.ceil(len(samples) / self.size)
-            yield ConstantNoise(traits.quantile, most)
-        if conditions.quiet and traits.host_noise is not None:
-            yield ConstantHostNoise(traits.host_noise)
-        if conditions.jitter:
-            yield Jitter(conditions.jitter)
-        if traits.is_widened:
-            yield in_float32(self.step.module)
-
-    @contextmanager
-    def _prepared(self, conditions: Conditions) -> Iterator[None]:
-        if conditions.quiet:
-            switch_off_dropout(self.step.module)
-        if conditions.frozen:
-            batch_norm.freeze(self.traits.statistics)
-        if conditions.on_cpu:
-            swap_in_host_copies(self.step.module)
-        # They clip or mask the finished gradient, which is no part of the question.
-        with without_gradient_hooks(self.step.module.parameters()):
-            yield
-
-
-class _Survey(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.draws = 0
-        self.dtypes: set[torch.dtype] = set()
-
-    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.draws += draws_noise(op, args, kwargs or {})
-        result = op(*args, **(kwargs or {}))
-        if isinstance(result, Tensor):
-            self.dtypes.add(result.dtype)
-        return result
-
-
-@contextmanager
-def _autotuning(allowed: bool) -> Iterator[None]:
-    """Keep cuDNN from timing its kernels for sizes that training never uses."""
-    with ExitStack() as stack:
-        if torch.backends.cudnn.benchmark and not allowed:
-            stack.callback(setattr, torch.backends.cudnn, "benchmark", True)
-            torch.backends.cudnn.benchmark = False
-        yield
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -9,8 +9,9 @@ import psutil
 
 from lightning_guard.gradient import locate
 from lightning_guard.gradient.causes import located
+from lightning_guard.gradient.conditions import Conditions
 from lightning_guard.gradient.ladder import Ladder
-from lightning_guard.gradient.prober import Conditions, OutOfMemory, ProbeFailed
+from lightning_guard.gradient.prober import OutOfMemory, ProbeFailed
 from lightning_guard.gradient.verdict import Verdict, owner_of
 from lightning_guard.runtime.torch_private import Op, TorchDispatchMode
 

@@ -182,3 +182,16 @@ def test_fused_dropout_is_the_identity_forward_and_backward():
 def test_tolerances_allow_for_tf32():
     on_cpu, on_cuda = (Rounding.of([torch.float32], torch.device(d)) for d in ("cpu", "cuda"))
     assert on_cpu.gradients < 2**-10 < on_cuda.gradients < 0.01
+
+
+def test_cudnn_tunes_its_kernels_for_the_real_size_only(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    tuned = set()
+
+    def loss(model, batch):
+        tuned.add((len(batch), torch.backends.cudnn.benchmark))
+        return model(batch).square().mean()
+
+    assert verify_gradients(nn.Linear(5, 3), torch.randn(4, 5), loss)
+    assert tuned == {(1, False), (2, False), (4, True)}
+    assert torch.backends.cudnn.benchmark

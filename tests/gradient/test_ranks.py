@@ -8,13 +8,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_guard import GradientMeanCheck, GuardError, read_findings
 from tests.gradient.models import blamed_code
-from tests.support import assert_identical, quiet_trainer
+from tests.support import Case, assert_identical, quiet_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:lightning_guard (warning|error)")
 
@@ -256,3 +257,25 @@ def test_sharded_parameters_are_not_checked():
         quiet_trainer(GradientMeanCheck(), strategy=strategy, devices=2).fit(Sharded())
     [note] = read_findings(Path.cwd())
     assert (note.cause, "ModelParallelStrategy" in note.summary) == ("not_checked", True)
+
+
+def test_manual_optimization_with_two_optimizers():
+    _, module, data, _ = Case.named("anomaly/gan_gradient_penalty").load()
+    check, strategy = GradientMeanCheck(), "ddp_fork_find_unused_parameters_true"
+    quiet_trainer(check, strategy=strategy, devices=2, max_steps=4).fit(module, **data)
+    assert [finding.cause for finding in check.findings] == ["verified"]
+
+
+def test_ranks_are_compared_once_a_loss_scaler_stops_overflowing():
+    class Unfrozen(Model):
+        def setup(self, stage):
+            self.backbone.requires_grad_(False)
+
+        def on_train_start(self):
+            self.backbone.requires_grad_(True)
+
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**21)
+    plugin = MixedPrecision("16-mixed", "cpu", scaler)
+    finding = only_finding(Unfrozen(), plugins=[plugin], max_epochs=2)
+    assert finding.cause == "rank_mismatch"
+    assert finding.global_step > 0
