@@ -19,6 +19,6 @@ def select_graphs(batch: Any, samples: Sequence[int]) -> Any:
     keys = set(batch.keys())
     followed = sorted(key for key in keys if f"{key}_batch" in keys)
     # A batch's class is made at run time from `Batch` and the graphs' class.
-    collator = next(kind for kind in type(batch).__mro__ if "from_data_list" in vars(kind))
+    collator: Any = next(kind for kind in type(batch).__mro__ if "from_data_list" in vars(kind))
     graphs = [batch.get_example(sample) for sample in samples]
     return collator.from_data_list(graphs, follow_batch=followed)

@@ -109,7 +109,7 @@ def test_an_infinity_that_the_code_masks_does_not_hide_the_nan_beside_it():
 
 
 def test_a_linear_layers_operands_have_its_names():
-    module = Model()
+    module = Model(lambda module, features, _: module.net[0](features).mean())
     module.net[0].weight.data.fill_(100)
     finding = fault(module, make_loader(bad=[ROW], value=3e38))
     operands = {name: text.split(" from")[0] for name, text in finding.evidence["operands"].items()}
