@@ -162,7 +162,9 @@ class Meter:
             guess = min(parent.resident, resident) if counters.is_fork(pid) else 0
             self._walks |= dict.fromkeys(family, _Sharing(guess))
         last, now = self._walks[pid], perf_counter()
-        is_idle = faulted is not None and faulted - (last.faulted or -math.inf) < 1e6
+        # The dearer the walk, the more pages must have been touched since the last one.
+        least = max(0.04 * (resident - 5e8), 1e6)
+        is_idle = faulted is not None and faulted - (last.faulted or -math.inf) < least
         if is_idle or now - last.taken < last.rest or (walk == "no" and self.page_walks.spent):
             return
         price = -CREDIT_SECONDS if walk == "on_credit" else resident * SECONDS_PER_BYTE
