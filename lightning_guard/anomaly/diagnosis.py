@@ -63,6 +63,7 @@ def diagnose(
         search = SampleSearch(record.batch, layout, lambda b: still_fails(reenactment.run(b)))
         samples = search.find(origin.bad, trust_shape=fault_key(finding) in known)
         if samples and search.is_guess:
+            finding.evidence["follows_data"] = False
             finding.evidence["facts"]["Caveat"] = (
                 "Replacing these samples did not remove the fault: it may follow their position "
                 "or a random draw."

@@ -25,14 +25,16 @@ class Ledger:
 
     def enter(self, finding: Finding) -> bool:
         """Count a fault, and return whether it is new."""
-        rows = self.rows.setdefault(finding.phase or "train", set())
-        for row in finding.evidence.get("dataset_indices", ())[: MOST_ROWS - len(rows)]:
-            rows.add(row if isinstance(row, int) else str(row))
         place = f" at {finding.file}:{finding.line}" if finding.file else ""
         place = place or f" in {finding.evidence.get('place') or finding.module or finding.phase}"
         first = {"time": finding.time, "label": finding.cause + place, "count": 0}
         fault = self.faults.setdefault(fault_key(finding), first)
         fault["count"] += 1
+        # Only a fault's first batch gets the experiment that can acquit its rows.
+        if fault.setdefault("follows_data", finding.evidence.get("follows_data", True)):
+            rows = self.rows.setdefault(finding.phase or "train", set())
+            for row in finding.evidence.get("dataset_indices", ())[: MOST_ROWS - len(rows)]:
+                rows.add(row if isinstance(row, int) else str(row))
         return fault is first
 
     @property

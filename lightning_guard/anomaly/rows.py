@@ -58,7 +58,7 @@ class RowFinder:
     def with_rows(self, finding: Finding, dataloader_idx: int | None) -> Finding:
         tap = self._tap_behind(dataloader_idx, finding.evidence.get("place") or "")
         indices = json_safe(tap.latest_batch()) if tap and finding.samples else None
-        if tap is None or indices is None:
+        if tap is None or indices is None or not finding.evidence.get("follows_data", True):
             return finding
         if not isinstance(indices, list):  # the dataset's items are whole batches
             rows = [indices]

@@ -154,3 +154,17 @@ def test_counts_and_rows_resume_from_a_checkpoint():
     quiet_trainer(locator, max_epochs=2).fit(Model(), make_loader(bad=[9]), ckpt_path="saved.ckpt")
     assert (locator.skipped_batches, locator.dataset_indices) == (2, {"train": [5, 9]})
     assert len(locator.findings) == 1
+
+
+def test_rows_are_not_blamed_for_a_fault_that_follows_the_noise():
+    def loss(module, features, targets):
+        noise = torch.rand(len(features), 1)
+        return (module.net(features) / (noise - noise.min())).mean()
+
+    locator = AnomalyLocator(on_finding="skip")
+    with pytest.warns(UserWarning, match="division_by_zero"):
+        quiet_trainer(locator).fit(Model(loss), make_loader(batches=3))
+    (finding,) = locator.findings
+    assert (len(finding.samples), locator.skipped_batches) == (1, 3)
+    assert "dataset_indices" not in finding.evidence
+    assert locator.dataset_indices == {}
