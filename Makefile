@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 TEST_TOOLS := hypothesis playwright pytest pytest-timeout pytest-xdist scikit-learn
 
-.PHONY: demo test lint bench screenshot test-wheel test-git test-versions test-oldest test-newest
+.PHONY: demo test lint bench screenshot test-wheel test-git test-real test-versions test-oldest test-newest
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -46,6 +46,15 @@ bench: $(READY)
 
 screenshot: $(READY)
 	$(BIN)/python -m tests.board.screenshot
+
+# Pretrained models and other libraries' code. The environment takes about 6 GB.
+test-real: .venv-real/.ready
+	.venv-real/bin/python -m pytest -m real_models tests/real tests/gradient/test_pretrained.py
+
+.venv-real/.ready: pyproject.toml requirements-real.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r requirements-real.txt -e .
+	touch $@
 
 # The oldest and the newest supported versions. Each environment takes several GB.
 test-versions: test-oldest test-newest

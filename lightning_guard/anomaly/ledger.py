@@ -49,7 +49,8 @@ class Ledger:
         }
 
     def summary(self) -> list[str]:
-        lines = [f"{self.total} anomalous batches, {self.skipped_batches} of them skipped."]
+        batches = "batch" if self.total == 1 else "batches"
+        lines = [f"{self.total} anomalous {batches}, {self.skipped_batches} skipped."]
         lines += [f"  {fault['count']} x {fault['label']}" for fault in self.faults.values()]
         for phase, rows in self.sorted_rows().items():
             lines.append(f"  Rows of the {phase} dataset: {', '.join(map(str, rows))}")
