@@ -66,6 +66,9 @@ class Guard(Callback):
         }
         self._cleanup: ExitStack | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cleanup": None}
+
     @property
     def findings(self) -> list[Finding]:
         """Every check's findings, oldest first."""

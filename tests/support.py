@@ -9,10 +9,14 @@ from pathlib import Path
 
 import lightning as L
 import numpy as np
+import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"
+needs_fsdp2_on_cpu = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard on a CPU"
+)
 
 
 def quiet_trainer(*callbacks, **options):

@@ -184,3 +184,18 @@ for name in lightning_guard.__all__:
 assert rank_zero.log is logger
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_trainer_pickles_in_mid_run():
+    """A spawned worker gets it, when a datamodule's method is the `collate_fn`."""
+    sizes = []
+
+    class Pickling(L.Callback):
+        def __reduce__(self):
+            return L.Callback, ()
+
+        def on_train_batch_start(self, trainer, *args):
+            sizes.append(len(pickle.dumps(trainer.callbacks)) + len(pickle.dumps(trainer.strategy)))
+
+    quiet_trainer(Guard(), Pickling(), enable_checkpointing=True).fit(Model(), make_loader(2))
+    assert len(sizes) == 2

@@ -19,17 +19,29 @@ _STATE_SEPARATOR = " / "
 
 
 class Suspect(NamedTuple):
-    """A parameter to scan: whole, or only the rows that a sparse gradient touched."""
+    """A parameter to scan.
+
+    Attributes:
+        rows: Those that a sparse gradient touched, or `None` for all.
+        settings: Its parameter group at the update, before a scheduler changed it.
+    """
 
     parameter: Tensor
     rows: Tensor | None = None
+    settings: dict[str, Any] | None = None
+    with_state: bool = True
 
     @classmethod
-    def about_to_change(cls, parameter: Tensor) -> "Suspect":
+    def about_to_change(
+        cls, parameter: Tensor, settings: dict[str, Any], with_state: bool
+    ) -> "Suspect":
         gradient = parameter.grad
-        if gradient is not None and gradient.is_sparse:
-            return cls(parameter, stored_indices(gradient)[0].clone())
-        return cls(parameter)
+        rows = (
+            stored_indices(gradient)[0].clone()
+            if gradient is not None and gradient.is_sparse
+            else None
+        )
+        return cls(parameter, rows, settings, with_state)
 
 
 def tensors_to_scan(
@@ -37,9 +49,9 @@ def tensors_to_scan(
 ) -> dict[str, Tensor]:
     """Return the parameters and their optimizer state, under names that `parameter_of` reads."""
     tensors = {}
-    for name, (parameter, rows) in suspects.items():
+    for name, (parameter, rows, _, with_state) in suspects.items():
         own = {name: parameter.detach()}
-        for optimizer in optimizers:
+        for optimizer in optimizers if with_state else ():
             for key, value in optimizer.state.get(parameter, {}).items():
                 # Step counters stay on the host, and reading them would cost a transfer each.
                 if isinstance(value, Tensor) and (value.ndim or not parameter.ndim):
@@ -56,9 +68,10 @@ def parameter_of(label: str) -> str:
 
 
 def explain_damage(
-    position: Position, name: str, parameter: Tensor, optimizers: Iterable[Optimizer]
+    position: Position, name: str, suspect: Suspect, optimizers: Iterable[Optimizer]
 ) -> Finding:
     """Describe a parameter that an update left non-finite, or whose state it did."""
+    parameter = suspect.parameter
     owners = (
         (optimizer, group)
         for optimizer in optimizers
@@ -69,7 +82,7 @@ def explain_damage(
     state = optimizer.state.get(parameter, {}) if optimizer else {}
     state = {key: value for key, value in state.items() if isinstance(value, Tensor)}
     who = type(optimizer).__name__ if optimizer else "An update"
-    cause, key, what, hint = _reason(parameter, state, group)
+    cause, key, what, hint = _reason(parameter, state, suspect.settings or group)
     shown = state.get(key, parameter) if cause != "division_by_zero" else parameter
     facts = {"Values": f"{name if shown is parameter else key}: {describe(shown)}"}
     evidence = {

@@ -33,12 +33,18 @@ FORMAT_VERSION = 1
 _KEYS = {
     *("version", "finding", "arguments", "random", "device", "precision", "loss_factor"),
     *("parameters", "buffers", "frozen", "evaluating", "attributes", "generators"),
-    *("watched_buffers", "weights_after_updates"),
+    *("watched_buffers", "weights_after_updates", "trainer", "reaches_update"),
 }
+_TRAINER_OPTIONS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val")
 
 
 def pack(
-    module: LightningModule, record: StepRecord, script: Script, finding: Finding, max_bytes: float
+    module: LightningModule,
+    record: StepRecord,
+    script: Script,
+    finding: Finding,
+    max_bytes: float,
+    initial_attributes: dict[str, Any],
 ) -> dict[str, Any]:
     """Collect the state from before the step.
 
@@ -52,10 +58,10 @@ def pack(
     size = sum(stored_values(tensor).nbytes for tensor in tensors + later_weights)
     if size > max_bytes:
         raise CannotRerun(f"it would take {size / 1e6:,.1f} MB, more than `max_bundle_mb`")
-    after = _plain_attributes(module)
+    after = plain_attributes(module)
     with reenacting(module, record, script, Ranks()) as reenactment, reenactment.at_start():
-        # Only what the step itself changes, or the bundle would undo a fix such as a new eps.
-        before = _plain_attributes(module).items()
+        # Only what the run has changed, or the bundle would undo a fix such as a new eps.
+        before = plain_attributes(module).items()
         state = {
             "parameters": _on_host(dict(module.named_parameters())),
             "buffers": _on_host(dict(module.named_buffers())),
@@ -64,7 +70,8 @@ def pack(
             "attributes": {
                 name: encode(value)
                 for name, value in before
-                if after.get(name) is not value or isinstance(value, Tensor)
+                if isinstance(value, Tensor)
+                or not value == after.get(name) == initial_attributes.get(name)
             },
             "generators": [encode(generator_state(g)) for g in own_generators(module)],
         }
@@ -78,6 +85,8 @@ def pack(
         "random": encode((random.python, random.numpy, random.host, random.on_device)),
         "device": module.device.type,
         "precision": str(module.trainer.precision),
+        "trainer": {name: getattr(module.trainer, name) for name in _TRAINER_OPTIONS},
+        "reaches_update": script.reaches_update,
         "loss_factor": script.loss_factor,
         "watched_buffers": [plain_name(name) for name in script.results],
         "weights_after_updates": [_on_host(weights) for weights in script.weights[1:]],
@@ -143,7 +152,7 @@ def _on_host(tensors: dict[str, Any]) -> dict[str, Tensor]:
     return {plain_name(name): t.detach().to("cpu", copy=True) for name, t in tensors.items()}
 
 
-def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
     return {
         plain_name(f"{prefix}.{name}".lstrip(".")): value
         for prefix, child in module.named_modules()

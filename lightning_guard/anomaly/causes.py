@@ -16,6 +16,7 @@ from lightning_guard.step.source import Site, display_name
 SOFTMAX_LIKE = frozenset(
     {"softmax", "log_softmax", "masked_softmax", "scaled_dot_product_attention"}
 )
+EXTREMES = frozenset({"max", "amax", "min", "amin", "logsumexp"})
 _SPREADS = frozenset({"var", "std", "var_mean", "std_mean"})
 _DIVISORS = {
     **dict.fromkeys(("div", "true_divide", "floor_divide", "remainder", "fmod"), "other"),
@@ -169,6 +170,8 @@ def _has_too_few_elements(call: Call, name: str) -> bool:
         return False
     if first.numel() == 0:
         return True
+    if name in EXTREMES and not is_pointwise(call.op):
+        return not is_finite(first)
     if name in SOFTMAX_LIKE:
         scores = (t for t in tensors_in(list(arguments.values())) if is_inexact(t) and t.ndim)
         return any(bool((t == -math.inf).all(arguments.get("dim", -1)).any()) for t in scores)
@@ -187,7 +190,7 @@ def _divides_by_zero(call: Call, name: str) -> bool:
     arguments = call.arguments
     if name in _DIVISORS and is_pointwise(call.op):
         return call.value_at_fault(arguments.get(_DIVISORS[name])) == 0
-    return name.endswith("_norm") and arguments.get("eps") == 0
+    return name.startswith("weight_norm") or (name.endswith("_norm") and arguments.get("eps") == 0)
 
 
 def _outgrows_every_dtype(call: Call, name: str, inputs: list[Tensor]) -> bool:

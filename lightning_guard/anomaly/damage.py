@@ -18,6 +18,7 @@ from lightning_guard.anomaly.wording import Symptom
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.run import Position, Run
 from lightning_guard.runtime.strategies import opaque_engine
+from lightning_guard.step.rerun import optimizers_of
 
 UPDATES_PER_SCAN = 100
 _CULPRIT_KEYS = ("dataset_indices", "batch_size")
@@ -28,6 +29,7 @@ class DamageWatch:
 
     Attributes:
         unread: The norms of the last scan, while they are still on the device.
+        poisoned_buffers: Those that a reported fault has left non-finite.
         last_update: The batch whose update came last.
     """
 
@@ -45,9 +47,10 @@ class DamageWatch:
         self._are_reads_free = self._ranks.world_size == 1 and module.device.type == "cpu"
         self._is_blind = opaque_engine(trainer) is not None
         self._suspects: dict[str, Suspect] = {}
-        self._risky: dict[Optimizer, tuple[object, dict[str, Tensor]]] = {}
+        self._untried: dict[Optimizer, tuple[object, dict[str, Tensor]]] = {}
+        self._is_half: dict[Optimizer, bool] = {}
         self._scanned: dict[str, Suspect] = {}
-        self._poisoned_buffers: set[str] = set()
+        self.poisoned_buffers: set[str] = set()
         self._is_reported = False
         self._is_state_excused = False
         self._is_open = True
@@ -63,25 +66,31 @@ class DamageWatch:
         if self._is_blind:
             return
         self.last_update = position
-        known, risky = self._risky.get(optimizer, (None, {}))
+        known, untried = self._untried.get(optimizer, (None, {}))
         if known is not parameters:
-            risky = {n: p for n, p in parameters.items() if n not in self._deliberate}
-            self._risky[optimizer] = parameters, risky
+            untried = dict(parameters)
+            self._untried[optimizer] = parameters, untried
+            self._is_half[optimizer] = any(p.dtype == torch.float16 for p in parameters.values())
+        first = {name: p for name, p in untried.items() if p.grad is not None}
+        if first:
+            self._note_masks(first)
+            for name in first:
+                del untried[name]
         rates = [g["lr"] for g in optimizer.param_groups if isinstance(g.get("lr"), (int, float))]
         is_violent = math.isfinite(norm) and not norm * (1 + sum(rates)) < HUGE_GRADIENT
-        chosen = parameters if is_violent or self.updates % UPDATES_PER_SCAN == 0 else risky
-        for name, parameter in list(chosen.items()):
-            if parameter.grad is not None and name not in self._deliberate:
-                self._suspects[name] = Suspect.about_to_change(parameter)
-                # A first update is a risk once; float16's narrow range is one every time.
-                if parameter.dtype != torch.float16:
-                    risky.pop(name, None)
+        if is_violent or self._is_half[optimizer] or self.updates % UPDATES_PER_SCAN == 0:
+            self._suspect(optimizer, parameters, with_state=True)
+            return
+        if not type(optimizer).__module__.startswith("torch."):  # its formula may hold a 0/0
+            self._suspect(optimizer, parameters, with_state=False)
+        if first:
+            self._suspect(optimizer, first, with_state=True)
 
     def after_batch(self, spike: Finding | None) -> None:
         """Start the scan that is due. After a `spike`, read it at once."""
         if self._suspects:
             self._scanned, self._suspects = self._suspects, {}
-            self.unread = measure(tensors_to_scan(self._scanned, self._trainer.optimizers)).norms
+            self.unread = measure(tensors_to_scan(self._scanned, optimizers_of(self._module))).norms
         if spike is not None or (self.unread and self._are_reads_free):
             self.settle(spike)
 
@@ -99,7 +108,7 @@ class DamageWatch:
 
     def accept(self, *, weights: bool, buffers: list[str]) -> None:
         """Note that a reported fault was let through, so that its damage is no new finding."""
-        self._poisoned_buffers.update(buffers)
+        self.poisoned_buffers.update(buffers)
         self._is_reported |= weights
 
     def is_ruined(self) -> bool:
@@ -119,7 +128,7 @@ class DamageWatch:
         self._report(labels, suspects, None, since=self._last_clean_step)
         if self._is_state_excused:
             labels = [label for label in labels if label == parameter_of(label)]
-        buffers = {n: b for n, b in self._module.named_buffers() if n in self._poisoned_buffers}
+        buffers = {n: b for n, b in self._module.named_buffers() if n in self.poisoned_buffers}
         damaged = self._ranks.any(bool(labels or non_finite(buffers, self._module.device)))
         if not damaged:
             self._last_clean_step, self._is_reported = self._trainer.global_step, False
@@ -129,6 +138,21 @@ class DamageWatch:
         """Stop reporting; the checkpoint gate may still ask while an exception unwinds."""
         self._is_open = False
 
+    def _suspect(
+        self, optimizer: Optimizer, parameters: dict[str, Tensor], *, with_state: bool
+    ) -> None:
+        groups = map(dict, optimizer.param_groups)
+        settings = {id(p): group for group in groups for p in group["params"]}
+        for name, parameter in parameters.items():
+            if parameter.grad is not None and name not in self._deliberate:
+                own = settings.get(id(parameter), {})
+                self._suspects[name] = Suspect.about_to_change(parameter, own, with_state)
+
+    def _note_masks(self, parameters: dict[str, Tensor]) -> None:
+        """Excuse infinities that the step itself has put into weights before their first update."""
+        dense = {n: p for n, p in parameters.items() if p.grad is not None and not p.grad.is_sparse}
+        self._deliberate.update(non_finite(dense, self._module.device))
+
     def _weights(self) -> dict[str, Tensor]:
         if self._is_blind:
             return {}
@@ -136,7 +160,9 @@ class DamageWatch:
         return {name: p for name, p in parameters if not is_lazy(p) and is_inexact(p)}
 
     def _damaged(self, suspects: Mapping[str, Suspect]) -> list[str]:
-        return non_finite(tensors_to_scan(suspects, self._trainer.optimizers), self._module.device)
+        return non_finite(
+            tensors_to_scan(suspects, optimizers_of(self._module)), self._module.device
+        )
 
     def _report(
         self,
@@ -150,8 +176,8 @@ class DamageWatch:
         own = None
         if labels:
             name = parameter_of(labels[0])
-            optimizers = self._trainer.optimizers
-            own = explain_damage(self.last_update, name, suspects[name].parameter, optimizers)
+            optimizers = optimizers_of(self._module)
+            own = explain_damage(self.last_update, name, suspects[name], optimizers)
         finding = next(filter(None, self._ranks.gather(own)), None)
         if finding is None or self._is_reported:
             return

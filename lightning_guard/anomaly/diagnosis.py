@@ -1,9 +1,11 @@
 """From a symptom to a finding: trace a rerun, blame one origin, and find its samples."""
 
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from lightning_guard.anomaly import wording
 from lightning_guard.anomaly.causes import describe
@@ -11,12 +13,13 @@ from lightning_guard.anomaly.record import StepRecord
 from lightning_guard.anomaly.reenactment import Outcome, Reenactment, Sink
 from lightning_guard.anomaly.samples import SampleSearch, along, sample_layout
 from lightning_guard.anomaly.sentinel import exact_values, is_finite
-from lightning_guard.anomaly.tracer import Origin, Tracer, distinct_origins
+from lightning_guard.anomaly.tracer import Origin, Tracer, Trail, distinct_origins
 from lightning_guard.anomaly.wording import Symptom
 from lightning_guard.findings.finding import Finding
 from lightning_guard.runtime.torch_private import has_compiled_code
 from lightning_guard.step.batch import clone_batch, tensor_leaves
 from lightning_guard.step.slicing import Layout
+from lightning_guard.step.source import Site
 from lightning_guard.step.tripwires import CannotRerun
 
 MOST_HEALED = 3
@@ -26,16 +29,9 @@ _COPYING_OPS = frozenset({"clone", "to", "cat", "stack", "index", "index_select"
 
 
 def diagnose(
-    reenactment: Reenactment,
-    symptom: Symptom,
-    loader_size: int | None = None,
-    known: Container[str] = (),
+    reenactment: Reenactment, symptom: Symptom, loader_size: int | None = None
 ) -> Finding | None:
-    """Return the fault, or `None` if every bad value turns out to be deliberate.
-
-    Args:
-        known: The `fault_key` of faults seen before, which get fewer experiments.
-    """
+    """Return the fault, or `None` if every bad value turns out to be deliberate."""
     record, raised = reenactment.record, reenactment.script.error is not None
     outcome = reenactment.run(mode=Tracer(reenactment.module, watch_reads=raised))
     if not outcome.sinks:
@@ -58,10 +54,12 @@ def diagnose(
     layout = sample_layout(record.batch, loader_size)
     if layout is None or origin.kind in ("state", "remote"):
         return finding
-    samples = _input_samples(record, origin, layout)
-    if samples is None:
+    guesses = _input_guesses(record, sink, layout) if origin.kind == "input" else []
+    if len(guesses) == 1:
+        samples: list[int] | None = guesses[0]
+    else:
         search = SampleSearch(record.batch, layout, lambda b: still_fails(reenactment.run(b)))
-        samples = search.find(origin.bad, trust_shape=fault_key(finding) in known)
+        samples = search.find(origin.bad, guesses)
         if samples and search.is_guess:
             finding.evidence["follows_data"] = False
             finding.evidence["facts"]["Caveat"] = (
@@ -107,6 +105,8 @@ def _is_deliberate(sink: Sink) -> bool:
         return False
     return all(
         origin.is_mask
+        or origin.could_be_mask
+        or (sink.kind == "buffer" and _is_log_of_zero(origin) and _only_copied(trail, origin.site))
         or origin.kind in ("constant", "uninitialised")
         or (origin.kind == "state" and sink.kind == "buffer")
         or (origin.kind in ("input", "state") and _only_copied(trail))
@@ -114,8 +114,13 @@ def _is_deliberate(sink: Sink) -> bool:
     )
 
 
-def _only_copied(trail: Any) -> bool:
-    while trail is not None and trail.site.op in _COPYING_OPS:
+def _is_log_of_zero(origin: Origin) -> bool:
+    verdict = origin.verdict
+    return verdict is not None and (verdict.cause, verdict.result) == ("domain", "-inf")
+
+
+def _only_copied(trail: Trail | None, birth: Site | None = None) -> bool:
+    while trail is not None and (trail.site.op in _COPYING_OPS or trail.site is birth):
         trail = trail.earlier
     return trail is None
 
@@ -154,12 +159,22 @@ def _fails_compiled(reenactment: Reenactment) -> bool:
         return False
 
 
-def _input_samples(record: StepRecord, origin: Origin, layout: Layout) -> list[int] | None:
-    leaf = tensor_leaves(record.batch).get(origin.place or "") if origin.kind == "input" else None
-    if leaf is None or origin.bad is None or origin.bad.shape != leaf.shape:
-        return None
-    axis = layout.axis_within(record.batch, leaf)
-    return None if axis is None else along(origin.bad, axis).nonzero().flatten().tolist()
+def _input_guesses(record: StepRecord, sink: Sink, layout: Layout) -> list[list[int]]:
+    """Return the samples that arrived bad: by member and kind of value, and all together.
+
+    More than one group needs an experiment, since a member may hold masked NaNs and a harmful Inf.
+    """
+    leaves = tensor_leaves(record.batch)
+    groups = []
+    for leaf in (leaves[o.place or ""] for o in sink.taint if o.kind == "input" and not o.is_mask):
+        axis = layout.axis_within(record.batch, leaf)
+        if axis is None or leaf.layout != torch.strided:
+            return []
+        groups += [
+            along(bad, axis).nonzero().flatten().tolist() for bad in (leaf.isnan(), leaf.isinf())
+        ]
+    groups.append(sorted({sample for group in groups for sample in group}))
+    return [list(group) for group in dict.fromkeys(map(tuple, groups)) if group]
 
 
 def _with_transfer_verdict(finding: Finding, record: StepRecord, origin: Origin) -> Finding:

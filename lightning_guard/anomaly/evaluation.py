@@ -6,19 +6,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_guard.anomaly.investigator import Investigator
-from lightning_guard.anomaly.record import Recorder, StepRecord
-from lightning_guard.anomaly.reenactment import logged_name
-from lightning_guard.anomaly.sentinel import is_finite, is_inexact, measure, to_host
+from lightning_guard.anomaly.record import StepRecord
+from lightning_guard.anomaly.recorder import Recorder
+from lightning_guard.anomaly.reenactment import logged_name, outputs_of
+from lightning_guard.anomaly.sentinel import exact_values, is_finite, is_inexact, measure, to_host
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.run import Position, position_of
 from lightning_guard.runtime.lightning_private import logging_tapped
-from lightning_guard.step.batch import tensor_leaves
 
-MOST_DIAGNOSED_PER_LOOP = 20
+MOST_DIAGNOSED_PER_LOOP = 100
 
 
 @dataclass
@@ -46,7 +47,7 @@ class EvaluationWatch:
         self._investigator = investigator
         self._diagnoses_left = 0
         # Results that were found to hold a mask (Inf) or missing targets (NaN) on purpose.
-        self._deliberate: set[tuple[str, str, bool]] = set()
+        self._deliberate: set[tuple[str, str, str]] = set()
 
     def begin_loop(self, *, is_pointless: bool) -> None:
         self._diagnoses_left = 0 if is_pointless else MOST_DIAGNOSED_PER_LOOP
@@ -72,7 +73,10 @@ class EvaluationWatch:
 
     def after_step(self, batch: EvaluationBatch, output: Any) -> Finding | None:
         assert batch.record is not None
-        results = batch.results | tensor_leaves(output, "output")
+        results = dict(batch.results)
+        for name, value in outputs_of(output).items():
+            if isinstance(value, Tensor) or not math.isfinite(value):
+                results[name] = torch.as_tensor(value)
         results = {name: tensor.detach() for name, tensor in results.items() if is_inexact(tensor)}
         if not results:
             return None
@@ -82,17 +86,24 @@ class EvaluationWatch:
             name: kind
             for name, norm in zip(reading.names, norms, strict=True)
             if not math.isfinite(norm)
-            and (kind := (batch.record.hook, name, math.isnan(norm))) not in self._deliberate
+            and (kind := (batch.record.hook, name, _worst(results[name], norm)))
+            not in self._deliberate
             and not is_finite(results[name])
         }
         if not bad:
             return None
         self._diagnoses_left -= 1
         finding = self._investigator.evaluation_fault(batch.record, list(bad), batch.dataloader_idx)
-        # With no rerun, an Inf in an array is far more often a mask than a fault.
-        only_infinite = all(not kind[2] and results[name].ndim for name, kind in bad.items())
+        # With no rerun, -inf in an array is far more often a mask than a fault.
+        only_infinite = all(kind[2] == "-inf" and results[name].ndim for name, kind in bad.items())
         if finding is None or ("not_rerun" in finding.evidence and only_infinite):
             self._deliberate.update(bad.values())
             return None
         evidence = finding.evidence | {"dataloader_idx": batch.dataloader_idx}
         return replace(finding, severity="warning", evidence=evidence)
+
+
+def _worst(tensor: Tensor, norm: float) -> str:
+    if math.isnan(norm):
+        return "nan"
+    return "inf" if (exact_values(tensor) == math.inf).any() else "-inf"

@@ -12,13 +12,15 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.anomaly.record import Recorder, StepRecord
+from lightning_guard.anomaly.record import StepRecord
+from lightning_guard.anomaly.recorder import Recorder
 from lightning_guard.anomaly.sentinel import Reading, exact_norm, is_finite, measure, suspects
 from lightning_guard.anomaly.vitals import Vitals, read_vitals
 from lightning_guard.anomaly.wording import Symptom
 from lightning_guard.findings.run import Run
 from lightning_guard.runtime.strategies import opaque_engine
 from lightning_guard.runtime.torch_private import unscales_in_step
+from lightning_guard.step.rerun import optimizers_of
 
 
 @dataclass
@@ -71,12 +73,12 @@ class Examiner:
         """In manual optimization the user clips before our test, which can turn Inf finite."""
         # An L1 norm, because it cannot be confirmed later and does not overflow early.
         self._unclipped = dict(
-            zip(*measure(self._gradients(self._trainer.optimizers), 1), strict=True)
+            zip(*measure(self._gradients(optimizers_of(self._module)), 1), strict=True)
         )
 
-    def start_over(self) -> None:
+    def watch_all_buffers_but(self, names: set[str]) -> None:
         """Watch excused buffers again: a running minimum starts at Inf and then is finite."""
-        self._deliberate_buffers.clear()
+        self._deliberate_buffers = set(names)
 
     def parameters_of(self, optimizer: Optimizer) -> dict[str, Tensor]:
         count = sum(len(group["params"]) for group in optimizer.param_groups)
@@ -99,7 +101,7 @@ class Examiner:
         reading = buffer_reading = Reading([], [])
         unclipped: list[str] = []
         try:
-            gradients = self._gradients([stepping] if stepping else self._trainer.optimizers)
+            gradients = self._gradients([stepping] if stepping else optimizers_of(self._module))
             reading = measure(gradients)
             if buffers := self._recorder.changed_buffers(self._deliberate_buffers):
                 buffer_reading = measure(buffers)

@@ -53,7 +53,7 @@ _HINTS: dict[str, dict[str | None, str]] = {
         ),
     },
     "empty_reduction": {
-        **dict.fromkeys(("softmax", "log_softmax", "sub"), _MASKED_ROW),
+        **dict.fromkeys(("softmax", "log_softmax", "sub", "max", "amax", "logsumexp"), _MASKED_ROW),
         **dict.fromkeys(("var", "std", "var_mean", "std_mean"), _ONE_VALUE),
         "scaled_dot_product_attention": _MASKED_ROW,
         **dict.fromkeys(

@@ -51,6 +51,7 @@ class Investigator:
         self._run = Run.of(trainer)
         self._ledger = ledger
         self._limits = limits
+        self._initial_attributes = bundle.plain_attributes(module)
 
     def training_fault(
         self, record: StepRecord, script: Script, symptom: Symptom, shared: Symptom
@@ -129,7 +130,7 @@ class Investigator:
     ) -> Finding | None:
         def locate(reenactment: Reenactment) -> Finding | None:
             size = self.rows.batch_size(dataloader_idx)
-            return diagnose(reenactment, symptom, size, self._ledger.faults)
+            return diagnose(reenactment, symptom, size)
 
         result = self._attempt(locate, record, script, ranks)
         if not isinstance(result, str):
@@ -179,7 +180,12 @@ class Investigator:
         with self._run.tolerating("could not save a replay bundle"):
             try:
                 content = bundle.pack(
-                    self._module, record, script, finding, self._limits.max_bundle_bytes
+                    self._module,
+                    record,
+                    script,
+                    finding,
+                    self._limits.max_bundle_bytes,
+                    self._initial_attributes,
                 )
                 fact = evidence["bundle"] = bundle.write(content, self._run.log_dir, name)
             except CannotRerun as obstacle:

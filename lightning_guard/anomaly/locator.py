@@ -71,6 +71,9 @@ class AnomalyLocator(Check):
         self.timeout_seconds = options.at_least("timeout_seconds", timeout_seconds, 1)
         self._ledger = Ledger()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_watch"}
+
     @property
     def skipped_batches(self) -> int:
         """How many batches were dropped."""
@@ -112,7 +115,7 @@ class AnomalyLocator(Check):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        self._watch.training.before_update(optimizer)
+        self._watch.before_update(optimizer)
 
     @contained
     def on_train_batch_end(

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from lightning_guard.anomaly.record import StepRecord
 from lightning_guard.anomaly.sentinel import exact_norm, is_finite, is_inexact, non_finite
 from lightning_guard.anomaly.tracer import Taint, Tracer
-from lightning_guard.runtime.overrides import replaced
+from lightning_guard.runtime.overrides import do_nothing, replaced
 from lightning_guard.runtime.ranks import Ranks
-from lightning_guard.step.batch import clone_batch, tensor_leaves
+from lightning_guard.step.batch import clone_batch, leaves, tensor_leaves
 from lightning_guard.step.rerun import call_step, loss_of, manual_optimization_intercepted
 from lightning_guard.step.sandbox import Attempt, Sandbox
 from lightning_guard.step.tripwires import CannotRerun, NoCollectives
@@ -54,6 +54,7 @@ class Script:
         results: Names of the buffers, or of an evaluation step's outputs, that went bad.
         loss_factor: What the loss was multiplied by: the scaler's scale, over the accumulation.
         weights: Those that differ from the module's at the start, and after each manual update.
+        reaches_update: The module's hooks before the optimizer's step have run too.
         error: The type of the exception that the step raised.
         measure: Also compute the loss and the gradient's norm.
     """
@@ -62,6 +63,7 @@ class Script:
     loss_factor: float = 1.0
     weights: list[Weights] = field(default_factory=list)
     steps_taken: int = 0
+    reaches_update: bool = False
     error: type[Exception] | None = None
     measure: bool = False
 
@@ -166,6 +168,8 @@ class _Run:
             if loss is not None and loss.requires_grad and (always_backward or not has_verdict):
                 self.module.backward(loss * self.script.loss_factor)
                 self.module.on_after_backward()
+                if self.script.reaches_update:
+                    self._run_update_hooks()
                 self._look_at_gradients()
                 self._measure_gradients(self.attempt.parameters.values())
         else:
@@ -179,6 +183,15 @@ class _Run:
             self._look_at_buffers()
             self._look_at_gradients()
             self._look_at_loss(loss_of(output))
+
+    def _run_update_hooks(self) -> None:
+        # Through the class, because the instance's hooks lead back to the locator.
+        module, hooks, trainer = self.module, type(self.module), self.module.trainer
+        with replaced(module, "clip_gradients", do_nothing):
+            for optimizer in trainer.optimizers:
+                hooks.on_before_optimizer_step(module, optimizer)
+                limit, algorithm = trainer.gradient_clip_val, trainer.gradient_clip_algorithm
+                hooks.configure_gradient_clipping(module, optimizer, limit, algorithm)
 
     def _manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         self._look_at_loss(loss)
@@ -198,9 +211,12 @@ class _Run:
         results: dict[str, Any] = {}
         extracted: dict[str, Taint] = {}
 
+        def log_under(name: str, value: Any) -> None:
+            results[name] = value
+            extracted[name] = self.tracer.last_extracted if self.tracer else {}
+
         def log(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-            results[logged_name(name)] = value
-            extracted[logged_name(name)] = self.tracer.last_extracted if self.tracer else {}
+            log_under(logged_name(name), value)
 
         def log_dict(dictionary: Any, *args: Any, **kwargs: Any) -> None:
             for name, value in dictionary.items():
@@ -208,7 +224,8 @@ class _Run:
 
         with replaced(self.module, "log", log), replaced(self.module, "log_dict", log_dict):
             output = call_step(self.module, self.record.hook, *arguments)
-        results |= tensor_leaves(output, "output")
+        for name, value in outputs_of(output).items():
+            log_under(name, value)
         for name in self.script.results:
             value = results.get(name)
             if isinstance(value, Tensor):
@@ -223,7 +240,7 @@ class _Run:
                 self.outcome.losses.append(float(loss.detach().sum()))
 
     def _look_at_buffers(self) -> None:
-        buffers = dict(self.module.named_buffers(remove_duplicate=False))
+        buffers = self.attempt.parameters | dict(self.module.named_buffers(remove_duplicate=False))
         for name in self.script.results:
             if name in buffers:
                 self._look_at("buffer", name, buffers[name])
@@ -247,6 +264,12 @@ class _Run:
             if not is_finite(tensor):
                 taint = self.tracer.taint_of(tensor) if self.tracer else {}
                 self.outcome.sinks.append(Sink(kind, name, taint))
+
+
+def outputs_of(output: Any) -> dict[str, Tensor | float]:
+    """Return the numbers that an evaluation step returned; for `tensor.numpy()`, the tensor."""
+    found = {place: getattr(leaf, "base", leaf) for place, leaf in leaves(output, "output")}
+    return {place: leaf for place, leaf in found.items() if isinstance(leaf, (Tensor, float))}
 
 
 def logged_name(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -25,6 +25,7 @@ from lightning_guard.runtime.devices import RandomState
 from lightning_guard.runtime.lightning_private import set_progress
 from lightning_guard.runtime.namespaces import NAMESPACES
 from lightning_guard.runtime.ranks import Ranks
+from lightning_guard.runtime.torch_private import buffer_registry
 from lightning_guard.step.batch import rebuild
 from lightning_guard.step.inventory import Inventory
 from lightning_guard.step.snapshot import Snapshot, set_generator_state
@@ -130,7 +131,9 @@ def _script(content: dict[str, Any], module: LightningModule) -> Script:
         for weights in content["weights_after_updates"]
     ]
     watched = [names[name] for name in content["watched_buffers"] if name in names]
-    return Script(watched, content["loss_factor"], [{}, *later])
+    return Script(
+        watched, content["loss_factor"], [{}, *later], reaches_update=content["reaches_update"]
+    )
 
 
 @contextmanager
@@ -147,15 +150,17 @@ def _loaded(content: dict[str, Any], module: LightningModule, original: Finding)
             parameter.requires_grad_(name not in content["frozen"])
         for prefix, child in module.named_modules():
             child.training = bundles.plain_name(prefix) not in content["evaluating"]
-            for holder, saved in (
-                (vars(child)["_buffers"], "buffers"),
-                (vars(child), "attributes"),
-            ):
-                for key in holder:
-                    value = content[saved].get(bundles.plain_name(f"{prefix}.{key}".lstrip(".")))
-                    if value is not None:
-                        holder[key] = value.to(device) if isinstance(value, Tensor) else value
-        _attach_trainer(module, content["precision"], original)
+            registry = buffer_registry(child)
+            for key in registry:
+                value = content["buffers"].get(bundles.plain_name(f"{prefix}.{key}".lstrip(".")))
+                if value is not None:
+                    registry[key] = value.to(device)
+        owners = {bundles.plain_name(prefix): child for prefix, child in module.named_modules()}
+        for name, value in content["attributes"].items():
+            prefix, _, key = name.rpartition(".")
+            if prefix in owners:
+                vars(owners[prefix])[key] = value.to(device) if isinstance(value, Tensor) else value
+        _attach_trainer(module, content, original)
         generators = bundles.own_generators(module)
         for generator, state in zip(generators, content["generators"], strict=False):
             if getattr(generator, "device", device).type in ("cpu", content["device"]):
@@ -166,7 +171,8 @@ def _loaded(content: dict[str, Any], module: LightningModule, original: Finding)
         yield
 
 
-def _attach_trainer(module: LightningModule, precision: str, original: Finding) -> None:
+def _attach_trainer(module: LightningModule, content: dict[str, Any], original: Finding) -> None:
+    precision = content["precision"]
     packages = map(import_module, NAMESPACES)
     package = next(p for p in packages if isinstance(module, p.LightningModule))
     options: dict[str, Any] = {"precision": precision}
@@ -182,11 +188,13 @@ def _attach_trainer(module: LightningModule, precision: str, original: Finding) 
             enable_progress_bar=False,
             enable_model_summary=False,
             **options,
+            **content["trainer"],
         )
     trainer.strategy.connect(module)
     module.trainer = trainer
     set_progress(trainer, original.epoch or 0, original.global_step or 0)
-    if not module.automatic_optimization:
+    # Most steps never ask for them, and configuring them may need the data.
+    with suppress(Exception) if module.automatic_optimization else nullcontext():
         trainer.strategy.setup_optimizers(trainer)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_guard.anomaly.audit import explain_damage
+from lightning_guard.anomaly.audit import Suspect, explain_damage
 from lightning_guard.anomaly.damage import DamageWatch
 from lightning_guard.anomaly.investigator import Investigator
 from lightning_guard.anomaly.ledger import Ledger
@@ -17,6 +17,7 @@ from lightning_guard.anomaly.spikes import HUGE_GRADIENT, Spike
 from lightning_guard.anomaly.wording import Symptom
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.run import Position, Run
+from lightning_guard.step.rerun import optimizers_of
 
 _SPIKES_LOCATED_AT_ONCE = 3
 _BATCHES_PER_SPIKE_LOCATED = 200
@@ -41,6 +42,7 @@ class BatchState:
     evaluations: int = 0
     needs_test: bool = False
     has_backward: bool = False
+    reaches_update: bool = False
     symptom: Symptom = field(default_factory=Symptom)
     own_symptom: Symptom = field(default_factory=Symptom)
     spike: tuple[Spike, dict[str, float]] | None = None
@@ -99,7 +101,7 @@ class Response:
         if is_chronic or self.damage.is_ruined():
             return None
         script = self._script(record, batch.scale)
-        script.results = batch.symptom.results
+        script.results, script.reaches_update = batch.symptom.results, batch.reaches_update
         finding = self.investigator.training_fault(record, script, batch.own_symptom, batch.symptom)
         if finding is None:
             batch.is_bad = False
@@ -143,7 +145,7 @@ class Response:
         parameter = dict(self.module.named_parameters()).get(name)
         if parameter is None or not record.was_sound_before_update(parameter):
             return finding
-        return explain_damage(record.position, name, parameter, self.trainer.optimizers)
+        return explain_damage(record.position, name, Suspect(parameter), optimizers_of(self.module))
 
     def _is_reversible(self, batch: BatchState, record: StepRecord) -> bool:
         # Between two evaluations of its closure, LBFGS has moved the weights.
@@ -166,7 +168,7 @@ class Response:
         if action != "raise":  # after an exception the gradients are evidence
             batch.is_dropped = True
             for group in (
-                g for optimizer in self.trainer.optimizers for g in optimizer.param_groups
+                g for optimizer in optimizers_of(self.module) for g in optimizer.param_groups
             ):
                 for parameter in group["params"]:
                     parameter.grad = None

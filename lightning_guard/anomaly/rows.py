@@ -91,7 +91,7 @@ class RowFinder:
     def _tap(self, process: Callable[[Any], Any], loader: Any) -> Any:
         loader = process(loader)
         if IndexTap.fits(loader) and id(loader) not in self._taps:
-            tap, stack = IndexTap(loader), ExitStack()
+            tap, stack = IndexTap(loader, lambda: phase_of(self._trainer)), ExitStack()
             stack.enter_context(tap.installed())
             self._taps[id(loader)] = tap, stack
         return loader

@@ -4,6 +4,7 @@ The batch keeps its shape, so random draws, collectives and kernels stay as they
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from lightning_guard.anomaly.sentinel import is_inexact
 from lightning_guard.step.batch import tensor_leaves
 from lightning_guard.step.slicing import Layout, layouts
 
-MOST_EXPERIMENTS = 14
+MOST_EXPERIMENTS = 22
 OUTLIER_FACTOR = 20
 
 
@@ -36,30 +37,28 @@ class SampleSearch:
         self._is_faulty = is_faulty
         self._everyone = list(range(layout.size))
         self.is_guess = False
+        self._guilty: list[int] = []
         self._results: dict[tuple[int, ...], bool] = {}
 
-    def find(self, bad: Tensor | None, *, trust_shape: bool = False) -> list[int] | None:
+    def find(self, bad: Tensor | None, hints: Sequence[list[int]] = ()) -> list[int] | None:
         """Return the culprits, or `None` when the fault belongs to no particular samples.
 
         Args:
             bad: The elements that went bad first, whose place suggests suspects.
-            trust_shape: Skip the experiment if only one axis of `bad` is as long as the batch.
+            hints: Other groups of suspects.
         """
         if self._layout.size == 1:
             return [0]
         exact = [] if bad is None else _distinct(_along_batch_axes(bad, self._layout.size))
-        if trust_shape and len(exact) == 1 and exact[0] != self._everyone:
-            return exact[0]
         folded = [] if bad is None else list(_along_folded_axes(bad, self._layout.size))
-        guesses = _distinct([*exact, *folded, *self._outliers()])
-        try:
-            for guess in guesses:
+        placed = [*hints, *exact, *folded]
+        with suppress(_OutOfExperiments):
+            for guess in _distinct([*placed, *self._outliers()]):
                 if guess != self._everyone and not self._fails_without(guess):
-                    return guess if guess in exact or guess in folded else self._minimal(guess)
-            if culprits := self._bisect():
-                return culprits
-        except _OutOfExperiments:
-            pass
+                    return guess if guess in placed else self._minimal(guess)
+            self._bisect()
+        if self._guilty:
+            return self._guilty
         # A fault that follows a random draw stays in its place, whichever sample stands there.
         self.is_guess = True
         return next((guess for guess in exact if guess != self._everyone), None)
@@ -88,27 +87,30 @@ class SampleSearch:
         return self._results[key]
 
     def _minimal(self, suspects: list[int]) -> list[int]:
-        if len(suspects) == 1:
-            return suspects
-        donor = next(sample for sample in self._everyone if sample not in suspects)
-        return self._guilty_among(suspects, donor) or suspects
+        self._narrow(suspects, donor=next(s for s in self._everyone if s not in suspects))
+        return self._guilty
 
-    def _bisect(self) -> list[int]:
+    def _bisect(self) -> None:
         for donor in (0, self._layout.size - 1):
             if not self._fails([donor] * self._layout.size):
-                return self._guilty_among([s for s in self._everyone if s != donor], donor)
-        return []
+                return self._narrow([s for s in self._everyone if s != donor], donor)
+        return None
 
-    def _guilty_among(self, suspects: list[int], donor: int) -> list[int]:
-        """Narrow down a group that is known to fail when all other samples are the donor."""
+    def _narrow(self, suspects: list[int], donor: int) -> None:
+        """Find the guilty in a group that is known to fail when all other samples are the donor."""
+
+        def fails_alone(group: list[int]) -> bool:
+            kept = set(group)
+            return self._fails([s if s in kept else donor for s in self._everyone])
+
         if len(suspects) == 1:
-            return suspects
-        middle = len(suspects) // 2
-        guilty = []
-        for half in (suspects[:middle], suspects[middle:]):
-            if self._fails([s if s in half else donor for s in self._everyone]):
-                guilty += self._guilty_among(half, donor)
-        return guilty
+            self._guilty += suspects
+            return
+        first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+        if is_in_first := fails_alone(first):
+            self._narrow(first, donor)
+        if not is_in_first or fails_alone(second):
+            self._narrow(second, donor)
 
     def _outliers(self) -> Iterator[list[int]]:
         for leaf in tensor_leaves(self._batch).values():

@@ -26,6 +26,7 @@ from lightning_guard.step.source import Site, SiteFinder, display_name
 
 Kind = Literal["input", "state", "op", "outside", "constant", "uninitialised", "remote"]
 MOST_ORIGINS = 12
+_NORMALISING = causes.SOFTMAX_LIKE | {"sub"}  # a hand-written softmax subtracts the maximum
 _OVERWRITING = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli"})
 
 
@@ -38,7 +39,7 @@ class Origin:
         site: The op that made them, or else the first that read them.
         bad: Which elements they are.
         is_mask: They are deliberate infinities, to blame only if nothing else is.
-        could_be_mask: An op made only 0 and -inf, as `mask.log()` does.
+        could_be_mask: An op made only 0 and -inf, as `mask.log()` does, or reduced a mask.
     """
 
     kind: Kind
@@ -173,8 +174,9 @@ class Tracer(TorchDispatchMode):
                 old_args = tuple(before.get(id(arg), arg) for arg in args)
                 call = causes.Call(op, old_args, kwargs, output, position, new, partial(_run, op))
                 verdict, bad = causes.judge(call, site), new
-                born = Origin("op", site, bad=bad, verdict=verdict, could_be_mask=_is_mask(values))
-                if name in causes.SOFTMAX_LIKE and verdict.cause == "empty_reduction":
+                like_mask = _is_mask(values) or name in causes.EXTREMES
+                born = Origin("op", site, bad=bad, verdict=verdict, could_be_mask=like_mask)
+                if name in _NORMALISING and verdict.cause == "empty_reduction":
                     taint = {o: trail for o, trail in taint.items() if not _only_masks(o)}
         if born is not None and born.identity == self._heal:
             values.masked_fill_(bad, 1)
@@ -215,7 +217,9 @@ def _newly_bad(
     if not carriers:
         return bad
     masks_only = all(origin.is_mask for origin in taint)
-    if masks_only or display_name(op) in causes.SOFTMAX_LIKE:
+    if masks_only and display_name(op) in causes.EXTREMES and not causes.is_pointwise(op):
+        return bad
+    if masks_only or display_name(op) in _NORMALISING:
         nans = values.isnan()
         only_negative = not any((t == math.inf).any() for t in map(exact_values, carriers))
         if nans.any() and not _has_nan(carriers) and (masks_only or only_negative):

@@ -9,13 +9,13 @@ from torch.optim import Optimizer
 
 from lightning_guard.anomaly.examination import Examination, Examiner
 from lightning_guard.anomaly.policy import is_routine_overflow
-from lightning_guard.anomaly.record import Recorder
+from lightning_guard.anomaly.recorder import Recorder
 from lightning_guard.anomaly.response import BatchState, Response
 from lightning_guard.anomaly.rollback import DropUpdate, LoggedValues
 from lightning_guard.anomaly.scalars import Scalars
 from lightning_guard.anomaly.spikes import HUGE_GRADIENT
 from lightning_guard.findings.run import training_position
-from lightning_guard.step.rerun import loss_of
+from lightning_guard.step.rerun import loss_of, optimizers_of
 
 
 class TrainingWatch:
@@ -58,6 +58,7 @@ class TrainingWatch:
             self._examiner.failure = error
 
     def after_step(self, batch: BatchState, output: Any) -> None:
+        self._recorder.after_training_step()
         if self._module.automatic_optimization:
             self._examiner.add_loss(loss_of(output))
             return
@@ -81,7 +82,7 @@ class TrainingWatch:
         if batch is None or not batch.evaluations:  # a step that some hook makes on its own
             return
         result = self._test(batch, optimizer)
-        self._window = "clean"
+        self._window, batch.reaches_update = "clean", True
         if self._module.automatic_optimization:
             self._conclude(batch)
             if batch.is_dropped:
@@ -90,6 +91,25 @@ class TrainingWatch:
             self._hold_manual_update(batch, optimizer)
         parameters = self._examiner.parameters_of(optimizer)
         self.damage.before_update(batch.position, optimizer, parameters, result.gradient_norm)
+
+    def before_raw_update(self, optimizer: Optimizer) -> None:
+        """Test an update that bypasses Lightning. With no gradients, an optimizer does nothing."""
+        try:
+            self.before_update(optimizer)
+        except DropUpdate:
+            optimizer.zero_grad(set_to_none=True)
+
+    def after_custom_clipping(self, optimizer: Optimizer) -> None:
+        """Test once more, since the module's own clipping may divide by a norm of 0."""
+        batch = self.batch
+        if batch is not None and batch.evaluations and not batch.is_bad:
+            result = self._examiner.examine(batch.record, optimizer, [])
+            if result.symptom and result.scale is None:
+                self._note_symptom(batch, result)
+                self._window = "clean"
+                self._conclude(batch)
+                if batch.is_dropped:
+                    raise DropUpdate
 
     def end_batch(self) -> None:
         if (batch := self.batch) is None:
@@ -112,7 +132,7 @@ class TrainingWatch:
     def pause(self) -> None:
         """Settle what is open, before validation or at the end of an epoch."""
         self._unpoison_logged_values()
-        self._examiner.start_over()
+        self._examiner.watch_all_buffers_but(self.damage.poisoned_buffers)
         self.damage.settle()
 
     def _test(self, batch: BatchState, optimizer: Optimizer | None) -> Examination:
@@ -123,7 +143,7 @@ class TrainingWatch:
         else:
             self.damage.settle()
         # Accumulating batches of a manual step have no optimizer, and a series of their own.
-        optimizers = self._trainer.optimizers
+        optimizers = optimizers_of(self._module)
         series = optimizers.index(optimizer) if optimizer in optimizers else -1
         series = 0 if self._module.automatic_optimization else series
         if result.trains_new and self.damage.updates:
@@ -168,7 +188,7 @@ class TrainingWatch:
         ):
             record.updates.append(None)
             raise DropUpdate
-        expected = max(len(self._trainer.optimizers), self._most_updates_per_batch)
+        expected = max(len(optimizers_of(self._module)), self._most_updates_per_batch)
         more_may_follow = not self._most_updates_per_batch or len(record.updates) + 1 < expected
         if symptom or batch.spike or more_may_follow:
             record.keep_update(optimizer, with_state=policy.may_skip)
@@ -178,6 +198,8 @@ class TrainingWatch:
     def _conclude(self, batch: BatchState) -> None:
         if batch.symptom or batch.spike:
             self.response.conclude(batch)
+            # DDP hands a poisoned buffer to the other ranks, where it must not count as new.
+            self._examiner.watch_all_buffers_but(self.damage.poisoned_buffers)
             if batch.is_dropped:
                 self._window, self._before_dropped_batch = "clean", batch.logged
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch.optim import Optimizer
 
 from lightning_guard.anomaly.checkpoints import CheckpointGate
 from lightning_guard.anomaly.damage import DamageWatch
@@ -18,7 +19,8 @@ from lightning_guard.anomaly.evaluation import EvaluationBatch, EvaluationWatch
 from lightning_guard.anomaly.investigator import Investigator, Limits
 from lightning_guard.anomaly.ledger import Ledger
 from lightning_guard.anomaly.policy import Policy, Respond
-from lightning_guard.anomaly.record import Recorder, StepRecord
+from lightning_guard.anomaly.record import StepRecord
+from lightning_guard.anomaly.recorder import Recorder
 from lightning_guard.anomaly.response import Response
 from lightning_guard.anomaly.rollback import droppable_step
 from lightning_guard.anomaly.training import TrainingWatch
@@ -26,6 +28,8 @@ from lightning_guard.findings.errors import GuardError
 from lightning_guard.findings.run import Run
 from lightning_guard.runtime.overrides import replaced, wrapped
 from lightning_guard.step.batch import tensor_leaves
+from lightning_guard.step.inventory import is_framework_method
+from lightning_guard.step.rerun import optimizers_of
 
 _EVALUATION_HOOKS = ("validation_step", "test_step", "predict_step")
 _REFUSALS = (ValueError, RuntimeError, AssertionError, ArithmeticError)
@@ -64,7 +68,10 @@ class Watch:
         self._overrides = ExitStack()
         self._gate: CheckpointGate | None = None
         self._host_batch: dict[str, torch.Tensor] = {}
-        self._is_training = False
+        self._is_training = self._is_in_lightnings_update = False
+        self._tests_in_callback_hook = not module.automatic_optimization or is_framework_method(
+            module, "on_before_optimizer_step"
+        )
         self._has_flushed_an_epoch = False
 
     @contextmanager
@@ -94,8 +101,22 @@ class Watch:
         self._gate = CheckpointGate(trainer, self._is_damaged)
         stack.enter_context(wrapped(trainer.strategy, "training_step", self._training_step))
         if self._policy.drops_batches or not module.automatic_optimization:
-            step = partial(droppable_step, trainer, module)
-            stack.enter_context(wrapped(trainer.precision_plugin, "optimizer_step", step))
+            stack.enter_context(wrapped(trainer.precision_plugin, "optimizer_step", self._update))
+        if not module.automatic_optimization:
+            for optimizer in optimizers_of(module):
+                stack.callback(optimizer.register_step_pre_hook(self._before_any_update).remove)
+            return
+        # These hooks of the module come after all callbacks', and may make or mend a NaN.
+        for hook, test in (
+            ("on_before_optimizer_step", self.training.before_update),
+            ("configure_gradient_clipping", self.training.after_custom_clipping),
+        ):
+            if not is_framework_method(module, hook):
+                stack.enter_context(wrapped(module, hook, partial(self._test_after, test)))
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._tests_in_callback_hook:
+            self.training.before_update(optimizer)
 
     def end_epoch(self) -> None:
         self._change_phase()
@@ -155,6 +176,21 @@ class Watch:
             raise
         self._safely(training.after_step, batch, output)
         return output
+
+    def _update(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with replaced(self, "_is_in_lightnings_update", True):
+            return droppable_step(self._trainer, self._module, step, *args, **kwargs)
+
+    def _before_any_update(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        has_closure = kwargs.get("closure") or any(map(callable, args))
+        if not (self._is_in_lightnings_update or has_closure):
+            self._safely(self.training.before_raw_update, optimizer)
+
+    def _test_after(
+        self, test: Callable[..., None], hook: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
+        hook(*args, **kwargs)
+        self._safely(test, args[0] if args else kwargs["optimizer"])
 
     def _explain(self, record: StepRecord, error: Exception) -> None:
         if finding := self.training.response.explain_exception(record, error):

@@ -10,13 +10,19 @@ from typing import Any, ClassVar, TypeVar, cast
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_guard.findings import terminal
-from lightning_guard.findings.errors import DegradedWarning, GuardError, GuardWarning
+from lightning_guard.findings.errors import (
+    DegradedWarning,
+    GuardError,
+    GuardWarning,
+    is_a_workers_death,
+)
 from lightning_guard.findings.finding import CheckName, Finding
 from lightning_guard.findings.mailbox import Mailbox
 from lightning_guard.findings.report import render_line
 from lightning_guard.findings.run import Run, position_of
 from lightning_guard.findings.store import NewerFormatError, from_record, to_record
 from lightning_guard.runtime.namespaces import Callback
+from lightning_guard.runtime.overrides import replaced
 
 STATE_VERSION = 1
 Hook = TypeVar("Hook", bound=Callable[..., None])
@@ -54,6 +60,10 @@ class Check(Callback):
         self._mailbox = Mailbox()
         self._cleanup: ExitStack | None = None
         self._running = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the run behind: a spawned worker may get the whole Trainer with its dataset."""
+        return vars(self) | {"_cleanup": None, "_running": False}
 
     @property
     def findings(self) -> list[Finding]:
@@ -127,10 +137,17 @@ class Check(Callback):
             raise GuardError(finding)
         if policy == "stop":
             trainer.should_stop = True
+            if self._cleanup is not None:  # these would overrule `should_stop`
+                self._cleanup.enter_context(replaced(trainer.fit_loop, "min_epochs", 0))
+                self._cleanup.enter_context(
+                    replaced(trainer.fit_loop.epoch_loop, "min_steps", None)
+                )
         if trainer.is_global_zero:
             warnings.warn(render_line(finding), GuardWarning, stacklevel=2)
 
     def _give_up(self, trainer: Trainer, error: Exception) -> None:
+        if is_a_workers_death(error):
+            raise error
         self._finish()
         summary = f"{type(self).__name__} failed and is off: {type(error).__name__}: {error}"
         note = Finding(

@@ -1,5 +1,6 @@
 """What we raise and warn."""
 
+import re
 from typing import Any
 
 from lightning_guard.findings.finding import Finding
@@ -23,3 +24,8 @@ class GuardWarning(UserWarning):
 
 class DegradedWarning(GuardWarning):
     """The guard itself failed at something, and the run goes on without it."""
+
+
+def is_a_workers_death(error: BaseException) -> bool:
+    """Recognise an error that is not ours, although torch's signal handler raises it anywhere."""
+    return bool(re.search(r"DataLoader worker .* (killed|exited unexpectedly)", str(error)))

@@ -70,6 +70,9 @@ class GradientMeanCheck(Check):
         self._schedule: Schedule | None = None
         self._alarms: set[tuple[object, ...]] = set()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_schedule": None}
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"noise": list(self._noise)}
 

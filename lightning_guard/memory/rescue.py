@@ -3,17 +3,14 @@
 import re
 import sys
 import traceback
-from contextlib import ExitStack
 
 from lightning.pytorch import Trainer
 
-from lightning_guard.findings.errors import GuardError
+from lightning_guard.findings.errors import GuardError, is_a_workers_death
 from lightning_guard.findings.run import Run
-from lightning_guard.runtime.overrides import replaced
 
 CHECKPOINT = "guard/memory-stop.ckpt"
 
-_DEATH = re.compile(r"DataLoader worker .* (killed|exited unexpectedly)")
 _SYMPTOMS = re.compile(
     r"MemoryError|out of memory|can(no|')t allocate memory|bad_alloc|too many open files|ancdata"
     r"|shared memory|unable to (mmap|write to file </torch_)",
@@ -26,8 +23,8 @@ def checkpoint_path(trainer: Trainer) -> str | None:
     return f"{Run.of(trainer).log_dir}/{CHECKPOINT}" if trainer.state.fn == "fit" else None
 
 
-def stop(trainer: Trainer, checkpoint: str | None, cleanup: ExitStack) -> None:
-    """Save, and let the run end at once. This is a collective."""
+def save(trainer: Trainer, checkpoint: str | None) -> None:
+    """Save what the run would lose. This is a collective."""
     if checkpoint is None:
         return
     saved = False
@@ -38,13 +35,6 @@ def stop(trainer: Trainer, checkpoint: str | None, cleanup: ExitStack) -> None:
         finally:
             if not saved:
                 trainer.strategy.barrier()  # the other ranks wait at the one that saving ends with
-    # These would overrule `should_stop`, and the kernel would not wait for them.
-    cleanup.enter_context(replaced(trainer.fit_loop, "min_epochs", 0))
-    cleanup.enter_context(replaced(trainer.fit_loop.epoch_loop, "min_steps", None))
-
-
-def is_a_workers_death(error: BaseException) -> bool:
-    return bool(_DEATH.search(str(error)))
 
 
 def lacks_readings(error: BaseException) -> bool:

@@ -58,9 +58,8 @@ class MemoryTracker(Check):
         self._steps_agreed = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave the run behind: a spawned worker may get the whole Trainer with its dataset."""
-        idle = {"_watch": None, "_journal": None, "_cleanup": None, "_running": False}
-        return vars(self) | idle | {"_pace": Pace()}
+        idle = {"_watch": None, "_journal": None, "_pace": Pace()}
+        return super().__getstate__() | idle
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -167,11 +166,6 @@ class MemoryTracker(Check):
                 rescue.add_note(error, wording.last_readings(watch.latest, usages, table))
             journal.note(record=True)
 
-    def _give_up(self, trainer: Trainer, error: Exception) -> None:
-        if rescue.is_a_workers_death(error):  # torch's signal handler raises it wherever we are
-            raise error
-        super()._give_up(trainer, error)
-
     def _parts(self) -> tuple[Watch, Journal]:
         assert self._watch is not None
         assert self._journal is not None
@@ -246,7 +240,7 @@ class MemoryTracker(Check):
             with Run.of(trainer).tolerating("could not report on memory"):
                 findings.append(self._announce(trainer, verdict, shares, rank, checkpoint))
         if must_stop:
-            rescue.stop(trainer, checkpoint, self._cleanup or ExitStack())
+            rescue.save(trainer, checkpoint)
         for reported in findings:
             self._react(trainer, reported)
         return [verdict.cause for _, verdict in news]

@@ -13,16 +13,46 @@ from lightning_guard.runtime.overrides import replaced, wrapped
 _LONGEST_PREFETCH = 1024
 
 
-class IndexTap:
-    """Passes on a sampler's output as it is, and remembers the latest."""
+class _Stream:
+    """Passes on a sampler's output to one iterator as it is, and remembers the latest."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.loader = loader
-        self._name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        self._sampler = getattr(loader, self._name)
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+        self.iterator: Callable[[], Any] = lambda: None
         self._recent: deque[Any] = deque(maxlen=_LONGEST_PREFETCH)
         self._drawn = 0
-        self._iterator: Callable[[], Any] = lambda: None
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._recent.clear()
+        self._drawn = 0
+        # Not a generator itself: a sampler may draw its seed when `iter` is called.
+        return map(self._remember, iter(self.sampler))
+
+    def latest_batch(self) -> Any:
+        ahead = self._drawn - getattr(self.iterator(), "_num_yielded", 0)
+        return self._recent[-ahead - 1] if 0 <= ahead < len(self._recent) else None
+
+    def _remember(self, indices: Any) -> Any:
+        self._recent.append(indices.copy() if isinstance(indices, list) else indices)
+        self._drawn += 1
+        return indices
+
+
+class IndexTap:
+    """Follows a loader's iterators; the loader itself keeps its own sampler.
+
+    Args:
+        current_use: Names what the loader is being used for, since it may serve several loops.
+    """
+
+    def __init__(self, loader: DataLoader[Any], current_use: Callable[[], str]) -> None:
+        self.loader = loader
+        self._current_use = current_use
+        self._name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self._streams: dict[str, _Stream] = {}
 
     @staticmethod
     def fits(loader: object) -> bool:
@@ -35,40 +65,33 @@ class IndexTap:
         # Lightning reads ahead in a loader of unknown length.
         return is_stock and getattr(loader, "in_order", True) and hasattr(sampler, "__len__")
 
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __iter__(self) -> Iterator[Any]:
-        self._recent.clear()
-        self._drawn = 0
-        # Not a generator itself: a sampler may draw its seed when `iter` is called.
-        return map(self._remember, iter(self._sampler))
-
     def latest_batch(self) -> Any:
         """Return the sampler's indices for the batch that the loader yielded last."""
-        ahead = self._drawn - getattr(self._iterator(), "_num_yielded", 0)
-        return self._recent[-ahead - 1] if 0 <= ahead < len(self._recent) else None
+        stream = self._streams.get(self._use())
+        return None if stream is None else stream.latest_batch()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """Hand the tap to the loader's iterators alone; the loader keeps its own sampler."""
         if (persistent := getattr(self.loader, "_iterator", None)) is not None:
-            persistent._index_sampler, self._iterator = self, weakref.ref(persistent)
+            persistent._index_sampler = stream = self._new_stream()
+            stream.iterator = weakref.ref(persistent)
         try:
             with wrapped(self.loader, "_get_iterator", self._make_iterator):
                 yield
         finally:
             if (persistent := getattr(self.loader, "_iterator", None)) is not None:
-                persistent._index_sampler = self._sampler
+                persistent._index_sampler = getattr(self.loader, self._name)
 
     def _make_iterator(self, make: Callable[[], Any]) -> Any:
-        self._sampler = getattr(self.loader, self._name)
-        with replaced(self.loader, self._name, self):
+        stream = self._new_stream()
+        with replaced(self.loader, self._name, stream):
             iterator = make()
-        self._iterator = weakref.ref(iterator)
+        stream.iterator = weakref.ref(iterator)
         return iterator
 
-    def _remember(self, indices: Any) -> Any:
-        self._recent.append(indices.copy() if isinstance(indices, list) else indices)
-        self._drawn += 1
-        return indices
+    def _new_stream(self) -> _Stream:
+        self._streams[self._use()] = stream = _Stream(getattr(self.loader, self._name))
+        return stream
+
+    def _use(self) -> str:
+        return "any" if self.loader.persistent_workers else self._current_use()

@@ -1,8 +1,7 @@
 """Private torch names for tensors, autograd and dispatch modes."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -70,26 +69,6 @@ def clones(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if tensors and hasattr(torch, "_foreach_clone"):
         return torch._foreach_clone(list(tensors))
     return [tensor.clone() for tensor in tensors]
-
-
-def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
-    """Give `target` the hooks that `source.register_hook` received."""
-    for hook in (getattr(source, "_backward_hooks", None) or {}).values():
-        target.register_hook(hook)
-
-
-@contextmanager
-def without_accumulation_hooks(parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Suspend post-accumulate hooks, which step optimizers during backward."""
-    registries = (getattr(p, "_post_accumulate_grad_hooks", None) for p in parameters)
-    saved = [(hooks, hooks.copy()) for hooks in registries if hooks]
-    for hooks, _ in saved:
-        hooks.clear()
-    try:
-        yield
-    finally:
-        for hooks, content in saved:
-            hooks.update(content)
 
 
 @private
@@ -173,3 +152,14 @@ def has_compiled_code() -> bool:
 def unscales_in_step(optimizer: torch.optim.Optimizer) -> bool:
     """Say whether a GradScaler leaves the unscaling to this (fused) optimizer's own kernel."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def buffer_registry(module: torch.nn.Module) -> dict[str, Any]:
+    """Return a module's own buffers: the live dict, or for TorchScript a copy of its entries."""
+    buffers = module._buffers
+    return buffers if isinstance(buffers, dict) else dict(buffers.items())
+
+
+def parameter_registry(module: torch.nn.Module) -> dict[str, Any]:
+    parameters = module._parameters
+    return parameters if isinstance(parameters, dict) else dict(parameters.items())

@@ -92,7 +92,21 @@ def rebuild(node: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
 
 def clone_batch(batch: Any) -> Any:
     """Return a copy that a step may overwrite."""
-    return rebuild(batch, clone_leaf)
+    return rebuild(batch, once_each(clone_leaf))
+
+
+def once_each(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Make `change` give one result for a leaf that a batch holds twice, as in `(x, x)`."""
+    results: dict[int, Any] = {}
+
+    def remembered(node: Any) -> Any:
+        if not isinstance(node, (Tensor, np.ndarray)):
+            return node
+        if id(node) not in results:
+            results[id(node)] = change(node)
+        return results[id(node)]
+
+    return remembered
 
 
 def clone_leaf(node: Any) -> Any:

@@ -10,8 +10,14 @@ def is_graph(node: Any) -> bool:
 
 
 def is_graph_batch(node: Any) -> bool:
-    """Say whether a node holds `num_graphs` graphs, joined into one."""
-    return hasattr(type(node), "from_data_list") and is_graph(node)
+    """Say whether a node holds `num_graphs` graphs, joined into one.
+
+    A dense batch has the same class but no count. It stacks its graphs as any other batch would.
+    """
+    try:
+        return is_graph(node) and hasattr(node, "from_data_list") and node.num_graphs > 0
+    except (AttributeError, ValueError):
+        return False
 
 
 def select_graphs(batch: Any, samples: Sequence[int]) -> Any:

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_guard.runtime.torch_private import buffer_registry
+
 Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
 Slot = tuple[Any, Any]
 """A dict or list and a key in it. Its tensor is looked up when needed: a step may rebind it."""
@@ -30,10 +32,16 @@ _NOT_STATE = (
 )
 _DEEPEST = 6
 _LONGEST_ENTERED = 256
+_LONGEST_TALLY = 16
 
 
 def is_framework(cls: type) -> bool:
     return (cls.__module__ or "").partition(".")[0] in FRAMEWORKS
+
+
+def is_framework_method(instance: object, name: str) -> bool:
+    """Say whether the user has not overridden a method."""
+    return is_framework(next(cls for cls in type(instance).__mro__ if name in vars(cls)))
 
 
 class Inventory:
@@ -50,6 +58,7 @@ class Inventory:
         self.arrays: list[np.ndarray] = []
         self.generators: list[Any] = []
         self.iterators: list[Slot] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
         self.classes: set[type] = set()
         self._thorough = thorough
         self._seen: set[int] = set()
@@ -77,6 +86,8 @@ class Inventory:
         elif isinstance(value, GENERATORS):
             if not isinstance(value, random.SystemRandom):
                 self.generators.append(value)
+        elif isinstance(value, torch.optim.Optimizer):
+            self.optimizers.append(value)
         elif isinstance(value, np.ndarray):
             if value.flags.writeable:
                 self.arrays.append(value)
@@ -94,9 +105,7 @@ class Inventory:
 
     def _visit_module(self, module: nn.Module, depth: int) -> None:
         attributes = vars(module)
-        buffers = attributes["_buffers"]
-        if not isinstance(buffers, dict):  # TorchScript keeps them behind a wrapper
-            buffers = dict(buffers.items())
+        buffers = buffer_registry(module)
         is_users = not is_framework(type(module))
         self.tensors += [(buffers, name) for name in buffers]
         if is_users:
@@ -116,8 +125,10 @@ class Inventory:
             return
         if isinstance(container, dict) and type(container).__getitem__ is not dict.__getitem__:
             return  # reading runs the owner's code, such as transformers' table of activations
+        # A short dict's tensors may be running totals; a list's are results, and never change.
+        is_tally = isinstance(container, dict) and len(container) <= _LONGEST_TALLY
         for key in list(container) if isinstance(container, dict) else range(len(container)):
-            if self._thorough or not isinstance(container[key], Tensor):
+            if self._thorough or is_tally or not isinstance(container[key], Tensor):
                 self._visit_slot(container, key, depth + 1)
 
     def _visit_slot(self, holder: Any, key: Any, depth: int) -> None:

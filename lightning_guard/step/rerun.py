@@ -42,6 +42,14 @@ def call_step(module: LightningModule, hook: str, *args: Any) -> Any:
         return getattr(module, hook)(*args)
 
 
+def optimizers_of(module: LightningModule) -> list[Optimizer]:
+    """Return the Trainer's optimizers, and those that a manually optimizing module keeps itself."""
+    if module.automatic_optimization:
+        return module.trainer.optimizers
+    own = (getattr(v, "optimizer", v) for v in vars(module).values() if isinstance(v, Optimizer))
+    return list(dict.fromkeys([*module.trainer.optimizers, *own]))
+
+
 def loss_of(output: Any) -> Tensor | None:
     """Return the loss from what `training_step` returned."""
     loss = output.get("loss") if isinstance(output, Mapping) else output
@@ -82,7 +90,7 @@ def manual_optimization_intercepted(
         stack.enter_context(replaced(module, "manual_backward", on_backward))
         stack.enter_context(replaced(module, "clip_gradients", do_nothing))
         stack.enter_context(replaced(trainer.strategy, "optimizer_step", strategy_step))
-        for optimizer in trainer.optimizers:
+        for optimizer in optimizers_of(module):
             stack.enter_context(replaced(optimizer, "step", step_of(optimizer)))
             for group in optimizer.param_groups:  # a step may set its own learning rate
                 stack.callback(group.update, group.copy())

@@ -10,19 +10,19 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor, nn
 
+from lightning_guard.runtime.gradient_hooks import copy_gradient_hooks, without_accumulation_hooks
 from lightning_guard.runtime.lightning_private import attached_trainer
 from lightning_guard.runtime.namespaces import lightning_classes
 from lightning_guard.runtime.overrides import do_nothing, replaced
 from lightning_guard.runtime.strategies import is_replicated, is_sharded, opaque_engine
 from lightning_guard.runtime.torch_private import (
-    copy_gradient_hooks,
     local_part,
-    without_accumulation_hooks,
+    parameter_registry,
 )
 from lightning_guard.step.inventory import Inventory
 from lightning_guard.step.journal import WriteJournal
 from lightning_guard.step.snapshot import Snapshot, tensors_at
-from lightning_guard.step.tripwires import CannotRerun, iterators_wired
+from lightning_guard.step.tripwires import CannotRerun, iterators_wired, refuse_step
 
 
 class Attempt:
@@ -131,6 +131,8 @@ class Sandbox:
                 if isinstance(module, lightning_classes("LightningModule")):
                     for name in ("log", "log_dict", "print"):
                         stack.enter_context(replaced(module, name, do_nothing))
+            for optimizer in self._inventory.optimizers:
+                stack.enter_context(replaced(optimizer, "step", refuse_step))
             if self.trainer is not None:
                 stack.enter_context(_trainer_muted(self.trainer))
             yield
@@ -186,7 +188,7 @@ def _stand_ins(module: nn.Module, trainer: Trainer) -> Iterator[dict[str, nn.Par
     for group in groups:
         group["params"] = [twins.get(p, p) for p in group["params"]]
     # The sandbox's snapshot puts the modules' own registries back.
-    for registry in (vars(child)["_parameters"] for child in module.modules()):
+    for registry in map(parameter_registry, module.modules()):
         registry.update({name: twins[p] for name, p in registry.items() if p is not None})
     try:
         yield dict(module.named_parameters())

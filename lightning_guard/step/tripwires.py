@@ -36,6 +36,10 @@ def iterators_wired(slots: Sequence[Slot]) -> Iterator[None]:
             holder[key] = source
 
 
+def refuse_step(*args: Any, **kwargs: Any) -> NoReturn:
+    raise CannotRerun("the step runs an optimizer of its own, whose state cannot be put back")
+
+
 class _Tripwire:
     def __init__(self, source: object, key: object) -> None:
         self._source = source

@@ -54,6 +54,8 @@ BIRTHS = [
         "log_softmax",
         "forward",
     ),
+    (lambda x: masked(x).amax(1) @ torch.randn(SIZE), "empty_reduction", "amax", "forward"),
+    (lambda x: masked(x).logsumexp(1), "empty_reduction", "logsumexp", "forward"),
     (lambda x: x.sqrt(), "singular_gradient", "sqrt", "backward"),
     (lambda x: torch.acos(1 - x.tanh()), "singular_gradient", "acos", "backward"),
     (lambda x: torch.where(x > 0, x.log(), 0), "singular_gradient", "log", "backward"),

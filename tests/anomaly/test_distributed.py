@@ -23,7 +23,7 @@ from tests.anomaly.programs import (
     plain_loss,
     root_loss,
 )
-from tests.support import assert_identical, in_new_process, quiet_trainer
+from tests.support import assert_identical, in_new_process, needs_fsdp2_on_cpu, quiet_trainer
 
 ROW = 4 * SIZE + 3  # the distributed sampler gives it to rank 1, as sample 1 of batch 2
 
@@ -199,6 +199,7 @@ def script_run():
     trainer.fit(Model(root_loss), ordered())
 
 
+@needs_fsdp2_on_cpu
 def test_fsdp2(tmp_path):
     in_new_process(sharded_runs)
     assert [(f.rank, f.op, f.samples) for f in read_findings(tmp_path)] == [(1, "sqrt", [1])]

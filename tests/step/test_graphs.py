@@ -92,6 +92,17 @@ def test_a_batch_that_was_edited_after_collation_is_not_split():
     assert (finding.cause, "split_batch" in finding.hint) == ("not_checked", True)
 
 
+def test_a_dense_batch_is_split_along_its_first_axis():
+    class Dense(Batch):
+        @property
+        def num_graphs(self):
+            raise ValueError("Can not infer the number of graphs")
+
+    batch = Dense(x=torch.rand(4, 5, 6))
+    report = verify_gradients(Model(), batch, lambda model, batch: model.net(batch["x"]).mean())
+    assert (report.finding.cause, report.table[-1]["size"]) == ("verified", 4)
+
+
 def test_a_copy_outlives_the_batch_and_shares_nothing():
     batch = make_batch()
     features, twin = batch["x"].clone(), clone_batch(batch)

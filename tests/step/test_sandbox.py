@@ -94,3 +94,15 @@ def test_nothing_is_drawn_that_cannot_be_put_back(source, draw):
     with pytest.raises(CannotRerun, match="`extra`"), Sandbox(module, CPU) as box, box.attempt():
         draw(module.sources["extra"])
     assert draw(module.sources["extra"]) == 1
+
+
+def test_a_dict_that_computes_its_items_is_left_alone():
+    class Factories(dict):
+        def __getitem__(self, name):
+            return super().__getitem__(name)()
+
+    module = nn.Linear(1, 1)
+    module.activations = Factories(relu=nn.ReLU)
+    with Sandbox(module, CPU) as sandbox, sandbox.attempt():
+        module.activations["tanh"] = nn.Tanh
+    assert dict(module.activations.items()) == {"relu": nn.ReLU}
