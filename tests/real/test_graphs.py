@@ -44,6 +44,15 @@ def test_selecting_equals_collating_those_graphs(make):
     assert_identical(tensor_leaves(selected), tensor_leaves(expected))
 
 
+def test_a_dense_batch_is_split_along_its_first_axis():
+    from torch_geometric.data import Data
+    from torch_geometric.loader import DenseDataLoader
+
+    graphs = [Data(x=torch.randn(5, 3), adj=torch.rand(5, 5)) for _ in range(4)]
+    (batch,) = DenseDataLoader(graphs, batch_size=4)
+    assert_identical(layouts(batch, 4)[0].select(batch, [2]).adj, graphs[2].adj[None])
+
+
 def test_one_graph_a_batch_is_checked_with_what_the_note_asks_for():
     module, loader = programs.graph_model()
     loader = type(loader)(loader.dataset, batch_size=1)
