@@ -1,15 +1,30 @@
 """The hooks that users put on parameters."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from torch import Tensor
 
 
-@contextmanager
-def without_gradient_hooks(parameters: Iterable[Tensor]) -> Iterator[None]:
+def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """Give `target` the hooks that `source.register_hook` received."""
+    for hook in (getattr(source, "_backward_hooks", None) or {}).values():
+        target.register_hook(hook)
+
+
+def without_gradient_hooks(parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
     """Suspend what `register_hook` received, such as a clamp of the finished gradient."""
-    registries = (getattr(parameter, "_backward_hooks", None) for parameter in parameters)
+    return _suspended(parameters, "_backward_hooks")
+
+
+def without_accumulation_hooks(parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
+    """Suspend post-accumulate hooks, which step optimizers during backward."""
+    return _suspended(parameters, "_post_accumulate_grad_hooks")
+
+
+@contextmanager
+def _suspended(parameters: Iterable[Tensor], registry: str) -> Iterator[None]:
+    registries = (getattr(parameter, registry, None) for parameter in parameters)
     saved = [(hooks, hooks.copy()) for hooks in registries if hooks]
     for hooks, _ in saved:
         hooks.clear()
