@@ -46,6 +46,8 @@ def growth_to_come(grower: Grower, measure: Measure, given: Circumstances) -> fl
     bounds = []
     if after.capacity is not None and grower.before.capacity in (after.capacity, None):
         bounds.append(per_item * (after.capacity - (after.count or 0)))
+    if after.filled:
+        bounds.append(after.total[measure] * grower.processes * (1 / after.filled - 1))
     rest_of_epoch = gain / max(given.steps, 1) * (given.steps_left or 0)
     if _caches_a_dataset(grower, given):
         whole = per_item * max((given.all_samples or 0) - (after.count or 0), 0)

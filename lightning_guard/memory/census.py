@@ -5,6 +5,7 @@ attributes are found through the code that names them. Large containers are samp
 """
 
 import mmap
+import re
 import types
 from collections import deque
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from lightning_guard.memory import contents
+from lightning_guard.memory import caps, contents
 from lightning_guard.memory.contents import ATOMS, Contents, Edge
 from lightning_guard.memory.holdings import Census, Holding
 from lightning_guard.memory.origins import locals_of, module_label, names_in, origin_of
@@ -24,6 +25,7 @@ from lightning_guard.memory.weights import Scales
 from lightning_guard.runtime import retention
 
 SMALLEST_LISTED = 8192
+_SMALLEST_CAPPED = 500_000
 _LONGEST_PATH = 300
 _HUBS = frozenset({"Trainer", "Logger", "RootLogger"})
 _KINDS = {"Tensor": "tensor", "ndarray": "array", "str": "string", contents.CACHE.__name__: "cache"}
@@ -86,7 +88,10 @@ def take_census(roots: Iterable[tuple[str, Any, Tier]], effort: Effort = IN_MAIN
         walk.queues[tier].append(_Visit(value, path, None))
     with retention.plain_tensors():
         walk.run()
-    return _summed(walk.census)
+        census = _summed(walk.census)
+        with suppress(Exception):  # another thread may be changing what the code names
+            walk.find_caps(census)
+    return census
 
 
 class _Walk:
@@ -98,6 +103,7 @@ class _Walk:
         self._objects_left = list(map(float, effort.objects))
         self._scales = Scales(effort.nodes)
         self._seen: dict[int, object] = {}  # the values keep their ids from being reused
+        self._named: dict[str, Any] = {}
         self._classes: set[type] = set()
         self._pages: set[int] = set()
 
@@ -108,6 +114,15 @@ class _Walk:
                 # A container that another thread is changing, or an exotic tensor, is left out.
                 with suppress(Exception):
                     self._visit(queue.popleft())
+
+    def find_caps(self, census: Census) -> None:
+        """Note how full the large holdings are, where the code around them sets a limit."""
+        sizes = {path: held.total["bytes"] + held.total["device"] for path, held in census.items()}
+        large = [path for path, size in sizes.items() if size >= _SMALLEST_CAPPED]
+        names = frozenset(name for path in large for name in re.findall(r"\w+", path)[-1:])
+        shares = caps.shares_filled(self._named.values(), names) if names else {}
+        for path in large:
+            census[path].filled = shares.get(id(self._named[path]))
 
     def _visit(self, visit: _Visit) -> None:
         value, kind = visit.value, type(visit.value)
@@ -133,6 +148,7 @@ class _Walk:
         owner, kind = visit.owner, type(visit.value)
         if visit.path is None or visit.path in self.census:
             return owner or self.census[str(visit.path)]
+        self._named[visit.path] = visit.value
         self.census[visit.path] = holding = Holding(
             visit.path,
             owner.path if owner else None,
@@ -180,9 +196,12 @@ class _Walk:
             capacity = capacity or contents.declared_capacity(
                 contents.attributes(variables["self"])
             )
-        edges += [(f".{name}", each) for name, each in variables.items()]
-        del variables
+        unbounded: list[Edge] = []
+        for name in list(variables):
+            is_bounded = not capacity or caps.heeds_capacity(value, name)
+            (edges if is_bounded else unbounded).append((f".{name}", variables.pop(name)))
         self._follow(edges, visit, holding, visit.weight, capacity)
+        self._follow(unbounded, visit, holding, visit.weight, None)
 
     def _enter_items(self, visit: _Visit, holding: Holding, items: Contents) -> None:
         if holding.path == visit.path:

@@ -27,7 +27,7 @@ _LONGEST_SCAN = 2_000_000
 _LARGEST_CACHE = 200_000
 _CODE = (type, types.ModuleType, types.CodeType)
 # Not `max_len` or `max_length`, which usually limit a sequence in a sample.
-_CAPACITY = re.compile(
+CAPACITY = re.compile(
     r"capacity|maxlen|max_?(size|items|entries|cached?)|(buffer|cache|memory|queue)_size"
 )
 
@@ -104,7 +104,7 @@ def declared_capacity(variables: dict[str, Any]) -> int | None:
     sizes = (
         value
         for name, value in variables.items()
-        if type(value) is int and value > 0 and _CAPACITY.search(str(name))
+        if type(value) is int and value > 0 and CAPACITY.search(str(name))
     )
     return max(sizes, default=None)
 

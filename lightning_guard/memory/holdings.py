@@ -21,6 +21,7 @@ class Holding:
         count: The items of a container, not counting vacant slots.
         items: What most of them are, in the singular.
         capacity: The count that the container or its owner declares as the most it will hold.
+        filled: The share it has reached of a limit that the user's code enforces.
         keyed: Items are stored under keys, as in a cache.
         hit_rate: Of a `functools` cache.
         sampled: The amounts are scaled up from some of the items.
@@ -34,6 +35,7 @@ class Holding:
     count: int | None = None
     items: str = "item"
     capacity: int | None = None
+    filled: float | None = None
     keyed: bool = False
     hit_rate: float | None = None
     sampled: bool = False

@@ -427,6 +427,16 @@ def ring_with_a_capacity():
     return fit(Model(keep_a_little, capacity=5000), endless(), max_steps=900)
 
 
+def list_capped_by_hand():
+    class Replaying(Model):
+        def on_train_batch_end(self, *args):
+            self.kept.append(block())
+            if len(self.kept) > 300:
+                self.kept.pop(0)
+
+    return fit(Replaying(), max_epochs=5)
+
+
 def preallocated_array():
     def store(self):
         self.ring[self.global_step] = 1

@@ -60,6 +60,7 @@ HEALTHY = [
     "buffer_that_fills_over_epochs",
     "long_fill_of_a_deque",
     "ring_with_a_capacity",
+    "list_capped_by_hand",
     "preallocated_array",
     "preallocated_slots",
     "cache_fills_in_a_long_epoch",
