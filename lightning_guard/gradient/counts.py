@@ -38,8 +38,12 @@ def loss_terms(prober: Prober, *also: Context) -> list[Term]:
     loss = prober.run(range(prober.size), Conditions(frozen=False), *also, trace).loss
     # A mean inside a loop over the samples is each sample's own affair.
     looped = {site for site, runs in trace.runs.items() if runs >= max(prober.size, 2)}
-    terms = _terms(trace.value_of(loss), _DEEPEST)
+    terms = terms_of(trace.value_of(loss))
     return [tuple(factor for factor in term if factor.site not in looped) for term in terms]
+
+
+def terms_of(loss: Value) -> list[Term]:
+    return _terms(loss, _DEEPEST)
 
 
 def uneven_weighting(batches: Sequence[list[Term]], averager: str) -> Verdict | None:

@@ -30,7 +30,8 @@ def diagnose(ladder: Ladder) -> Verdict:
         verdict.table = ladder.table(NATURAL)
         return verdict
     verdict = _mean(ladder)
-    if not verdict.is_alarm and ladder.excused_size and ladder.prober.traits.has_halves:
+    is_doubtful = ladder.excused_size or ladder.is_weighted
+    if not verdict.is_alarm and is_doubtful and ladder.prober.traits.has_halves:
         # Rounding in half precision can be as large as a fault, which in float32 stands alone.
         sizes = [size for size in ladder.sizes if size <= max(2 * ladder.excused_size, 4)]
         closer = located(lambda: _mean(Ladder(ladder.prober.widened(), sizes)))

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from lightning_guard.gradient.bags import bag_splitter, flattened_splitters, has_owners
 from lightning_guard.gradient.causes import located
 from lightning_guard.gradient.conditions import Traits
 from lightning_guard.gradient.counts import loss_terms
 from lightning_guard.gradient.diagnosis import diagnose
-from lightning_guard.gradient.gathering import lost_in_gather
+from lightning_guard.gradient.gathering import divided_by_all_ranks, lost_in_gather
 from lightning_guard.gradient.ladder import Ladder, doubling
 from lightning_guard.gradient.prober import OutOfMemory, ProbeFailed, Prober
 from lightning_guard.gradient.reference import with_cpu_reference
@@ -38,11 +39,17 @@ class Loader(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """A guess at where the samples are. `is_rival`: it may overrule an earlier guess's alarm."""
+    """A guess at where the samples are.
+
+    Attributes:
+        is_rival: It may overrule an earlier guess's alarm.
+        may_alarm: If not, only a pass confirms it.
+    """
 
     size: int
     select: Callable[[Any, list[int]], Any]
     is_rival: bool = False
+    may_alarm: bool = True
 
 
 @dataclass
@@ -111,7 +118,8 @@ class Examination:
             if verdict.passed:
                 return verdict
             # Only a pass confirms a guess at another size.
-            if not verdicts or (verdict.is_alarm and reading.size == readings[0].size):
+            may_alarm = reading.may_alarm and reading.size == readings[0].size
+            if not verdicts or (verdict.is_alarm and may_alarm):
                 verdicts.append(verdict)
             if prober.together or self.step_error or verdict.may_retry:
                 break
@@ -166,7 +174,7 @@ class Examination:
         self.traits = prober.traits
         if verdict.passed:
             verdict.noise = ladder.noise()
-            if lost := located(lambda: lost_in_gather(prober)):
+            if lost := located(lambda: lost_in_gather(prober) or divided_by_all_ranks(prober)):
                 lost.table = verdict.table
                 return lost
         elif verdict.cause == "sum_reduction" and (doubt := self._doubt_about_sum(prober)):
@@ -203,9 +211,14 @@ class Examination:
             size = loader.size or (len(batch) if has_length else stated or guessed)
             return [Reading(size, split)] if size else []
         found = layouts(batch, loader.size)
-        if not found or found[0].has_cross_references(batch):
+        if not found:
             return []
         best, *others = found
+        if best.has_cross_references(batch):
+            split = bag_splitter(batch, best)
+            return [Reading(best.size, split)] if split else []
+        if best.size != loader.size and has_owners(batch):
+            return []  # the likeliest reading would take points or nodes for samples
         readings = [Reading(best.size, best.select)]
         if best.is_ambiguous(batch):
             crosswise = Layout(best.size, 1 - best.axis)
@@ -217,5 +230,8 @@ class Examination:
             readings += [Reading(o.size, o.select, o.count_batched(batch) >= most) for o in safe][
                 :2
             ]
+        for layout in [best] if best.size == loader.size else found[:3]:
+            splitters = flattened_splitters(batch, layout)
+            readings += [Reading(layout.size, each, may_alarm=False) for each in splitters]
         readings += [Reading(best.size, other.select) for other in best.with_one_shared(batch)]
         return readings[:_MOST_READINGS]

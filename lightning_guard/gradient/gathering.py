@@ -1,8 +1,4 @@
-"""Find a gather that carries no gradient, which passes every test within one rank.
-
-Rank zero alone moves its weights a little. If the other ranks' losses follow, its gradient must
-account for that.
-"""
+"""Find collectives that shrink the gradient, which passes every test within one rank."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +7,7 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 
 from lightning_guard.gradient.conditions import STEADY
-from lightning_guard.gradient.counts import loss_terms
+from lightning_guard.gradient.counts import loss_terms, terms_of
 from lightning_guard.gradient.locate import traced
 from lightning_guard.gradient.prober import Prober
 from lightning_guard.gradient.sketch import gradient_norm
@@ -26,7 +22,11 @@ _NOTICEABLE = 0.15
 
 
 def lost_in_gather(prober: Prober) -> Verdict | None:
-    """Return an alarm, on every rank, if gradients do not flow back to the other ranks."""
+    """Return an alarm, on every rank, if gradients do not flow back to the other ranks.
+
+    Rank zero alone moves its weights a little. If the other ranks' losses follow, its gradient must
+    account for that.
+    """
     if not prober.together or (site := prober.agreed(_learned_gather(prober))) is None:
         return None
     module, ranks, samples = prober.step.module, prober.ranks, range(prober.size)
@@ -61,6 +61,36 @@ def lost_in_gather(prober: Prober) -> Verdict | None:
         facts={
             "Measured": f"The loss changes {1 + missed:.3g} times as fast as the gradient says."
         },
+    )
+
+
+def divided_by_all_ranks(prober: Prober) -> Verdict | None:
+    """Return an alarm, on every rank, if one rank's sum is divided by the count of all ranks."""
+    if not prober.together:
+        return None
+    loss = traced(prober, range(prober.size), scalars_only=True).loss
+    calls, world_size = ancestors(loss), prober.ranks.world_size
+    shared = {call.index: call.inputs[-1] for call in calls if call.communicates and call.inputs}
+    counts = [float(value.tensor) for value in shared.values() if value.tensor is not None]
+    totals = [sum(each) for each in zip(*prober.ranks.gather(counts), strict=False)]
+    is_remedied = any(value.learned for value in shared.values()) or any(
+        call.name.startswith("mul") and call.settings.get("other") == world_size for call in calls
+    )
+    sites = [
+        term[0].site
+        for term in terms_of(loss)
+        if len(term) == 1 and term[0].is_count and term[0].is_tensor and not is_remedied
+        if any(math.isclose(total * term[0].value, 1, rel_tol=1e-4) for total in totals)
+    ]
+    # A rank with nothing to count would make a local count look like the total.
+    if not all(prober.ranks.gather(bool(sites) and all(counts))):
+        return None
+    return Verdict(
+        "wrong_scale",
+        "Each rank divides its own sum by the count of all ranks, and DDP then averages, so the "
+        f"gradient is {world_size} times too small.",
+        "Multiply the loss by `self.trainer.world_size`, or divide by the ranks' mean count.",
+        site=sites[0],
     )
 
 

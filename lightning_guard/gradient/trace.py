@@ -42,6 +42,7 @@ class Call:
         settings: Its arguments that are plain numbers.
         node: The autograd node whose backward ran it.
         crosses_ranks: It is a gather, or another collective on a tensor that needs a gradient.
+        communicates: It is any collective.
     """
 
     index: int
@@ -52,6 +53,7 @@ class Call:
     node: int | None
     is_view: bool
     crosses_ranks: bool
+    communicates: bool
     outputs: list["Value"] = field(default_factory=list)
 
     @property
@@ -134,7 +136,9 @@ class Trace(TorchDispatchMode):
         inputs = [self.value_of(tensor) for tensor in read]
         node = running_node_number()
         crosses = communicates and ("gather" in name or any(t.requires_grad for t in read))
-        call = Call(len(self.calls), key, name, inputs, settings, node, op.is_view, crosses)
+        call = Call(
+            len(self.calls), key, name, inputs, settings, node, op.is_view, crosses, communicates
+        )
         self.calls.append(call)
         for tensor in written:
             self._before_write(tensor, call)

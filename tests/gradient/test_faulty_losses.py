@@ -284,6 +284,12 @@ def sum_overflows_in_half_precision(m, b):
     return total.float() / len(losses)
 
 
+def faint_summed_term(m, b):
+    features = m.body(b.x)
+    penalty = features.norm(p=1)  # culprit
+    return F.cross_entropy(m.head(features), b.label) + 1e-3 * penalty
+
+
 @pytest.mark.parametrize(("loss_fn", "cause", "size"), FAULTS)
 def test_a_fault_gets_its_cause_size_and_line(loss_fn, cause, size):
     report = verify_gradients(Parts(), Batch(), loss_fn)
@@ -307,6 +313,7 @@ def test_a_fault_shows_at_any_batch_size(loss_fn, cause, size):
     [
         (log_softmax_over_the_batch, "sample_mixing"),
         (attention_without_batch_first, "sample_mixing"),
+        (faint_summed_term, "sum_reduction"),
         (lambda m, b: through(FirstRowsOnly, m, b), "wrong_backward"),
     ],
 )

@@ -137,6 +137,14 @@ class DividesByTheWorld(Model):
         return loss / self.trainer.world_size  # culprit
 
 
+class DividesByTheGlobalCount(Model):
+    def training_step(self, batch, batch_idx):
+        total = F.cross_entropy(self(batch[0]), batch[1], ignore_index=0, reduction="sum")
+        count = (batch[1] > 0).sum()
+        dist.all_reduce(count)
+        return total / count.clamp(min=1)  # culprit
+
+
 class ReducesTheLoss(Model):
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx).clone()
@@ -150,6 +158,7 @@ class ReducesTheLoss(Model):
         (ClassWeighted, "uneven_weighting"),
         (DividesByTheWorld, "wrong_scale"),
         (DetachedGather, "wrong_scale"),
+        (DividesByTheGlobalCount, "wrong_scale"),
         (ReducesTheLoss, "wrong_scale"),
     ],
 )

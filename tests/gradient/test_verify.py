@@ -107,21 +107,49 @@ def test_a_list_of_differently_sized_samples(reduce, cause):
     assert verify_gradients(Parts(), batch, loss).finding.cause == cause
 
 
-def test_concatenated_samples_need_a_splitter():
+@pytest.mark.parametrize(("reduce", "cause"), [("mean", "verified"), ("sum", "sum_reduction")])
+@pytest.mark.parametrize("delimiter", ["offsets", "lengths"])
+def test_samples_that_lie_end_to_end(delimiter, reduce, cause):
     def loss(model, batch):
-        return F.cross_entropy(model(*batch[:2]), batch[2])
+        ends = batch[delimiter]
+        offsets = ends if delimiter == "offsets" else ends.cumsum(0) - ends
+        return F.cross_entropy(model(batch["tokens"], offsets), batch["label"], reduction=reduce)
+
+    ends = {"offsets": [0, 3, 4, 9], "lengths": [3, 1, 5, 5]}[delimiter]
+    labels = torch.tensor([2, 0, 3, 1])
+    batch = {"tokens": torch.arange(14), delimiter: torch.tensor(ends), "label": labels}
+    assert verify_gradients(nn.EmbeddingBag(30, 4), batch, loss).finding.cause == cause
+
+
+def test_time_major_inputs_with_flattened_targets():
+    def loss(model, batch):
+        states, _ = model.lstm(model.embed(batch[0]))
+        return F.cross_entropy(model.words(states).flatten(0, 1), batch[1])
+
+    report = verify_gradients(Parts(), (torch.randint(30, (7, 4)), torch.randint(30, (28,))), loss)
+    assert report.finding.cause == "verified"
+    assert report.finding.evidence["table"][-1]["size"] == 4
+
+
+def test_members_that_index_each_other_need_a_splitter():
+    def loss(model, batch):
+        points, owners, labels = batch
+        return F.cross_entropy(
+            torch.zeros(len(labels), 3).index_add(0, owners, model(points)), labels
+        )
 
     def split(batch, samples):
-        bags = batch[0].tensor_split(batch[1][1:])
-        lengths = torch.tensor([len(bags[n]) for n in samples])
-        return torch.cat([bags[n] for n in samples]), lengths.cumsum(0) - lengths, batch[2][samples]
+        points, owners, labels = batch
+        places, rows = (torch.tensor(samples)[:, None] == owners).nonzero().T
+        return points[rows], places, labels[samples]
 
-    model = nn.EmbeddingBag(30, 3)
-    batch = torch.randint(30, (14,)), torch.tensor([0, 3, 4, 9]), torch.randint(3, (4,))
+    model = nn.Linear(2, 3)
+    batch = torch.randn(9, 2), torch.tensor([0, 0, 0, 1, 2, 2, 3, 3, 3]), torch.randint(3, (4,))
     report = verify_gradients(model, batch, loss)
     assert (report.passed, report.finding.cause) == (False, "not_checked")
     assert "split_batch" in report.finding.hint
-    assert verify_gradients(model, batch, loss, split_batch=split).finding.cause == "verified"
+    report = verify_gradients(model, batch, loss, split_batch=split, batch_sizes=[1, 2, 4])
+    assert report.finding.cause == "verified"
 
 
 def test_a_count_that_comes_with_the_batch_is_no_sum():
