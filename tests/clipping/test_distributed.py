@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from lightning_guard import GuardPrecision
 from tests.clipping.models import Attach, Model, Recorder, fit, loader, weights
 from tests.clipping.test_plugin import algorithms, clipping
-from tests.support import quiet_trainer
+from tests.support import needs_fsdp2_on_cpu, quiet_trainer
 
 
 class Ordered:
@@ -79,6 +79,7 @@ def sharded_rank(rank, port, algorithm, attached):
     trainer.fit(Sharded(sparse=False))
 
 
+@needs_fsdp2_on_cpu
 @algorithms
 def test_fsdp2(algorithm):
     arguments = (find_free_network_port(), algorithm, algorithm == "norm")

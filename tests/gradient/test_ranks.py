@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_guard import GradientMeanCheck, GuardError, read_findings
 from tests.gradient.models import blamed_code
-from tests.support import Case, assert_identical, quiet_trainer
+from tests.support import Case, assert_identical, needs_fsdp2_on_cpu, quiet_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:lightning_guard (warning|error)")
 
@@ -241,6 +241,7 @@ def test_a_fault_on_one_rank_is_one_finding_and_all_react(policy):
     assert [json.loads(Path(f"{rank}.json").read_text()) for rank in range(2)] == [1, 1]
 
 
+@needs_fsdp2_on_cpu
 def test_sharded_parameters_are_not_checked():
     from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
     from torch.distributed.fsdp import fully_shard
