@@ -62,7 +62,7 @@ test-versions: test-oldest test-newest
 test-oldest test-newest: test-%: .venv-%/.ready
 	.venv-$*/bin/python $(PYTEST)
 
-.venv-oldest/.ready: VERSIONS := 3.10 'torch==2.6.*' 'lightning==2.5.0.*' 'pytorch-lightning==2.5.0.*'
+.venv-oldest/.ready: VERSIONS := 3.10 'torch==2.6.*' 'lightning==2.5.0.*' 'pytorch-lightning==2.5.0.*' 'rich==13.*'
 .venv-newest/.ready: VERSIONS := 3.13 'torch==2.16.*'
 .venv-oldest/.ready .venv-newest/.ready: | $(READY)
 	$(BIN)/python -m pip install --quiet uv

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
@@ -71,7 +72,8 @@ class StepRecord:
         """Replace the batch, which the step may overwrite, with a copy, within the budget."""
 
         def copied(leaf: Any) -> Any:
-            self.spare_bytes -= (stored_values(leaf) if isinstance(leaf, Tensor) else leaf).nbytes
+            is_dense = getattr(leaf, "layout", torch.strided) is torch.strided
+            self.spare_bytes -= (leaf if is_dense else stored_values(leaf)).nbytes
             return clone_leaf(leaf) if self.spare_bytes >= 0 else leaf
 
         self.arguments = (rebuild(self.batch, once_each(copied)), *self.arguments[1:])

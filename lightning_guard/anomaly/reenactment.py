@@ -227,7 +227,7 @@ class _Run:
         for name, value in outputs_of(output).items():
             log_under(name, value)
         for name in self.script.results:
-            value = results.get(name)
+            value = results.get(name, 0.0)
             if isinstance(value, Tensor):
                 self._look_at("output", name, value)
             elif isinstance(value, float) and not math.isfinite(value):

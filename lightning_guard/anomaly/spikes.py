@@ -49,16 +49,17 @@ class _Series:
     def limit(self, margin: _Margin) -> float:
         if self.count < WARM_UP_STEPS:
             return math.inf
-        low, high = self.recent
-        limit = high + max(margin.widths * (high - low), abs(high))
         # Near zero, any hard batch is thousands of times the recent values and still harmless.
-        return max(limit, margin.early_multiple * self.early_mean) or math.inf
+        floor = margin.early_multiple * self.early_mean
+        low, high = self.recent
+        return max(high + max(margin.widths * (high - low), abs(high)), floor) or math.inf
 
     def add(self, value: float) -> None:
         self.count += 1
         if self.count <= WARM_UP_STEPS:
             self.early_mean += (abs(value) - self.early_mean) / self.count
-        self.low, self.high = min(self.low, value), max(self.high, value)
+        if not self.low <= value <= self.high:
+            self.low, self.high = min(self.low, value), max(self.high, value)
         if self.count % BLOCK_STEPS == 0:
             self.earlier_low, self.earlier_high = self.low, self.high
             self.low, self.high = math.inf, -math.inf
@@ -79,7 +80,8 @@ class SpikeDetector:
         series = self._series.get((quantity, optimizer))
         if series is None:
             series = self._series[quantity, optimizer] = _Series()
-        limit = series.limit(_MARGINS[quantity])
+        is_in_range = value <= series.high and value < HUGE_GRADIENT  # nearly always
+        limit = math.inf if is_in_range else series.limit(_MARGINS[quantity])
         if quantity == "gradient norm" and value >= HUGE_GRADIENT:
             limit = min(limit, math.sqrt(value))
         if value <= limit:

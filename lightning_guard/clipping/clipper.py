@@ -67,13 +67,20 @@ class Clipper:
         if logbook is not None:
             logbook.flush(wait=True)
 
-    @_uncompiled
     def clip_gradients(
         self,
         original: Method,
         optimizer: Optimizer,
         clip_val: float = 0.0,
         gradient_clip_algorithm: Any = None,
+    ) -> None:
+        # Lightning calls this on every step, and most runs have no limit.
+        if clip_val or any(LIMIT in group for group in optimizer.param_groups):
+            self._clip_gradients(original, optimizer, clip_val, gradient_clip_algorithm)
+
+    @_uncompiled
+    def _clip_gradients(
+        self, original: Method, optimizer: Optimizer, clip_val: float, gradient_clip_algorithm: Any
     ) -> None:
         rule = self._rule(clip_val, gradient_clip_algorithm)
         rules = group_rules(optimizer, rule)
@@ -89,7 +96,8 @@ class Clipper:
             self._clip(inner, portions(optimizer, parameters, rule, rules))
 
     def post_backward(self, original: Method, tensor: Tensor, module: LightningModule) -> Any:
-        self._unshare(module)
+        if active_scaler(self._plugin):  # it would unscale a shared buffer once for each gradient
+            self._unshare(module)
         return original(tensor, module)
 
     def optimizer_step(
@@ -100,6 +108,9 @@ class Clipper:
         closure: Callable[[], Any],
         **kwargs: Any,
     ) -> Any:
+        if model.automatic_optimization and self._logbook and self._logbook.is_idle(optimizer):
+            return original(optimizer, model=model, closure=closure, **kwargs)
+
         def measured_closure() -> Any:
             loss = closure()
             self._measure_unclipped(optimizer, model)
@@ -111,9 +122,8 @@ class Clipper:
 
     @_uncompiled
     def _unshare(self, module: LightningModule) -> None:
-        if active_scaler(self._plugin):  # it would unscale a shared buffer once for each gradient
-            optimizers = module.trainer.optimizers
-            unshare_([p for optimizer in optimizers for p in self._plugin.main_params(optimizer)])
+        optimizers = module.trainer.optimizers
+        unshare_([p for optimizer in optimizers for p in self._plugin.main_params(optimizer)])
 
     @_uncompiled
     def _measure_unclipped(self, optimizer: Optimizer, model: LightningModule) -> None:

@@ -40,6 +40,10 @@ class Logbook:
             self._logged_period[optimizer] = -1 if self._from_first_step else passed
         return self._period() != self._logged_period[optimizer]
 
+    def is_idle(self, optimizer: Optimizer) -> bool:
+        """Say whether this step has nothing to measure and nothing to log."""
+        return not (self._on_their_way or self.is_due(optimizer))
+
     def has_reading(self, optimizer: Optimizer) -> bool:
         """Say whether this step has a reading. One that an aborted step left does not count."""
         step, reading = self._readings.get(optimizer, (None, None))

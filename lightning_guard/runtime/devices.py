@@ -1,6 +1,5 @@
 """What differs between CUDA, MPS and the CPU, detected by capability."""
 
-import ctypes
 import random
 from collections.abc import Callable
 from functools import cache
@@ -8,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from lightning_guard.runtime.host_random import numpy_state, python_state
 
 
 class RandomState(NamedTuple):
@@ -20,10 +21,17 @@ class RandomState(NamedTuple):
     on_device: torch.Tensor | None
 
     @classmethod
-    def capture(cls, device: torch.device) -> "RandomState":
+    def capture(cls, device: torch.device, *, quick: bool = False) -> "RandomState":
+        """Save the streams.
+
+        Args:
+            quick: Reuse earlier exports. That can miss a spare normal deviate which `restore` has
+                just put back, so it is not for a state that a healthy run returns to.
+        """
         read = _backend_function(device, "get_rng_state")
-        on_device = read(device) if read else None
-        return cls(random.getstate(), _numpy_state(), torch.get_rng_state(), device, on_device)
+        python = python_state() if quick else random.getstate()
+        numpy = numpy_state() if quick else np.random.get_state(legacy=False)
+        return cls(python, numpy, torch.get_rng_state(), device, read(device) if read else None)
 
     def restore(self) -> None:
         random.setstate(self.python)
@@ -32,23 +40,6 @@ class RandomState(NamedTuple):
         write = _backend_function(self.device, "set_rng_state")
         if write and self.on_device is not None:
             write(self.on_device, self.device)
-
-
-_MT19937_BYTES = 625 * 4
-_last_numpy_state: tuple[bytes, Any] = (b"", None)
-
-
-def _numpy_state() -> Any:
-    """Return `np.random.get_state()`, which is slow, from a cache while nothing has been drawn."""
-    global _last_numpy_state
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(generator) is not np.random.MT19937:
-        return np.random.get_state(legacy=False)
-    raw = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
-    # A spare normal deviate can be used up without the generator moving.
-    if raw != _last_numpy_state[0] or _last_numpy_state[1]["has_gauss"]:
-        _last_numpy_state = raw, np.random.get_state(legacy=False)
-    return _last_numpy_state[1]
 
 
 class DeviceMemory(NamedTuple):

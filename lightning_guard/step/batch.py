@@ -58,8 +58,12 @@ def rebuild(node: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     the node itself, which is then entered.
     """
     changed = change(node)
-    if changed is not node or isinstance(node, _ATOMS) or depth == _DEEPEST:
+    if changed is not node or depth == _DEEPEST:
         return changed
+    if type(node) in (list, tuple):  # the usual batch, on every step
+        return type(node)([rebuild(item, change, depth + 1) for item in node])
+    if isinstance(node, _ATOMS):
+        return node
     if isinstance(node, (list, tuple)):
         items = [rebuild(item, change, depth + 1) for item in node]
         if isinstance(node, tuple):

@@ -32,7 +32,7 @@ class Snapshot:
     def __init__(
         self, inventory: Inventory, device: torch.device | None, *, quick: bool = False
     ) -> None:
-        self.random = None if device is None else RandomState.capture(device)
+        self.random = None if device is None else RandomState.capture(device, quick=quick)
         self._generators = [(g, generator_state(g)) for g in inventory.generators]
         self._containers: list[tuple[Container, Any]] = [
             (c, len(c) if quick and len(c) > _LONGEST_COPIED_EACH_STEP else _shallow_copy(c))

@@ -44,15 +44,20 @@ def coo(indices, values, shape):
     return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
 
 
+def densified(gradient):
+    # On torch 2.6, `to_dense` writes out of bounds if the values are not contiguous.
+    return (gradient.clone().coalesce() if gradient.is_sparse else gradient).to_dense()
+
+
 def holding(gradient):
-    parameter = torch.zeros_like(gradient.to_dense() if gradient.is_sparse else gradient)
+    parameter = torch.zeros_like(densified(gradient))
     parameter.grad = gradient
     return parameter
 
 
 def check_against_dense(parameters, limit, norm_type, **tolerance):
     layouts = [p.grad.layout for p in parameters]
-    twins = [holding(p.grad.detach().to_dense().clone()) for p in parameters]
+    twins = [holding(densified(p.grad.detach()).clone()) for p in parameters]
     if norm_type is None:
         assert clip_grad_value_(parameters, limit) is None
         nn.utils.clip_grad_value_(twins, limit)
