@@ -15,9 +15,10 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from lightning_guard.anomaly.observation import Script
 from lightning_guard.anomaly.portable import encode
 from lightning_guard.anomaly.record import StepRecord
-from lightning_guard.anomaly.reenactment import Script, reenacting
+from lightning_guard.anomaly.reenactment import reenacting
 from lightning_guard.findings import store
 from lightning_guard.findings.finding import Finding
 from lightning_guard.runtime.ranks import Ranks

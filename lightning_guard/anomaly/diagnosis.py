@@ -9,11 +9,13 @@ import torch
 
 from lightning_guard.anomaly import wording
 from lightning_guard.anomaly.causes import describe
+from lightning_guard.anomaly.observation import Outcome, Sink
+from lightning_guard.anomaly.origins import Origin, Trail, distinct_origins
 from lightning_guard.anomaly.record import StepRecord
-from lightning_guard.anomaly.reenactment import Outcome, Reenactment, Sink
+from lightning_guard.anomaly.reenactment import Reenactment
 from lightning_guard.anomaly.samples import SampleSearch, along, sample_layout
 from lightning_guard.anomaly.sentinel import exact_values, is_finite
-from lightning_guard.anomaly.tracer import Origin, Tracer, Trail, distinct_origins
+from lightning_guard.anomaly.tracer import Tracer
 from lightning_guard.anomaly.wording import Symptom
 from lightning_guard.findings.finding import Finding
 from lightning_guard.runtime.torch_private import has_compiled_code

@@ -11,9 +11,9 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_guard.anomaly.investigator import Investigator
+from lightning_guard.anomaly.observation import logged_name, outputs_of
 from lightning_guard.anomaly.record import StepRecord
 from lightning_guard.anomaly.recorder import Recorder
-from lightning_guard.anomaly.reenactment import logged_name, outputs_of
 from lightning_guard.anomaly.sentinel import exact_values, is_finite, is_inexact, measure, to_host
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.run import Position, position_of

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_guard.anomaly.reenactment import Outcome, Reenactment
+from lightning_guard.anomaly.observation import Outcome
+from lightning_guard.anomaly.reenactment import Reenactment
 from lightning_guard.anomaly.samples import SampleSearch, sample_layout
 from lightning_guard.anomaly.sentinel import exact_values, is_inexact
 from lightning_guard.anomaly.spikes import Spike

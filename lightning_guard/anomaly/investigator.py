@@ -16,8 +16,9 @@ from lightning_guard.anomaly.diagnosis import (
 )
 from lightning_guard.anomaly.explosion import describe_spike, locate_spike
 from lightning_guard.anomaly.ledger import Ledger
+from lightning_guard.anomaly.observation import Script
 from lightning_guard.anomaly.record import StepRecord
-from lightning_guard.anomaly.reenactment import Reenactment, Script, reenacting
+from lightning_guard.anomaly.reenactment import Reenactment, reenacting
 from lightning_guard.anomaly.rows import RowFinder
 from lightning_guard.anomaly.spikes import Spike
 from lightning_guard.anomaly.wording import Symptom, not_located

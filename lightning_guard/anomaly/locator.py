@@ -39,7 +39,7 @@ class AnomalyLocator(Check):
             large buffers and, where a batch steps several optimizers, weights.
         max_bundles: How many replay bundles a run may save; 0 saves none. They hold training data.
         max_bundle_mb: A bundle that would be larger is not saved.
-        timeout_seconds: With several ranks, the run ends if their diagnosis takes longer.
+        timeout_seconds: With several ranks, the run ends if one rerun takes longer.
     """
 
     check = "anomaly"
@@ -163,7 +163,9 @@ class AnomalyLocator(Check):
 
     def _start(self, trainer: Trainer, pl_module: LightningModule, cleanup: ExitStack) -> None:
         if engine := opaque_engine(trainer):
-            self._report(trainer, limited_by(engine), shared=True)
+            note = limited_by(engine)
+            if all(finding.summary != note.summary for finding in self._findings):
+                self._report(trainer, note, shared=True)
         self._watch = Watch(
             trainer,
             pl_module,

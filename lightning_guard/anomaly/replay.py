@@ -13,9 +13,10 @@ from torch import Tensor
 
 from lightning_guard.anomaly import bundle as bundles
 from lightning_guard.anomaly.diagnosis import diagnose
+from lightning_guard.anomaly.observation import Script
 from lightning_guard.anomaly.portable import custom_types, decode
 from lightning_guard.anomaly.record import StepRecord
-from lightning_guard.anomaly.reenactment import Script, reenacting
+from lightning_guard.anomaly.reenactment import reenacting
 from lightning_guard.anomaly.wording import Symptom
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.report import listed

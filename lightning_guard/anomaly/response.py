@@ -9,9 +9,10 @@ from lightning_guard.anomaly.audit import Suspect, explain_damage
 from lightning_guard.anomaly.damage import DamageWatch
 from lightning_guard.anomaly.investigator import Investigator
 from lightning_guard.anomaly.ledger import Ledger
+from lightning_guard.anomaly.observation import Script
 from lightning_guard.anomaly.policy import Action, Policy, Respond, escalated
 from lightning_guard.anomaly.record import StepRecord
-from lightning_guard.anomaly.reenactment import Script, weights_over_time
+from lightning_guard.anomaly.reenactment import weights_over_time
 from lightning_guard.anomaly.rollback import LoggedValues
 from lightning_guard.anomaly.spikes import HUGE_GRADIENT, Spike
 from lightning_guard.anomaly.wording import Symptom

@@ -3,15 +3,24 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from lightning_guard.anomaly import causes
+from lightning_guard.anomaly.origins import (
+    Kind,
+    Origin,
+    Taint,
+    Trail,
+    found,
+    is_mask_like,
+    most_relevant,
+    only_masks,
+)
 from lightning_guard.anomaly.sentinel import exact_values, is_finite, is_inexact
 from lightning_guard.runtime.torch_private import (
     Op,
@@ -24,49 +33,8 @@ from lightning_guard.runtime.torch_private import (
 )
 from lightning_guard.step.source import Site, SiteFinder, display_name
 
-Kind = Literal["input", "state", "op", "outside", "constant", "uninitialised", "remote"]
-MOST_ORIGINS = 12
 _NORMALISING = causes.SOFTMAX_LIKE | {"sub"}  # a hand-written softmax subtracts the maximum
 _OVERWRITING = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli"})
-
-
-@dataclass(eq=False)
-class Origin:
-    """Where non-finite values entered a step.
-
-    Attributes:
-        place: For `input` and `state`, the tensor's name.
-        site: The op that made them, or else the first that read them.
-        bad: Which elements they are.
-        is_mask: They are deliberate infinities, to blame only if nothing else is.
-        could_be_mask: An op made only 0 and -inf, as `mask.log()` does, or reduced a mask.
-    """
-
-    kind: Kind
-    site: Site | None
-    place: str | None = None
-    bad: Tensor | None = None
-    description: str = ""
-    verdict: causes.Verdict | None = None
-    is_mask: bool = False
-    could_be_mask: bool = False
-
-    @property
-    def identity(self) -> tuple[Any, ...]:
-        """What stays the same from one rerun, layer or loop iteration to the next."""
-        if self.place or not self.site:
-            return self.kind, self.place
-        return self.kind, self.site.op, self.site.file, self.site.line, self.site.backward
-
-
-class Trail(NamedTuple):
-    """The ops that a value has passed, as a linked list from the latest back."""
-
-    site: Site
-    earlier: "Trail | None"
-
-
-Taint = dict[Origin, Trail | None]
 
 
 class Tracer(TorchDispatchMode):
@@ -110,9 +78,9 @@ class Tracer(TorchDispatchMode):
         storage = _storage(tensor)
         if storage not in self._taints:
             known = self._named.get(storage, [])
-            origins = [_found(*entry, reader) for entry in known if not is_finite(entry[2])]
+            origins = [found(*entry, reader) for entry in known if not is_finite(entry[2])]
             # A back end may deliver a collective's result through buffers of its own.
-            unknown = self._exchanged or {_found("outside", None, tensor, reader): None}
+            unknown = self._exchanged or {found("outside", None, tensor, reader): None}
             self._taints[storage] = dict.fromkeys(origins) or unknown
         return self._taints[storage]
 
@@ -174,17 +142,17 @@ class Tracer(TorchDispatchMode):
                 old_args = tuple(before.get(id(arg), arg) for arg in args)
                 call = causes.Call(op, old_args, kwargs, output, position, new, partial(_run, op))
                 verdict, bad = causes.judge(call, site), new
-                like_mask = _is_mask(values) or name in causes.EXTREMES
+                like_mask = is_mask_like(values) or name in causes.EXTREMES
                 born = Origin("op", site, bad=bad, verdict=verdict, could_be_mask=like_mask)
                 if name in _NORMALISING and verdict.cause == "empty_reduction":
-                    taint = {o: trail for o, trail in taint.items() if not _only_masks(o)}
+                    taint = {o: trail for o, trail in taint.items() if not only_masks(o)}
         if born is not None and born.identity == self._heal:
             values.masked_fill_(bad, 1)
         elif born is not None:
             taint[born] = Trail(site, None)
         if id(output) in before and not _fills_storage(output):
             taint = self._taints.get(_storage(output), {}) | taint
-        self._taints[_storage(output)] = _most_relevant(taint)
+        self._taints[_storage(output)] = most_relevant(taint)
 
     def _inherited(
         self, inputs: list[Tensor], site: Site, before: dict[int, Tensor] | None = None
@@ -202,11 +170,11 @@ class Tracer(TorchDispatchMode):
         taint: Taint = {Origin("remote", site): None}
         for tensor in tensors:
             taint = self._taints.get(_storage(tensor), {}) | taint
-        self._exchanged = _most_relevant(self._exchanged | taint)
+        self._exchanged = most_relevant(self._exchanged | taint)
         result = op(*args, **kwargs)
         for tensor in (*tensors, *tensors_in(result)):
             if _storage(tensor) not in self._named:
-                self._taints[_storage(tensor)] = _most_relevant(taint)
+                self._taints[_storage(tensor)] = most_relevant(taint)
         return result
 
 
@@ -232,36 +200,6 @@ def _newly_bad(
             bad = bad & exact_values(carrier).isfinite()
         return bad if bad.any() else None
     return None
-
-
-def _found(kind: Kind, place: str | None, tensor: Tensor, reader: Site | None) -> Origin:
-    values = exact_values(tensor)
-    description = causes.describe(tensor)
-    return Origin(kind, reader, place, ~values.isfinite(), description, is_mask=_is_mask(values))
-
-
-def _is_mask(values: Tensor) -> bool:
-    return bool(((values == 0) | (values == -math.inf)).all())
-
-
-def _only_masks(origin: Origin) -> bool:
-    """Say whether -inf from this origin, on reaching a softmax, is there to mask."""
-    return origin.is_mask or origin.could_be_mask or origin.kind not in ("input", "op")
-
-
-def distinct_origins(taint: Taint) -> list[Origin]:
-    """Return the earliest origin of each identity, in order."""
-    first: dict[tuple[Any, ...], Origin] = {}
-    for origin in taint:
-        first.setdefault(origin.identity, origin)
-    return list(first.values())
-
-
-def _most_relevant(taint: Taint) -> Taint:
-    if len(taint) <= MOST_ORIGINS:
-        return taint
-    kept = sorted(distinct_origins(taint), key=lambda origin: origin.is_mask)
-    return {origin: taint[origin] for origin in kept[:MOST_ORIGINS]}
 
 
 def _inputs(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

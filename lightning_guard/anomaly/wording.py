@@ -7,8 +7,8 @@ import torch
 
 from lightning_guard.anomaly.causes import Verdict, spell
 from lightning_guard.anomaly.hints import INSIDE_A_LIBRARY, LEAKED_THROUGH_BACKWARD, hint_for
-from lightning_guard.anomaly.reenactment import Sink
-from lightning_guard.anomaly.tracer import Origin, Trail
+from lightning_guard.anomaly.observation import Sink
+from lightning_guard.anomaly.origins import Origin, Trail
 from lightning_guard.findings.finding import Finding, Stage
 from lightning_guard.findings.report import OWN_LINE, listed
 from lightning_guard.findings.run import Position

@@ -74,7 +74,7 @@ def clip_grad_norm_(
     if any(map(has_sparse_gradient, listed)):
         at_least("max_norm", float(max_norm), 0)
         sum_duplicates_(listed)
-        listed = [part for parameter in listed for part in _dense_parts(parameter)]
+        listed = [part for parameter in listed for part in _dense_parts(parameter, norm_type)]
     # torch warns about an exhausted generator, so let it see one.
     if listed or not isinstance(parameters, GeneratorType):
         parameters = listed
@@ -87,12 +87,12 @@ def _as_list(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [parameters] if isinstance(parameters, Tensor) else list(parameters)
 
 
-def _dense_parts(parameter: Tensor) -> list[Tensor]:
-    """Return parameters with dense gradients that have this one's norm, in every order."""
+def _dense_parts(parameter: Tensor, norm_type: float) -> list[Tensor]:
+    """Return parameters with dense gradients that have this one's norm."""
     if parameter.grad is None or not has_sparse_gradient(parameter):
         return [parameter]
     values = stored_values(parameter.grad)
     parts = [values] if values.numel() else []
-    if values.numel() < parameter.numel():
+    if values.numel() < parameter.numel() and (float(norm_type) < 0 or not parts):
         parts.append(values.new_zeros(1))  # what is not stored decides a norm of negative order
     return list(map(stand_in, parts))

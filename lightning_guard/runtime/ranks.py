@@ -3,8 +3,9 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from time import monotonic
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +23,7 @@ class Ranks:
         self.world_size = world_size if connected else 1
         self._side_group: Any = None
         self._group: Any = None
+        self._last_heard = 0.0
 
     def maximum(self, values: torch.Tensor) -> torch.Tensor:
         """Reduce a tensor on the training device in place, without reading it."""
@@ -35,6 +37,7 @@ class Ranks:
             return [value]
         values = [value] * self.world_size
         dist.all_gather_object(values, value, group=self._group)
+        self._last_heard = monotonic()
         return values
 
     def any(self, flag: bool) -> bool:
@@ -46,27 +49,33 @@ class Ranks:
 
         `gather` moves to a group of its own, so that a rank whose rerun failed halfway cannot pair
         with another rank's collective. The others would then wait for ever, inside a call that
-        Python cannot interrupt: after `timeout` seconds `on_timeout` runs and the process exits.
+        Python cannot interrupt: after `timeout` seconds without a `gather`, `on_timeout` runs and
+        the process exits.
         """
         if self.world_size == 1 or self._group is not None:
             yield
             return
 
-        def give_up() -> None:
-            try:
-                on_timeout()
-            finally:
-                os._exit(1)
+        finished = threading.Event()
 
-        watchdog = threading.Timer(timeout, give_up)
-        watchdog.daemon = True
-        watchdog.start()
+        def watch() -> None:
+            while not finished.wait(self._last_heard + timeout - monotonic()):
+                if monotonic() >= self._last_heard + timeout:
+                    try:
+                        on_timeout()
+                    finally:
+                        os._exit(1)
+
+        self._last_heard = monotonic()
+        threading.Thread(target=watch, daemon=True).start()
         try:
             if self._side_group is None:
-                # Its own limit is never reached: the watchdog fires first.
-                self._side_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+                # Where gloo cannot connect the ranks, their usual group has to do.
+                with suppress(RuntimeError, ValueError):
+                    # Its own limit is never reached: the watchdog fires first.
+                    self._side_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
             self._group = self._side_group
             yield
         finally:
             self._group = None
-            watchdog.cancel()
+            finished.set()

@@ -32,12 +32,12 @@ def vanishing(module, features, targets):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize(
-    "convert", [torch.jit.script, lambda n: torch.jit.trace(n, torch.rand(4, 6))]
-)
-def test_torchscript_submodules(convert):
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.parametrize("traced", [False, True])
+def test_torchscript_submodules(traced):
     module = Model(log_loss, norm=True)
-    module.net = convert(module.net)
+    net = module.net
+    module.net = torch.jit.trace(net, torch.rand(4, 6)) if traced else torch.jit.script(net)
     assert fault(module, make_loader(bad=[ROW], value=-1)).op == "log"
     assert is_finite(module)
 

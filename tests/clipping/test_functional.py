@@ -1,5 +1,6 @@
 import inspect
 import math
+import warnings
 
 import lightning as L
 import numpy as np
@@ -13,7 +14,7 @@ from torch.testing import assert_close
 from lightning_guard import clip_grad_norm_, clip_grad_value_
 from lightning_guard.clipping import duplicates
 from lightning_guard.findings.errors import DegradedWarning
-from lightning_guard.runtime.torch_private import stored_values
+from lightning_guard.runtime.torch_private import stored_indices, stored_values
 from tests.support import assert_identical
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* beta state")
@@ -45,8 +46,12 @@ def coo(indices, values, shape):
 
 
 def densified(gradient):
-    # On torch 2.6, `to_dense` writes out of bounds if the values are not contiguous.
-    return (gradient.clone().coalesce() if gradient.is_sparse else gradient).to_dense()
+    """Add the entries up plainly: torch 2.6's `to_dense` corrupts memory on some of these forms."""
+    if not gradient.is_sparse:
+        return gradient.to_dense()
+    indices, values = tuple(stored_indices(gradient)), stored_values(gradient)
+    dense = values.new_zeros(gradient.shape)
+    return dense.index_put_(indices, values, accumulate=True) if indices else values.sum(dim=0)
 
 
 def holding(gradient):
@@ -67,7 +72,7 @@ def check_against_dense(parameters, limit, norm_type, **tolerance):
     assert [p.grad.layout for p in parameters] == layouts
     for parameter, twin in zip(parameters, twins, strict=True):
         gradient = parameter.grad
-        assert_close(gradient.to_dense(), twin.grad, equal_nan=True, **tolerance)
+        assert_close(densified(gradient), twin.grad, equal_nan=True, **tolerance)
         if gradient.is_sparse and gradient.is_coalesced() and gradient.sparse_dim():
             indices = list(map(tuple, gradient.indices().T.tolist()))
             assert indices == sorted(set(indices))
@@ -226,8 +231,14 @@ def test_no_gradients():
     for parameters in ([], nn.Linear(2, 2).weight):
         assert clip_grad_value_(parameters, 1.0) is None
         assert_identical(clip_grad_norm_(parameters, 1.0), torch.tensor(0.0))
-    with pytest.warns(UserWarning, match="empty generator"):
-        clip_grad_norm_(nn.ReLU().parameters(), 1.0)
+
+
+def test_an_empty_generator_warns_if_torch_does(recwarn):
+    clip_grad_norm_(nn.ReLU().parameters(), 1.0)
+    ours = len(recwarn)
+    warnings.simplefilter("always")
+    nn.utils.clip_grad_norm_(nn.ReLU().parameters(), 1.0)
+    assert len(recwarn) == 2 * ours
 
 
 @pytest.mark.parametrize("ours", [clip_grad_value_, clip_grad_norm_])

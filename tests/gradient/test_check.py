@@ -308,6 +308,7 @@ def test_a_hook_that_clips_a_parameters_gradient_is_no_alarm_and_stays():
     assert max(p.grad.abs().max() for p in model.parameters()) == pytest.approx(0.01)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_submodule():
     model = Model("sum")

@@ -1,0 +1,85 @@
+"""Where a non-finite value entered a step, and the way that it took."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from lightning_guard.anomaly import causes
+from lightning_guard.anomaly.sentinel import exact_values
+from lightning_guard.step.source import Site
+
+Kind = Literal["input", "state", "op", "outside", "constant", "uninitialised", "remote"]
+MOST_ORIGINS = 12
+
+
+@dataclass(eq=False)
+class Origin:
+    """Where non-finite values entered a step.
+
+    Attributes:
+        place: For `input` and `state`, the tensor's name.
+        site: The op that made them, or else the first that read them.
+        bad: Which elements they are.
+        is_mask: They are deliberate infinities, to blame only if nothing else is.
+        could_be_mask: An op made only 0 and -inf, as `mask.log()` does, or reduced a mask.
+    """
+
+    kind: Kind
+    site: Site | None
+    place: str | None = None
+    bad: Tensor | None = None
+    description: str = ""
+    verdict: causes.Verdict | None = None
+    is_mask: bool = False
+    could_be_mask: bool = False
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """What stays the same from one rerun, layer or loop iteration to the next."""
+        if self.place or not self.site:
+            return self.kind, self.place
+        return self.kind, self.site.op, self.site.file, self.site.line, self.site.backward
+
+
+class Trail(NamedTuple):
+    """The ops that a value has passed, as a linked list from the latest back."""
+
+    site: Site
+    earlier: "Trail | None"
+
+
+Taint = dict[Origin, Trail | None]
+
+
+def found(kind: Kind, place: str | None, tensor: Tensor, reader: Site | None) -> Origin:
+    values = exact_values(tensor)
+    description = causes.describe(tensor)
+    return Origin(
+        kind, reader, place, ~values.isfinite(), description, is_mask=is_mask_like(values)
+    )
+
+
+def is_mask_like(values: Tensor) -> bool:
+    return bool(((values == 0) | (values == -math.inf)).all())
+
+
+def only_masks(origin: Origin) -> bool:
+    """Say whether -inf from this origin, on reaching a softmax, is there to mask."""
+    return origin.is_mask or origin.could_be_mask or origin.kind not in ("input", "op")
+
+
+def distinct_origins(taint: Taint) -> list[Origin]:
+    """Return the earliest origin of each identity, in order."""
+    first: dict[tuple[Any, ...], Origin] = {}
+    for origin in taint:
+        first.setdefault(origin.identity, origin)
+    return list(first.values())
+
+
+def most_relevant(taint: Taint) -> Taint:
+    if len(taint) <= MOST_ORIGINS:
+        return taint
+    kept = sorted(distinct_origins(taint), key=lambda origin: origin.is_mask)
+    return {origin: taint[origin] for origin in kept[:MOST_ORIGINS]}
