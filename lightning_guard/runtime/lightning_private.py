@@ -78,10 +78,10 @@ def last_drawn_batch(trainer: Trainer) -> Any:
 @contextmanager
 def logging_tapped(trainer: Trainer, listener: Callable[[str, Any], None]) -> Iterator[None]:
     """Show each `self.log` value to a listener, below the point that `torch.compile` traces."""
-    results: Any = logged_results(trainer)
+    results: Any = getattr(trainer, "_results", None)
 
     def tap(update: Callable[..., None], key: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        listener(results[key].meta.name, value)
+        listener(getattr(getattr(results.get(key), "meta", None), "name", key), value)
         update(key, value, *args, **kwargs)
 
     if hasattr(results, "update_metrics"):
