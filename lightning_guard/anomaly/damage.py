@@ -14,7 +14,7 @@ from lightning_guard.anomaly.audit import Suspect, explain_damage, parameter_of,
 from lightning_guard.anomaly.policy import Policy, Respond
 from lightning_guard.anomaly.sentinel import is_inexact, measure, non_finite
 from lightning_guard.anomaly.spikes import HUGE_GRADIENT
-from lightning_guard.anomaly.wording import Symptom
+from lightning_guard.anomaly.wording import NO_SYMPTOM
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.run import Position, Run
 from lightning_guard.runtime.strategies import opaque_engine
@@ -184,7 +184,7 @@ class DamageWatch:
         self._is_reported = True
         if since is not None:
             finding.evidence["facts"]["Clean"] = f"The last full scan was at global step {since}."
-        decision = self._policy.decide(_with_culprits(finding, spike), Symptom(), 1, None, False)
+        decision = self._policy.decide(_with_culprits(finding, spike), NO_SYMPTOM, 1, None, False)
         self._is_state_excused = decision is None or decision[1] == "warn"
         if decision is not None:
             self._respond(*decision)

@@ -2,8 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -16,11 +15,13 @@ from lightning_guard.anomaly.record import StepRecord
 from lightning_guard.anomaly.recorder import Recorder
 from lightning_guard.anomaly.sentinel import Reading, exact_norm, is_finite, measure, suspects
 from lightning_guard.anomaly.vitals import Vitals, read_vitals
-from lightning_guard.anomaly.wording import Symptom
+from lightning_guard.anomaly.wording import NO_SYMPTOM, Symptom
 from lightning_guard.findings.run import Run
 from lightning_guard.runtime.strategies import opaque_engine
 from lightning_guard.runtime.torch_private import unscales_in_step
 from lightning_guard.step.rerun import optimizers_of
+
+_NO_READING = Reading([], [])
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Examination:
     Attributes:
         symptom: What any rank found non-finite; `own` is what this rank did.
         all_finite: Nothing needed a second look, not even the extra readings.
+        parameters: Those that were tested, by name.
         names: Of the parameters that have a gradient; `norms` are those gradients', unscaled.
         trains_new: Some of them have a gradient for the first time.
     """
@@ -41,8 +43,9 @@ class Examination:
     norms: list[float]
     scale: float | None
     trains_new: bool
-    symptom: Symptom = field(default_factory=Symptom)
-    own: Symptom = field(default_factory=Symptom)
+    parameters: dict[str, Tensor]
+    symptom: Symptom = NO_SYMPTOM
+    own: Symptom = NO_SYMPTOM
 
 
 class Examiner:
@@ -66,22 +69,22 @@ class Examiner:
         self._names: tuple[str, ...] = ()
 
     def add_loss(self, loss: Tensor | None) -> None:
-        if loss is not None and loss.is_floating_point():
+        if loss is not None and loss.dtype.is_floating_point:
             self.losses.append(loss.detach().sum() if loss.ndim else loss)
 
     def measure_before_clipping(self) -> None:
         """In manual optimization the user clips before our test, which can turn Inf finite."""
         # An L1 norm, because it cannot be confirmed later and does not overflow early.
         self._unclipped = dict(
-            zip(*measure(self._gradients(optimizers_of(self._module)), 1), strict=True)
+            zip(*measure(self._gradients(self._all_parameters()), 1), strict=True)
         )
 
     def watch_all_buffers_but(self, names: set[str]) -> None:
         """Watch excused buffers again: a running minimum starts at Inf and then is finite."""
         self._deliberate_buffers = set(names)
 
-    def parameters_of(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        count = sum(len(group["params"]) for group in optimizer.param_groups)
+    def _parameters_of(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        count = sum([len(group["params"]) for group in optimizer.param_groups])
         if self._members.get(optimizer, (None,))[0] != count:
             names = {id(p): name for name, p in self._module.named_parameters()}
             members = (p for group in optimizer.param_groups for p in group["params"])
@@ -96,12 +99,14 @@ class Examiner:
         device, scaler = self._device, self._scaler
         sections = {"losses": self.losses, "extra": extra}
         self.losses = []
+        parameters: dict[str, Tensor] = {}
         gradients: dict[str, Tensor] = {}
         buffers: dict[str, Tensor] = {}
-        reading = buffer_reading = Reading([], [])
+        reading = buffer_reading = _NO_READING
         unclipped: list[str] = []
         try:
-            gradients = self._gradients([stepping] if stepping else optimizers_of(self._module))
+            parameters = self._parameters_of(stepping) if stepping else self._all_parameters()
+            gradients = self._gradients(parameters)
             reading = measure(gradients)
             if buffers := self._recorder.changed_buffers(self._deliberate_buffers):
                 buffer_reading = measure(buffers)
@@ -124,7 +129,7 @@ class Examiner:
         if vitals.flags[0] or record is None:
             raise self.failure or RuntimeError("it failed on another rank")
 
-        result = self._unscaled(vitals, stepping)
+        result = self._unscaled(vitals, stepping, parameters)
         if not vitals.all_finite:
             values = vitals.sections
             hidden = suspects(unclipped, values.get("unclipped", ()))
@@ -144,15 +149,14 @@ class Examiner:
                 )
         return result
 
-    def _gradients(self, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
+    def _all_parameters(self) -> dict[str, Tensor]:
+        groups = map(self._parameters_of, optimizers_of(self._module))
+        return {name: parameter for group in groups for name, parameter in group.items()}
+
+    def _gradients(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         if self._are_gradients_hidden:
             return {}
-        return {
-            name: gradient
-            for optimizer in optimizers
-            for name, parameter in self.parameters_of(optimizer).items()
-            if (gradient := parameter.grad) is not None
-        }
+        return {name: g for name, p in parameters.items() if (g := p.grad) is not None}
 
     def _note_names(self, names: list[str]) -> bool:
         if tuple(names) == self._names:
@@ -161,15 +165,16 @@ class Examiner:
         self._seen.update(names)
         return len(self._seen) > known
 
-    def _unscaled(self, vitals: Vitals, stepping: Optimizer | None) -> Examination:
+    def _unscaled(
+        self, vitals: Vitals, stepping: Optimizer | None, parameters: dict[str, Tensor]
+    ) -> Examination:
         loss, norm, norms = vitals.loss, vitals.gradient_norm, vitals.sections["gradients"]
         scale = vitals.sections["scale"][0] if "scale" in vitals.sections else None
         if scale:
             factor = self._gradient_factor(scale, stepping)
             norm, norms = norm * factor, [value * factor for value in norms]
-            loss /= 1 if self._module.automatic_optimization else scale
         return Examination(
-            vitals.all_finite, loss, norm, self._names, norms, scale, vitals.flags[1]
+            vitals.all_finite, loss, norm, self._names, norms, scale, vitals.flags[1], parameters
         )
 
     @staticmethod

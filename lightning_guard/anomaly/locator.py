@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, cast
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_guard.anomaly.investigator import Limits
@@ -100,16 +99,6 @@ class AnomalyLocator(Check):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         self._watch.training.begin_batch()
-
-    @contained
-    def on_before_backward(
-        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
-    ) -> None:
-        self._watch.training.before_backward(loss)
-
-    @contained
-    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._watch.training.after_backward()
 
     @contained
     def on_before_optimizer_step(

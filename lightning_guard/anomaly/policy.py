@@ -1,6 +1,7 @@
 """What to do about a fault, given `on_finding`, the GradScaler and the batches before it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, Protocol
 
 from lightning_guard.anomaly.wording import Symptom
@@ -32,7 +33,7 @@ class Policy:
     def may_skip(self) -> bool:
         return "skip" in (self.on_finding, self.on_spike)
 
-    @property
+    @cached_property
     def drops_batches(self) -> bool:
         return bool({self.on_finding, self.on_spike} & {"skip", "stop"})
 

@@ -12,6 +12,7 @@ from lightning_guard.anomaly.sentinel import is_finite
 from lightning_guard.findings.run import Position
 from lightning_guard.runtime.torch_private import (
     buffer_registry,
+    clones,
     local_part,
     stored_values,
     tensors_in,
@@ -76,7 +77,13 @@ class StepRecord:
             self.spare_bytes -= (leaf if is_dense else stored_values(leaf)).nbytes
             return clone_leaf(leaf) if self.spare_bytes >= 0 else leaf
 
-        self.arguments = (rebuild(self.batch, once_each(copied)), *self.arguments[1:])
+        batch, *others = self.arguments
+        if _is_flat(batch):  # the usual batch, at half the cost
+            self.spare_bytes -= sum([leaf.nbytes for leaf in batch])
+            batch = type(batch)(clones(batch)) if self.spare_bytes >= 0 else batch
+        else:
+            batch = rebuild(batch, once_each(copied))
+        self.arguments = (batch, *others)
         if self.spare_bytes < 0:
             self.obstacle = "its batch and buffers exceed `max_snapshot_mb`"
 
@@ -117,3 +124,15 @@ class StepRecord:
                     update.optimizer.state.pop(parameter, None)
                 else:
                     update.optimizer.state[parameter] = state
+
+
+def _is_flat(batch: Any) -> bool:
+    """Say whether a batch is a plain sequence of distinct, dense tensors that need no gradient."""
+    if type(batch) not in (list, tuple):
+        return False
+    plain = {
+        id(leaf)
+        for leaf in batch
+        if type(leaf) is Tensor and leaf.layout is torch.strided and not leaf.requires_grad
+    }
+    return len(plain) == len(batch)

@@ -25,6 +25,7 @@ class Recorder:
 
     def __init__(self, module: LightningModule, *, budget_bytes: float, rerun: bool) -> None:
         self._module = module
+        self._device = module.trainer.strategy.root_device
         self._budget = budget_bytes
         self._rerun = rerun
         self._steps = 0
@@ -49,7 +50,7 @@ class Recorder:
         is_due = steps < _EARLY_STEPS or steps % STEPS_PER_INVENTORY == 0
         if self._inventory is None or (is_due and hook == "training_step"):
             self._inventory = self._take_inventory()
-        snapshot = Snapshot(self._inventory, self._module.device, quick=True)
+        snapshot = Snapshot(self._inventory, self._device, quick=True)
         record = StepRecord(position, hook, arguments, snapshot, self._all_buffers())
         record.obstacle = self._obstacle(hook)
         record.spare_bytes = self._budget
@@ -76,6 +77,8 @@ class Recorder:
 
     def changed_buffers(self, excluded: Container[str]) -> dict[str, Tensor]:
         """Return the floating-point buffers that the step may have written."""
+        if not self._buffer_slots:
+            return {}
         return {
             name: tensor
             for name, tensor in self._all_buffers().items()

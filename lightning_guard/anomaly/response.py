@@ -1,6 +1,6 @@
 """Diagnose a training batch that failed its test, and act on the finding."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -15,7 +15,7 @@ from lightning_guard.anomaly.record import StepRecord
 from lightning_guard.anomaly.reenactment import weights_over_time
 from lightning_guard.anomaly.rollback import LoggedValues
 from lightning_guard.anomaly.spikes import HUGE_GRADIENT, Spike
-from lightning_guard.anomaly.wording import Symptom
+from lightning_guard.anomaly.wording import NO_SYMPTOM, Symptom
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.run import Position, Run
 from lightning_guard.step.rerun import optimizers_of
@@ -44,8 +44,8 @@ class BatchState:
     needs_test: bool = False
     has_backward: bool = False
     reaches_update: bool = False
-    symptom: Symptom = field(default_factory=Symptom)
-    own_symptom: Symptom = field(default_factory=Symptom)
+    symptom: Symptom = NO_SYMPTOM
+    own_symptom: Symptom = NO_SYMPTOM
     spike: tuple[Spike, dict[str, float]] | None = None
     spike_finding: Finding | None = None
     scale: float | None = None
@@ -78,7 +78,7 @@ class Response:
         record, symptom = batch.record, batch.symptom
         assert record is not None
         decision = self._judge_fault(batch, record) if symptom else self._judge_spike(batch, record)
-        batch.symptom, batch.own_symptom, batch.spike = Symptom(), Symptom(), None
+        batch.symptom, batch.own_symptom, batch.spike = NO_SYMPTOM, NO_SYMPTOM, None
         if decision is None or decision[1] == "warn":
             is_applied = bool(symptom.gradients) and batch.scale is None
             self.damage.accept(weights=is_applied, buffers=symptom.results if decision else [])

@@ -34,6 +34,7 @@ class TrainingWatch:
         self.scalars = Scalars(trainer, response.ledger)
         self._trainer = trainer
         self._module = module
+        self._is_automatic = module.automatic_optimization
         self._recorder = recorder
         self._policy = response.policy
         self._examiner = Examiner(trainer, module, recorder)
@@ -59,7 +60,7 @@ class TrainingWatch:
 
     def after_step(self, batch: BatchState, output: Any) -> None:
         self._recorder.after_training_step()
-        if self._module.automatic_optimization:
+        if self._is_automatic:
             self._examiner.add_loss(loss_of(output))
             return
         if not batch.has_backward and batch.needs_test:
@@ -68,13 +69,13 @@ class TrainingWatch:
             self._test(batch, None)
         self._conclude(batch)
 
-    def before_backward(self, loss: Tensor) -> None:
-        if self.batch and not self._module.automatic_optimization:
+    def before_manual_backward(self, loss: Tensor) -> None:
+        if self.batch:
             self.batch.has_backward = self.batch.needs_test = True
             self._examiner.add_loss(loss)
 
-    def after_backward(self) -> None:
-        if self.batch and not self._module.automatic_optimization:
+    def after_manual_backward(self) -> None:
+        if self.batch:
             self._examiner.measure_before_clipping()
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -83,14 +84,15 @@ class TrainingWatch:
             return
         result = self._test(batch, optimizer)
         self._window, batch.reaches_update = "clean", True
-        if self._module.automatic_optimization:
+        if self._is_automatic:
             self._conclude(batch)
             if batch.is_dropped:
                 raise DropUpdate
         else:
             self._hold_manual_update(batch, optimizer)
-        parameters = self._examiner.parameters_of(optimizer)
-        self.damage.before_update(batch.position, optimizer, parameters, result.gradient_norm)
+        self.damage.before_update(
+            batch.position, optimizer, result.parameters, result.gradient_norm
+        )
 
     def before_raw_update(self, optimizer: Optimizer) -> None:
         """Test an update that bypasses Lightning. With no gradients, an optimizer does nothing."""
@@ -142,25 +144,27 @@ class TrainingWatch:
             self.damage.dismiss()
         else:
             self.damage.settle()
-        # Accumulating batches of a manual step have no optimizer, and a series of their own.
-        optimizers = optimizers_of(self._module)
-        series = optimizers.index(optimizer) if optimizer in optimizers else -1
-        series = 0 if self._module.automatic_optimization else series
+        series = 0 if self._is_automatic else self._series_of(optimizer)
         if result.trains_new and self.damage.updates:
             self.response.ledger.spikes.restart(series)
         self.scalars.add(result.gradient_norm, result.names, result.norms)
-        if result.symptom:
+        if not result.all_finite and result.symptom:
             self._note_symptom(batch, result)
         elif self._window == "clean" and not batch.is_bad:
             self._look_for_spike(batch, result, series)
         return result
+
+    def _series_of(self, optimizer: Optimizer | None) -> int:
+        # Accumulating batches of a manual step have no optimizer, and a series of their own.
+        optimizers = optimizers_of(self._module)
+        return optimizers.index(optimizer) if optimizer in optimizers else -1
 
     def _note_symptom(self, batch: BatchState, result: Examination) -> None:
         symptom = result.symptom
         if self._window == "non-finite" and not (symptom.loss or symptom.results):
             return
         batch.is_bad, batch.scale = True, batch.scale or result.scale
-        if symptom.gradients and self._module.automatic_optimization:
+        if symptom.gradients and self._is_automatic:
             self._window = "non-finite"
         if not is_routine_overflow(symptom, result.scale):
             batch.symptom |= symptom
@@ -173,7 +177,7 @@ class TrainingWatch:
         spike = of_gradient if norm >= HUGE_GRADIENT else of_loss or of_gradient
         if spike and (norm >= HUGE_GRADIENT or "spike" not in self._policy.ignore):
             batch.spike = batch.spike or (spike, dict(zip(result.names, result.norms, strict=True)))
-            if self._module.automatic_optimization:
+            if self._is_automatic:
                 self._window = "spike"
 
     def _hold_manual_update(self, batch: BatchState, optimizer: Optimizer) -> None:

@@ -103,6 +103,7 @@ class Watch:
         if self._policy.drops_batches or not module.automatic_optimization:
             stack.enter_context(wrapped(trainer.precision_plugin, "optimizer_step", self._update))
         if not module.automatic_optimization:
+            stack.enter_context(wrapped(trainer.strategy, "backward", self._manual_backward))
             for optimizer in optimizers_of(module):
                 stack.callback(optimizer.register_step_pre_hook(self._before_any_update).remove)
             return
@@ -176,6 +177,14 @@ class Watch:
             raise
         self._safely(training.after_step, batch, output)
         return output
+
+    def _manual_backward(
+        self, backward: Callable[..., Any], loss: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._safely(self.training.before_manual_backward, loss)
+        result = backward(loss, *args, **kwargs)
+        self._safely(self.training.after_manual_backward)
+        return result
 
     def _update(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with replaced(self, "_is_in_lightnings_update", True):

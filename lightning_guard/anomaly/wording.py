@@ -25,7 +25,7 @@ _HOW = {
 }
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Symptom:
     """What the cheap test saw."""
 
@@ -52,6 +52,9 @@ class Symptom:
     @property
     def stage(self) -> Stage:
         return "forward" if self.loss or self.results else "backward"
+
+
+NO_SYMPTOM = Symptom()
 
 
 def anomaly(position: Position, cause: str, summary: str, **fields: Any) -> Finding:

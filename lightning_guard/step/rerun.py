@@ -52,7 +52,9 @@ def optimizers_of(module: LightningModule) -> list[Optimizer]:
 
 def loss_of(output: Any) -> Tensor | None:
     """Return the loss from what `training_step` returned."""
-    loss = output.get("loss") if isinstance(output, Mapping) else output
+    if isinstance(output, Tensor):
+        return output
+    loss = output.get("loss") if isinstance(output, Mapping) else None
     return loss if isinstance(loss, Tensor) else None
 
 

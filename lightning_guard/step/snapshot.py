@@ -42,9 +42,11 @@ class Snapshot:
         self._arrays = [(a, a.copy()) for a in inventory.arrays if a.nbytes <= largest]
         self.large: list[Tensor] = []
         self._tensors: list[Tensor] = []
-        for tensor in tensors_at(inventory.tensors):
-            (self._tensors if tensor.nbytes <= SMALL_BYTES else self.large).append(tensor)
-        self._copies = list(clones([t.detach() if t.requires_grad else t for t in self._tensors]))
+        self._copies: list[Tensor] = []
+        if inventory.tensors:
+            for tensor in tensors_at(inventory.tensors):
+                (self._tensors if tensor.nbytes <= SMALL_BYTES else self.large).append(tensor)
+            self._copies += clones([t.detach() if t.requires_grad else t for t in self._tensors])
 
     def include(self, tensor: Tensor, copy: Tensor) -> None:
         """Restore `tensor` too, from a copy that the caller made."""
