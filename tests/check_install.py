@@ -25,7 +25,7 @@ class Model(L.LightningModule):
     def training_step(self, batch):
         return self.net(batch.log()).mean()
     def train_dataloader(self):
-        return [torch.ones(4, 3), torch.eye(4, 3)]
+        return torch.utils.data.DataLoader(torch.cat([torch.ones(4, 3), torch.eye(4, 3)]), 4)
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
