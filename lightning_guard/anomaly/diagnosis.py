@@ -26,7 +26,8 @@ from lightning_guard.step.tripwires import CannotRerun
 
 MOST_HEALED = 3
 _SINK_ORDER = ("error", "loss", "output", "buffer", "gradient")
-_KIND_ORDER = ("input", "state", "op", "uninitialised", "constant", "outside", "remote")
+# Uninitialised memory comes late: the step may have overwritten it, piece by piece.
+_KIND_ORDER = ("input", "state", "op", "constant", "outside", "uninitialised", "remote")
 _COPYING_OPS = frozenset({"clone", "to", "cat", "stack", "index", "index_select", "copy", "gather"})
 
 
@@ -85,10 +86,15 @@ def describe_without_rerun(
 def most_telling(findings: list[tuple[Finding | None, Symptom]]) -> Finding | None:
     """Choose among the ranks' diagnoses. A fault spreads, so most ranks see only its effects."""
 
-    def distance_from_origin(entry: tuple[Finding, Symptom]) -> tuple[bool, bool, bool]:
+    def distance_from_origin(entry: tuple[Finding, Symptom]) -> tuple[bool, ...]:
         finding, symptom = entry
         is_located = "reached" in finding.evidence and not finding.evidence.get("from_another_rank")
-        return not is_located, not (symptom.loss or symptom.results), finding.stage == "backward"
+        return (
+            not is_located,
+            finding.cause == "not_reproducible",  # a collective receives into uninitialised memory
+            not (symptom.loss or symptom.results),
+            finding.stage == "backward",
+        )
 
     entries = [(finding, symptom) for finding, symptom in findings if finding is not None]
     return min(entries, key=distance_from_origin)[0] if entries else None

@@ -15,6 +15,7 @@ from tests.support import quiet_trainer
 
 ROW = 2 * SIZE + 1
 INF = math.inf
+MISSING = torch.tensor([math.nan])
 
 
 def masked(x):
@@ -195,6 +196,18 @@ def test_uninitialised_memory_is_named():
     finding = fault(Model(loss), make_loader())
     assert (finding.cause, finding.op) == ("not_reproducible", "empty")
     assert "Uninitialised" in finding.summary
+
+
+def test_uninitialised_memory_that_was_overwritten_is_not_blamed():
+    def loss(module, features, targets):
+        torch.use_deterministic_algorithms(True)
+        scratch = torch.empty(SIZE, 1)
+        torch.use_deterministic_algorithms(False)
+        scratch[:3] = module.net(features)[:3]
+        scratch[3:] = MISSING
+        return scratch.mean()
+
+    assert "Uninitialised" not in fault(Model(loss), make_loader()).summary
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero")

@@ -72,6 +72,11 @@ def gathering(module, features, targets):
     return everyone.square().mean()
 
 
+def gathering_into_garbage(module, features, targets):
+    torch.use_deterministic_algorithms(True)  # fills the receiving buffers with NaN
+    return gathering(module, features, targets)
+
+
 @pytest.mark.parametrize(
     ("module", "options"),
     [
@@ -80,6 +85,7 @@ def gathering(module, features, targets):
         (Model(root_loss), {"ddp": {"static_graph": True, "gradient_as_bucket_view": True}}),
         (TwoOptimizers(root_loss), {"ddp": {"find_unused_parameters": True}}),
         (Model(gathering), {"loader": ordered(value=-1)}),
+        (Model(gathering_into_garbage), {"loader": ordered(value=-1)}),
     ],
 )
 def test_one_finding_names_the_rank_and_all_ranks_skip(module, options, tmp_path):
