@@ -101,6 +101,19 @@ def test_with_a_progress_bar_and_fast_dev_run(bar, capsys):
     assert "module.net(features.log())" in "".join(capsys.readouterr())
 
 
+def test_a_rich_progress_bar_can_redraw_during_a_rerun():
+    bar = RichProgressBar()
+
+    def redrawing(module, features, targets):
+        bar.progress.get_renderable()  # as the bar's own thread does at any moment
+        return log_loss(module, features, targets)
+
+    guard = Guard(anomaly=AnomalyLocator(on_finding="skip"))
+    trainer = quiet_trainer(guard, bar, enable_progress_bar=True)
+    trainer.fit(Model(redrawing), make_loader(bad=[ROW], value=-1))
+    assert [finding.cause for finding in guard.findings] == ["verified", "domain"]
+
+
 def test_every_part_logs_in_the_first_epoch(tmp_path):
     logger = CSVLogger(tmp_path)
     quiet_trainer(Guard(), logger=logger).fit(Model(), make_loader(batches=2))

@@ -165,8 +165,10 @@ class Sandbox:
 def _trainer_muted(trainer: Trainer) -> Iterator[None]:
     loggers, should_stop = trainer.loggers, trainer.should_stop
     trainer.loggers = [DummyLogger() for _ in loggers]
+    # A rich progress bar redraws on a thread of its own, and looks itself up among the callbacks.
+    bars = [bar] if (bar := trainer.progress_bar_callback) else []
     try:
-        with replaced(trainer, "callbacks", []), replaced(trainer, "save_checkpoint", do_nothing):
+        with replaced(trainer, "callbacks", bars), replaced(trainer, "save_checkpoint", do_nothing):
             yield
     finally:
         trainer.loggers, trainer.should_stop = loggers, should_stop
