@@ -8,19 +8,16 @@ CPU seconds on one thread. Exit status 1 means that a target was missed.
 
 import contextlib
 import io
-import logging
 import statistics
 import sys
 import tempfile
 import time
-import warnings
 import weakref
 
-import lightning as L
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
+from workloads import Classifier, Workload, bare_trainer, be_quiet, cnn, mlp, transformer
 
 from lightning_guard import GradientMeanCheck
 
@@ -31,55 +28,33 @@ STEPS = 4
 IDLE_CALLS = 100_000
 
 
-def cnn():
-    layers, channels = [], 3
-    for width in (32, 64, 128):
-        for _ in range(2):
-            layers += [nn.Conv2d(channels, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()]
-            channels = width
-        layers.append(nn.MaxPool2d(2))
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(2048, 10)), (3, 32, 32)
-
-
 class Recurrent(nn.GRU):
     def forward(self, sequences):
         return super().forward(sequences)[0][:, -1]
 
 
 def gru():
-    return nn.Sequential(Recurrent(32, 128, batch_first=True), nn.Linear(128, 10)), (30, 32)
+    return nn.Sequential(Recurrent(32, 128, batch_first=True), nn.Linear(128, 10))
 
 
-def transformer():
-    layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
-    encoder = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
-    return nn.Sequential(encoder, nn.Flatten(), nn.Linear(4096, 10)), (32, 128)
-
-
-def mlp(width):
-    hidden = [nn.Linear(width, width), nn.ReLU()]
-    return nn.Sequential(nn.Linear(64, width), nn.ReLU(), *hidden, nn.Linear(width, 10)), (64,)
-
-
-MODELS = {"cnn": cnn, "transformer": transformer, "wide-mlp": lambda: mlp(2048)}
+# Each model, and the shape of one sample.
+MODELS = {
+    "cnn": (cnn, (3, 32, 32)),
+    "transformer": (transformer, (32, 128)),
+    "wide-mlp": (lambda: mlp(2048), (64,)),
+}
 # Shown, but not judged: at these sizes a pass takes about as long for one sample as for all.
-TINY = {"tiny-mlp": lambda: mlp(256), "tiny-gru": gru}
+TINY = {"tiny-mlp": (mlp, (64,)), "tiny-gru": (gru, (30, 32))}
 
 
-class Classifier(L.LightningModule):
-    def __init__(self, net):
-        super().__init__()
-        self.net, self.copies = net, GradientCopies(net)
+class CountingCopies(Classifier):
+    def __init__(self, workload):
+        super().__init__(workload)
+        self.copies = GradientCopies(self.net)
 
     def backward(self, loss):
         loss.backward()
         self.copies.count()
-
-    def training_step(self, batch, batch_idx):
-        return F.cross_entropy(self.net(batch[0]), batch[1])
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), lr=1e-4)
 
 
 class Measured(GradientMeanCheck):
@@ -128,23 +103,14 @@ def per_sample_seconds(model, batch):
     return (time.process_time() - began) / counted * len(batch[1])
 
 
-def measure(build, size):
+def measure(net, shape, size):
     torch.manual_seed(0)
-    net, shape = build()
-    batch = torch.randn(size, *shape), torch.randint(10, (size,))
-    model, check = Classifier(net), Measured()
+    workload = Workload(net, lambda: torch.randn(size, *shape))
+    model, check = CountingCopies(workload), Measured()
+    [batch] = workload.batches(1)
     loader = DataLoader(TensorDataset(*batch), size, sampler=list(range(size)) * STEPS)
     with tempfile.TemporaryDirectory() as root, contextlib.redirect_stderr(io.StringIO()):
-        L.Trainer(
-            accelerator="cpu",
-            max_epochs=1,
-            callbacks=[check],
-            default_root_dir=root,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        ).fit(model, loader)
+        bare_trainer(root, callbacks=[check]).fit(model, loader)
     [note] = check.findings
     assert note.cause in ("verified", "batch_coupled"), note
     step, most = statistics.median(check.step_seconds[1:]), model.copies.most
@@ -153,17 +119,15 @@ def measure(build, size):
 
 
 def main():
-    warnings.simplefilter("ignore")
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    torch.set_num_threads(1)
-    measure(TINY["tiny-mlp"], 4)  # imports and caches
+    be_quiet()
+    measure(*TINY["tiny-mlp"], 4)  # imports and caches
     print(
         "model        batch  step (ms)  check (steps)  per-sample loop  gradient copies  later (us)"
     )
     missed = False
     for name in sys.argv[1:] or [*MODELS, *TINY]:
         for size in BATCH_SIZES:
-            step, cost, peer, copies, idle = measure((MODELS | TINY)[name], size)
+            step, cost, peer, copies, idle = measure(*(MODELS | TINY)[name], size)
             print(
                 f"{name:12} {size:5} {step * 1e3:10.1f} {cost:14.1f} {peer:16.1f} {copies:16} "
                 f"{idle * 1e6:11.1f}"

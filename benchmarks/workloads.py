@@ -1,4 +1,4 @@
-"""The models that the overhead and diagnosis benchmarks train."""
+"""The models that the benchmarks train."""
 
 import logging
 import warnings
@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 
 
-def mlp():
+def mlp(width=256):
     return nn.Sequential(
-        nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
+        nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10)
     )
 
 
