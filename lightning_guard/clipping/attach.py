@@ -45,7 +45,10 @@ def _attach(trainer: Trainer, stack: ExitStack) -> None:
 
     stack.callback(clipper.end)
     stack.enter_context(wrapped(plugin, "connect", connect))
-    stack.enter_context(wrapped(plugin, "post_backward", clipper.post_backward))
-    stack.enter_context(wrapped(plugin, "optimizer_step", clipper.optimizer_step))
+    # Each wrapper costs a small model half a percent, so only those with work to do are added.
+    if getattr(plugin, "scaler", None) is not None:
+        stack.enter_context(wrapped(plugin, "post_backward", clipper.post_backward))
+    if trainer.loggers:
+        stack.enter_context(wrapped(plugin, "optimizer_step", clipper.optimizer_step))
     if not has_own_clipping(plugin):
         stack.enter_context(wrapped(plugin, "clip_gradients", clipper.clip_gradients))
