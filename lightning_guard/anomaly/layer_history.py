@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
+from itertools import chain
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 REFRESH_SECONDS = 5.0
 REFRESH_GROWTH = 0.02
 _MOST_LAYOUTS = 16
+# NumPy takes about as long to enter this many steps as one.
+_MOST_WAITING = 64
 
 
 class _Layout(NamedTuple):
@@ -37,13 +40,14 @@ class LayerHistory:
         self._run = run
         self._rows: dict[str, int] = {}
         self._layouts: dict[tuple[str, ...], _Layout] = {}
-        self._latest: tuple[Sequence[str], _Layout] | None = None
+        self._names: Sequence[str] = ()
         self._written_at = monotonic()
         self._restart(None)
 
     def _restart(self, step: int | None) -> None:
         self._grid = np.full((COLUMNS, len(self._rows)), NO_GRADIENT)
         self._first_step, self._last_step = step, step or 0
+        self._waiting: list[tuple[int, Sequence[float]]] = []
         self._width = 1
         self._edition = _new_edition()
         self._indexed: tuple[str | None, int] = None, 0
@@ -60,16 +64,11 @@ class LayerHistory:
         if self._first_step is None or step < self._last_step:  # the Tuner rewinds, for one
             self._restart(step)
         assert self._first_step is not None
-        if self._latest is None or self._latest[0] is not names:
-            self._latest = names, self._layout(tuple(names))
-        rows, layers = self._latest[1]
+        if names is not self._names or len(self._waiting) >= _MOST_WAITING:
+            self._enter_waiting()
+            self._names = names
         age = step - self._first_step
-        while age >= COLUMNS * self._width:
-            self._pool()
-        column = self._grid[age // self._width]
-        with np.errstate(all="ignore"):
-            squares = np.square(np.fromiter(norms, np.float64, len(layers)))
-            column[rows] = np.maximum(column[rows], np.sqrt(np.bincount(layers, squares)))
+        self._waiting.append((age, norms))
         self._last_step, self._unwritten = step, True
         grown = age >= self._written_age * (1 + REFRESH_GROWTH)
         if grown and monotonic() - self._written_at >= REFRESH_SECONDS:
@@ -79,6 +78,7 @@ class LayerHistory:
         """Hand the tab whatever changed since the last call."""
         if self._first_step is None or not self._unwritten:
             return
+        self._enter_waiting()
         age = self._last_step - self._first_step
         used = self._grid[: age // self._width + 1]
         is_new_edition = self._indexed[0] != self._edition
@@ -101,6 +101,23 @@ class LayerHistory:
             }
             self._run.record(layer_tiles.INDEX, index)
         self._written_age, self._written_at, self._unwritten = age, monotonic(), False
+
+    def _enter_waiting(self) -> None:
+        if not self._waiting:
+            return
+        ages, steps = zip(*self._waiting, strict=True)
+        self._waiting = []
+        rows, layers = self._layout(tuple(self._names))
+        while ages[-1] >= COLUMNS * self._width:
+            self._pool()
+        columns, starts = np.unique(np.array(ages) // self._width, return_index=True)
+        norms = np.fromiter(chain.from_iterable(steps), np.float64, len(ages) * len(layers))
+        owners = np.arange(len(ages))[:, None] * len(rows) + layers
+        cells = np.ix_(columns, rows)
+        with np.errstate(all="ignore"):
+            squares = np.bincount(owners.ravel(), np.square(norms)).reshape(len(ages), -1)
+            peaks = np.sqrt(np.maximum.reduceat(squares, starts))
+            self._grid[cells] = np.maximum(self._grid[cells], peaks)
 
     def _pool(self) -> None:
         self._grid[: COLUMNS // 2] = np.maximum(self._grid[0::2], self._grid[1::2])
