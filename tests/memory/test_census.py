@@ -17,6 +17,7 @@ from lightning_guard.memory.census import Tier, take_census
 from lightning_guard.memory.holdings import compare
 from lightning_guard.memory.ledger import MOST_POINTS, Curve, Point
 from lightning_guard.memory.trend import steady_slope
+from lightning_guard.runtime.retention import SAVED_TENSORS_ARE_VISIBLE
 
 SIZE = 40_000
 
@@ -69,6 +70,7 @@ def test_each_block_counts_once_whether_sampled_or_not(name, count):
     assert weight(CONTAINERS[name](count)) == pytest.approx(count * SIZE, rel=0.08)
 
 
+@pytest.mark.skipif(not SAVED_TENSORS_ARE_VISIBLE, reason="this torch hides what a graph saved")
 def test_a_graph_counts_until_backward_frees_it():
     loss = (torch.ones((), requires_grad=True) * torch.ones(250_000)).sum()
     assert weight(loss, "graph") == pytest.approx(1e6, rel=0.01)
