@@ -29,7 +29,7 @@ class GradientMeanCheck(Check):
 
     It reruns `training_step` on parts of the first batch, before that batch's own step, at a cost
     of about ten steps. The probes leave no trace in the process; effects outside it, such as
-    writing a file, are repeated. Later steps cost under two microseconds.
+    writing a file, are repeated. Later steps cost about two microseconds.
 
     Args:
         on_finding: What a failure does besides being reported: "warn", "stop" training after this
