@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 
 from lightning_guard.clipping.clipper import Clipper, Method, has_own_clipping
 from lightning_guard.clipping.plugin import GuardPrecision
+from lightning_guard.clipping.scaling import active_scaler
 from lightning_guard.findings.errors import GuardWarning
 from lightning_guard.runtime.overrides import replaced, wrapped
 from lightning_guard.runtime.strategies import opaque_engine
@@ -46,7 +47,7 @@ def _attach(trainer: Trainer, stack: ExitStack) -> None:
     stack.callback(clipper.end)
     stack.enter_context(wrapped(plugin, "connect", connect))
     # Each wrapper costs a small model half a percent, so only those with work to do are added.
-    if getattr(plugin, "scaler", None) is not None:
+    if active_scaler(plugin):
         stack.enter_context(wrapped(plugin, "post_backward", clipper.post_backward))
     if trainer.loggers:
         stack.enter_context(wrapped(plugin, "optimizer_step", clipper.optimizer_step))

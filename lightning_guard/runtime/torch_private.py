@@ -155,11 +155,13 @@ def unscales_in_step(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def buffer_registry(module: torch.nn.Module) -> dict[str, Any]:
-    """Return a module's own buffers: the live dict, or for TorchScript a copy of its entries."""
-    buffers = module._buffers
-    return buffers if isinstance(buffers, dict) else dict(buffers.items())
+    return _as_dict(module._buffers)
 
 
 def parameter_registry(module: torch.nn.Module) -> dict[str, Any]:
-    parameters = module._parameters
-    return parameters if isinstance(parameters, dict) else dict(parameters.items())
+    return _as_dict(module._parameters)
+
+
+def _as_dict(registry: Any) -> dict[str, Any]:
+    """Return a module's live registry, or for TorchScript a copy of its entries."""
+    return registry if isinstance(registry, dict) else dict(registry.items())
