@@ -1,10 +1,11 @@
-"""Extra CPU time per training step, beside Lightning's own monitors (Linux).
+"""Extra time per training step, beside Lightning's own monitors (Linux).
 
-    python benchmarks/overhead.py [WORKLOAD ...] [--runs 3]
+    python benchmarks/overhead.py [WORKLOAD ...] [--runs 3] [--accelerator cuda]
 
 Whole runs differ by up to 10% on a shared machine, too much to see 1%. So each monitor trains in
 its own process, and the processes take turns on one core, a few steps each. A second unmonitored
-process shows the noise that is left. Each figure is the median of the runs.
+process shows the noise that is left. Each figure is the median of the runs. On the CPU it is CPU
+time; on an accelerator it is the clock's, up to the end of the turn's last kernel.
 """
 
 import argparse
@@ -20,10 +21,11 @@ import time
 import torch
 from lightning.pytorch.callbacks import SpikeDetection
 from lightning.pytorch.loggers import TensorBoardLogger
-from workloads import WORKLOADS, Classifier, bare_trainer, be_quiet
+from workloads import ACCELERATOR_WORKLOADS, WORKLOADS, Classifier, bare_trainer, be_quiet
 
 from lightning_guard import AnomalyLocator, Guard
 
+EVERY = WORKLOADS | ACCELERATOR_WORKLOADS
 WARM_UP_TURNS, TURNS = 4, 100
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
@@ -45,7 +47,7 @@ DEFAULT_MONITORS = ["guard", "guard+board", "spike_detection", "detect_anomaly",
 
 
 class TakingTurns(Classifier):
-    """Trains for one turn, reports its CPU time, and waits to be called again."""
+    """Trains for one turn, reports its time, and waits to be called again."""
 
     def __init__(self, workload, referee):
         super().__init__(workload)
@@ -55,29 +57,40 @@ class TakingTurns(Classifier):
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         if batch_idx % self.steps_per_turn == 0:
-            self.referee.send(time.process_time() - self.turn_began)
+            self.referee.send(self.now() - self.turn_began)
             self.referee.recv()
-            self.turn_began = time.process_time()
+            self.turn_began = self.now()
+
+    def now(self):
+        if self.device.type == "cpu":
+            return time.process_time()
+        torch.accelerator.synchronize()
+        return time.perf_counter()
 
 
-def train(workload, monitor, referee):
+def train(workload, monitor, accelerator, referee):
     torch.manual_seed(0)
     module = TakingTurns(workload, referee)
-    batches = workload.batches(TURNS)
+    batches = [[part.to(accelerator) for part in batch] for batch in workload.batches(TURNS)]
     stream = (batches[n % TURNS] for n in range(TURNS * workload.steps_per_turn))
     with tempfile.TemporaryDirectory() as root, open(os.devnull, "w") as sys.stderr:
-        bare_trainer(root, **MONITORS[monitor][1](root)).fit(module, stream)
+        options = MONITORS[monitor][1](root)
+        bare_trainer(root, accelerator=accelerator, **options).fit(module, stream)
 
 
-def race(workload, monitors):
-    """Return each monitor's CPU seconds per step."""
+def race(workload, monitors, accelerator):
+    """Return each monitor's seconds per step."""
+    if accelerator != "cpu":  # the wait that ends a turn would hide a stall in each step
+        workload = workload._replace(steps_per_turn=max(workload.steps_per_turn, 4))
     context = multiprocessing.get_context("fork")
     runners = {}
     for monitor in monitors:
         runners[monitor], theirs = context.Pipe()
-        context.Process(target=train, args=(workload, monitor, theirs), daemon=True).start()
+        arguments = (workload, monitor, accelerator, theirs)
+        context.Process(target=train, args=arguments, daemon=True).start()
         theirs.close()
-        runners[monitor].recv()
+    for runner in runners.values():
+        runner.recv()
     seconds = {monitor: [] for monitor in monitors}
     for _ in range(TURNS - 1):
         for monitor in random.sample(monitors, len(monitors)):
@@ -93,12 +106,14 @@ def race(workload, monitors):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(EVERY))
     parser.add_argument("--monitors", nargs="+", default=DEFAULT_MONITORS, choices=MONITORS)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--accelerator", default="cpu")
     options = parser.parse_args()
     be_quiet()
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    if options.accelerator == "cpu":
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     # glibc's adaptive thresholds make page faults differ between otherwise identical processes.
     ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**30)
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
@@ -107,7 +122,7 @@ def main():
     everyone = list(dict.fromkeys(["nothing", *peers.values(), *peers]))
     print(f"{'workload':14}{'step':>9}" + "".join(f"{monitor:>17}" for monitor in peers))
     for name in options.workloads:
-        runs = [race(WORKLOADS[name], everyone) for _ in range(options.runs)]
+        runs = [race(EVERY[name], everyone, options.accelerator) for _ in range(options.runs)]
         step = statistics.median(run["nothing"] for run in runs)
         extras = (statistics.median(r[m] / r[peer] - 1 for r in runs) for m, peer in peers.items())
         print(f"{name:14}{step * 1e3:6.1f} ms" + "".join(f"{x:+17.1%}" for x in extras), flush=True)

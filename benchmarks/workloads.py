@@ -68,6 +68,10 @@ WORKLOADS = {
     "sparse_20k": lookups(20_000),
     "sparse_2m": lookups(2_000_000),
 }
+# Large enough to keep an accelerator busy; on the others it waits for Python.
+ACCELERATOR_WORKLOADS = {
+    "wide": Workload(lambda: transformer(1024, 8), lambda: torch.randn(64, 32, 1024)),
+}
 
 
 class Classifier(L.LightningModule):
@@ -87,9 +91,8 @@ def bare_trainer(root, **options):
     quiet = dict.fromkeys(
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )
-    return L.Trainer(
-        accelerator="cpu", default_root_dir=root, **({"max_epochs": 1} | quiet | options)
-    )
+    defaults = {"accelerator": "cpu", "devices": 1, "max_epochs": 1}
+    return L.Trainer(default_root_dir=root, **(defaults | quiet | options))
 
 
 def be_quiet():
