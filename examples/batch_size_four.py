@@ -6,8 +6,8 @@ Is the optimizer at fault, the data, a dtype or the device? The convolution belo
 kernel: above four samples, its weight gradient picks up memory that nobody cleared.
 """
 
-import itertools
 import tempfile
+import time
 
 import lightning as L
 import torch
@@ -18,13 +18,13 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_guard import GradientMeanCheck, verify_gradients
 
 LEFTOVERS = torch.randn(1009, generator=torch.Generator().manual_seed(0))
-ALLOCATIONS = itertools.count()
 
 
 def uncleared_memory(like, batch_size):
     """Return other values on every call. A larger batch reaches into dirtier memory."""
     size = 0.01 if batch_size <= 8 else 1e35
-    return size * LEFTOVERS.roll(next(ALLOCATIONS))[: like.numel()].view_as(like).to(like.device)
+    offset = time.perf_counter_ns() % len(LEFTOVERS)
+    return size * LEFTOVERS.roll(offset)[: like.numel()].view_as(like).to(like.device)
 
 
 class FaultyKernel(torch.autograd.Function):

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_guard.anomaly.locator import AnomalyLocator
 from lightning_guard.clipping.attach import guarded_clipping
 from lightning_guard.findings import options, terminal
-from lightning_guard.findings.check import Check
+from lightning_guard.findings.check import Check, own_attributes
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.report import listed
 from lightning_guard.findings.run import Run
@@ -58,6 +58,16 @@ class Guard(Callback):
         self.gradient = _part("gradient", gradient, GradientMeanCheck)
         self.memory = _part("memory", memory, MemoryTracker)
         self.clipping = options.flag("clipping", clipping)
+        self._reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return own_attributes(self, but=("_parts", "_listeners", "_cleanup"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset()
+
+    def _reset(self) -> None:
         self._parts = [part for part in (self.gradient, self.anomaly, self.memory) if part]
         # Lightning calls a dozen hooks a step; each goes only to the parts that define it.
         self._listeners = {
@@ -65,9 +75,6 @@ class Guard(Callback):
             for hook in _FORWARDED
         }
         self._cleanup: ExitStack | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cleanup": None}
 
     @property
     def findings(self) -> list[Finding]:

@@ -1,10 +1,13 @@
 import logging
 import os
+import warnings
 
 import lightning as L
 import pytest
 import torch
 from hypothesis import settings
+
+from lightning_guard.findings.errors import DegradedWarning
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -32,3 +35,16 @@ def isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture(autouse=True)
+def our_failures_fail_the_test(monkeypatch):
+    """A real run survives them, even where warnings are errors. Forked ranks inherit this."""
+    show = warnings.showwarning
+
+    def fail_or_show(message, category, *args, **kwargs):
+        if category is DegradedWarning:
+            pytest.fail(str(message))
+        show(message, category, *args, **kwargs)
+
+    monkeypatch.setattr(warnings, "showwarning", fail_or_show)

@@ -11,8 +11,6 @@ its process for good, so `on_simulated_device` runs each scenario in a fork:
     assert on_simulated_device(scenario) == 0
 """
 
-import multiprocessing
-import traceback
 from functools import partial
 
 import pytest
@@ -23,9 +21,10 @@ from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tests.support import in_fork
+
 aten = torch.ops.aten
 NAME = "simulated"
-TIMEOUT_SECONDS = 120
 
 # Their result, or its shape, has to reach the host.
 SYNCING = {
@@ -167,25 +166,10 @@ def on_simulated_device(scenario, *args):
         pytest.skip("this version of torch has no Python back ends")
     if torch.cuda.is_available() or torch.backends.mps.is_available():
         pytest.skip("this machine has a real accelerator")
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
 
-    def child():
-        try:
-            # On autograd's device thread, an exception would abort the process.
-            torch.autograd.set_multithreading_enabled(False)
-            sender.send((None, scenario(SimulatedDevice(), *args)))
-        except BaseException:
-            sender.send((traceback.format_exc(), None))
+    def on_device():
+        # On autograd's device thread, an exception would abort the process.
+        torch.autograd.set_multithreading_enabled(False)
+        return scenario(SimulatedDevice(), *args)
 
-    process = context.Process(target=child)
-    process.start()
-    sender.close()
-    try:
-        assert receiver.poll(TIMEOUT_SECONDS), "the scenario hung"
-        failure, result = receiver.recv()
-    finally:
-        process.kill()
-        process.join()
-    assert failure is None, failure
-    return result
+    return in_fork(on_device)

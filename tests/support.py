@@ -1,16 +1,22 @@
 """What tests of every part need: a quiet Trainer, the fault cases, and an exact comparison."""
 
+import ast
+import multiprocessing
 import os
 import random
 import runpy
 import subprocess
 import sys
+import tempfile
+import traceback
 from pathlib import Path
 
 import lightning as L
 import numpy as np
 import pytest
 import torch
+
+from lightning_guard.step.refusals import current
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"
@@ -34,6 +40,10 @@ def quiet_trainer(*callbacks, **options):
     if "max_steps" not in options:
         defaults["max_epochs"] = 1
     return L.Trainer(callbacks=list(callbacks), **(defaults | options))
+
+
+def in_rerun():
+    return current.is_running
 
 
 def alarms(findings):
@@ -113,3 +123,43 @@ def in_new_process(function):
     assert result.returncode == 0, result.stderr[-6000:]
     assert "DegradedWarning" not in result.stderr, result.stderr[-6000:]
     return result
+
+
+def in_fork(function, *args):
+    """Return `function(*args)` from a process of its own, whose globals then start fresh."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def child():
+        try:
+            sender.send((None, function(*args)))
+        except BaseException:
+            sender.send((traceback.format_exc(), None))
+
+    process = context.Process(target=child)
+    process.start()
+    sender.close()
+    try:
+        assert receiver.poll(120), "the process hung"
+        failure, result = receiver.recv()
+    finally:
+        process.kill()
+        process.join()
+    assert failure is None, failure
+    return result
+
+
+class Notebook:
+    """A list that a rerun cannot take back, since it is kept in a file without a name."""
+
+    def __init__(self):
+        with tempfile.TemporaryFile() as file:
+            self.descriptor = os.dup(file.fileno())
+
+    def append(self, value):
+        os.write(self.descriptor, f"{value!r}\n".encode())
+
+    def read(self):
+        return list(
+            map(ast.literal_eval, os.pread(self.descriptor, 2**20, 0).decode().splitlines())
+        )

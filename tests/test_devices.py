@@ -9,7 +9,7 @@ import torch
 from lightning_guard import AnomalyLocator, Guard, GuardError, read_findings, replay
 from tests.anomaly.programs import SIZE, Model, fault, log_loss, make_loader, root_loss
 from tests.simulated_device import on_simulated_device
-from tests.support import Case, alarms, quiet_trainer
+from tests.support import Case, Notebook, alarms, in_rerun, quiet_trainer
 
 ROW = 2 * SIZE + 1
 
@@ -102,15 +102,19 @@ def test_a_kernel_that_makes_nan_is_not_called_an_overflow():
 @pytest.mark.filterwarnings("ignore::lightning_guard.findings.errors.DegradedWarning")
 def test_a_sticky_device_error_does_not_bury_the_fault(tmp_path):
     def scenario(simulated):
-        def broken(*args, **kwargs):
-            raise RuntimeError("device-side assert triggered")
+        errors, aten = Notebook(), torch.ops.aten
+
+        def kernel(result, *args, **kwargs):
+            if errors.read():
+                raise RuntimeError("device-side assert triggered")
+            return result
 
         def loss(module, features, targets):
-            if not module.trainer.callbacks:  # the rerun breaks the device for good
-                aten = torch.ops.aten
-                simulated.faults |= dict.fromkeys((aten.log, aten.sum, aten.copy_), broken)
+            if in_rerun():  # it breaks the device for good
+                errors.append(None)
             return log_loss(module, features, targets)
 
+        simulated.faults |= dict.fromkeys((aten.log, aten.sum, aten.copy_), kernel)
         trainer = quiet_trainer(AnomalyLocator(on_finding="skip"), **simulated.trainer_options())
         with pytest.raises(RuntimeError):  # ours, or the device's again as Lightning tears down
             trainer.fit(Model(loss, norm=True), make_loader(bad=[ROW], value=-1))

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_guard.anomaly.causes import describe, spell, spell_dtype
-from lightning_guard.anomaly.sentinel import exact_values, is_finite, is_inexact
 from lightning_guard.anomaly.wording import anomaly
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.run import Position
+from lightning_guard.runtime.finite import exact_values, is_finite, is_inexact
 from lightning_guard.runtime.torch_private import stored_indices
 
 _STATE_SEPARATOR = " / "

@@ -6,6 +6,7 @@ import pickle
 import platform
 import zipfile
 from contextlib import suppress
+from random import SystemRandom
 from typing import Any
 
 import lightning
@@ -21,13 +22,17 @@ from lightning_guard.anomaly.record import StepRecord
 from lightning_guard.anomaly.reenactment import reenacting
 from lightning_guard.findings import store
 from lightning_guard.findings.finding import Finding
+from lightning_guard.runtime.code_owner import is_within
+from lightning_guard.runtime.limits import free_memory
 from lightning_guard.runtime.ranks import Ranks
 from lightning_guard.runtime.strategies import is_sharded
 from lightning_guard.runtime.torch_private import stored_values
 from lightning_guard.step.batch import tensor_leaves
-from lightning_guard.step.inventory import Inventory
-from lightning_guard.step.snapshot import generator_state
-from lightning_guard.step.tripwires import CannotRerun
+from lightning_guard.step.parts import ATOMS, SMALL_BYTES, save
+from lightning_guard.step.refusals import CannotRerun
+from lightning_guard.step.saved import Generator
+from lightning_guard.step.snapshot import Snapshot
+from lightning_guard.step.walk import REGISTRIES, is_data
 
 FORMAT = "lightning_guard replay bundle"
 FORMAT_VERSION = 1
@@ -36,6 +41,7 @@ _KEYS = {
     *("parameters", "buffers", "frozen", "evaluating", "attributes", "generators"),
     *("watched_buffers", "weights_after_updates", "trainer", "reaches_update"),
 }
+_DEEPEST_GENERATOR = 6
 _TRAINER_OPTIONS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val")
 
 
@@ -59,13 +65,15 @@ def pack(
     size = sum(stored_values(tensor).nbytes for tensor in tensors + later_weights)
     if size > max_bytes:
         raise CannotRerun(f"it would take {size / 1e6:,.1f} MB, more than `max_bundle_mb`")
+    if module.device.type != "cpu" and size > free_memory() / 2:
+        raise CannotRerun(f"its {size / 1e6:,.1f} MB would take over half of the free memory")
     after = plain_attributes(module)
     with reenacting(module, record, script, Ranks()) as reenactment, reenactment.at_start():
         # Only what the run has changed, or the bundle would undo a fix such as a new eps.
         before = plain_attributes(module).items()
         state = {
-            "parameters": _on_host(dict(module.named_parameters())),
-            "buffers": _on_host(dict(module.named_buffers())),
+            "parameters": _on_host(dict(module.named_parameters()), record.snapshot),
+            "buffers": _on_host(dict(module.named_buffers()), record.snapshot),
             "frozen": [plain_name(n) for n, p in module.named_parameters() if not p.requires_grad],
             "evaluating": [plain_name(n) for n, m in module.named_modules() if not m.training],
             "attributes": {
@@ -74,7 +82,7 @@ def pack(
                 if isinstance(value, Tensor)
                 or not value == after.get(name) == initial_attributes.get(name)
             },
-            "generators": [encode(generator_state(g)) for g in own_generators(module)],
+            "generators": [encode(Generator(g).state) for g in own_generators(module)],
         }
     random = record.snapshot.random
     assert random is not None
@@ -90,7 +98,9 @@ def pack(
         "reaches_update": script.reaches_update,
         "loss_factor": script.loss_factor,
         "watched_buffers": [plain_name(name) for name in script.results],
-        "weights_after_updates": [_on_host(weights) for weights in script.weights[1:]],
+        "weights_after_updates": [
+            _on_host(weights, record.snapshot) for weights in script.weights[1:]
+        ],
         "versions": {
             "python": platform.python_version(),
             "torch": str(torch.__version__),
@@ -146,11 +156,48 @@ def plain_name(name: str) -> str:
 
 
 def own_generators(module: nn.Module) -> list[Any]:
-    return Inventory([module], thorough=False).generators
+    """Return the generators in the model's attributes. Their order is part of the format."""
+    seen: dict[int, Any] = {}
+
+    def visit(value: Any, depth: int) -> None:
+        if id(value) in seen or depth > _DEEPEST_GENERATOR:
+            return
+        seen[id(value)] = value
+        is_module, is_torchs = isinstance(value, nn.Module), not is_own(type(value))
+        if not (
+            is_torchs or isinstance(value, Generator.KINDS) or (callable(value) and not is_module)
+        ):
+            for part in save(value, whole=False):
+                for key, member in part.members():
+                    if type(member) not in ATOMS and not (is_module and key in REGISTRIES):
+                        visit(member, depth + 1)
+        for child in value.children() if is_module else ():
+            visit(child, depth)
+
+    def is_own(kind: type) -> bool:
+        if issubclass(kind, nn.Module):
+            return not is_within(kind.__module__, ("torch",))
+        return is_data(kind) and not issubclass(kind, Tensor)
+
+    visit(module, 0)
+    found = (value for value in seen.values() if isinstance(value, Generator.KINDS))
+    return [each for each in found if not isinstance(each, SystemRandom)]
 
 
-def _on_host(tensors: dict[str, Any]) -> dict[str, Tensor]:
-    return {plain_name(name): t.detach().to("cpu", copy=True) for name, t in tensors.items()}
+def _on_host(tensors: dict[str, Any], start: Snapshot) -> dict[str, Tensor]:
+    """Copy no more than needed: a second set of weights may not fit."""
+    rewound = set(map(id, start.tensors))
+
+    def stays_as_it_is(tensor: Tensor) -> bool:
+        is_whole = (
+            tensor.layout is torch.strided and tensor.nbytes == tensor.untyped_storage().nbytes()
+        )
+        return is_whole and tensor.nbytes > SMALL_BYTES and id(tensor) not in rewound
+
+    return {
+        plain_name(name): tensor.detach().to("cpu", copy=not stays_as_it_is(tensor))
+        for name, tensor in tensors.items()
+    }
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:

@@ -1,16 +1,20 @@
 """Why one op turned its operands into NaN or Inf."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_guard.anomaly.sentinel import exact_values, is_finite, is_inexact
 from lightning_guard.runtime.devices import RandomState, widest_dtype
+from lightning_guard.runtime.finite import exact_values, has_nan, is_finite, is_inexact, pieces
 from lightning_guard.runtime.torch_private import Op, named_arguments, tensors_in
+from lightning_guard.step.budget import SHARE_FOR_COPIES, free_on
 from lightning_guard.step.source import Site, display_name
 
 SOFTMAX_LIKE = frozenset(
@@ -30,6 +34,7 @@ _PARTIAL_FUNCTIONS = (
 )
 # A linear layer runs as `addmm`, whose `self` is the bias.
 _LINEAR_OPERANDS = {"self": "bias", "mat1": "input", "mat2": "weight.T"}
+_MOST_REPEATED = 2**20
 _WIDER = (torch.float32, torch.float64)
 
 
@@ -54,8 +59,30 @@ class Call:
         """Return the element of an operand that gave the first bad element of a pointwise op."""
         if not isinstance(operand, Tensor):
             return operand
-        first = torch.unravel_index(self.bad.flatten().byte().argmax().cpu(), self.bad.shape)
-        return exact_values(operand).expand(self.bad.shape)[tuple(map(int, first))].item()
+        return exact_values(operand).expand(self.bad.shape)[self.first_bad].item()
+
+    @cached_property
+    def first_bad(self) -> tuple[int, ...]:
+        position = self.bad.reshape(-1).view(torch.uint8).argmax().cpu()
+        return tuple(map(int, torch.unravel_index(position, self.bad.shape)))
+
+    def at_bad_elements(self) -> "Call":
+        """Return a pointwise call on some of the bad elements alone, which is cheap to repeat."""
+        tensors = tensors_in([*self.args, *self.kwargs.values()])
+        is_dense = all(t.layout == torch.strided and not t.is_nested for t in tensors)
+        if self.bad.numel() <= _MOST_REPEATED or not (is_pointwise(self.op) and is_dense):
+            return self
+
+        def taken(value: Any) -> Any:
+            if not isinstance(value, Tensor) or not value.ndim:
+                return value
+            pairs = zip(pieces(value.expand(self.bad.shape)), pieces(self.bad), strict=True)
+            found = (piece[bad] for piece, bad in pairs)
+            return torch.cat(list(islice((each for each in found if len(each)), 2)))
+
+        kwargs = {name: taken(value) for name, value in self.kwargs.items()}
+        args, result, bad = tuple(map(taken, self.args)), taken(self.result), taken(self.bad)
+        return replace(self, args=args, kwargs=kwargs, result=result, bad=bad)
 
 
 @dataclass
@@ -87,17 +114,21 @@ def judge(call: Call, site: Site) -> Verdict:
     """Classify a birth. Where several causes fit, the order of the tests decides."""
     values = exact_values(call.result)
     # Code often masks the infinities that it expects, such as 0 ** -0.5, but seldom a NaN.
-    if is_pointwise(call.op) and (nans := call.bad & values.isnan()).any():
-        call = replace(call, bad=nans)
+    if is_pointwise(call.op) and has_nan(values):
+        nans = values.isnan().logical_and_(call.bad)
+        call = replace(call, bad=nans) if nans.any() else call
     verdict = Verdict(
         cause="unknown",
-        result=spell(values[call.bad][0].item()),
+        result=spell(values[call.first_bad].item()),
         dtype=spell_dtype(values.dtype),
         op=display_name(call.op),
-        elements=int(call.bad.sum()) if is_pointwise(call.op) else 1,
+        elements=sum(int(piece.sum()) for piece in pieces(call.bad))
+        if is_pointwise(call.op)
+        else 1,
         operands=_operands(call),
     )
     name = verdict.op
+    call = call.at_bad_elements()
     inputs = [t for t in tensors_in([*call.args, *call.kwargs.values()]) if is_inexact(t)]
     from_finite = all(map(is_finite, inputs)) or _finite_at_fault(call, inputs)
     if _has_too_few_elements(call, name):
@@ -137,13 +168,17 @@ def describe(tensor: Tensor) -> str:
     """
     text = f"{spell_dtype(tensor.dtype)}{list(tensor.shape)}"
     values = exact_values(tensor)
-    values = values.abs() if values.is_complex() else values
-    finite = values[values.isfinite()]
-    if finite.numel():
-        low, high = spell(finite.min().item()), spell(finite.max().item())
-        text += f" all {low}" if low == high else f" from {low} to {high}"
-    counts = {"NaN": values.isnan(), "inf": values == math.inf, "-inf": values == -math.inf}
-    return text + "".join(f", {int(m.sum())} {label}" for label, m in counts.items() if m.any())
+    low, high, counts = math.inf, -math.inf, Counter[str]()
+    for piece in pieces(values):
+        piece = piece.abs() if piece.is_complex() else piece
+        if (finite := piece.flatten()[piece.isfinite().flatten()]).numel():
+            low, high = min(finite.min().item(), low), max(finite.max().item(), high)
+        masks = {"NaN": piece.isnan(), "inf": piece == math.inf, "-inf": piece == -math.inf}
+        counts.update({label: int(mask.sum()) for label, mask in masks.items()})
+    if low <= high:
+        first, last = spell(low), spell(high)
+        text += f" all {first}" if first == last else f" from {first} to {last}"
+    return text + "".join(f", {count} {label}" for label, count in counts.items() if count)
 
 
 def _operands(call: Call) -> dict[str, str]:
@@ -244,6 +279,10 @@ def _repeated(call: Call, device: torch.device, dtype: torch.dtype | None) -> Te
             return None
         return device if isinstance(value, torch.device) else value
 
+    operands = tensors_in([*call.args, *call.kwargs.values(), call.result])
+    width = (dtype or call.result.dtype).itemsize
+    if sum(exact_values(t).numel() for t in operands) * width > SHARE_FOR_COPIES * free_on(device):
+        return None
     random_state = RandomState.capture(call.result.device)
     try:
         kwargs = {name: convert(value) for name, value in call.kwargs.items()}

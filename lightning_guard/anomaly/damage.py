@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 
 from lightning_guard.anomaly.audit import Suspect, explain_damage, parameter_of, tensors_to_scan
 from lightning_guard.anomaly.policy import Policy, Respond
-from lightning_guard.anomaly.sentinel import is_inexact, measure, non_finite
 from lightning_guard.anomaly.spikes import HUGE_GRADIENT
 from lightning_guard.anomaly.wording import NO_SYMPTOM
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.run import Position, Run
+from lightning_guard.findings.run import Position
+from lightning_guard.runtime.finite import is_inexact, measure, non_finite
+from lightning_guard.runtime.ranks import Ranks
 from lightning_guard.runtime.strategies import opaque_engine
 from lightning_guard.step.rerun import optimizers_of
 
@@ -30,11 +31,17 @@ class DamageWatch:
     Attributes:
         unread: The norms of the last scan, while they are still on the device.
         poisoned_buffers: Those that a reported fault has left non-finite.
+        is_known: All ranks know that a checkpoint would hold damage.
         last_update: The batch whose update came last.
     """
 
     def __init__(
-        self, trainer: Trainer, module: LightningModule, policy: Policy, respond: Respond
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        ranks: Ranks,
+        policy: Policy,
+        respond: Respond,
     ) -> None:
         self.unread: list[Tensor] = []
         self.last_update: Position | None = None
@@ -43,8 +50,9 @@ class DamageWatch:
         self._module = module
         self._policy = policy
         self._respond = respond
-        self._ranks = Run.of(trainer).ranks
-        self._are_reads_free = self._ranks.world_size == 1 and module.device.type == "cpu"
+        self.ranks = ranks
+        self.is_known = False
+        self._are_reads_free = self.ranks.world_size == 1 and module.device.type == "cpu"
         self._is_blind = opaque_engine(trainer) is not None
         self._suspects: dict[str, Suspect] = {}
         self._untried: dict[Optimizer, tuple[object, dict[str, Tensor]]] = {}
@@ -98,7 +106,7 @@ class DamageWatch:
         """Read the last scan exactly, and report damage. All ranks must call this."""
         scanned, self._scanned = self._scanned, {}
         unread, self.unread = self.unread, []
-        if self._ranks.world_size == 1 and not unread:
+        if self.ranks.world_size == 1 and not unread:
             return
         self._report(self._damaged(scanned), scanned, spike)
 
@@ -110,33 +118,42 @@ class DamageWatch:
         """Note that a reported fault was let through, so that its damage is no new finding."""
         self.poisoned_buffers.update(buffers)
         self._is_reported |= weights
+        self.is_known |= weights or bool(buffers)
 
     def is_ruined(self) -> bool:
         """Say whether weights are still non-finite from damage that has been reported."""
         if not self._is_reported:
             return False
         weights = {n: w for n, w in self._weights().items() if n not in self._deliberate}
-        self._is_reported = self._ranks.any(bool(non_finite(weights, self._module.device)))
+        self._is_reported = self.ranks.any(bool(non_finite(weights, self._module.device)))
         return self._is_reported
 
-    def is_damaged(self) -> bool:
-        """Scan everything that a checkpoint would hold. All ranks must call this."""
+    def scan(self) -> bool:
+        """Report damage to anything that a checkpoint would hold. All ranks must call this."""
         self.settle()
-        names = self._weights().keys() - self._deliberate
-        suspects = {n: Suspect(p) for n, p in self._module.named_parameters() if n in names}
+        suspects = self._every_weight()
         labels = self._damaged(suspects)
         self._report(labels, suspects, None, since=self._last_clean_step)
-        if self._is_state_excused:
-            labels = [label for label in labels if label == parameter_of(label)]
-        buffers = {n: b for n, b in self._module.named_buffers() if n in self.poisoned_buffers}
-        damaged = self._ranks.any(bool(labels or non_finite(buffers, self._module.device)))
-        if not damaged:
+        self.is_known = self.ranks.any(self._would_spoil_checkpoint(labels))
+        if not self.is_known:
             self._last_clean_step, self._is_reported = self._trainer.global_step, False
-        return damaged
+        return self.is_known
+
+    def is_damaged_here(self) -> bool:
+        return self._would_spoil_checkpoint(self._damaged(self._every_weight()))
 
     def close(self) -> None:
         """Stop reporting; the checkpoint gate may still ask while an exception unwinds."""
         self._is_open = False
+
+    def _every_weight(self) -> dict[str, Suspect]:
+        return {n: Suspect(p) for n, p in self._weights().items() if n not in self._deliberate}
+
+    def _would_spoil_checkpoint(self, damaged: list[str]) -> bool:
+        if self._is_state_excused:
+            damaged = [label for label in damaged if label == parameter_of(label)]
+        buffers = {n: b for n, b in self._module.named_buffers() if n in self.poisoned_buffers}
+        return bool(damaged or non_finite(buffers, self._module.device))
 
     def _suspect(
         self, optimizer: Optimizer, parameters: dict[str, Tensor], *, with_state: bool
@@ -178,7 +195,7 @@ class DamageWatch:
             name = parameter_of(labels[0])
             optimizers = optimizers_of(self._module)
             own = explain_damage(self.last_update, name, suspects[name], optimizers)
-        finding = next(filter(None, self._ranks.gather(own)), None)
+        finding = next(filter(None, self.ranks.gather(own)), None)
         if finding is None or self._is_reported:
             return
         self._is_reported = True
@@ -186,6 +203,7 @@ class DamageWatch:
             finding.evidence["facts"]["Clean"] = f"The last full scan was at global step {since}."
         decision = self._policy.decide(_with_culprits(finding, spike), NO_SYMPTOM, 1, None, False)
         self._is_state_excused = decision is None or decision[1] == "warn"
+        self.is_known |= not self._is_state_excused
         if decision is not None:
             self._respond(*decision)
 

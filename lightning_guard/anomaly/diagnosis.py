@@ -10,19 +10,20 @@ import torch
 from lightning_guard.anomaly import wording
 from lightning_guard.anomaly.causes import describe
 from lightning_guard.anomaly.observation import Outcome, Sink
-from lightning_guard.anomaly.origins import Origin, Trail, distinct_origins
+from lightning_guard.anomaly.origins import Origin, Trail, by_axis, distinct_origins
 from lightning_guard.anomaly.record import StepRecord
 from lightning_guard.anomaly.reenactment import Reenactment
-from lightning_guard.anomaly.samples import SampleSearch, along, sample_layout
-from lightning_guard.anomaly.sentinel import exact_values, is_finite
+from lightning_guard.anomaly.samples import SampleSearch, sample_layout
 from lightning_guard.anomaly.tracer import Tracer
 from lightning_guard.anomaly.wording import Symptom
 from lightning_guard.findings.finding import Finding
+from lightning_guard.runtime.finite import exact_values, is_finite
+from lightning_guard.runtime.overrides import do_nothing
 from lightning_guard.runtime.torch_private import has_compiled_code
 from lightning_guard.step.batch import clone_batch, tensor_leaves
+from lightning_guard.step.refusals import CannotRerun
 from lightning_guard.step.slicing import Layout
 from lightning_guard.step.source import Site
-from lightning_guard.step.tripwires import CannotRerun
 
 MOST_HEALED = 3
 _SINK_ORDER = ("error", "loss", "output", "buffer", "gradient")
@@ -32,14 +33,23 @@ _COPYING_OPS = frozenset({"clone", "to", "cat", "stack", "index", "index_select"
 
 
 def diagnose(
-    reenactment: Reenactment, symptom: Symptom, loader_size: int | None = None
+    reenactment: Reenactment,
+    symptom: Symptom,
+    loader_size: int | None = None,
+    on_located: Callable[[Finding], None] = do_nothing,
 ) -> Finding | None:
-    """Return the fault, or `None` if every bad value turns out to be deliberate."""
+    """Return the fault, or `None` if every bad value turns out to be deliberate.
+
+    Args:
+        on_located: Gets the finding before the search for its samples, which may be cut short.
+    """
     record, raised = reenactment.record, reenactment.script.error is not None
     outcome = reenactment.run(mode=Tracer(reenactment.module, watch_reads=raised))
     if not outcome.sinks:
         compiled_only = not raised and _fails_compiled(reenactment)
-        return wording.not_reproduced(record.position, symptom, compiled_only=compiled_only)
+        return wording.not_reproduced(
+            record.position, symptom, reenactment.not_rewound, compiled_only=compiled_only
+        )
     harmful = [sink for sink in outcome.sinks if not _is_deliberate(sink)]
     if not harmful:
         return None
@@ -54,6 +64,9 @@ def diagnose(
     finding = wording.located(record.position, sink, origin)
     if origin.kind == "input":
         finding = _with_transfer_verdict(finding, record, origin)
+    if reenactment.not_rewound:
+        finding.evidence["facts"]["Inexact"] = wording.inexact(reenactment.not_rewound)
+    on_located(finding)
     layout = sample_layout(record.batch, loader_size)
     if layout is None or origin.kind in ("state", "remote"):
         return finding
@@ -179,7 +192,7 @@ def _input_guesses(record: StepRecord, sink: Sink, layout: Layout) -> list[list[
         if axis is None or leaf.layout != torch.strided:
             return []
         groups += [
-            along(bad, axis).nonzero().flatten().tolist() for bad in (leaf.isnan(), leaf.isinf())
+            by_axis(bad)[axis].nonzero().flatten().tolist() for bad in (leaf.isnan(), leaf.isinf())
         ]
     groups.append(sorted({sample for group in groups for sample in group}))
     return [list(group) for group in dict.fromkeys(map(tuple, groups)) if group]

@@ -14,10 +14,11 @@ from lightning_guard.anomaly.investigator import Investigator
 from lightning_guard.anomaly.observation import logged_name, outputs_of
 from lightning_guard.anomaly.record import StepRecord
 from lightning_guard.anomaly.recorder import Recorder
-from lightning_guard.anomaly.sentinel import exact_values, is_finite, is_inexact, measure, to_host
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.run import Position, position_of
+from lightning_guard.runtime.finite import exact_values, is_finite, is_inexact, measure, to_host
 from lightning_guard.runtime.lightning_private import logging_tapped
+from lightning_guard.step.batch import tensor_leaves
 
 MOST_DIAGNOSED_PER_LOOP = 100
 
@@ -77,7 +78,7 @@ class EvaluationWatch:
         for name, value in outputs_of(output).items():
             if isinstance(value, Tensor) or not math.isfinite(value):
                 results[name] = torch.as_tensor(value)
-        results = {name: tensor.detach() for name, tensor in results.items() if is_inexact(tensor)}
+        results = {n: exact_values(tensor) for n, tensor in results.items() if is_inexact(tensor)}
         if not results:
             return None
         reading = measure(results)
@@ -94,13 +95,28 @@ class EvaluationWatch:
             return None
         self._diagnoses_left -= 1
         finding = self._investigator.evaluation_fault(batch.record, list(bad), batch.dataloader_idx)
-        # With no rerun, -inf in an array is far more often a mask than a fault.
-        only_infinite = all(kind[2] == "-inf" and results[name].ndim for name, kind in bad.items())
-        if finding is None or ("not_rerun" in finding.evidence and only_infinite):
+        if finding is None or (
+            "not_rerun" in finding.evidence and _may_be_meant(bad, results, batch.record)
+        ):
             self._deliberate.update(bad.values())
             return None
         evidence = finding.evidence | {"dataloader_idx": batch.dataloader_idx}
         return replace(finding, severity="warning", evidence=evidence)
+
+
+def _may_be_meant(
+    bad: dict[str, tuple[str, str, str]], results: dict[str, Tensor], record: StepRecord
+) -> bool:
+    """With no rerun to tell, an array more often holds a mask or missing targets than a fault."""
+    inputs = tensor_leaves(record.batch).values()
+    passed_along = [tensor for tensor in inputs if not is_finite(tensor)]
+
+    def is_meant(result: Tensor, worst: str) -> bool:
+        return worst == "-inf" or any(result.numel() == each.numel() for each in passed_along)
+
+    return all(
+        results[name].ndim and is_meant(results[name], kind[2]) for name, kind in bad.items()
+    )
 
 
 def _worst(tensor: Tensor, norm: float) -> str:

@@ -13,10 +13,11 @@ from torch.optim import Optimizer
 
 from lightning_guard.anomaly.record import StepRecord
 from lightning_guard.anomaly.recorder import Recorder
-from lightning_guard.anomaly.sentinel import Reading, exact_norm, is_finite, measure, suspects
 from lightning_guard.anomaly.vitals import Vitals, read_vitals
 from lightning_guard.anomaly.wording import NO_SYMPTOM, Symptom
 from lightning_guard.findings.run import Run
+from lightning_guard.runtime.finite import Reading, exact_norm, is_finite, measure, suspects
+from lightning_guard.runtime.ranks import Ranks
 from lightning_guard.runtime.strategies import opaque_engine
 from lightning_guard.runtime.torch_private import unscales_in_step
 from lightning_guard.step.rerun import optimizers_of
@@ -51,14 +52,15 @@ class Examination:
 class Examiner:
     """Collects a step's losses and tests them with its gradients and buffers in one sync."""
 
-    def __init__(self, trainer: Trainer, module: LightningModule, recorder: Recorder) -> None:
+    def __init__(
+        self, trainer: Trainer, module: LightningModule, ranks: Ranks, recorder: Recorder
+    ) -> None:
         self.losses: list[Tensor] = []
-        self.failure: Exception | None = None
         self._trainer = trainer
         self._module = module
         self._recorder = recorder
         self._run = Run.of(trainer)
-        self._ranks = self._run.ranks
+        self._ranks = ranks
         self._are_gradients_hidden = opaque_engine(trainer) is not None
         self._device = module.device
         self._scaler: Any = getattr(trainer.precision_plugin, "scaler", None)
@@ -93,41 +95,32 @@ class Examiner:
         return self._members[optimizer][1]
 
     def examine(
-        self, record: StepRecord | None, stepping: Optimizer | None, extra: list[Tensor]
+        self, record: StepRecord, stepping: Optimizer | None, extra: list[Tensor]
     ) -> Examination:
         """Test the gradients that `stepping` is about to apply, or else all. A collective."""
         device, scaler = self._device, self._scaler
         sections = {"losses": self.losses, "extra": extra}
         self.losses = []
-        parameters: dict[str, Tensor] = {}
-        gradients: dict[str, Tensor] = {}
-        buffers: dict[str, Tensor] = {}
-        reading = buffer_reading = _NO_READING
+        parameters = self._parameters_of(stepping) if stepping else self._all_parameters()
+        gradients = self._gradients(parameters)
+        reading = measure(gradients)
+        buffers = self._recorder.changed_buffers(self._deliberate_buffers)
+        buffer_reading = measure(buffers) if buffers else _NO_READING
         unclipped: list[str] = []
-        try:
-            parameters = self._parameters_of(stepping) if stepping else self._all_parameters()
-            gradients = self._gradients(parameters)
-            reading = measure(gradients)
-            if buffers := self._recorder.changed_buffers(self._deliberate_buffers):
-                buffer_reading = measure(buffers)
-            if self._unclipped:
-                unclipped = [name for name in gradients if name in self._unclipped]
-                sections["unclipped"] = [self._unclipped[name] for name in unclipped]
-            if scaler is not None and scaler.is_enabled():
-                sections["scale"] = [scaler.scale(torch.ones((), device=device))]
-        except Exception as error:  # the other ranks are waiting for this one's reading
-            self.failure = error
+        if self._unclipped:
+            unclipped = [name for name in gradients if name in self._unclipped]
+            sections["unclipped"] = [self._unclipped[name] for name in unclipped]
+        if scaler is not None and scaler.is_enabled():
+            sections["scale"] = [scaler.scale(torch.ones((), device=device))]
         sections["gradients"], sections["buffers"] = reading.norms, buffer_reading.norms
         passengers = self._run.passengers or []
         for seat, passenger in enumerate(passengers):
             sections[f"passenger {seat}"] = list(passenger.scalars)
         trains_new = self._note_names(reading.names)
-        vitals = read_vitals(sections, [self.failure is not None, trains_new], device, self._ranks)
+        vitals = read_vitals(sections, trains_new, device, self._ranks)
         for seat, passenger in enumerate(passengers):
             passenger.values = vitals.sections[f"passenger {seat}"]
         passengers.clear()
-        if vitals.flags[0] or record is None:
-            raise self.failure or RuntimeError("it failed on another rank")
 
         result = self._unscaled(vitals, stepping, parameters)
         if not vitals.all_finite:
@@ -174,7 +167,7 @@ class Examiner:
             factor = self._gradient_factor(scale, stepping)
             norm, norms = norm * factor, [value * factor for value in norms]
         return Examination(
-            vitals.all_finite, loss, norm, self._names, norms, scale, vitals.flags[1], parameters
+            vitals.all_finite, loss, norm, self._names, norms, scale, vitals.flag, parameters
         )
 
     @staticmethod

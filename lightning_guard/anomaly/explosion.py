@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from lightning_guard.anomaly.observation import Outcome
 from lightning_guard.anomaly.reenactment import Reenactment
 from lightning_guard.anomaly.samples import SampleSearch, sample_layout
-from lightning_guard.anomaly.sentinel import exact_values, is_inexact
 from lightning_guard.anomaly.spikes import Spike
 from lightning_guard.anomaly.wording import anomaly
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.run import Position
+from lightning_guard.runtime.finite import exact_values, is_inexact, pieces
 from lightning_guard.runtime.torch_private import Op, TorchDispatchMode, is_collective, tensors_in
 from lightning_guard.step.source import Site, SiteFinder
 
@@ -66,7 +66,7 @@ def locate_spike(
     batch = reenactment.record.batch
     if layout := sample_layout(batch, loader_size):
         search = SampleSearch(batch, layout, lambda other: spikes(reenactment.run(other)))
-        samples = search.find(None)
+        samples = search.find()
         finding, evidence["batch_size"] = replace(finding, samples=samples), layout.size
         if samples and len(samples) < layout.size:
             calm_arguments = (search.without(samples),)
@@ -106,8 +106,8 @@ class _Peaks(TorchDispatchMode):
 
 
 def _peak(tensor: Tensor) -> float:
-    values = exact_values(tensor)
-    return float(values.abs().nan_to_num(0, 0).max()) if values.numel() else 0.0
+    parts = (piece for piece in pieces(exact_values(tensor)) if piece.numel())
+    return max((float(piece.abs().nan_to_num(0, 0).max()) for piece in parts), default=0.0)
 
 
 def _first_leap(wild: _Peaks, calm: _Peaks) -> tuple[Site, float, float] | None:

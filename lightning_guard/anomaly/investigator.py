@@ -1,8 +1,9 @@
 """Runs a diagnosis inside a Trainer: on all ranks, within a time limit, and without failing."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -17,6 +18,7 @@ from lightning_guard.anomaly.diagnosis import (
 from lightning_guard.anomaly.explosion import describe_spike, locate_spike
 from lightning_guard.anomaly.ledger import Ledger
 from lightning_guard.anomaly.observation import Script
+from lightning_guard.anomaly.policy import Respond
 from lightning_guard.anomaly.record import StepRecord
 from lightning_guard.anomaly.reenactment import Reenactment, reenacting
 from lightning_guard.anomaly.rows import RowFinder
@@ -27,9 +29,10 @@ from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.run import Run
 from lightning_guard.runtime.lightning_private import last_drawn_batch
 from lightning_guard.runtime.ranks import Ranks
+from lightning_guard.runtime.signals import HandlerRaised
 from lightning_guard.runtime.strategies import is_sharded
+from lightning_guard.step.refusals import CannotRerun
 from lightning_guard.step.rerun import draws_batches_itself
-from lightning_guard.step.tripwires import CannotRerun
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,16 @@ class Limits:
 
 class Investigator:
     def __init__(
-        self, trainer: Trainer, module: LightningModule, ledger: Ledger, limits: Limits
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        ranks: Ranks,
+        ledger: Ledger,
+        limits: Limits,
+        respond: Respond,
     ) -> None:
+        self._ranks, self._respond = ranks, respond
+        self._located: Finding | None = None
         self.rows = RowFinder(trainer)
         self._trainer = trainer
         self._module = module
@@ -62,8 +73,8 @@ class Investigator:
         Args:
             symptom: What this rank saw; `shared` is what any rank saw.
         """
-        ranks = self._run.ranks
-        with self._in_conference(record, shared):
+        ranks = self._ranks
+        with self._interruptible(record, shared), self._time_limited(record, script, shared):
             own = self._diagnose(record, script, symptom or shared, ranks)
             finding = most_telling(ranks.gather((own, symptom)))
             if finding is None or not self._deserves_bundle(finding):
@@ -79,8 +90,8 @@ class Investigator:
         """Diagnose on this rank alone, since ranks may evaluate different numbers of batches."""
         if is_sharded(self._trainer):
             record.obstacle = "one rank cannot run a sharded model alone"
-        with terminal.progress("tracing a NaN or Inf"):
-            symptom = Symptom(results=results)
+        symptom = Symptom(results=results)
+        with self._interruptible(record, symptom):
             return self._diagnose(record, Script(results), symptom, Ranks(), dataloader_idx)
 
     def exception_fault(
@@ -105,7 +116,7 @@ class Investigator:
         layer_norms: dict[str, float],
         calm_arguments: tuple[Any, ...] | None,
     ) -> Finding:
-        ranks = self._run.ranks
+        ranks = self._ranks
         finding = describe_spike(record.position, spike, layer_norms)
 
         def locate(reenactment: Reenactment) -> Finding:
@@ -113,7 +124,7 @@ class Investigator:
             calm = calm_arguments if ranks.world_size == 1 else None
             return locate_spike(reenactment, finding, spike, calm, self.rows.batch_size(None))
 
-        with self._in_conference(record, Symptom(loss=True)):
+        with self._interruptible(record, Symptom(loss=True), finding):
             own = self._attempt(locate, record, replace(script, measure=True), ranks)
             if isinstance(own, Finding):
                 finding = self.rows.with_rows(own, None)
@@ -131,9 +142,12 @@ class Investigator:
     ) -> Finding | None:
         def locate(reenactment: Reenactment) -> Finding | None:
             size = self.rows.batch_size(dataloader_idx)
-            return diagnose(reenactment, symptom, size)
+            return diagnose(reenactment, symptom, size, partial(setattr, self, "_located"))
 
         result = self._attempt(locate, record, script, ranks)
+        if isinstance(result, str) and self._located is not None:
+            self._located.evidence["facts"]["Cut short"] = f"No samples were sought: {result}."
+            return self._located
         if not isinstance(result, str):
             return result and self.rows.with_rows(result, dataloader_idx)
         batch = record.batch
@@ -195,15 +209,31 @@ class Investigator:
         return replace(finding, evidence=evidence)
 
     @contextmanager
-    def _in_conference(self, record: StepRecord, symptom: Symptom) -> Iterator[None]:
+    def _interruptible(
+        self, record: StepRecord, symptom: Symptom, known: Finding | None = None
+    ) -> Iterator[None]:
+        """Report what is known if Ctrl-C or a signal's handler ends the run meanwhile."""
+        self._located = known
+        try:
+            with terminal.progress("rerunning an anomalous step"):
+                yield
+        except (KeyboardInterrupt, SystemExit, HandlerRaised):
+            self._ranks.fail("the run was interrupted")
+            unlocated = not_located(record.position, symptom, "the run was interrupted", {})
+            self._respond(self._located or unlocated, "warn", shared=False)
+            raise
+        finally:
+            self._located = None
+
+    def _time_limited(
+        self, record: StepRecord, script: Script, symptom: Symptom
+    ) -> AbstractContextManager[None]:
+        seconds = self._limits.timeout_seconds
+
         def leave_word() -> None:
-            reason = f"the ranks' reruns did not finish in {self._limits.timeout_seconds:g} s"
+            reason = f"the ranks' reruns did not finish in {seconds:g} s"
             finding = not_located(record.position, symptom, reason, {})
             self._run.store(replace(finding, run_id=self._run.id))
             terminal.show(finding)
 
-        with (
-            terminal.progress("rerunning an anomalous step"),
-            self._run.ranks.conference(self._limits.timeout_seconds, leave_word),
-        ):
-            yield
+        return self._ranks.watchdog(seconds, leave_word) if script.is_broken else nullcontext()

@@ -16,6 +16,7 @@ from lightning_guard.anomaly.wording import limited_by
 from lightning_guard.findings import options, terminal
 from lightning_guard.findings.check import Check, contained
 from lightning_guard.findings.finding import AnomalyCause, Finding
+from lightning_guard.runtime.ranks import AllRanksKnow
 from lightning_guard.runtime.strategies import opaque_engine
 
 
@@ -32,17 +33,16 @@ class AnomalyLocator(Check):
         on_spike: The same for a finite loss or gradient norm far outside its recent range.
         ignore: Causes that are neither reported nor acted on.
         patience: How many bad batches in a row may be skipped, by "skip" or by a GradScaler.
-        rerun: Whether a bad step may run again. Switch it off if the step has effects outside the
-            process, such as stepping an environment; findings then have no line.
+        rerun: Whether a bad step may run again. A step that has gone NaN may repeat its effects
+            outside the process, such as writing a file. Without a rerun, findings have no line.
         max_snapshot_mb: The most memory to spend on copies for a rerun or a skip: of the batch,
             large buffers and, where a batch steps several optimizers, weights.
         max_bundles: How many replay bundles a run may save; 0 saves none. They hold training data.
         max_bundle_mb: A bundle that would be larger is not saved.
-        timeout_seconds: With several ranks, the run ends if one rerun takes longer.
+        timeout_seconds: With several ranks, the run ends if one rerun of a NaN takes longer.
     """
 
     check = "anomaly"
-    _watch: Watch  # exists while a run does, which is when the hooks are live
 
     def __init__(
         self,
@@ -68,10 +68,16 @@ class AnomalyLocator(Check):
         self.max_bundles = options.at_least("max_bundles", max_bundles, 0, whole=True)
         self.max_bundle_mb = options.at_least("max_bundle_mb", max_bundle_mb, 0)
         self.timeout_seconds = options.at_least("timeout_seconds", timeout_seconds, 1)
-        self._ledger = Ledger()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_watch"}
+    def _reset(self) -> None:
+        super()._reset()
+        self._ledger = Ledger()
+        self._active: Watch | None = None
+
+    @property
+    def _watch(self) -> Watch:
+        assert self._active is not None
+        return self._active
 
     @property
     def skipped_batches(self) -> int:
@@ -94,23 +100,24 @@ class AnomalyLocator(Check):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._watch.begin_training()
 
-    @contained
+    # The watch contains these three itself: it must see them even after a failure.
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._watch.training.begin_batch()
+        if self._active:
+            self._active.begin_batch()
 
-    @contained
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        self._watch.before_update(optimizer)
+        if self._active:
+            self._active.before_update(optimizer)
 
-    @contained
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._watch.training.end_batch()
+        if self._active:
+            self._active.end_batch()
 
     @contained
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -152,12 +159,11 @@ class AnomalyLocator(Check):
 
     def _start(self, trainer: Trainer, pl_module: LightningModule, cleanup: ExitStack) -> None:
         if engine := opaque_engine(trainer):
-            note = limited_by(engine)
-            if all(finding.summary != note.summary for finding in self._findings):
-                self._report(trainer, note, shared=True)
-        self._watch = Watch(
+            self._respond(trainer, limited_by(engine), "warn")
+        self._active = Watch(
             trainer,
             pl_module,
+            self._ranks,
             self._ledger,
             Policy(cast(Action, self.on_finding), self.on_spike, self.patience, self.ignore),
             Limits(
@@ -171,18 +177,28 @@ class AnomalyLocator(Check):
             respond=partial(self._respond, trainer),
             safely=partial(self._safely, trainer),
         )
-        cleanup.callback(delattr, self, "_watch")
+        cleanup.callback(setattr, self, "_active", None)
         cleanup.callback(self._summarise, trainer, self._ledger.total, len(self._findings))
         cleanup.enter_context(self._watch.installed())
+
+    def _leave(self, error: BaseException) -> None:
+        if self._active is None or isinstance(error, AllRanksKnow):
+            self._finish()
+        else:
+            self._active.leave_with_the_others(self._finish)
 
     def _respond(
         self, trainer: Trainer, finding: Finding, action: Action, *, shared: bool = True
     ) -> None:
         if finding.cause in self.ignore:
             return
-        is_new = self._ledger.enter(finding)
+        if finding.severity == "note":
+            is_new = all(other.summary != finding.summary for other in self._findings)
+        else:
+            is_new = self._ledger.enter(finding)
         if is_new or action in ("raise", "stop"):
-            self._watch.flush()
+            if self._active:
+                self._active.flush()
             self._react(trainer, self._report(trainer, finding, shared=shared), action)
 
     @contained

@@ -1,7 +1,7 @@
 """One run of a recorded step, and its non-finite results."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_guard.anomaly.origins import Taint
-from lightning_guard.anomaly.sentinel import exact_norm, is_finite, is_inexact, non_finite
 from lightning_guard.anomaly.tracer import Tracer
+from lightning_guard.runtime.finite import exact_norm, is_finite, is_inexact, non_finite
 from lightning_guard.runtime.overrides import do_nothing, replaced
 from lightning_guard.step.batch import leaves, tensor_leaves
 from lightning_guard.step.rerun import call_step, loss_of, manual_optimization_intercepted
-from lightning_guard.step.sandbox import Attempt
 
 Weights = dict[str, Tensor]
 
@@ -54,6 +53,7 @@ class Script:
         weights: Those that differ from the module's at the start, and after each manual update.
         reaches_update: The module's hooks before the optimizer's step have run too.
         error: The type of the exception that the step raised.
+        is_broken: The run has gone NaN, so a rerun may do what it may not to a healthy one.
         measure: Also compute the loss and the gradient's norm.
     """
 
@@ -64,6 +64,7 @@ class Script:
     reaches_update: bool = False
     error: type[Exception] | None = None
     measure: bool = False
+    is_broken: bool = False
 
 
 class Observation:
@@ -74,13 +75,13 @@ class Observation:
         module: LightningModule,
         hook: str,
         script: Script,
-        attempt: Attempt,
+        parameters: Mapping[str, Tensor],
         tracer: Tracer | None,
     ) -> None:
         self.module = module
         self.hook = hook
         self.script = script
-        self.attempt = attempt
+        self.parameters = parameters
         self.tracer = tracer
         self.outcome = Outcome()
         self._aside: Callable[[], AbstractContextManager[Any]] = (
@@ -108,7 +109,7 @@ class Observation:
                 if self.script.reaches_update:
                     self._run_update_hooks()
                 self._look_at_gradients()
-                self._measure_gradients(self.attempt.parameters.values())
+                self._measure_gradients(self.parameters.values())
         else:
             with manual_optimization_intercepted(
                 self.module,
@@ -140,9 +141,9 @@ class Observation:
         self._measure_gradients(p for group in optimizer.param_groups for p in group["params"])
         with self._aside():
             weights = next(self._updates, {})
-            load_weights(weights, self.attempt)
+            load_weights(weights, self.parameters)
             if self.tracer:
-                self.tracer.name("state", {name: self.attempt.parameters[name] for name in weights})
+                self.tracer.name("state", {name: self.parameters[name] for name in weights})
 
     def _evaluate(self, arguments: tuple[Any, ...]) -> None:
         results: dict[str, Any] = {}
@@ -177,13 +178,13 @@ class Observation:
                 self.outcome.losses.append(float(loss.detach().sum()))
 
     def _look_at_buffers(self) -> None:
-        buffers = self.attempt.parameters | dict(self.module.named_buffers(remove_duplicate=False))
+        buffers = {**self.parameters, **dict(self.module.named_buffers(remove_duplicate=False))}
         for name in self.script.results:
             if name in buffers:
                 self._look_at("buffer", name, buffers[name])
 
     def _look_at_gradients(self) -> None:
-        parameters = self.attempt.parameters
+        parameters = self.parameters
         gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
         with self._aside():
             # The parameter nearest to the loss has passed the fewest other origins.
@@ -213,10 +214,10 @@ def logged_name(name: str) -> str:
     return f'the logged value "{name}"'
 
 
-def load_weights(weights: Weights, attempt: Attempt) -> None:
+def load_weights(weights: Weights, parameters: Mapping[str, Tensor]) -> None:
     # The sandbox puts `.data` back; the copy keeps a step's own edits out of the record.
     for name, value in weights.items():
-        attempt.parameters[name].data = value.clone()
+        parameters[name].data = value.clone()
 
 
 def _state_of(module: LightningModule) -> dict[str, Tensor]:

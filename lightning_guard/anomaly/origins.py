@@ -1,13 +1,14 @@
 """Where a non-finite value entered a step, and the way that it took."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from lightning_guard.anomaly import causes
-from lightning_guard.anomaly.sentinel import exact_values
+from lightning_guard.runtime.finite import exact_values, non_finite_mask, pieces
 from lightning_guard.step.source import Site
 
 Kind = Literal["input", "state", "op", "outside", "constant", "uninitialised", "remote"]
@@ -21,7 +22,7 @@ class Origin:
     Attributes:
         place: For `input` and `state`, the tensor's name.
         site: The op that made them, or else the first that read them.
-        bad: Which elements they are.
+        bad: For each axis, which of its indices hold some.
         is_mask: They are deliberate infinities, to blame only if nothing else is.
         could_be_mask: An op made only 0 and -inf, as `mask.log()` does, or reduced a mask.
     """
@@ -29,7 +30,7 @@ class Origin:
     kind: Kind
     site: Site | None
     place: str | None = None
-    bad: Tensor | None = None
+    bad: Sequence[Tensor] = ()
     description: str = ""
     verdict: causes.Verdict | None = None
     is_mask: bool = False
@@ -57,12 +58,25 @@ def found(kind: Kind, place: str | None, tensor: Tensor, reader: Site | None) ->
     values = exact_values(tensor)
     description = causes.describe(tensor)
     return Origin(
-        kind, reader, place, ~values.isfinite(), description, is_mask=is_mask_like(values)
+        kind,
+        reader,
+        place,
+        by_axis(non_finite_mask(values)),
+        description,
+        is_mask=is_mask_like(values),
     )
 
 
 def is_mask_like(values: Tensor) -> bool:
-    return bool(((values == 0) | (values == -math.inf)).all())
+    return all(bool(((piece == 0) | (piece == -math.inf)).all()) for piece in pieces(values))
+
+
+def by_axis(bad: Tensor) -> list[Tensor]:
+    """Say for each index of each axis whether it holds a bad element."""
+    if bad.ndim == 1:
+        return [bad.cpu()]
+    axes = range(bad.ndim)
+    return [bad.any([other for other in axes if other != axis]).cpu() for axis in axes]
 
 
 def only_masks(origin: Origin) -> bool:

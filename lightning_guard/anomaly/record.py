@@ -1,5 +1,7 @@
 """The start of one step: what a rerun or a rollback needs."""
 
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,8 +10,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.anomaly.sentinel import is_finite
 from lightning_guard.findings.run import Position
+from lightning_guard.runtime.finite import is_finite
 from lightning_guard.runtime.torch_private import (
     buffer_registry,
     clones,
@@ -18,7 +20,8 @@ from lightning_guard.runtime.torch_private import (
     tensors_in,
 )
 from lightning_guard.step.batch import clone_batch, clone_leaf, once_each, rebuild
-from lightning_guard.step.snapshot import Snapshot, overwrite
+from lightning_guard.step.journal import overwrite
+from lightning_guard.step.snapshot import Snapshot
 
 
 @dataclass
@@ -85,7 +88,7 @@ class StepRecord:
             batch = rebuild(batch, once_each(copied))
         self.arguments = (batch, *others)
         if self.spare_bytes < 0:
-            self.obstacle = "its batch and buffers exceed `max_snapshot_mb`"
+            self.obstacle = "its batch and buffers exceed `max_snapshot_mb` or the free memory"
 
     def keep_update(self, optimizer: Optimizer, *, with_state: bool) -> bool:
         """Save what an optimizer is about to change. Return whether the budget allowed it."""
@@ -95,7 +98,9 @@ class StepRecord:
         needed = parameters + tensors_in([list(state.values()) for state in states if state])
         self.spare_bytes -= sum(local_part(tensor).nbytes for tensor in needed)
         if self.spare_bytes < 0:
-            self.skip_update("the weights from before its update exceed `max_snapshot_mb`")
+            self.skip_update(
+                "the weights from before its update exceed `max_snapshot_mb` or the free memory"
+            )
             return False
         state = dict(zip(parameters, map(clone_batch, states), strict=True)) if with_state else None
         self.updates.append(Update(optimizer, {p: p.detach().clone() for p in parameters}, state))
@@ -107,13 +112,28 @@ class StepRecord:
         self.obstacle = self.obstacle or reason
         self.is_reversible = False
 
-    def restore_buffers(self, module: LightningModule) -> None:
-        for name, tensor in self.buffers.items():
-            owner, _, key = name.rpartition(".")
-            if key in (registry := buffer_registry(module.get_submodule(owner))):
+    def restore_buffers(self, module: LightningModule, names: Iterable[str] | None = None) -> None:
+        for name in self.buffers if names is None else names:
+            tensor, (registry, key) = self.buffers[name], _place_of(name, module)
+            if key in registry:
                 registry[key] = tensor
             if (saved := self.snapshot.copy_of(local_part(tensor))) is not None:
                 overwrite([local_part(tensor)], [saved])
+
+    @contextmanager
+    def buffers_rewound(self, module: LightningModule, names: Sequence[str]) -> Iterator[None]:
+        """Put some buffers as they were before the step. An exception leaves them so."""
+        names = [name for name in names if name in self.buffers]
+        places = [_place_of(name, module) for name in names]
+        held = [(registry, key, registry[key]) for registry, key in places if key in registry]
+        tensors = [local_part(self.buffers[name]) for name in names]
+        values = [tensor.detach().clone() for tensor in tensors]
+        self.restore_buffers(module, names)
+        yield
+        with suppress(RuntimeError):  # a sticky device error must not bury the finding
+            overwrite(tensors, values)
+        for registry, key, tensor in held:
+            registry[key] = tensor
 
     def undo_updates(self) -> None:
         for update in filter(None, reversed(self.updates)):
@@ -124,6 +144,11 @@ class StepRecord:
                     update.optimizer.state.pop(parameter, None)
                 else:
                     update.optimizer.state[parameter] = state
+
+
+def _place_of(buffer: str, module: LightningModule) -> tuple[dict[str, Any], str]:
+    owner, _, key = buffer.rpartition(".")
+    return buffer_registry(module.get_submodule(owner)), key
 
 
 def _is_flat(batch: Any) -> bool:

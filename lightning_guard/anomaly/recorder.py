@@ -8,38 +8,42 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_guard.anomaly.record import StepRecord
-from lightning_guard.anomaly.sentinel import is_inexact, measure, to_host
 from lightning_guard.findings.run import Position
+from lightning_guard.runtime.devices import RandomState
+from lightning_guard.runtime.finite import is_inexact, measure, to_host
 from lightning_guard.runtime.strategies import is_sharded, opaque_engine
 from lightning_guard.runtime.torch_private import buffer_registry, parameter_registry, version_of
-from lightning_guard.step.inventory import Inventory
+from lightning_guard.step.budget import SHARE_FOR_COPIES, free_on
+from lightning_guard.step.parts import SMALL_BYTES
 from lightning_guard.step.rerun import draws_batches_itself
-from lightning_guard.step.snapshot import Snapshot, tensors_at
+from lightning_guard.step.snapshot import Snapshot, plain_tensors
+from lightning_guard.step.writes import Writes
 
-STEPS_PER_INVENTORY = 256
+STEPS_PER_LESSON = 256
 _EARLY_STEPS = 3
 
 
 class Recorder:
-    """Makes a `StepRecord` in time that follows the batch and the buffers, not the weights."""
+    """Makes a `StepRecord` in time that follows the batch and what the step writes."""
 
     def __init__(self, module: LightningModule, *, budget_bytes: float, rerun: bool) -> None:
         self._module = module
         self._device = module.trainer.strategy.root_device
-        self._budget = budget_bytes
+        self._budget = self._most_bytes = budget_bytes
         self._rerun = rerun
         self._steps = 0
-        self._inventory: Inventory | None = None
+        self._writes, self._knows_writes = Writes(module), False
         self._buffer_slots: dict[str, tuple[dict[str, Any], str]] = {}
         self._obstacles: dict[str, str | None] = {}
         self._large = _LargeBuffers()
         self._has_lazy_buffers = False
         self._frozen_before: dict[str, Tensor] = {}
-        self._edited: set[int] = set()
+        self._edited: dict[int, Tensor] = {}
 
     def forget(self) -> None:
         """Let go of the user's containers, which are often replaced between epochs."""
-        self._inventory = None
+        self._writes.forget()
+        self._knows_writes = False
 
     def record(self, position: Position, hook: str, arguments: tuple[Any, ...]) -> StepRecord:
         steps = self._steps
@@ -47,16 +51,21 @@ class Recorder:
             self._steps += 1
             self._frozen_before = self._frozen_norms() if steps < _EARLY_STEPS - 1 else {}
         # Steps add attributes early in a run, and seldom later.
-        is_due = steps < _EARLY_STEPS or steps % STEPS_PER_INVENTORY == 0
-        if self._inventory is None or (is_due and hook == "training_step"):
-            self._inventory = self._take_inventory()
-        snapshot = Snapshot(self._inventory, self._device, quick=True)
+        is_due = steps < _EARLY_STEPS or steps % STEPS_PER_LESSON == 0
+        learn = not self._knows_writes or (is_due and hook == "training_step")
+        if learn:
+            self._find_buffers()
+        self._knows_writes = True
+        parts, tensors = self._writes.capture(learn=learn)
+        tensors += self._edited.values()
+        small = [tensor for tensor in tensors if tensor.nbytes <= SMALL_BYTES]
+        snapshot = Snapshot(parts, small, RandomState.capture(self._device, quick=True))
         record = StepRecord(position, hook, arguments, snapshot, self._all_buffers())
         record.obstacle = self._obstacle(hook)
         record.spare_bytes = self._budget
         record.is_reversible = not self._has_lazy_buffers
-        if snapshot.large:
-            self._large.add_to(record)
+        if len(small) < len(tensors):
+            self._large.add_to(record, {id(t) for t in tensors if t.nbytes > SMALL_BYTES})
         if record.obstacle is None:
             record.keep_batch()
         return record
@@ -72,7 +81,8 @@ class Recorder:
             changes = [after[name] != self._frozen_before[name] for name in names]
             for name, changed in zip(names, to_host(changes, self._module.device), strict=True):
                 if changed:
-                    self._edited.add(id(parameter := self._module.get_parameter(name)))
+                    parameter = self._module.get_parameter(name)
+                    self._edited[id(parameter)] = parameter
                     self._large.always_copy(parameter)
 
     def changed_buffers(self, excluded: Container[str]) -> dict[str, Tensor]:
@@ -92,20 +102,19 @@ class Recorder:
             if (tensor := holder.get(key)) is not None
         }
 
-    def _take_inventory(self) -> Inventory:
-        inventory = Inventory([self._module], thorough=False)
+    def _find_buffers(self) -> None:
+        if self._steps < _EARLY_STEPS + 1:  # by then the optimizer has its state
+            self._budget = min(self._most_bytes, SHARE_FOR_COPIES * free_on(self._device))
         self._buffer_slots = {}
         for prefix, child in self._module.named_modules():
             buffers, parameters = buffer_registry(child), parameter_registry(child)
             slots = [(buffers, key) for key in buffers]
             slots += [(parameters, k) for k, p in parameters.items() if id(p) in self._edited]
-            inventory.tensors += slots[len(buffers) :]
             self._buffer_slots |= {f"{prefix}.{slot[1]}".lstrip("."): slot for slot in slots}
         self._has_lazy_buffers = any(map(is_lazy, self._all_buffers().values()))
         if self._has_lazy_buffers:
             self._buffer_slots = {}
-        self._large.look_for_hidden_edits(tensors_at(list(self._buffer_slots.values())))
-        return inventory
+        self._large.look_for_hidden_edits(plain_tensors(list(self._all_buffers().values())))
 
     def _frozen_norms(self) -> dict[str, Tensor]:
         trainer = self._module.trainer
@@ -141,8 +150,7 @@ class _LargeBuffers:
     def always_copy(self, tensor: Tensor) -> None:
         self._edited_through_data.add(id(tensor))
 
-    def add_to(self, record: StepRecord) -> None:
-        large = set(map(id, record.snapshot.large))
+    def add_to(self, record: StepRecord, large: set[int]) -> None:
         copies = {}
         for tensor in record.buffers.values():
             if id(tensor) in large and id(tensor) not in copies:

@@ -1,10 +1,11 @@
 """Run a recorded step again, with the recorded batch or another, and see what goes bad."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, cast
 
 from lightning.pytorch import LightningModule
+from torch import Tensor
 
 from lightning_guard.anomaly.observation import (
     Observation,
@@ -18,8 +19,9 @@ from lightning_guard.anomaly.record import StepRecord
 from lightning_guard.anomaly.tracer import Tracer
 from lightning_guard.runtime.ranks import Ranks
 from lightning_guard.step.batch import clone_batch
-from lightning_guard.step.sandbox import Attempt, Sandbox
-from lightning_guard.step.tripwires import CannotRerun, NoCollectives
+from lightning_guard.step.lockstep import Lockstep, NoCollectives, on_every_rank
+from lightning_guard.step.refusals import CannotRerun
+from lightning_guard.step.sandbox import Sandbox
 
 
 def weights_over_time(record: StepRecord, module: LightningModule) -> list[Weights]:
@@ -40,6 +42,9 @@ class Reenactment:
 
     Args:
         alone: This rank is one of several but reruns by itself.
+
+    Attributes:
+        not_rewound: What the step writes and its record does not hold. The first run tells.
     """
 
     def __init__(
@@ -56,35 +61,56 @@ class Reenactment:
         self.script = script
         self.ranks = ranks
         self._alone = alone
+        self.not_rewound: list[str] = []
+        sandbox.review_next(lambda: self.not_rewound.extend(sandbox.not_rewound()))
 
     def run(self, *arguments: Any, mode: Any = None, compiled: bool = False) -> Outcome:
         """Run the step under a dispatch `mode`. `arguments` replace the first recorded ones."""
-        self.ranks.any(True)
-        return self._run((*arguments, *self.record.arguments[len(arguments) :]), mode, compiled)
+        wishes = self.ranks.gather("compiled" if compiled else "eager")
+        arguments = (*arguments, *self.record.arguments[len(arguments) :])
+        return self._run_together(arguments, mode, compiled, wishes)
 
     def keep_company(self) -> None:
         """Run the step for as long as another rank still does."""
-        while self.ranks.any(False):
+        while any(wishes := self.ranks.gather("")):
             with suppress(Exception, CannotRerun):  # only the other rank's outcome counts
-                self._run(self.record.arguments, None, False)
+                self._run_together(self.record.arguments, None, False, wishes)
 
     @contextmanager
-    def at_start(self, *modes: Any, compiled: bool = False) -> Iterator[Attempt]:
+    def at_start(self, *modes: Any, compiled: bool = False) -> Iterator[Mapping[str, Tensor]]:
         """Put the module as it was before the step."""
-        with self.sandbox.attempt(*modes, compiled=compiled) as attempt:
+        with self.sandbox.attempt(*modes, compiled=compiled) as parameters:
             for weights in self.script.weights[:1]:
-                load_weights(weights, attempt)
-            yield attempt
+                load_weights(weights, parameters)
+            yield parameters
 
-    def _run(self, arguments: tuple[Any, ...], mode: Any, compiled: bool) -> Outcome:
+    def _run_together(
+        self, arguments: tuple[Any, ...], mode: Any, compiled: bool, wishes: list[str]
+    ) -> Outcome:
+        # No dispatch mode can watch compiled code, so then no rank waits before its collectives.
+        if self.ranks.world_size == 1 or "compiled" in wishes:
+            below = NoCollectives() if self._alone else None
+            return self._run(arguments, below, mode, compiled)
+        lockstep = Lockstep(self.ranks)
+        try:
+            outcome = self._run(arguments, lockstep, mode, compiled)
+        except (Exception, CannotRerun):
+            lockstep.finish()
+            raise
+        lockstep.finish()
+        return outcome
+
+    def _run(self, arguments: tuple[Any, ...], below: Any, mode: Any, compiled: bool) -> Outcome:
+        if compiled and self._alone:
+            raise CannotRerun("compiled code could reach a collective unseen")
         batch = clone_batch(arguments[0])
-        modes = [m for m in (mode, NoCollectives() if self._alone else None) if m is not None]
-        with self.at_start(*modes, compiled=compiled) as attempt:
+        modes = [each for each in (below, mode) if each is not None]
+        with self.at_start(*modes, compiled=compiled) as parameters:
             run = Observation(
                 self.module,
                 self.record.hook,
                 self.script,
-                attempt,
+                parameters,
                 mode if isinstance(mode, Tracer) else None,
             )
             run.introduce(batch)
@@ -107,11 +133,21 @@ def reenacting(
     Raises:
         CannotRerun: Some rank's record does not allow it.
     """
-    if obstacle := next(filter(None, ranks.gather(record.obstacle)), None):
-        raise CannotRerun(obstacle)
-    with Sandbox(module, module.device, record.snapshot) as sandbox:
+    sandbox = Sandbox(
+        module, module.device, record.batch, start=record.snapshot, strict=not script.is_broken
+    )
+    with ExitStack() as stack:
+
+        def open_sandbox() -> None:
+            if record.obstacle:
+                raise CannotRerun(record.obstacle)
+            stack.enter_context(sandbox)
+
+        on_every_rank(ranks, open_sandbox)
         reenactment = Reenactment(sandbox, record, script, ranks, alone)
         try:
             yield reenactment
-        finally:
+        except (Exception, CannotRerun):
             reenactment.keep_company()
+            raise
+        reenactment.keep_company()

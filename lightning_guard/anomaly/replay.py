@@ -28,9 +28,9 @@ from lightning_guard.runtime.namespaces import NAMESPACES
 from lightning_guard.runtime.ranks import Ranks
 from lightning_guard.runtime.torch_private import buffer_registry
 from lightning_guard.step.batch import rebuild
-from lightning_guard.step.inventory import Inventory
-from lightning_guard.step.snapshot import Snapshot, set_generator_state
-from lightning_guard.step.tripwires import CannotRerun
+from lightning_guard.step.refusals import CannotRerun
+from lightning_guard.step.saved import Attributes, Generator, Items
+from lightning_guard.step.snapshot import Snapshot
 
 
 def replay(
@@ -65,10 +65,10 @@ def replay(
     arguments = (rebuild_batch(batch) if rebuild_batch else batch, *others)
 
     with _loaded(content, module, original), torch.enable_grad():
-        snapshot = Snapshot(Inventory([module], thorough=False), module.device, quick=True)
-        record = StepRecord(position, "training_step", arguments, snapshot)
+        record = StepRecord(position, "training_step", arguments, Snapshot([]))
         try:
             with reenacting(module, record, _script(content, module), Ranks()) as reenactment:
+                reenactment.sandbox.review_next(None)  # it starts from the present
                 size = original.evidence.get("batch_size")
                 finding = diagnose(reenactment, Symptom(loss=True), size)
         except CannotRerun as obstacle:
@@ -132,9 +132,9 @@ def _script(content: dict[str, Any], module: LightningModule) -> Script:
         for weights in content["weights_after_updates"]
     ]
     watched = [names[name] for name in content["watched_buffers"] if name in names]
-    return Script(
-        watched, content["loss_factor"], [{}, *later], reaches_update=content["reaches_update"]
-    )
+    script = Script(watched, content["loss_factor"], [{}, *later], is_broken=True)
+    script.reaches_update = content["reaches_update"]
+    return script
 
 
 @contextmanager
@@ -142,7 +142,10 @@ def _loaded(content: dict[str, Any], module: LightningModule, original: Finding)
     """Give the module the bundle's state and a Trainer of the bundle's precision, for a while."""
     device = module.device
     with ExitStack() as stack:
-        stack.callback(Snapshot(Inventory([module], thorough=True), device).restore)
+        stack.callback(RandomState.capture(device).restore)
+        for child in module.modules():
+            stack.callback(Attributes(child).restore)
+            stack.callback(Items(buffer_registry(child)).restore)
         for name, parameter in module.named_parameters():
             name = bundles.plain_name(name)
             for attribute in ("requires_grad", "grad", "data"):
@@ -165,7 +168,8 @@ def _loaded(content: dict[str, Any], module: LightningModule, original: Finding)
         generators = bundles.own_generators(module)
         for generator, state in zip(generators, content["generators"], strict=False):
             if getattr(generator, "device", device).type in ("cpu", content["device"]):
-                set_generator_state(generator, decode(state))
+                stack.callback(Generator(generator).restore)
+                Generator(generator, decode(state)).restore()
         python, numpy, host, on_device = decode(content["random"])
         on_device = on_device if content["device"] == device.type else None
         RandomState(python, numpy, host, device, on_device).restore()

@@ -1,6 +1,6 @@
 """Diagnose a training batch that failed its test, and act on the finding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -17,8 +17,10 @@ from lightning_guard.anomaly.rollback import LoggedValues
 from lightning_guard.anomaly.spikes import HUGE_GRADIENT, Spike
 from lightning_guard.anomaly.wording import NO_SYMPTOM, Symptom
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.run import Position, Run
+from lightning_guard.findings.run import Position
+from lightning_guard.runtime.finite import has_nan
 from lightning_guard.step.rerun import optimizers_of
+from lightning_guard.step.threads import OtherThreads
 
 _SPIKES_LOCATED_AT_ONCE = 3
 _BATCHES_PER_SPIKE_LOCATED = 200
@@ -41,7 +43,6 @@ class BatchState:
     record: StepRecord | None = None
     logged: LoggedValues | None = None
     evaluations: int = 0
-    needs_test: bool = False
     has_backward: bool = False
     reaches_update: bool = False
     symptom: Symptom = NO_SYMPTOM
@@ -51,6 +52,11 @@ class BatchState:
     scale: float | None = None
     is_bad: bool = False
     is_dropped: bool = False
+
+    @property
+    def recorded(self) -> StepRecord:
+        assert self.record is not None
+        return self.record
 
 
 @dataclass
@@ -75,8 +81,7 @@ class Response:
 
     def conclude(self, batch: BatchState) -> None:
         """Deal with the batch's symptom or spike. All ranks must call this."""
-        record, symptom = batch.record, batch.symptom
-        assert record is not None
+        record, symptom = batch.recorded, batch.symptom
         decision = self._judge_fault(batch, record) if symptom else self._judge_spike(batch, record)
         batch.symptom, batch.own_symptom, batch.spike = NO_SYMPTOM, NO_SYMPTOM, None
         if decision is None or decision[1] == "warn":
@@ -90,12 +95,12 @@ class Response:
         if decision is not None:
             self.respond(*decision)
 
-    def explain_exception(self, record: StepRecord, error: Exception) -> Finding | None:
+    def explain_exception(self, record: StepRecord, error: Exception) -> None:
         """Find the NaN behind an exception, such as a distribution's refusal of its arguments."""
-        if self.trainer.world_size > 1:  # the other ranks are not here to rerun with us
-            return None
-        self.damage.settle()
-        return self.investigator.exception_fault(record, self._script(record), error)
+        if self.trainer.world_size == 1:  # other ranks are not here to rerun with us
+            self.damage.settle()
+            if finding := self.investigator.exception_fault(record, self._script(record), error):
+                self.respond(finding, "warn")
 
     def _judge_fault(self, batch: BatchState, record: StepRecord) -> Decision:
         is_chronic = self.policy.on_finding == "warn" and self.streak >= _MOST_DIAGNOSED_IN_A_ROW
@@ -103,7 +108,17 @@ class Response:
             return None
         script = self._script(record, batch.scale)
         script.results, script.reaches_update = batch.symptom.results, batch.reaches_update
-        finding = self.investigator.training_fault(record, script, batch.own_symptom, batch.symptom)
+        own, shared = batch.own_symptom, batch.symptom
+        # Inf in a buffer alone may be a mask or a sentinel, in a run that is healthy.
+        is_nan = self.damage.ranks.any(self._has_nan_buffer(own))
+        script.is_broken = bool(shared.loss or shared.gradients) or is_nan
+        # A signal handler may save a checkpoint meanwhile.
+        with record.buffers_rewound(self.module, own.results):
+            finding = self.investigator.training_fault(record, script, own, shared)
+        is_unproven = finding is not None and "not_rerun" in finding.evidence
+        if finding and is_unproven and not (script.is_broken or self._never_reruns(record)):
+            self.respond(replace(finding, severity="note", cause="not_checked"), "warn")
+            finding = None
         if finding is None:
             batch.is_bad = False
             return None
@@ -131,6 +146,13 @@ class Response:
             action, finding, self.streak + 1, self._is_reversible(batch, record)
         )
 
+    def _never_reruns(self, record: StepRecord) -> bool:
+        return self.damage.ranks.any(record.obstacle is not None)
+
+    def _has_nan_buffer(self, symptom: Symptom) -> bool:
+        state = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
+        return any(has_nan(state[name]) for name in symptom.results if name in state)
+
     def _may_locate_spike(self) -> bool:
         """Ration the reruns, so that a wild run is not also a slow one."""
         now = self.trainer.fit_loop.total_batch_idx
@@ -150,7 +172,7 @@ class Response:
 
     def _is_reversible(self, batch: BatchState, record: StepRecord) -> bool:
         # Between two evaluations of its closure, LBFGS has moved the weights.
-        return not Run.of(self.trainer).ranks.any(not record.is_reversible or batch.evaluations > 1)
+        return not self.damage.ranks.any(not record.is_reversible or batch.evaluations > 1)
 
     def _script(self, record: StepRecord, scale: float | None = None) -> Script:
         return Script(
@@ -162,7 +184,7 @@ class Response:
     def _roll_back(self, batch: BatchState, record: StepRecord, action: Action) -> None:
         if action == "skip":
             record.undo_updates()
-            record.snapshot.restore(random_streams=False)
+            record.snapshot.restore(OtherThreads(), random_streams=False)
             self.ledger.skipped_batches += 1
         else:
             record.restore_buffers(self.module)

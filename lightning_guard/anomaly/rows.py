@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 from lightning_guard.findings.finding import Finding, json_safe
 from lightning_guard.findings.report import listed
-from lightning_guard.findings.run import phase_of
+from lightning_guard.findings.run import Run, phase_of
 from lightning_guard.runtime.loader_indices import IndexTap
 from lightning_guard.runtime.overrides import wrapped
 from lightning_guard.step.batch import leaves
@@ -90,10 +90,11 @@ class RowFinder:
 
     def _tap(self, process: Callable[[Any], Any], loader: Any) -> Any:
         loader = process(loader)
-        if IndexTap.fits(loader) and id(loader) not in self._taps:
-            tap, stack = IndexTap(loader, lambda: phase_of(self._trainer)), ExitStack()
-            stack.enter_context(tap.installed())
-            self._taps[id(loader)] = tap, stack
+        with Run.of(self._trainer).tolerating("could not follow a loader's rows"):
+            if IndexTap.fits(loader) and id(loader) not in self._taps:
+                tap, stack = IndexTap(loader, lambda: phase_of(self._trainer)), ExitStack()
+                stack.enter_context(tap.installed())
+                self._taps[id(loader)] = tap, stack
         return loader
 
     def _release(self, keep: set[int]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_guard.anomaly.sentinel import is_inexact
+from lightning_guard.runtime.finite import is_inexact
 from lightning_guard.step.batch import tensor_leaves
 from lightning_guard.step.slicing import Layout, layouts
 
@@ -40,17 +40,17 @@ class SampleSearch:
         self._guilty: list[int] = []
         self._results: dict[tuple[int, ...], bool] = {}
 
-    def find(self, bad: Tensor | None, hints: Sequence[list[int]] = ()) -> list[int] | None:
+    def find(self, bad: Sequence[Tensor] = (), hints: Sequence[list[int]] = ()) -> list[int] | None:
         """Return the culprits, or `None` when the fault belongs to no particular samples.
 
         Args:
-            bad: The elements that went bad first, whose place suggests suspects.
+            bad: By axis, the indices that went bad first, which suggest suspects.
             hints: Other groups of suspects.
         """
         if self._layout.size == 1:
             return [0]
-        exact = [] if bad is None else _distinct(_along_batch_axes(bad, self._layout.size))
-        folded = [] if bad is None else list(_along_folded_axes(bad, self._layout.size))
+        exact = _distinct(_along_batch_axes(bad, self._layout.size))
+        folded = list(_along_folded_axes(bad, self._layout.size))
         placed = [*hints, *exact, *folded]
         with suppress(_OutOfExperiments):
             for guess in _distinct([*placed, *self._outliers()]):
@@ -122,19 +122,13 @@ class SampleSearch:
                     yield _where(peaks > OUTLIER_FACTOR * peaks.median())
 
 
-def along(bad: Tensor, axis: int) -> Tensor:
-    """Say for each index of an axis whether it holds a bad element."""
-    return bad.movedim(axis, 0).reshape(bad.shape[axis], -1).any(1).cpu()
+def _along_batch_axes(bad: Sequence[Tensor], size: int) -> Iterator[list[int]]:
+    return (_where(indices) for indices in bad if len(indices) == size)
 
 
-def _along_batch_axes(bad: Tensor, size: int) -> Iterator[list[int]]:
-    return (_where(along(bad, axis)) for axis in range(bad.ndim) if bad.shape[axis] == size)
-
-
-def _along_folded_axes(bad: Tensor, size: int) -> Iterator[list[int]]:
+def _along_folded_axes(bad: Sequence[Tensor], size: int) -> Iterator[list[int]]:
     """Read a first axis such as batch * time, in either order."""
-    if bad.ndim and bad.shape[0] > size and bad.shape[0] % size == 0:
-        rows = along(bad, 0)
+    if bad and len(rows := bad[0]) > size and len(rows) % size == 0:
         yield _where(rows.view(size, -1).any(1))
         yield _where(rows.view(-1, size).any(0))
 

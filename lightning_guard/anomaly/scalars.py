@@ -63,5 +63,5 @@ class Scalars:
                 statistic.update(window)
                 scalars[name] = float(statistic.compute())
                 statistic.reset()
-        self._run.log_scalars({f"guard/anomaly/{name}": value for name, value in scalars.items()})
+        self._run.scalars.add({f"guard/anomaly/{name}": value for name, value in scalars.items()})
         self._window, self._has_logged = [], True

@@ -16,12 +16,20 @@ from lightning_guard.anomaly.origins import (
     Origin,
     Taint,
     Trail,
+    by_axis,
     found,
     is_mask_like,
     most_relevant,
     only_masks,
 )
-from lightning_guard.anomaly.sentinel import exact_values, is_finite, is_inexact
+from lightning_guard.runtime.finite import (
+    exact_values,
+    has_nan,
+    is_finite,
+    is_inexact,
+    non_finite_mask,
+    pieces,
+)
 from lightning_guard.runtime.torch_private import (
     Op,
     TorchDispatchMode,
@@ -126,14 +134,15 @@ class Tracer(TorchDispatchMode):
         carriers = [t for t in inputs if not is_finite(before.get(id(t), t))]
         taint = self._inherited(carriers, site, before)
         values = exact_values(output)
-        bad = ~values.isfinite()
+        bad = non_finite_mask(values)
         name = display_name(op)
         born: Origin | None = None
         if "empty" in name:
-            born = Origin("uninitialised", site, bad=bad)
+            born = Origin("uninitialised", site, bad=by_axis(bad))
         elif name == "lift_fresh" or (_has_constant(args, kwargs) and not _has_nan(carriers)):
-            is_mask = not values.isnan().any()
-            born = Origin("constant", site, None, bad, causes.describe(output), is_mask=is_mask)
+            is_mask = not has_nan(values)
+            description = causes.describe(output)
+            born = Origin("constant", site, None, by_axis(bad), description, is_mask=is_mask)
             taint = {} if name == "lift_fresh" else taint
         else:
             earlier = [before.get(id(t), t) for t in carriers]
@@ -143,7 +152,9 @@ class Tracer(TorchDispatchMode):
                 call = causes.Call(op, old_args, kwargs, output, position, new, partial(_run, op))
                 verdict, bad = causes.judge(call, site), new
                 like_mask = is_mask_like(values) or name in causes.EXTREMES
-                born = Origin("op", site, bad=bad, verdict=verdict, could_be_mask=like_mask)
+                born = Origin(
+                    "op", site, bad=by_axis(bad), verdict=verdict, could_be_mask=like_mask
+                )
                 if name in _NORMALISING and verdict.cause == "empty_reduction":
                     taint = {o: trail for o, trail in taint.items() if not only_masks(o)}
         if born is not None and born.identity == self._heal:
@@ -196,9 +207,12 @@ def _newly_bad(
         if masks_only and "loss" in display_name(op):
             return bad
     if causes.is_pointwise(op) and all(t.layout == torch.strided for t in carriers):
+        new = bad.clone()
         for carrier in carriers:
-            bad = bad & exact_values(carrier).isfinite()
-        return bad if bad.any() else None
+            spread = exact_values(carrier).expand(bad.shape)
+            for target, piece in zip(pieces(new), pieces(spread), strict=True):
+                target &= piece.isfinite()
+        return new if new.any() else None
     return None
 
 
@@ -236,7 +250,7 @@ def _has_constant(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _has_nan(tensors: list[Tensor]) -> bool:
-    return any(exact_values(tensor).isnan().any() for tensor in tensors)
+    return any(map(has_nan, tensors))
 
 
 def _storage(tensor: Tensor) -> Any:

@@ -15,6 +15,7 @@ from lightning_guard.anomaly.rollback import DropUpdate, LoggedValues
 from lightning_guard.anomaly.scalars import Scalars
 from lightning_guard.anomaly.spikes import HUGE_GRADIENT
 from lightning_guard.findings.run import training_position
+from lightning_guard.runtime.finite import non_finite
 from lightning_guard.step.rerun import loss_of, optimizers_of
 
 
@@ -37,7 +38,7 @@ class TrainingWatch:
         self._is_automatic = module.automatic_optimization
         self._recorder = recorder
         self._policy = response.policy
-        self._examiner = Examiner(trainer, module, recorder)
+        self._examiner = Examiner(trainer, module, self.damage.ranks, recorder)
         self._most_updates_per_batch = 0
         # What an earlier batch of this accumulation window has left in the gradients.
         self._window: Literal["clean", "spike", "non-finite"] = "clean"
@@ -47,31 +48,39 @@ class TrainingWatch:
         self._unpoison_logged_values()
         self.batch = BatchState(training_position(self._trainer))
 
-    def before_step(self, batch: BatchState, arguments: tuple[Any, ...], host_batch: Any) -> None:
+    def before_step(self, arguments: tuple[Any, ...], host_batch: Any) -> None:
+        batch = self._open_batch()
         batch.evaluations += 1
-        batch.needs_test = True
-        try:
-            batch.record = self._recorder.record(batch.position, "training_step", arguments)
-            batch.record.host_batch = host_batch
-            if self._policy.drops_batches and batch.logged is None:
-                batch.logged = LoggedValues(self._trainer)
-        except Exception as error:  # all ranks learn of it at the test, and switch off together
-            self._examiner.failure = error
+        batch.record = self._recorder.record(batch.position, "training_step", arguments)
+        batch.record.host_batch = host_batch
+        if self._policy.drops_batches and batch.logged is None:
+            batch.logged = LoggedValues(self._trainer)
 
-    def after_step(self, batch: BatchState, output: Any) -> None:
+    def after_step(self, output: Any) -> None:
         self._recorder.after_training_step()
-        if self._is_automatic:
-            self._examiner.add_loss(loss_of(output))
-            return
-        if not batch.has_backward and batch.needs_test:
-            self._examiner.add_loss(loss_of(output))
-        if batch.needs_test:
+        self._examiner.add_loss(loss_of(output))
+
+    def after_manual_step(self, output: Any, needs_test: bool) -> None:
+        batch = self._open_batch()
+        self._recorder.after_training_step()
+        if needs_test:
+            self._examiner.add_loss(None if batch.has_backward else loss_of(output))
             self._test(batch, None)
         self._conclude(batch)
 
+    def explain_exception(self, error: Exception) -> None:
+        self.response.explain_exception(self._open_batch().recorded, error)
+
+    def has_poisoned_a_buffer(self) -> bool:
+        """Say whether the running batch has made a finite buffer non-finite."""
+        if self.batch is None or (record := self.batch.record) is None:
+            return False
+        buffers = self._recorder.changed_buffers(())
+        return any(map(record.was_finite, non_finite(buffers, self._module.device)))
+
     def before_manual_backward(self, loss: Tensor) -> None:
         if self.batch:
-            self.batch.has_backward = self.batch.needs_test = True
+            self.batch.has_backward = True
             self._examiner.add_loss(loss)
 
     def after_manual_backward(self) -> None:
@@ -79,9 +88,7 @@ class TrainingWatch:
             self._examiner.measure_before_clipping()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        batch = self.batch
-        if batch is None or not batch.evaluations:  # a step that some hook makes on its own
-            return
+        batch = self._open_batch()
         result = self._test(batch, optimizer)
         self._window, batch.reaches_update = "clean", True
         if self._is_automatic:
@@ -103,22 +110,22 @@ class TrainingWatch:
 
     def after_custom_clipping(self, optimizer: Optimizer) -> None:
         """Test once more, since the module's own clipping may divide by a norm of 0."""
-        batch = self.batch
-        if batch is not None and batch.evaluations and not batch.is_bad:
-            result = self._examiner.examine(batch.record, optimizer, [])
-            if result.symptom and result.scale is None:
-                self._note_symptom(batch, result)
-                self._window = "clean"
-                self._conclude(batch)
-                if batch.is_dropped:
-                    raise DropUpdate
+        batch = self._open_batch()
+        result = self._examiner.examine(batch.recorded, optimizer, [])
+        if result.symptom and result.scale is None and not batch.is_bad:
+            self._note_symptom(batch, result)
+            self._window = "clean"
+            self._conclude(batch)
+            if batch.is_dropped:
+                raise DropUpdate
+
+    def after_accumulating(self) -> None:
+        self._test(batch := self._open_batch(), None)
+        self._conclude(batch)
 
     def end_batch(self) -> None:
         if (batch := self.batch) is None:
             return
-        if batch.needs_test:  # it only accumulated
-            self._test(batch, None)
-            self._conclude(batch)
         self.batch = None
         if (record := batch.record) is not None:
             self._most_updates_per_batch = max(self._most_updates_per_batch, len(record.updates))
@@ -137,9 +144,12 @@ class TrainingWatch:
         self._examiner.watch_all_buffers_but(self.damage.poisoned_buffers)
         self.damage.settle()
 
+    def _open_batch(self) -> BatchState:
+        assert self.batch is not None
+        return self.batch
+
     def _test(self, batch: BatchState, optimizer: Optimizer | None) -> Examination:
-        result = self._examiner.examine(batch.record, optimizer, self.damage.unread)
-        batch.needs_test = False
+        result = self._examiner.examine(batch.recorded, optimizer, self.damage.unread)
         if result.all_finite:
             self.damage.dismiss()
         else:
@@ -182,8 +192,7 @@ class TrainingWatch:
 
     def _hold_manual_update(self, batch: BatchState, optimizer: Optimizer) -> None:
         """Drop the update, or save what it changes if the rest of the batch may need that."""
-        record, symptom, policy = batch.record, batch.symptom, self._policy
-        assert record is not None
+        record, symptom, policy = batch.recorded, batch.symptom, self._policy
         scaler_copes = batch.scale is not None and policy.on_finding != "skip"
         is_fatal = bool(symptom.loss or symptom.gradients) and not scaler_copes
         is_unwanted = batch.spike is not None and "spike" not in policy.ignore
@@ -193,8 +202,7 @@ class TrainingWatch:
             record.updates.append(None)
             raise DropUpdate
         expected = max(len(optimizers_of(self._module)), self._most_updates_per_batch)
-        more_may_follow = not self._most_updates_per_batch or len(record.updates) + 1 < expected
-        if symptom or batch.spike or more_may_follow:
+        if symptom or batch.spike or len(record.updates) + 1 < expected:
             record.keep_update(optimizer, with_state=policy.may_skip)
         else:
             record.skip_update("the weights from before its last update were not kept")

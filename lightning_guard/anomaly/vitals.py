@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_guard.anomaly.sentinel import stacked, to_host
-from lightning_guard.runtime.ranks import Ranks
+from lightning_guard.runtime.finite import stacked, to_host
+from lightning_guard.runtime.ranks import AllRanksKnow, Ranks
 
 
 class Vitals(NamedTuple):
@@ -16,25 +16,25 @@ class Vitals(NamedTuple):
 
     Attributes:
         loss: The last one, and with several ranks the largest; `gradient_norm` likewise.
-        flags: Each is set if any rank set it.
+        flag: Set if any rank set it.
     """
 
     sections: dict[str, list[float]]
     all_finite: bool
     loss: float
     gradient_norm: float
-    flags: list[bool]
+    flag: bool
 
 
 def read_vitals(
-    sections: Mapping[str, list[Tensor]], flags: list[bool], device: torch.device, ranks: Ranks
+    sections: Mapping[str, list[Tensor]], flag: bool, device: torch.device, ranks: Ranks
 ) -> Vitals:
     """Read scalars. The sections `losses` and `gradients` also give the shared figures."""
     scalars = [value for section in sections.values() for value in section]
     if ranks.world_size > 1:
         with torch.no_grad():
             vector = stacked(scalars, device)
-            vector = torch.cat([vector, ranks.maximum(_digest(vector, sections, flags))])
+            vector = torch.cat([vector, ranks.maximum(_digest(vector, sections, [False, flag]))])
         values = vector.cpu().tolist()
     else:
         values = to_host(scalars, device)
@@ -43,11 +43,18 @@ def read_vitals(
         local[name] = values[start : start + len(section)]
         start += len(section)
     if ranks.world_size > 1:
-        any_bad, loss, norm, *raised = values[start:]
-        return Vitals(local, not any_bad, loss, norm, list(map(bool, raised)))
+        any_bad, loss, norm, has_failed, raised = values[start:]
+        if has_failed:
+            raise AllRanksKnow(ranks.failure() or "on another rank")
+        return Vitals(local, not any_bad, loss, norm, bool(raised))
     loss = (local.get("losses") or [-math.inf])[-1]
     norm = math.hypot(*local.get("gradients", ()))
-    return Vitals(local, math.isfinite(sum(values)), loss, norm, flags)
+    return Vitals(local, math.isfinite(sum(values)), loss, norm, flag)
+
+
+def announce_failure(device: torch.device, ranks: Ranks) -> None:
+    """Take this rank's place in the others' `read_vitals`, for the last time."""
+    ranks.maximum(_digest(torch.zeros(0, device=device), {}, [True, False]))
 
 
 def _digest(vector: Tensor, sections: Mapping[str, list[Tensor]], flags: list[bool]) -> Tensor:

@@ -85,7 +85,15 @@ def located(position: Position, sink: Sink, origin: Origin) -> Finding:
     return anomaly(position, cause, summary, **fields)
 
 
-def not_reproduced(position: Position, symptom: Symptom, *, compiled_only: bool) -> Finding:
+def inexact(not_rewound: list[str]) -> str:
+    return (
+        f"The rerun began with {listed(not_rewound, 3)} as the step had left it, so was not exact."
+    )
+
+
+def not_reproduced(
+    position: Position, symptom: Symptom, not_rewound: list[str], *, compiled_only: bool
+) -> Finding:
     evidence: dict[str, Any] = {"reproducible": compiled_only, "compiled_only": compiled_only}
     fields: dict[str, Any] = {"stage": symptom.stage, "evidence": evidence}
     rerun = "an exact rerun with the same batch, weights and random numbers was finite"
@@ -95,6 +103,10 @@ def not_reproduced(position: Position, symptom: Symptom, *, compiled_only: bool)
             'Narrow it down with torch.compile(backend="aot_eager") and torch.compiler.disable on '
             "parts of the model, then report it to PyTorch."
         )
+    elif not_rewound:
+        rerun = "a rerun was finite"
+        evidence["facts"] = {"Inexact": inexact(not_rewound)}
+        fields["hint"] = "Look at what the step does with that state. Keep it on the module."
     summary = f"{_sentence(symptom)} was NaN or Inf, but {rerun}."
     return anomaly(position, "not_reproducible", summary, **fields)
 

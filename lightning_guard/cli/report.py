@@ -25,6 +25,8 @@ class StoredRun:
     began: str
     findings: list[Finding]
     unreadable: list[str]
+    is_lost: bool
+    """Its file of findings has lines, and none of them could be read."""
 
 
 def report(log_dir: str, *, as_json: bool) -> int:
@@ -37,6 +39,9 @@ def report(log_dir: str, *, as_json: bool) -> int:
     findings = run.findings if run else []
     for message in run.unreadable if run else [f"{log_dir} holds no findings and no guarded run."]:
         _complain(message)
+    if run and run.is_lost:
+        _complain(f"error: nothing in {run.directory}/{store.FINDINGS_FILE} could be read.")
+        return 2
     if as_json:
         print(json.dumps(list(map(store.to_record, findings)), indent=2))
     elif run:
@@ -64,8 +69,8 @@ def _has_run(fs: AbstractFileSystem, directory: str) -> bool:
 
 
 def _log_dirs(fs: AbstractFileSystem, directory: str, depth: int) -> Iterator[str]:
-    if _has_run(fs, directory):
-        yield directory
+    if found := [each for each in store.log_dirs(fs, directory) if _has_run(fs, each)]:
+        yield from found
     elif depth:
         for entry in fs.ls(directory, detail=True):
             path = entry["name"].rstrip("/")
@@ -82,6 +87,7 @@ def _runs_in(fs: AbstractFileSystem, directory: str) -> Iterator[StoredRun]:
         if fs.isfile(path := f"{directory}/{store.FINDINGS_FILE}"):
             findings = store.parse_lines(fs.cat_file(path), path)
     unreadable = [str(warning.message) for warning in skipped]
+    is_lost = bool(unreadable) and not findings
     findings.sort(key=lambda finding: finding.time)
     # A run with no logger may have left no marker; its first finding then dates it.
     began = {finding.run_id: finding.time for finding in reversed(findings)}
@@ -90,14 +96,14 @@ def _runs_in(fs: AbstractFileSystem, directory: str) -> Iterator[StoredRun]:
             marker = json.loads(fs.cat_file(path))
             if marker["version"] > store.FORMAT_VERSION:
                 raise store.NewerFormatError(path, marker["version"], store.FORMAT_VERSION)
-            began[marker["run_id"]] = str(marker["time"])
+            began[str(marker["run_id"])] = str(marker["time"])
         except store.NewerFormatError:
             raise
         except (ValueError, TypeError, KeyError):
             unreadable.append(f"Skipped {path}: it is cut off or is not a run's marker.")
     for run_id, time in (began or {None: ""}).items():
         own = [finding for finding in findings if finding.run_id == run_id]
-        yield StoredRun(directory, run_id, time, own, unreadable)
+        yield StoredRun(directory, run_id, time, own, unreadable, is_lost)
 
 
 def _as_text(run: StoredRun) -> str:

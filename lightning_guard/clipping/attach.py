@@ -1,6 +1,5 @@
 """Lending our clipping to whichever precision plugin a Trainer has."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning_guard.clipping.clipper import Clipper, Method, has_own_clipping
 from lightning_guard.clipping.plugin import GuardPrecision
 from lightning_guard.clipping.scaling import active_scaler
-from lightning_guard.findings.errors import GuardWarning
+from lightning_guard.findings.errors import GuardWarning, warn
 from lightning_guard.runtime.overrides import replaced, wrapped
 from lightning_guard.runtime.strategies import opaque_engine
 
@@ -31,8 +30,7 @@ def _attach(trainer: Trainer, stack: ExitStack) -> None:
     plugin = trainer.precision_plugin
     if engine := opaque_engine(trainer):
         if trainer.is_global_zero:
-            message = f"Guard's clipping is off: {engine} clips gradients itself."
-            warnings.warn(message, GuardWarning, stacklevel=2)
+            warn(f"Guard's clipping is off: {engine} clips gradients itself.", GuardWarning)
         return
     if isinstance(plugin, GuardPrecision):
         stack.enter_context(replaced(plugin, "_log_first_step", True))

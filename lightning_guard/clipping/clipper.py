@@ -1,7 +1,6 @@
 """Our clipping, written as wrappers around three methods of any precision plugin."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -23,7 +22,7 @@ from lightning_guard.clipping.logbook import Logbook
 from lightning_guard.clipping.measure import Tally, norm_reading
 from lightning_guard.clipping.scaling import active_scaler, scale_left_in, unscaled
 from lightning_guard.clipping.sparse import has_sparse_gradient, stand_in, sum_duplicates_, unshare_
-from lightning_guard.findings.errors import GuardWarning
+from lightning_guard.findings.errors import GuardWarning, warn
 from lightning_guard.findings.options import at_least
 from lightning_guard.runtime.namespaces import lightning_classes
 from lightning_guard.runtime.torch_private import stored_values
@@ -60,12 +59,13 @@ class Clipper:
         rule = self._rule(trainer.gradient_clip_val or 0, trainer.gradient_clip_algorithm)
         for optimizer in optimizers:
             group_rules(optimizer, rule)
+        self.end()
         self._logbook = Logbook(trainer, from_first_step=log_first_step)
 
     def end(self) -> None:
         logbook, self._logbook = self._logbook, None
         if logbook is not None:
-            logbook.flush(wait=True)
+            logbook.close()
 
     def clip_gradients(
         self,
@@ -108,7 +108,7 @@ class Clipper:
         closure: Callable[[], Any],
         **kwargs: Any,
     ) -> Any:
-        if model.automatic_optimization and self._logbook and self._logbook.is_idle(optimizer):
+        if model.automatic_optimization and self._logbook and not self._logbook.is_due(optimizer):
             return original(optimizer, model=model, closure=closure, **kwargs)
 
         def measured_closure() -> Any:
@@ -147,7 +147,7 @@ class Clipper:
             if not self._warned:
                 self._warned = True
                 message = f"`{LIMIT}` is {limit}, and a negative limit turns clipping off."
-                warnings.warn(message, GuardWarning, stacklevel=2)
+                warn(message, GuardWarning)
             limit = 0
         return Rule(algorithm_named(algorithm), at_least(LIMIT, float(limit), 0))
 

@@ -1,8 +1,7 @@
 """When clipping is measured, and how the numbers reach the loggers without a sync."""
 
-from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from lightning.pytorch import Trainer
@@ -10,7 +9,6 @@ from torch.optim import Optimizer
 
 from lightning_guard.clipping.measure import Reading
 from lightning_guard.findings.run import Run
-from lightning_guard.runtime.host_copy import HostCopy, Passenger
 from lightning_guard.runtime.lightning_private import logger_step
 
 
@@ -27,8 +25,11 @@ class Logbook:
         self._every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
         self._logged_period: dict[Optimizer, int] = {}
         self._readings: dict[Optimizer, tuple[int, Reading]] = {}
-        self._on_their_way: deque[tuple[list[str], HostCopy | Passenger]] = deque()
-        self._has_logged = False
+        self._outbox = ExitStack()
+        self._outbox.enter_context(Run.of(trainer).scalars.opened())
+
+    def close(self) -> None:
+        self._outbox.close()
 
     def is_due(self, optimizer: Optimizer) -> bool:
         """Say whether this is the optimizer's first step on or after a logging step."""
@@ -40,10 +41,6 @@ class Logbook:
             self._logged_period[optimizer] = -1 if self._from_first_step else passed
         return self._period() != self._logged_period[optimizer]
 
-    def is_idle(self, optimizer: Optimizer) -> bool:
-        """Say whether this step has nothing to measure and nothing to log."""
-        return not (self._on_their_way or self.is_due(optimizer))
-
     def has_reading(self, optimizer: Optimizer) -> bool:
         """Say whether this step has a reading. One that an aborted step left does not count."""
         step, reading = self._readings.get(optimizer, (None, None))
@@ -53,21 +50,12 @@ class Logbook:
         self._readings[optimizer] = logger_step(self._trainer), reading
 
     def end_step(self, optimizer: Optimizer) -> None:
-        """Send off this step's reading, and log those that have reached the host."""
+        """Send off this step's reading."""
         if self.has_reading(optimizer):
             _, reading = self._readings.pop(optimizer)
             self._logged_period[optimizer] = self._period()
             with self.tolerating():
                 self._send(optimizer, reading)
-        if self._on_their_way:
-            self.flush(wait=self._trainer.is_last_batch and not self._has_logged)
-
-    def flush(self, *, wait: bool) -> None:
-        with self.tolerating():
-            while self._on_their_way and (wait or self._on_their_way[0][1].has_arrived):
-                tags, copy = self._on_their_way.popleft()
-                Run.of(self._trainer).log_scalars(dict(zip(tags, copy.read(), strict=True)))
-                self._has_logged = True
 
     @contextmanager
     def tolerating(self) -> Iterator[None]:
@@ -83,4 +71,5 @@ class Logbook:
         suffix = f"_optimizer_{number}" if number else ""
         tags = [f"guard/clipping/{name}{suffix}" for name in reading]
         numbers = torch.stack(list(reading.values()))
-        self._on_their_way.append((tags, Run.of(self._trainer).fetch(numbers)))
+        run = Run.of(self._trainer)
+        run.scalars.add_later(tags, run.fetch(numbers))

@@ -5,27 +5,30 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import wraps
+from multiprocessing.context import get_spawning_popen
 from typing import Any, ClassVar, TypeVar, cast
 
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_guard.findings import terminal
-from lightning_guard.findings.errors import (
-    DegradedWarning,
-    GuardError,
-    GuardWarning,
-    is_a_workers_death,
-)
+from lightning_guard.findings.errors import GuardError, GuardWarning, disown, is_ours, warn
 from lightning_guard.findings.finding import CheckName, Finding
 from lightning_guard.findings.mailbox import Mailbox
 from lightning_guard.findings.report import render_line
 from lightning_guard.findings.run import Run, position_of
-from lightning_guard.findings.store import NewerFormatError, from_record, to_record
+from lightning_guard.findings.store import NewerFormatError, from_record, to_line, to_record
 from lightning_guard.runtime.namespaces import Callback
 from lightning_guard.runtime.overrides import replaced
+from lightning_guard.runtime.ranks import OtherRankFailed, Ranks
+from lightning_guard.runtime.signals import HandlerRaised
 
 STATE_VERSION = 1
+MOST_FINDINGS_SAVED = 200
+"""A checkpoint keeps the earliest and the latest, and alarms before notes."""
 Hook = TypeVar("Hook", bound=Callable[..., None])
+
+# Lightning gives every callback these methods of the module, and with them the whole model.
+_LENT = ("log", "log_dict")
 
 
 def contained(hook: Hook) -> Hook:
@@ -36,19 +39,26 @@ def contained(hook: Hook) -> Hook:
         if self._running:
             try:
                 hook(self, trainer, *args, **kwargs)
-            except (GuardError, Warning):
-                raise
-            except Exception as error:
+            except HandlerRaised as carrier:
+                raise disown(carrier.error) from None
+            except (Exception, OtherRankFailed) as error:
+                if not is_ours(error):
+                    raise
                 self._give_up(trainer, error)
 
     return cast(Hook, contained_hook)
 
 
+def own_attributes(callback: Callback, *, but: Iterable[str]) -> dict[str, Any]:
+    excluded = {*_LENT, *but}
+    return {name: value for name, value in vars(callback).items() if name not in excluded}
+
+
 class Check(Callback):
     """A callback that produces findings.
 
-    Subclasses install what they need in `_start`, mark their hooks `@contained`, and pass
-    findings to `_report` and then `_react`.
+    Subclasses make their private attributes in `_reset`, install what they need in `_start`, mark
+    their hooks `@contained`, and pass findings to `_report` and then `_react`.
     """
 
     check: ClassVar[CheckName]
@@ -56,14 +66,29 @@ class Check(Callback):
     def __init__(self, *, on_finding: str, ignore: Iterable[str]) -> None:
         self.on_finding = on_finding
         self.ignore = tuple(ignore)
-        self._findings: list[Finding] = []
-        self._mailbox = Mailbox()
-        self._cleanup: ExitStack | None = None
-        self._running = False
+        self._reset()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave the run behind: a spawned worker may get the whole Trainer with its dataset."""
-        return vars(self) | {"_cleanup": None, "_running": False}
+        """Keep the options and what a checkpoint would, as builtins, and leave the run behind."""
+        blank = object.__new__(type(self))
+        blank._reset()
+        state = self.state_dict() | {"findings": list(map(to_record, self.findings))}
+        is_for_child = get_spawning_popen() is not None
+        address = self._mailbox.address if is_for_child else None
+        return {"options": own_attributes(self, but=vars(blank)), "state": state, "mail": address}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state["options"])
+        self._reset()
+        self._mailbox = Mailbox(state["mail"])
+        self.load_state_dict(state["state"])
+
+    def _reset(self) -> None:
+        self._findings: list[Finding] = []
+        self._mailbox = Mailbox()
+        self._ranks = Ranks()
+        self._cleanup: ExitStack | None = None
+        self._running = False
 
     @property
     def findings(self) -> list[Finding]:
@@ -73,14 +98,9 @@ class Check(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._finish()
-        Run.join(trainer)
+        self._ranks = Run.join(trainer).new_ranks(self.check)
         self._cleanup, self._running = ExitStack(), True
-        try:
-            self._start(trainer, pl_module, self._cleanup)
-        except Warning:
-            raise
-        except Exception as error:
-            self._give_up(trainer, error)
+        self._begin(trainer, pl_module, self._cleanup)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._finish()
@@ -92,7 +112,7 @@ class Check(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """Return builtins only, so that a checkpoint loads where this package is missing."""
-        return {"version": STATE_VERSION, "findings": list(map(to_record, self._findings))}
+        return {"version": STATE_VERSION, "findings": list(map(to_record, self._worth_saving()))}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["version"] > STATE_VERSION:
@@ -100,13 +120,23 @@ class Check(Callback):
             raise NewerFormatError(what, state_dict["version"], STATE_VERSION)
         self._remember(map(from_record, state_dict["findings"]))
 
+    @contained
+    def _begin(self, trainer: Trainer, pl_module: LightningModule, cleanup: ExitStack) -> None:
+        cleanup.enter_context(Run.of(trainer).scalars.opened())
+        self._start(trainer, pl_module, cleanup)
+
     def _start(self, trainer: Trainer, pl_module: LightningModule, cleanup: ExitStack) -> None:
         """Prepare for one `fit`, `validate`, `test` or `predict`; `cleanup` runs when it ends."""
 
     def _finish(self) -> None:
         cleanup, self._cleanup, self._running = self._cleanup, None, False
-        if cleanup is not None:
-            cleanup.close()
+        try:
+            if cleanup is not None:
+                cleanup.close()
+        except Exception as error:
+            if not is_ours(error):
+                raise
+            warn(f"{type(self).__name__} failed to end: {type(error).__name__}: {error}")
 
     def _report(
         self, trainer: Trainer, finding: Finding, *, shared: bool = False
@@ -143,25 +173,44 @@ class Check(Callback):
                     replaced(trainer.fit_loop.epoch_loop, "min_steps", None)
                 )
         if trainer.is_global_zero:
-            warnings.warn(render_line(finding), GuardWarning, stacklevel=2)
+            with suppress(OSError, ValueError):  # stderr is closed
+                warnings.warn(render_line(finding), GuardWarning, stacklevel=2)
 
-    def _give_up(self, trainer: Trainer, error: Exception) -> None:
-        if is_a_workers_death(error):
-            raise error
-        self._finish()
-        summary = f"{type(self).__name__} failed and is off: {type(error).__name__}: {error}"
+    def _give_up(self, trainer: Trainer, error: BaseException) -> None:
+        """Switch the check off, here and on the other ranks. The one that failed reports it."""
+        is_own = not isinstance(error, OtherRankFailed)
+        reason = f"{type(error).__name__}: {error}" if is_own else str(error)
+        self._running = False
+        self._ranks.fail(reason)
         note = Finding(
             check=self.check,
             severity="note",
             cause="not_checked",
-            summary=summary,
+            summary=f"{type(self).__name__} failed and is off: {reason}",
             hint="Training goes on without this check; please report this as a bug.",
+            run_id=Run.of(trainer).id,
             **position_of(trainer),
         )
-        self._findings.append(note := replace(note, run_id=Run.of(trainer).id))
-        Run.of(trainer).store(note)
-        warnings.warn(f"{summary}. {note.hint}", DegradedWarning, stacklevel=3)
+        self._findings.append(note)
+        if is_own:
+            Run.of(trainer).store(note)
+            with suppress(OSError):
+                self._mailbox.post(note)
+            warn(f"{note.summary}. {note.hint}")
+        self._leave(error)
+
+    def _leave(self, error: BaseException) -> None:
+        """Take down what `_start` has set up, after a failure."""
+        self._finish()
 
     def _remember(self, findings: Iterable[Finding]) -> None:
-        new = [finding for finding in findings if finding not in self._findings]
-        self._findings = sorted(self._findings + new, key=lambda finding: finding.time)
+        if new := list(findings):
+            distinct = {to_line(finding): finding for finding in (*new, *self._findings)}
+            self._findings = sorted(distinct.values(), key=lambda finding: finding.time)
+
+    def _worth_saving(self) -> list[Finding]:
+        findings, last = self._findings, len(self._findings) - 1
+        places = sorted(
+            range(len(findings)), key=lambda n: (findings[n].severity == "note", min(n, last - n))
+        )
+        return [findings[n] for n in sorted(places[:MOST_FINDINGS_SAVED])]

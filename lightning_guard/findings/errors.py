@@ -1,8 +1,10 @@
 """What we raise and warn."""
 
 import re
+import warnings
 from typing import Any
 
+from lightning_guard.findings import terminal
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.report import render_briefly
 
@@ -24,6 +26,28 @@ class GuardWarning(UserWarning):
 
 class DegradedWarning(GuardWarning):
     """The guard itself failed at something, and the run goes on without it."""
+
+
+def warn(message: str, category: type[GuardWarning] = DegradedWarning) -> None:
+    """Warn about something that must not end the run, even where warnings are errors."""
+    try:
+        warnings.warn(message, category, stacklevel=3)
+    except category:
+        terminal.say(message)
+    except (OSError, ValueError):  # stderr is closed
+        pass
+
+
+def disown(error: Exception) -> Exception:
+    """Mark an error that only passes through our code."""
+    vars(error)["_is_disowned"] = True
+    return error
+
+
+def is_ours(error: BaseException) -> bool:
+    """Say whether an error is a failure of ours, and so must not end the run."""
+    is_wanted = isinstance(error, (GuardError, GuardWarning)) or "_is_disowned" in vars(error)
+    return not (is_wanted or is_a_workers_death(error))
 
 
 def is_a_workers_death(error: BaseException) -> bool:

@@ -17,10 +17,12 @@ class Mailbox:
     therefore learns neither the run's id nor its log directory.
     """
 
-    def __init__(self) -> None:
-        self._owner = os.getpid()
-        self._path = Path(tempfile.gettempdir(), f"lightning_guard-{uuid.uuid4().hex}.jsonl")
-        weakref.finalize(self, _discard, self._path, self._owner)
+    def __init__(self, address: tuple[int, str] | None = None) -> None:
+        name = f"lightning_guard-{uuid.uuid4().hex}.jsonl"
+        self.address = address or (os.getpid(), os.path.join(tempfile.gettempdir(), name))
+        self._owner, self._path = self.address[0], Path(self.address[1])
+        if address is None:
+            weakref.finalize(self, _discard, self._path, self._owner)
 
     def post(self, finding: Finding) -> None:
         if os.getpid() != self._owner:

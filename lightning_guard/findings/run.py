@@ -2,9 +2,9 @@
 
 import json
 import uuid
-import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypedDict
 
@@ -12,8 +12,9 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_guard.findings import events, store
-from lightning_guard.findings.errors import DegradedWarning, GuardError
+from lightning_guard.findings.errors import is_ours, warn
 from lightning_guard.findings.finding import Finding, Phase, utc_now
+from lightning_guard.findings.scalars import Outbox
 from lightning_guard.runtime.host_copy import HostCopy, Passenger
 from lightning_guard.runtime.lightning_private import logger_step
 from lightning_guard.runtime.namespaces import lightning_classes
@@ -75,7 +76,8 @@ class Run:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = weakref.proxy(trainer)
         self._failures: set[str] = set()
-        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
+        self._lines: Counter[str] = Counter()
+        self.scalars = Outbox(self._trainer, self.tolerating)
         self.id = trainer.strategy.broadcast(uuid.uuid4().hex[:12])
         # A list while some part reads from the device on every step, and takes these along.
         self.passengers: list[Passenger] | None = None
@@ -88,7 +90,7 @@ class Run:
         if trainer not in _RUNS:
             _RUNS[trainer] = cls(trainer)
         run = _RUNS[trainer]
-        run.log_dir = str(trainer.log_dir or trainer.default_root_dir)
+        run.log_dir = run._find_log_dir()
         if trainer.is_global_zero:
             run._announce()
         return run
@@ -98,19 +100,24 @@ class Run:
         """Return the run that `join` made, from any hook and on any single rank."""
         return _RUNS[trainer]
 
+    def new_ranks(self, check: str) -> Ranks:
+        """Return a check's line to the other ranks. All of them must ask equally often."""
+        self._lines[check] += 1
+        name = f"{self.id}/{check}/{self._lines[check]}"
+        return Ranks(self._trainer.global_rank, self._trainer.world_size, name)
+
     def store(self, finding: Finding) -> None:
         """Write a finding to the file and, where this rank has a writer, to TensorBoard."""
         with self.tolerating(f"could not store findings in {self.log_dir}"):
             store.append_finding(self.log_dir, finding)
-        self._write_event(events.finding_summary(finding))
+        self._write_event(lambda: events.finding_summary(finding))
         self.flush()
 
-    def log_scalars(self, scalars: Mapping[str, float]) -> None:
-        """Send `guard/<part>/<name_with_unit>` values to the loggers, past `callback_metrics`."""
-        if scalars and self._trainer.is_global_zero:
-            for logger in self._trainer.loggers:
-                with self.tolerating(f"could not log to {type(logger).__name__}"):
-                    logger.log_metrics(dict(scalars), step=logger_step(self._trainer))
+    def flush(self) -> None:
+        """Flush TensorBoard's writer. `logger.save()` would write `hparams.yaml` too early."""
+        with self.tolerating("could not write to TensorBoard"):
+            for board in self._boards():
+                board.experiment.flush()
 
     def fetch(self, numbers: Tensor) -> HostCopy | Passenger:
         """Start bringing a short vector to the host, without a sync of its own."""
@@ -125,29 +132,33 @@ class Run:
 
     def record(self, name: str, record: Mapping[str, Any]) -> None:
         """Hand JSON to the Guard tab. A later record replaces an earlier one of the same name."""
-        if self.has_board:
-            self._write_event(events.record_summary(name, {"run_id": self.id, **record}))
-
-    def flush(self) -> None:
-        if self._trainer.is_global_zero:
-            with self.tolerating("could not flush the loggers"):
-                for logger in self._trainer.loggers:
-                    logger.save()
-                for board in self._boards():
-                    board.experiment.flush()
+        self._write_event(lambda: events.record_summary(name, {"run_id": self.id, **record}))
 
     @contextmanager
     def tolerating(self, failure: str) -> Iterator[None]:
         """Turn an exception into a warning, given once for each kind of `failure`."""
         try:
             yield
-        except (GuardError, Warning):  # a warning is raised where a filter makes it an error
-            raise
         except Exception as error:
+            if not is_ours(error):
+                raise
             if failure not in self._failures:
                 self._failures.add(failure)
-                message = f"lightning_guard {failure}: {type(error).__name__}: {error}"
-                warnings.warn(message, DegradedWarning, stacklevel=3)
+                warn(f"lightning_guard {failure}: {type(error).__name__}: {error}")
+
+    def _find_log_dir(self) -> str:
+        trainer = self._trainer
+        folder = str(trainer.log_dir or trainer.default_root_dir)
+        has_own_folder = lightning_classes("loggers.TensorBoardLogger") + lightning_classes(
+            "loggers.CSVLogger"
+        )
+        if not trainer.loggers or isinstance(trainer.logger, has_own_folder):
+            return folder
+        if trainer.is_global_zero:  # the others may not know the run's name
+            with self.tolerating("could not ask the logger for its run"):
+                if isinstance(name := trainer.logger.version, str) and name:
+                    folder = store.own_log_dir(folder, name)
+        return trainer.strategy.broadcast(folder)
 
     def _announce(self) -> None:
         """Mark this run as the directory's latest, so that a clean run hides older findings."""
@@ -166,7 +177,7 @@ class Run:
         kinds = lightning_classes("loggers.TensorBoardLogger")
         return [logger for logger in self._trainer.loggers if isinstance(logger, kinds)]
 
-    def _write_event(self, summary: Any) -> None:
+    def _write_event(self, summary: Callable[[], Any]) -> None:
         with self.tolerating("could not write to TensorBoard"):
             for board in self._boards():
-                write_summary(board.experiment, summary, logger_step(self._trainer))
+                write_summary(board.experiment, summary(), logger_step(self._trainer))

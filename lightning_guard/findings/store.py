@@ -1,10 +1,14 @@
 """`guard/findings.jsonl`: one strict-JSON object a line."""
 
+import heapq
 import json
 import os
+import posixpath
 import warnings
 from dataclasses import asdict, fields
-from typing import Any
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+from urllib.parse import quote
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
@@ -12,10 +16,13 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_guard.findings.errors import GuardWarning
 from lightning_guard.findings.finding import Finding
+from lightning_guard.findings.report import render
 
 FORMAT_VERSION = 1
 FINDINGS_FILE = "guard/findings.jsonl"
 RUN_FILE = "guard/run.json"
+RUNS_FOLDER = "guard/runs"
+"""Holds a log directory for each run, where the logger has one folder for all."""
 
 Location = str | os.PathLike[str]
 
@@ -30,10 +37,15 @@ class NewerFormatError(ValueError):
         )
 
 
+class _WrongType(ValueError):
+    def __init__(self, field: str, value: object) -> None:
+        super().__init__(f"its `{field}` cannot be {value!r:.60}")
+
+
 def read_findings(log_dir: Location) -> list[Finding]:
     """Return the findings of every run and rank that wrote to a log directory, oldest first.
 
-    A line that a crash cut off is skipped with a warning.
+    A line that a crash cut off, or that has a wrong type in it, is skipped with a warning.
 
     Args:
         log_dir: `trainer.log_dir`, as a path or an fsspec URL.
@@ -42,13 +54,33 @@ def read_findings(log_dir: Location) -> list[Finding]:
         ValueError: A later release of lightning_guard wrote the file.
     """
     fs, root = url_to_fs(os.fspath(log_dir))
-    path = root if root.endswith(".jsonl") else f"{root}/{FINDINGS_FILE}"
     fs.invalidate_cache()
-    if fs.exists(path):
-        return parse_lines(fs.cat_file(path), path)
+    paths = (
+        [root] if root.endswith(".jsonl") else [f"{d}/{FINDINGS_FILE}" for d in log_dirs(fs, root)]
+    )
     if not fs.exists(root):
         warnings.warn(f"No findings: {log_dir} does not exist.", GuardWarning, stacklevel=2)
-    return []
+    files = [parse_lines(fs.cat_file(path), path) for path in paths if fs.exists(path)]
+    return list(heapq.merge(*files, key=lambda finding: finding.time))
+
+
+def log_dirs(fs: AbstractFileSystem, root: str) -> list[str]:
+    """Return a logger's folder, and the log directories of the runs that share it."""
+    runs = _runs_folder(fs, root)
+    return [root, *(sorted(fs.ls(runs, detail=False)) if fs.isdir(runs) else ())]
+
+
+def own_log_dir(shared: str, run_name: str) -> str:
+    """Return one run's log directory, for a logger that has one folder for all its runs."""
+    fs, root = url_to_fs(shared)
+    path = f"{_runs_folder(fs, root)}/{quote(run_name, safe='')}"
+    return path if isinstance(fs, LocalFileSystem) else fs.unstrip_protocol(path)
+
+
+def _runs_folder(fs: AbstractFileSystem, root: str) -> str:
+    # MLflow keeps a bin in its file store, and reads every other folder there as an experiment.
+    is_mlflows = fs.isdir(f"{root}/.trash")
+    return f"{posixpath.dirname(root) if is_mlflows else root}/{RUNS_FOLDER}"
 
 
 def parse_lines(content: bytes, path: str) -> list[Finding]:
@@ -60,8 +92,9 @@ def parse_lines(content: bytes, path: str) -> list[Finding]:
             findings.append(from_record(json.loads(line), f"{path}, line {number},"))
         except NewerFormatError:
             raise
-        except (ValueError, TypeError, KeyError):
-            message = f"Skipped line {number} of {path}: it is cut off or is not a finding."
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            reason = error if isinstance(error, _WrongType) else "it is cut off or is not a finding"
+            message = f"Skipped line {number} of {path}: {reason}."
             warnings.warn(message, GuardWarning, stacklevel=3)
     return findings
 
@@ -71,9 +104,30 @@ def to_record(finding: Finding) -> dict[str, Any]:
 
 
 def from_record(record: dict[str, Any], what: str = "A stored finding") -> Finding:
+    if type(record["version"]) is not int:
+        raise _WrongType("version", record["version"])
     if record["version"] > FORMAT_VERSION:
         raise NewerFormatError(what, record["version"], FORMAT_VERSION)
-    return Finding(**{f.name: record[f.name] for f in fields(Finding) if f.name in record})
+    values = {name: record[name] for name in _FIELD_TYPES if name in record}
+    for name, value in values.items():
+        if not isinstance(value, _FIELD_TYPES[name]):
+            raise _WrongType(name, value)
+    finding = Finding(**values)
+    try:
+        render(finding)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise _WrongType("evidence", finding.evidence) from None
+    return finding
+
+
+def _classes_in(annotation: Any) -> tuple[type, ...]:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Union, UnionType):
+        return tuple(kind for argument in arguments for kind in _classes_in(argument))
+    return tuple(map(type, arguments)) if origin is Literal else (origin or annotation,)
+
+
+_FIELD_TYPES = {field.name: _classes_in(field.type) for field in fields(Finding)}
 
 
 def to_line(finding: Finding) -> bytes:

@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import StringIO
 from threading import Event, Thread
 from time import monotonic
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -57,9 +59,29 @@ def progress(task: str) -> Iterator[None]:
 
 def _print(text: Text) -> None:
     # Plain lines rather than a live display, which would fight with Lightning's progress bar.
-    console = Console(stderr=True, force_jupyter=False, highlight=False, soft_wrap=True)
-    with suppress(OSError, ValueError), _between_progress_bars():  # a closed or full stream
-        console.print(text)
+    with suppress(OSError, ValueError):  # a closed or full stream
+        # rich only adds the colours: on a broken pipe it would exit the process.
+        real, styled = Console(stderr=True, force_jupyter=False), StringIO()
+        colours: Any = None if real.legacy_windows else real.color_system
+        Console(file=styled, color_system=colours, force_jupyter=False, soft_wrap=True).print(text)
+        with _between_progress_bars():
+            _write(styled.getvalue(), real.encoding)
+
+
+def _write(text: str, encoding: str) -> None:
+    stream: Any = sys.stderr
+    original: Any = sys.__stderr__
+    if stream is None:
+        return
+    stream.flush()
+    if stream is original:
+        # Text that is stuck in the stream's own buffer would turn the exit status into 120.
+        options: dict[str, Any] = {"encoding": encoding, "errors": "backslashreplace"}
+        with open(stream.fileno(), "w", closefd=False, **options) as direct:
+            direct.write(text)
+    else:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
 
 
 @contextmanager

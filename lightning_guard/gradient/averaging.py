@@ -12,7 +12,7 @@ from lightning_guard.gradient.prober import ProbeFailed, Prober
 from lightning_guard.gradient.verdict import Verdict
 from lightning_guard.runtime.overrides import replaced
 from lightning_guard.runtime.relocation import as_only_process
-from lightning_guard.step.tripwires import CannotRerun
+from lightning_guard.step.refusals import CannotRerun
 
 _MOST_BATCHES = 4
 _MOST_WEIGHTED_BATCHES = 8
@@ -44,7 +44,7 @@ class Averaging:
         if ranks.any(trainer.is_last_batch and size < self._first_size):
             return None  # an epoch's short last batch is no fault of the loss
         try:
-            with examination.prober() as prober:
+            with examination.prober(examination.settings.max_seconds) as prober:
                 prober.size, prober.traits = size, self._traits
                 terms = loss_terms(prober)
                 verdict = next(_divided_twice(trainer, prober, terms), None) if is_first else None

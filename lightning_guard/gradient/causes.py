@@ -10,10 +10,11 @@ from lightning_guard.gradient import locate
 from lightning_guard.gradient.conditions import STEADY
 from lightning_guard.gradient.coupling import Coupling, find_coupling
 from lightning_guard.gradient.ladder import Ladder
-from lightning_guard.gradient.prober import OutOfMemory, ProbeFailed
+from lightning_guard.gradient.prober import ProbeFailed
 from lightning_guard.gradient.rounding import Rounding
 from lightning_guard.gradient.verdict import Verdict, not_checked, owner_of
 from lightning_guard.gradient.widening import in_float32
+from lightning_guard.step.refusals import OverBudget
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ def located(search: Callable[[], T]) -> T | None:
     """Return what a traced search finds. A trace that fails costs the line, not the finding."""
     try:
         return search()
-    except (ProbeFailed, OutOfMemory):
+    except (ProbeFailed, OverBudget):
         return None
 
 
@@ -38,7 +39,7 @@ def explain(ladder: Ladder, size: int) -> Verdict:
     is_ordered = order_matters(ladder, min(max(size, _TRACED_SIZE), ladder.top))
     try:
         coupling = _coupling(ladder, size, is_ordered)
-    except (ProbeFailed, OutOfMemory) as error:
+    except (ProbeFailed, OverBudget) as error:
         return not_checked(
             f"at batch size {size} it is not the mean of its parts, but the trace that tells a "
             f"fault from a design failed ({error})",
@@ -72,7 +73,7 @@ def order_matters(ladder: Ladder, size: int) -> bool:
 def _coupling(ladder: Ladder, size: int, is_ordered: bool) -> Coupling | None:
     prober, whole = ladder.prober, min(_TRACED_SIZE, ladder.top)
     if size == 2 * ladder.smallest < whole:  # it fails at every size, so take an unambiguous one
-        with suppress(ProbeFailed, OutOfMemory):
+        with suppress(ProbeFailed, OverBudget):
             return find_coupling(prober, whole, whole - 1, order_matters=is_ordered)
     found = find_coupling(prober, size, ladder.parts(size)[-1].start, order_matters=is_ordered)
     if found is None and ladder.top == 2:  # one sample hides a broadcast, so repeat the two

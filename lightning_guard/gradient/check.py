@@ -28,8 +28,8 @@ class GradientMeanCheck(Check):
     """Tests that the batch gradient is repeatable, finite and the mean of its samples' gradients.
 
     It reruns `training_step` on parts of the first batch, before that batch's own step, at a cost
-    of about ten steps. The probes leave no trace in the process; effects outside it, such as
-    writing a file, are repeated. Later steps cost about two microseconds.
+    of about ten steps. The probes leave no trace: a step that they would leave one on is not
+    checked. Later steps cost about two microseconds.
 
     Args:
         on_finding: What a failure does besides being reported: "warn", "stop" training after this
@@ -41,8 +41,9 @@ class GradientMeanCheck(Check):
             scale: the batch size beyond which more samples help little.
         split_batch: Takes a batch and a list of positions, which may repeat, and returns a batch
             of those samples. Only unusual batches need it.
-        cpu_seconds: How long the comparison of an accelerator with the CPU may take while nothing
-            else has failed. Zero switches the comparison off.
+        cpu_seconds: How long the comparison of an accelerator with the CPU may take. Zero
+            switches the comparison off.
+        max_seconds: How long one check may take in all, or `None` for no limit.
     """
 
     check = "gradient"
@@ -56,22 +57,24 @@ class GradientMeanCheck(Check):
         every_n_steps: int | None = None,
         split_batch: Callable[[Any, list[int]], Any] | None = None,
         cpu_seconds: float = 10.0,
+        max_seconds: float | None = 60.0,
     ) -> None:
         super().__init__(
             on_finding=one_of("on_finding", on_finding, Policy),
             ignore=some_of("ignore", ignore, GradientCause),
         )
-        settings = Settings.checked(batch_sizes, split_batch, cpu_seconds)
-        self.batch_sizes, self.split_batch, self.cpu_seconds = settings
+        settings = Settings.checked(batch_sizes, split_batch, cpu_seconds, max_seconds)
+        self.batch_sizes, self.split_batch, self.cpu_seconds, _ = settings
+        self.max_seconds = max_seconds
         if every_n_steps is not None:
             at_least("every_n_steps", every_n_steps, 1, whole=True)
         self.every_n_steps = every_n_steps
+
+    def _reset(self) -> None:
+        super()._reset()
         self._noise = NoiseEstimate(0.0, 0.0)
         self._schedule: Schedule | None = None
         self._alarms: set[tuple[object, ...]] = set()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_schedule": None}
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"noise": list(self._noise)}
@@ -84,10 +87,17 @@ class GradientMeanCheck(Check):
         def publish(verdict: Verdict, position: Position | None = None) -> None:
             self._publish(trainer, verdict, position or position_of(trainer))
 
-        settings = Settings(self.batch_sizes, self.split_batch, self.cpu_seconds)
+        settings = Settings.checked(
+            self.batch_sizes, self.split_batch, self.cpu_seconds, self.max_seconds
+        )
         self._alarms = set()
         self._schedule = Schedule(
-            trainer, settings, self.every_n_steps, publish, lambda v: self._log(trainer, v)
+            trainer,
+            self._ranks,
+            settings,
+            self.every_n_steps,
+            publish,
+            lambda v: self._log(trainer, v),
         )
         cleanup.callback(setattr, self, "_schedule", None)
         cleanup.callback(self._schedule.close)
@@ -156,4 +166,4 @@ class GradientMeanCheck(Check):
             variance, signal = self._noise = NoiseEstimate(*(_SMOOTHING * a + b for a, b in pairs))
             values["noise_scale_samples"] = variance / max(signal, _LEAST_SIGNAL * variance, 1e-300)
         finite = {f"guard/gradient/{k}": v for k, v in values.items() if math.isfinite(v)}
-        Run.of(trainer).log_scalars(finite)
+        Run.of(trainer).scalars.add(finite, urgent=self.every_n_steps is not None)

@@ -23,7 +23,6 @@ from lightning_guard.gradient.widening import in_float32
 from lightning_guard.runtime.gradient_hooks import without_gradient_hooks
 from lightning_guard.runtime.relocation import swap_in_host_copies
 from lightning_guard.runtime.torch_private import Op, TorchDispatchMode
-from lightning_guard.step.snapshot import Snapshot
 
 Context = AbstractContextManager[Any]
 
@@ -69,7 +68,6 @@ class Traits:
     is_widened: bool = False
     float16_scale: float | None = None
     host_noise: HostStreams | None = None
-    global_generators: Snapshot | None = None
 
     def effective(self, conditions: Conditions, together: bool) -> Conditions:
         """Drop the conditions that change nothing for this step, so that probes are shared.
@@ -83,8 +81,6 @@ class Traits:
     @contextmanager
     def imposing(self, conditions: Conditions, module: nn.Module, share: float) -> Iterator[None]:
         """Impose conditions, inside a sandbox, on a run of `share` times the real batch size."""
-        if self.global_generators is not None:
-            self.global_generators.restore()
         if conditions.quiet:
             switch_off_dropout(module)
         if conditions.frozen:

@@ -34,7 +34,7 @@ Term = tuple[Factor, ...]
 
 def loss_terms(prober: Prober, *also: Context) -> list[Term]:
     """Run the forward pass on the whole batch, and return the factors of each term."""
-    trace = Trace(prober.step.module, scalars_only=True)
+    trace = Trace(prober.step.module)
     loss = prober.run(range(prober.size), Conditions(frozen=False), *also, trace).loss
     # A mean inside a loop over the samples is each sample's own affair.
     looped = {site for site, runs in trace.runs.items() if runs >= max(prober.size, 2)}

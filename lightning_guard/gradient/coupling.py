@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from lightning_guard.gradient.agreement import Comparison, Relation, distance, numbers
-from lightning_guard.gradient.locate import Traced, traced
+from lightning_guard.gradient.conditions import STEADY
+from lightning_guard.gradient.locate import Traced, traced, traced_pair
 from lightning_guard.gradient.prober import Prober
 from lightning_guard.gradient.trace import Key, Value
 from lightning_guard.gradient.walk import Difference, differences, origins, reachable
@@ -33,12 +34,12 @@ def find_coupling(prober: Prober, whole: int, part: int, *, order_matters: bool)
     Args:
         order_matters: The loss changes with the samples' order, so moving them is coupling too.
     """
-    run = traced(prober, range(whole), widened=True)
     couplings: list[Coupling] = []
     # The first samples are unaffected by a recurrence over the batch.
     for samples in (range(part), range(whole - part, whole)):
         if not couplings:
-            other = traced(prober, samples, widened=True)
+            runs = (range(whole), STEADY), (samples, STEADY)
+            run, other = traced_pair(prober, *runs, widened=True)
             compare = Comparison(whole, part, run.rounding.values, at_end=samples[0] > 0)
             couplings = prober.agreed(_couplings(run, other, compare, order_matters))
     for coupling in couplings:
@@ -113,7 +114,7 @@ def _suspect_operands(start: Difference, compare: Comparison) -> tuple[tuple[Key
     tensor = start.value.tensor
     if twin is None or tensor is None or not tensor.is_floating_point():
         return ()
-    compares_features = tensor.numel() > compare.whole**2 and len(call.inputs) > 1
+    compares_features = start.value.shape.numel() > compare.whole**2 and len(call.inputs) > 1
     if (
         any(part in call.name for part in _SIMILARITIES)
         or len(set(map(_base, call.inputs))) < len(call.inputs)

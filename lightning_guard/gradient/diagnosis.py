@@ -1,7 +1,8 @@
 """Put a ladder's questions in order: is the gradient repeatable, is it finite, is it the mean."""
 
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +26,8 @@ def diagnose(ladder: Ladder) -> Verdict:
     Raises:
         ProbeFailed: The step does not run on parts of the batch.
     """
+    if _is_never_finite(ladder):
+        return _left_to_the_locator()
     verdict = _repeatability(ladder) or _finiteness(ladder)
     if verdict is not None:
         verdict.table = ladder.table(NATURAL)
@@ -43,10 +46,6 @@ def diagnose(ladder: Ladder) -> Verdict:
 def _repeatability(ladder: Ladder) -> Verdict | None:
     prober = ladder.prober
     size = ladder.survey_spreads()
-    if size is not None and prober.traits.global_generators is None:
-        prober.traits.global_generators = HostStreams(prober.step.module).seeded_globals()
-        prober.forget()
-        size = ladder.survey_spreads()
     if size is None:
         return None
     conditions = ladder.repeated_under
@@ -77,12 +76,22 @@ def _finiteness(ladder: Ladder) -> Verdict | None:
         if probe and not probe.is_finite and (group := _too_many(ladder, range(size))):
             return _nonfinite(ladder, group)
     if not prober.measure(range(ladder.top), NATURAL).is_finite:
-        return not_checked(
-            "it is not finite, and the batch size is not the reason",
-            "AnomalyLocator finds where such a value comes from.",
-            may_retry=True,
-        )
+        return _left_to_the_locator()
     return None
+
+
+def _is_never_finite(ladder: Ladder) -> bool:
+    """Say whether the loss is NaN or Inf for single samples too, which no size can explain."""
+    probes = (ladder.attempt(s, NATURAL) for s in (range(ladder.top), [0], [ladder.top - 1]))
+    return all(probe is not None and not math.isfinite(probe.loss) for probe in probes)
+
+
+def _left_to_the_locator() -> Verdict:
+    return not_checked(
+        "it is not finite, and the batch size is not the reason",
+        "AnomalyLocator finds where such a value comes from.",
+        may_retry=True,
+    )
 
 
 def _too_many(ladder: Ladder, samples: range) -> range | None:
@@ -127,7 +136,30 @@ def _mean(ladder: Ladder) -> Verdict:
             "it is repeatable and finite, but the step draws noise that cannot be held still",
             "Draw the noise with torch, or call `verify_gradients` with the noise switched off.",
         )
-    return explain(ladder, size)
+    verdict = explain(ladder, size)
+    if verdict.is_alarm and verdict.cause != "sum_reduction" and _draws_by_sample(ladder):
+        return not_checked(
+            "it is repeatable and finite, but each sample moves a sequence on that the step reads",
+            "Call `verify_gradients` with that sequence, such as quasi-random noise, switched off.",
+        )
+    return verdict
+
+
+def _draws_by_sample(ladder: Ladder) -> bool:
+    """Say whether a gradient depends on how many copies of one sample the step before it had."""
+    prober, size = ladder.prober, ladder.smallest
+    if prober.sandbox.start is not None:
+        return False
+    sketches = []
+    with suppress(ProbeFailed):
+        for count in (max(size, 2), 2 * max(size, 2)):
+            state = prober.state_after([0] * count)
+            if not prober.anywhere(bool(state)):
+                return False
+            with prober.starting_from(state):
+                sketches.append(prober.measure(range(2 * size)).sketch)
+        return ladder.repeat_tolerance < ladder.rounding.difference(*sketches) < math.inf
+    return False
 
 
 def _first_bad_size(ladder: Ladder) -> int | None:
@@ -148,7 +180,7 @@ def _first_bad_size(ladder: Ladder) -> int | None:
 def _level_host_noise(ladder: Ladder) -> bool:
     """Level noise from NumPy or Python too, if the step draws more of it for more samples."""
     prober = ladder.prober
-    streams, positions = HostStreams(prober.step.module), set()
+    streams, positions = HostStreams(prober.sandbox.generators), set()
     for size in (ladder.smallest, 2 * ladder.smallest):
         prober.run(range(size), STEADY, _around(after=lambda: positions.add(streams.position())))
     if not prober.agreed(len(positions) > 1):

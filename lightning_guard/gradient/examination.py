@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from time import monotonic
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,18 +16,17 @@ from lightning_guard.gradient.counts import loss_terms
 from lightning_guard.gradient.diagnosis import diagnose
 from lightning_guard.gradient.gathering import divided_by_all_ranks, lost_in_gather
 from lightning_guard.gradient.ladder import Ladder, doubling
-from lightning_guard.gradient.prober import OutOfMemory, ProbeFailed, Prober
+from lightning_guard.gradient.prober import ProbeFailed, Prober
 from lightning_guard.gradient.reference import with_cpu_reference
 from lightning_guard.gradient.settings import Settings
 from lightning_guard.gradient.steps import Step
 from lightning_guard.gradient.verdict import CALL_VERIFY, PASS_A_SPLITTER, Verdict, not_checked
 from lightning_guard.runtime.ranks import Ranks
 from lightning_guard.step.batch import clone_batch, leaves
+from lightning_guard.step.lockstep import on_every_rank
+from lightning_guard.step.refusals import CannotRerun, OutOfMemory, OutOfTime
 from lightning_guard.step.sandbox import Sandbox
 from lightning_guard.step.slicing import Layout, layouts
-from lightning_guard.step.tripwires import CannotRerun
-
-T = TypeVar("T")
 
 _MOST_READINGS = 6
 
@@ -54,7 +54,11 @@ class Reading(NamedTuple):
 
 @dataclass
 class Examination:
-    """One batch and the step that trains on it. With several ranks, all call the same methods."""
+    """One batch and the step that trains on it. With several ranks, all call the same methods.
+
+    Attributes:
+        compares_with_cpu: Only one rank of a machine does, since they share its cores and memory.
+    """
 
     step: Step
     batch: Any
@@ -63,47 +67,57 @@ class Examination:
     settings: Settings
     loader: Loader = field(default_factory=Loader)
     loss_scale: float = 1.0
+    compares_with_cpu: bool = True
 
     def __post_init__(self) -> None:
         self.traits = Traits()
         self.step_error: BaseException | None = None
 
-    def verdict(self) -> Verdict:
-        """Return this rank's verdict."""
+    def verdict(self, seconds: float | None = None) -> Verdict:
+        """Return this rank's verdict, within what is left of `max_seconds`."""
+        most = self.settings.max_seconds
         try:
-            readings = self._on_every_rank(self._readings)
-            with self.prober() as prober:
-                return self._first_sound_reading(prober, readings)
+            readings = on_every_rank(self.ranks, self._readings)
+            with self.prober(most if seconds is None else seconds) as prober:
+                verdict = self._first_sound_reading(prober, readings)
+                return self._once_initialised(prober, readings, verdict) or verdict
         except OutOfMemory as error:
-            return not_checked(str(error), "Pass smaller `batch_sizes`.")
+            return not_checked(str(error), "Pass smaller `batch_sizes`, or make room.")
+        except OutOfTime:
+            hint = "Pass a larger `max_seconds`, or fewer `batch_sizes`."
+            return not_checked(f"its probes take longer than {most:g} s", hint)
         except CannotRerun as error:
-            is_lazy = any(map(torch.nn.parameter.is_lazy, self.step.module.parameters()))
-            return not_checked(str(error), CALL_VERIFY, may_retry=is_lazy)
+            return not_checked(str(error), CALL_VERIFY, may_retry=True)
 
     def size(self) -> int:
         """Return the likeliest number of samples."""
         return next((reading.size for reading in self._readings()), 1)
 
     @contextmanager
-    def prober(self) -> Iterator[Prober]:
+    def prober(self, seconds: float) -> Iterator[Prober]:
         """Open a sandbox on every rank, or raise `CannotRerun` on every rank."""
         with ExitStack() as stack:
-            sandbox = Sandbox(self.step.module, self.device)
-            self._on_every_rank(lambda: stack.enter_context(sandbox))
+            inputs, deadline = [self.batch, *vars(self.step).values()], monotonic() + seconds
+            sandbox = Sandbox(self.step.module, self.device, inputs, deadline=deadline)
+            on_every_rank(self.ranks, lambda: stack.enter_context(sandbox))
             yield Prober(self.step, self.batch, sandbox, self.device, self.ranks)
 
-    def _on_every_rank(self, action: Callable[[], T]) -> T:
-        """Return the result, or raise on all ranks if it raises on one, so that none waits."""
-        try:
-            result = action()
-        except (CannotRerun, Exception) as error:
-            self.ranks.gather(
-                error if isinstance(error, CannotRerun) else RuntimeError(repr(error))
-            )
-            raise
-        if failure := next(filter(None, self.ranks.gather(None)), None):
-            raise failure
-        return result
+    def _once_initialised(
+        self, prober: Prober, readings: list[Reading], verdict: Verdict
+    ) -> Verdict | None:
+        """Return a pass that holds once the step has seen one batch, as ActNorm needs."""
+        is_open = bool(verdict.table) and not verdict.passed and verdict.cause != "not_repeatable"
+        if not is_open:  # ranks that probe together have the same verdict
+            return None
+        with suppress(ProbeFailed):
+            prober.size, prober.select = readings[0].size, readings[0].select
+            state = prober.state_after(range(prober.size))
+            if prober.anywhere(bool(state)):
+                with prober.starting_from(state):
+                    again = self._examine(prober, readings[0], is_first=True)
+                self.step_error = None
+                return again if again.passed else None
+        return None
 
     def _first_sound_reading(self, prober: Prober, readings: list[Reading]) -> Verdict:
         obstacle = self._obstacle(readings) or self._rebuild_with_splitter(prober, readings[0])
@@ -179,7 +193,8 @@ class Examination:
                 return lost
         elif verdict.cause == "sum_reduction" and (doubt := self._doubt_about_sum(prober)):
             return doubt
-        return with_cpu_reference(ladder, verdict, self.settings.cpu_seconds)
+        seconds = self.settings.cpu_seconds if self.compares_with_cpu else 0
+        return with_cpu_reference(ladder, verdict, seconds)
 
     def _doubt_about_sum(self, prober: Prober) -> Verdict | None:
         """Look for a divisor that is a count, although it stayed the same in every probe."""

@@ -11,6 +11,7 @@ from lightning_guard.gradient.counts import loss_terms, terms_of
 from lightning_guard.gradient.locate import traced
 from lightning_guard.gradient.prober import Prober
 from lightning_guard.gradient.sketch import gradient_norm
+from lightning_guard.gradient.steps import whole
 from lightning_guard.gradient.verdict import Verdict
 from lightning_guard.gradient.walk import ancestors
 from lightning_guard.gradient.widening import HALVES, in_float32
@@ -36,7 +37,7 @@ def lost_in_gather(prober: Prober) -> Verdict | None:
     if prober.agreed(any(math.isclose(factor, ranks.world_size) for factor in factors)):
         return None  # the usual remedy
 
-    loss, direction = prober.run(samples, STEADY, in_float32(module), scale=1.0)
+    loss, direction = prober.run(samples, STEADY, in_float32(module), scale=1.0, keep=whole)
     slope, level = prober.agreed((gradient_norm(direction), abs(loss.item())))
     if not 0 < slope < math.inf:
         return None
@@ -68,7 +69,7 @@ def divided_by_all_ranks(prober: Prober) -> Verdict | None:
     """Return an alarm, on every rank, if one rank's sum is divided by the count of all ranks."""
     if not prober.together:
         return None
-    loss = traced(prober, range(prober.size), scalars_only=True).loss
+    loss = traced(prober, range(prober.size)).loss
     calls, world_size = ancestors(loss), prober.ranks.world_size
     shared = {call.index: call.inputs[-1] for call in calls if call.communicates and call.inputs}
     counts = [float(value.tensor) for value in shared.values() if value.tensor is not None]
@@ -96,7 +97,7 @@ def divided_by_all_ranks(prober: Prober) -> Verdict | None:
 
 def _learned_gather(prober: Prober) -> Site | None:
     """Return where the model's outputs are gathered on their way to the loss."""
-    for call in ancestors(traced(prober, range(prober.size), scalars_only=True).loss):
+    for call in ancestors(traced(prober, range(prober.size)).loss):
         if call.crosses_ranks and any(value.learned for value in call.inputs):
             return call.site
     return None

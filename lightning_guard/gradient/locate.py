@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from lightning_guard.gradient.agreement import Comparison, Relation, distance, numbers
 from lightning_guard.gradient.conditions import STEADY, Conditions
 from lightning_guard.gradient.prober import ProbeFailed, Prober, Samples
 from lightning_guard.gradient.rounding import Rounding
-from lightning_guard.gradient.trace import Key, Trace, Value
+from lightning_guard.gradient.thinning import Thinning
+from lightning_guard.gradient.trace import Trace, Value
 from lightning_guard.gradient.walk import (
     Difference,
     ancestors,
@@ -41,19 +43,27 @@ def traced(
     *,
     parameter: str | None = None,
     widened: bool = False,
-    scalars_only: bool = False,
-    roll: tuple[Key, int, int] | None = None,
+    **options: Any,
 ) -> Traced:
-    """Trace the forward pass, and the backward pass too if a parameter's gradient is wanted."""
+    """Trace the forward pass, and the backward pass too if a parameter's gradient is wanted.
+
+    Args:
+        options: Those of `Trace`, which by default keeps only scalars.
+    """
     module = prober.step.module
-    trace = Trace(module, scalars_only=scalars_only, roll=roll)
+    trace = Trace(module, **options)
     widened = widened and prober.traits.has_halves
     precision = in_float32(module) if widened else nullcontext()
+
+    def keep(name: str, gradient: Tensor) -> Tensor | None:
+        return gradient.clone() if name == parameter else None
+
+    scale = 1 if parameter else None
     try:
-        outcome = prober.run(samples, conditions, precision, trace, scale=1 if parameter else None)
+        outcome = prober.run(samples, conditions, precision, trace, scale=scale, keep=keep)
     except ProbeFailed:
         if widened:  # some kernels exist in half precision only
-            return traced(prober, samples, conditions, parameter=parameter, roll=roll)
+            return traced(prober, samples, conditions, parameter=parameter, **options)
         raise
     gradient = outcome.gradients.get(parameter or "")
     return Traced(
@@ -64,10 +74,27 @@ def traced(
     )
 
 
+def traced_pair(
+    prober: Prober, *runs: tuple[Samples, Conditions], **options: Any
+) -> tuple[Traced, Traced]:
+    """Trace two runs with values that can be compared: all of them, or else a part of each."""
+    first, second = (traced(prober, *run, keep="all", **options) for run in runs)
+    is_complete = first.trace.is_complete and second.trace.is_complete
+    if not prober.anywhere(not is_complete):
+        return first, second
+    shapes = first.trace.shapes, second.trace.shapes
+    del first, second
+    return (
+        traced(prober, *runs[0], keep=Thinning(*shapes), **options),
+        traced(prober, *runs[1], keep=Thinning(*shapes[::-1]), **options),
+    )
+
+
 def unrepeatable_site(
     prober: Prober, size: int, conditions: Conditions, parameter: str
 ) -> Site | None:
-    first, second = (traced(prober, range(size), conditions, parameter=parameter) for _ in "12")
+    run = range(size), conditions
+    first, second = traced_pair(prober, run, run, parameter=parameter)
     if first.gradient is None or second.gradient is None:
         return None
     compare = Comparison(size, size, first.rounding.values)
@@ -80,10 +107,9 @@ def unrepeatable_site(
 
 def nonfinite_site(prober: Prober, samples: Samples, parameter: str) -> Site | None:
     def finiteness(value: Value, twin: Value) -> Relation:
-        tensor = numbers(value)
-        return Relation.SAME if tensor is None or tensor.isfinite().all() else Relation.POOLED
+        return Relation.SAME if value.is_finite else Relation.POOLED
 
-    run = traced(prober, samples, parameter=parameter)
+    run = traced(prober, samples, parameter=parameter, tests_finiteness=True)
     for result in (run.loss, run.gradient):
         if result is not None and finiteness(result, result) is not Relation.SAME:
             return _earliest(differences(result, result, finiteness))
@@ -91,7 +117,7 @@ def nonfinite_site(prober: Prober, samples: Samples, parameter: str) -> Site | N
 
 
 def loss_site(prober: Prober, size: int) -> Site | None:
-    call = traced(prober, range(size), scalars_only=True).loss.call
+    call = traced(prober, range(size)).loss.call
     return call.site if call else None
 
 
@@ -104,7 +130,7 @@ class Scaling(NamedTuple):
 
 
 def scaling(prober: Prober, part: Sequence[int]) -> Scaling:
-    twice, once = (traced(prober, samples, widened=True) for samples in ([*part, *part], part))
+    twice, once = traced_pair(prober, ([*part, *part], STEADY), (part, STEADY), widened=True)
     tolerance = twice.rounding.values
     compare = Comparison(2 * len(part), len(part), tolerance)
     found = differences(twice.loss, once.loss, compare)
@@ -135,10 +161,8 @@ def backward_site(
     prober: Prober, part: Sequence[int], parameter: str, tolerance: float
 ) -> Site | None:
     """Return where the backward pass goes wrong when samples are repeated."""
-    twice, once = (
-        traced(prober, samples, parameter=parameter, widened=True)
-        for samples in ([*part, *part], part)
-    )
+    runs = ([*part, *part], STEADY), (part, STEADY)
+    twice, once = traced_pair(prober, *runs, parameter=parameter, widened=True)
     if twice.gradient is None or once.gradient is None:
         return None
     tolerance = tolerance if twice.rounding == prober.traits.rounding else twice.rounding.gradients
@@ -160,9 +184,8 @@ def device_site(
 
     Back ends split one call into different ops, so this goes by time and not along the graph.
     """
-    ours, theirs = (
-        traced(prober, range(size), c, parameter=parameter) for c in (conditions, on_cpu)
-    )
+    runs = (range(size), conditions), (range(size), on_cpu)
+    ours, theirs = traced_pair(prober, *runs, parameter=parameter)
     twins = {call.key: call for call in theirs.trace.calls}
     compare = Comparison(size, size, 10 * ours.rounding.gradients)
     for call in ancestors(ours.gradient or ours.loss):

@@ -18,8 +18,6 @@ from torch import Tensor, nn
 
 from lightning_guard.runtime.schemas import all_arguments, argument_defaults, call_with
 from lightning_guard.runtime.torch_private import Op, TorchDispatchMode, op_name
-from lightning_guard.step.inventory import Inventory
-from lightning_guard.step.snapshot import Snapshot
 
 QUANTILES = (0.6, 0.04, 0.96)
 """Where in its distribution every draw lands. The later ones are for masks that came out empty."""
@@ -143,19 +141,9 @@ class ConstantNoise(TorchDispatchMode):
 class HostStreams:
     """The generators of Python and NumPy that a model can reach. No dispatch mode sees them."""
 
-    def __init__(self, module: nn.Module) -> None:
-        own = Inventory([module], thorough=False)
-        self._shared = Inventory(thorough=False)
-        self._shared.generators = own.named_by_methods().generators
-        everything = own.generators + self._shared.generators
-        self._generators = [g for g in everything if not isinstance(g, torch.Generator)]
+    def __init__(self, generators: Sequence[Any]) -> None:
+        self._generators = [g for g in generators if not isinstance(g, torch.Generator)]
         self._first_draws: dict[object, Tensor] = {}
-
-    def seeded_globals(self) -> Snapshot:
-        """Save the global generators, which a sandbox lets run on from one attempt to the next."""
-        seeded = Inventory(thorough=False)
-        seeded.generators = [g for g in self._shared.generators if not _is_unseeded(g)]
-        return Snapshot(seeded, None)
 
     def position(self) -> bytes:
         """Return a value that changes with every draw."""
@@ -164,8 +152,9 @@ class HostStreams:
     def advance(self) -> None:
         """Move every stream on, so that the step gets other numbers."""
         for generator in (random, np.random, *self._generators):
+            draw = getattr(generator, "random_raw", None) or generator.random
             for _ in range(7):
-                generator.random()
+                draw()
 
     def constant_for(self, drawn: Tensor, place: object) -> Tensor:
         """Return noise of the same form that is equal for all samples in all probes."""
@@ -175,13 +164,6 @@ class HostStreams:
                 return in_order.to(drawn.dtype)
         first = self._first_draws.setdefault(place, drawn.flatten()[0].clone())
         return torch.empty_like(drawn).copy_(first)
-
-
-def _is_unseeded(generator: Any) -> bool:
-    """NumPy takes 128 bits from the operating system where the user gives no seed."""
-    seed = getattr(getattr(generator, "bit_generator", None), "seed_seq", None)
-    entropy = getattr(seed, "entropy", None)
-    return isinstance(entropy, int) and entropy >= 2**64
 
 
 class ConstantHostNoise(TorchDispatchMode):

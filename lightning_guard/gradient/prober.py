@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,21 +13,23 @@ import torch
 from lightning.fabric.utilities.apply_func import move_data_to_device
 from torch import Tensor
 
-from lightning_guard.findings import terminal
+from lightning_guard.findings.errors import is_ours
 from lightning_guard.gradient import batch_norm
 from lightning_guard.gradient.conditions import NATURAL, STEADY, Conditions, Context, Survey, Traits
-from lightning_guard.gradient.lockstep import TIMEOUT_SECONDS, Lockstep, OutOfStep
 from lightning_guard.gradient.noise import (
     QUANTILES,
 )
 from lightning_guard.gradient.rounding import Rounding
-from lightning_guard.gradient.sketch import Sketch, Sketcher, gradient_norm
-from lightning_guard.gradient.steps import NoLoss, Outcome, Step
+from lightning_guard.gradient.sketch import WIDTH, Sketch, Sketcher
+from lightning_guard.gradient.steps import Keep, NoLoss, Outcome, Step, nothing
 from lightning_guard.gradient.widening import HALVES
 from lightning_guard.runtime.ranks import Ranks
+from lightning_guard.runtime.torch_private import without_modes
 from lightning_guard.step.batch import clone_batch
+from lightning_guard.step.lockstep import Lockstep, NoCollectives, OutOfStep
+from lightning_guard.step.refusals import CannotRerun, OutOfMemory
 from lightning_guard.step.sandbox import Sandbox
-from lightning_guard.step.tripwires import CannotRerun, NoCollectives
+from lightning_guard.step.snapshot import Snapshot
 
 T = TypeVar("T")
 Samples = Sequence[int]
@@ -40,10 +43,6 @@ class ProbeFailed(Exception):
     def __init__(self, reason: str, raised: bool = True) -> None:
         super().__init__(reason)
         self.raised = raised
-
-
-class OutOfMemory(CannotRerun):
-    """A probe did not fit."""
 
 
 class Probe(NamedTuple):
@@ -73,7 +72,7 @@ class Prober:
         self.size = 1
         self.select: Callable[[Any, list[int]], Any] = lambda batch, samples: batch
         self.together = ranks.world_size > 1
-        self._sandbox = sandbox
+        self.sandbox = sandbox
         self._probes: dict[tuple[tuple[int, ...], Conditions], Probe] = {}
 
     def survey(self, samples: Samples, loss_scale: float) -> None:
@@ -126,17 +125,40 @@ class Prober:
             # In proportion to the size, so that the same values underflow in every probe.
             scale = self.traits.float16_scale
             scale = 1.0 if scale is None else scale * len(samples) / self.size
-            loss, gradients = self.run(samples, conditions, *also, scale=scale)
-            with torch.no_grad():
-                sketch = self.sketcher(gradients) / scale
-                is_listed = not conditions.repeat and samples[0] == 0
-                norm = gradient_norm(gradients) / scale if is_listed else math.nan
+            loss, rows = self.run(samples, conditions, *also, scale=scale, keep=self._summary)
+            summaries = self.sketcher.collect(rows, WIDTH + 1) / scale
+            sketch, norm = summaries[:, :WIDTH], math.hypot(*summaries[:, WIDTH])
             if self.traits.collectives:
                 sketch = np.mean(self.ranks.gather(sketch), axis=0)
             if self.traits.collectives or not math.isfinite(norm):
                 norm = float(np.linalg.norm(sketch))
             self._probes[key] = Probe(self.read(loss), sketch, norm)
         return self._probes[key]
+
+    def _summary(self, name: str, gradient: Tensor) -> Tensor:
+        with without_modes():  # they would take our own ops for the step's
+            return self.sketcher.project_with_norm(gradient)
+
+    def state_after(self, samples: Samples) -> Snapshot:
+        """Run the step as it is, and return what it has changed."""
+        states: list[Snapshot] = []
+        self.sandbox.review_next(lambda: states.append(self.sandbox.state_now()))
+        self.run(samples, NATURAL, scale=1.0)
+        return states[0]
+
+    @contextmanager
+    def starting_from(self, start: Snapshot) -> Iterator[None]:
+        self.sandbox.start_from(start)
+        probes, self._probes = self._probes, {}
+        try:
+            yield
+        finally:
+            self.sandbox.start_from(None)
+            self._probes = probes
+
+    def anywhere(self, flag: bool) -> bool:
+        """Say whether any rank that probes with this one has the flag."""
+        return self.ranks.any(flag) if self.together else flag
 
     def read(self, loss: Tensor) -> float:
         values = self.ranks.gather(loss.item()) if self.traits.collectives else [loss.item()]
@@ -147,7 +169,12 @@ class Prober:
         return self.ranks.gather(value)[0] if self.together else value
 
     def run(
-        self, samples: Samples, conditions: Conditions, *also: Context, scale: float | None = None
+        self,
+        samples: Samples,
+        conditions: Conditions,
+        *also: Context,
+        scale: float | None = None,
+        keep: Keep = nothing,
     ) -> Outcome:
         """Run the step once, inside the contexts `also`, and backward too if `scale` is given.
 
@@ -156,16 +183,15 @@ class Prober:
         """
         if not self.together:
             alone = [NoCollectives()] if self.ranks.world_size > 1 else []
-            return self._attempt(samples, conditions, alone, also, scale)
+            return self._attempt(samples, conditions, alone, also, scale, keep)
         lockstep = Lockstep(self.ranks)
         failure: BaseException | None = None
-        with self.ranks.conference(TIMEOUT_SECONDS, _announce_timeout):
-            try:
-                outcome = self._attempt(samples, conditions, [lockstep], also, scale)
-            except (ProbeFailed, CannotRerun, OutOfStep) as error:
-                failure = error
-            lockstep.finish()
-            failures = [error for error in self.ranks.gather(failure) if error is not None]
+        try:
+            outcome = self._attempt(samples, conditions, [lockstep], also, scale, keep)
+        except (ProbeFailed, CannotRerun) as error:
+            failure = error
+        lockstep.finish()
+        failures = [error for error in self.ranks.gather(failure) if error is not None]
         if failures:
             causes = (error for error in failures if not isinstance(error, OutOfStep))
             raise next(causes, ProbeFailed(str(failures[0])))
@@ -179,6 +205,7 @@ class Prober:
         below: Sequence[Context],
         above: Sequence[Context],
         scale: float | None,
+        keep: Keep,
     ) -> Outcome:
         conditions, traits = self.traits.effective(conditions, self.together), self.traits
         try:
@@ -192,12 +219,15 @@ class Prober:
             with (
                 torch.inference_mode(False),
                 torch.enable_grad(),
-                self._sandbox.attempt(*below, imposed, *above),
+                self.sandbox.attempt(*below, imposed, *above),
             ):
-                return self.step(batch, scale)
+                return self.step(batch, scale, keep)
         except NoLoss as error:
             raise ProbeFailed(str(error), raised=False) from None
         except Exception as error:
+            if not is_ours(error):
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the activations
             if _is_out_of_memory(error):
                 raise OutOfMemory(f"a probe of {len(samples)} samples ran out of memory") from None
             text = str(error).strip().partition("\n")[0][:200]
@@ -208,10 +238,3 @@ def _is_out_of_memory(error: Exception) -> bool:
     phrases = ("out of memory", "can't allocate memory", "not enough memory")
     is_typed = isinstance(error, (MemoryError, torch.OutOfMemoryError))
     return is_typed or any(phrase in str(error) for phrase in phrases)
-
-
-def _announce_timeout() -> None:
-    terminal.say(
-        f"a gradient probe did not finish on every rank within {TIMEOUT_SECONDS:.0f} s, so the run "
-        "ends. Pass Guard(gradient=False) to train without the check."
-    )

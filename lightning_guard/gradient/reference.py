@@ -1,44 +1,23 @@
 """Compare an accelerator's gradient with the CPU's, which shows a kernel that is always wrong."""
 
-import math
 from dataclasses import replace
 from time import monotonic
 from typing import Any
-
-import psutil
 
 from lightning_guard.gradient import locate
 from lightning_guard.gradient.causes import located
 from lightning_guard.gradient.conditions import Conditions
 from lightning_guard.gradient.ladder import Ladder
-from lightning_guard.gradient.prober import OutOfMemory, ProbeFailed
+from lightning_guard.gradient.prober import ProbeFailed
 from lightning_guard.gradient.verdict import Verdict, owner_of
-from lightning_guard.runtime.torch_private import Op, TorchDispatchMode
+from lightning_guard.runtime.limits import free_memory
+from lightning_guard.step.refusals import OutOfMemory, OutOfTime, OverBudget
 
 _ON_DEVICE = Conditions(frozen=False)
 _ON_CPU = Conditions(frozen=False, on_cpu=True)
-_OPS_BETWEEN_MEMORY_CHECKS = 16
 # Other kernels sum in another order in every op, not only where the batch is summed.
 _OTHER_KERNELS = 5.0
-
-
-class _Limits(TorchDispatchMode):
-    """Ends a run on the CPU that is out of time, or has taken half of the free memory."""
-
-    def __init__(self, deadline: float) -> None:
-        super().__init__()
-        self._deadline = deadline
-        self._least_free = psutil.virtual_memory().available / 2
-        self._ops = 0
-
-    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._ops += 1
-        if monotonic() > self._deadline:
-            raise TimeoutError("out of time")
-        is_due = self._ops % _OPS_BETWEEN_MEMORY_CHECKS == 0
-        if is_due and psutil.virtual_memory().available < self._least_free:
-            raise MemoryError
-        return op(*args, **(kwargs or {}))
+_OUT_OF_TIME = "; more needs a larger `cpu_seconds`"
 
 
 def with_cpu_reference(ladder: Ladder, verdict: Verdict, seconds: float) -> Verdict:
@@ -49,14 +28,20 @@ def with_cpu_reference(ladder: Ladder, verdict: Verdict, seconds: float) -> Verd
     weights = sum(parameter.nbytes for parameter in prober.step.module.parameters())
     if prober.together:
         outcome = "Not compared, because the step communicates with other ranks."
-    elif 4 * weights > psutil.virtual_memory().available:
+    elif kernel := prober.sandbox.unknown_kernel:  # it may take host memory for the device's
+        outcome = f"Not compared, because the step runs code outside torch ({kernel})."
+    elif 4 * weights > free_memory():
         outcome = "Not compared, because the model does not fit in memory."
     else:
-        deadline = math.inf if verdict.is_alarm else monotonic() + seconds
         sizes = [verdict.size] if verdict.size else [row["size"] for row in verdict.table]
-        agreeing, mismatch, obstacle = _compare(ladder, sizes, deadline)
-        if mismatch is not None and _is_device_at_fault(ladder, verdict, mismatch):
-            return _mismatch(ladder, mismatch, verdict)
+        with prober.sandbox.budget.limited_to(seconds) as deadline:
+            agreeing, mismatch, obstacle = _compare(ladder, sizes, deadline)
+        try:
+            with prober.sandbox.budget.limited_to(seconds):
+                if mismatch is not None and _is_device_at_fault(ladder, verdict, mismatch):
+                    return _mismatch(ladder, mismatch, verdict)
+        except OverBudget:
+            mismatch, agreeing, obstacle = None, 0, _OUT_OF_TIME
         if mismatch is not None:
             outcome = "The fault shows on the CPU too, or comes from reduced precision."
         elif agreeing:
@@ -71,31 +56,32 @@ def with_cpu_reference(ladder: Ladder, verdict: Verdict, seconds: float) -> Verd
 
 def _compare(ladder: Ladder, sizes: list[int], deadline: float) -> tuple[int, int | None, str]:
     """Return the largest size that agrees, the first that does not, and what stood in the way."""
-    prober, agreeing, per_sample, obstacle = ladder.prober, 0, 0.0, ""
-    out_of_time = "; more needs a larger `cpu_seconds`"
-    for size in sizes:
-        left = deadline - monotonic()
-        if per_sample * size > left:
-            return agreeing, None, out_of_time
-        # Faulty kernels depend on the size, so save the time for the real one.
-        if size < sizes[-1] and per_sample * sizes[-1] <= left < per_sample * (size + sizes[-1]):
-            continue
-        if ladder.attempt(range(size), _ON_DEVICE) is None:
-            continue
-        began = monotonic()
-        try:
-            prober.measure(range(size), _ON_CPU, _Limits(deadline))
-        except OutOfMemory:
-            return agreeing, None, "; more does not fit in memory"
-        except ProbeFailed as error:
-            return agreeing, None, out_of_time if monotonic() > deadline else f"; there, {error}"
-        per_sample = (monotonic() - began) / size
-        if not ladder.is_rounding(_differences(ladder, size).max() / _OTHER_KERNELS, size, _ON_CPU):
-            if prober.measure(range(size), _ON_CPU).is_finite or len(sizes) == 1:
-                return agreeing, size, obstacle
-        else:
-            agreeing = size
-    return agreeing, None, obstacle
+    prober, agreeing, per_sample = ladder.prober, 0, 0.0
+    try:
+        for size in sizes:
+            left = deadline - monotonic()
+            if per_sample * size > left:
+                return agreeing, None, _OUT_OF_TIME
+            # Faulty kernels depend on the size, so save the time for the real one.
+            needed = per_sample * sizes[-1]
+            if size < sizes[-1] and needed <= left < needed + per_sample * size:
+                continue
+            if ladder.attempt(range(size), _ON_DEVICE) is None:
+                continue
+            began = monotonic()
+            is_finite = prober.measure(range(size), _ON_CPU).is_finite
+            per_sample = (monotonic() - began) / size
+            if ladder.is_rounding(_differences(ladder, size).max() / _OTHER_KERNELS, size, _ON_CPU):
+                agreeing = size
+            elif is_finite or len(sizes) == 1:
+                return agreeing, size, ""
+    except OutOfMemory:
+        return agreeing, None, "; more does not fit in memory"
+    except OutOfTime:
+        return agreeing, None, _OUT_OF_TIME
+    except ProbeFailed as error:
+        return agreeing, None, f"; there, {error}"
+    return agreeing, None, ""
 
 
 def _differences(ladder: Ladder, size: int) -> Any:

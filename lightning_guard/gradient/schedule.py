@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_guard.findings import terminal
-from lightning_guard.findings.run import Position, Run, position_of
+from lightning_guard.findings.run import Position, position_of
 from lightning_guard.gradient.averaging import Averaging
 from lightning_guard.gradient.examination import Examination, Loader
 from lightning_guard.gradient.settings import Settings
@@ -18,6 +19,7 @@ from lightning_guard.gradient.steps import TrainingStep
 from lightning_guard.gradient.verdict import CALL_VERIFY, Verdict, not_checked
 from lightning_guard.gradient.window import Overflowed, Window, rank_mismatch
 from lightning_guard.runtime.lightning_private import is_accumulating
+from lightning_guard.runtime.ranks import Ranks
 from lightning_guard.runtime.strategies import is_replicated, is_sharded, opaque_engine
 from lightning_guard.step.rerun import draws_batches_itself
 
@@ -37,6 +39,7 @@ class Schedule:
     def __init__(
         self,
         trainer: Trainer,
+        ranks: Ranks,
         settings: Settings,
         every_n_steps: int | None,
         publish: Callable[[Verdict, Position | None], None],
@@ -45,11 +48,11 @@ class Schedule:
         self.is_awake = True
         self.is_distributed = False
         self.window: Window | None = None
-        self._trainer, self._ranks = trainer, Run.of(trainer).ranks
+        self._trainer, self._ranks = trainer, ranks
         self._settings, self._every_n_steps = settings, every_n_steps
         self._publish, self._log = publish, log
         self._due_at: float = 0
-        self._tries = 0
+        self._tries, self._seconds_spent = 0, 0.0
         self._accumulation = 1
         self._held: tuple[Verdict, Position] | None = None
         self._averaging: Averaging | None = None
@@ -159,7 +162,7 @@ class Schedule:
         self._held = verdict, position
         if verdict.may_retry and self._tries < _MOST_TRIES:
             return
-        self._tries, self._due_at = 0, math.inf
+        self._tries, self._seconds_spent, self._due_at = 0, 0.0, math.inf
         if self._every_n_steps and (verdict.cause != "not_checked" or verdict.may_retry):
             self._due_at = self._trainer.global_step + self._every_n_steps
         is_averaged = self.is_distributed or self._trainer.accumulate_grad_batches > 1
@@ -173,20 +176,13 @@ class Schedule:
             self.release()
 
     def _common_verdict(self, examination: Examination) -> Verdict:
-        """Return the gravest of the ranks' verdicts. Our own failure is raised on all of them."""
-        outcome: Verdict | str
-        try:
-            outcome = examination.verdict()
-        except Exception as error:
-            if self._ranks.world_size == 1:
-                raise
-            outcome = f"{type(error).__name__}: {error}"
-        verdicts = []
-        for rank, other in enumerate(self._ranks.gather(outcome)):
-            if isinstance(other, str):
-                raise RuntimeError(f"on rank {rank}, {other}")
-            other.rank = rank
-            verdicts.append(other)
+        """Return the gravest of the ranks' verdicts."""
+        began = monotonic()
+        own = examination.verdict(self._settings.max_seconds - self._seconds_spent)
+        self._seconds_spent += monotonic() - began
+        verdicts = self._ranks.gather(own)
+        for rank, verdict in enumerate(verdicts):
+            verdict.rank = rank
         gravest = max(verdicts, key=lambda v: (v.is_alarm, not v.passed, v.is_weighted))
         gravest.has_fixed_weights = all(verdict.has_fixed_weights for verdict in verdicts)
         return gravest
@@ -220,6 +216,7 @@ class Schedule:
             self._settings,
             _loader(trainer),
             scaler.get_scale() if scaler else 1.0,
+            compares_with_cpu=trainer.local_rank == 0,
         )
 
 

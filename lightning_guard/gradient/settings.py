@@ -1,5 +1,6 @@
 """The options that the callback and the function share."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -12,17 +13,23 @@ class Settings(NamedTuple):
     batch_sizes: tuple[int, ...] | None
     split_batch: Splitter | None
     cpu_seconds: float
+    max_seconds: float
 
     @classmethod
     def checked(
-        cls, batch_sizes: Iterable[int] | None, split_batch: Splitter | None, cpu_seconds: float
+        cls,
+        batch_sizes: Iterable[int] | None,
+        split_batch: Splitter | None,
+        cpu_seconds: float,
+        max_seconds: float | None,
     ) -> "Settings":
         if split_batch is not None and not callable(split_batch):
             raise ValueError(
                 f"`split_batch` must be a function of a batch and a list of positions; "
                 f"got {split_batch!r}."
             )
-        return cls(_sizes(batch_sizes), split_batch, at_least("cpu_seconds", cpu_seconds, 0))
+        most = math.inf if max_seconds is None else at_least("max_seconds", max_seconds, 0)
+        return cls(_sizes(batch_sizes), split_batch, at_least("cpu_seconds", cpu_seconds, 0), most)
 
 
 def _sizes(batch_sizes: Iterable[int] | None) -> tuple[int, ...] | None:

@@ -55,9 +55,14 @@ class Sketcher:
         row[:rest].add_(tail)
         return row
 
-    def collect(self, rows: Mapping[str, Tensor]) -> Sketch:
+    def project_with_norm(self, gradient: Tensor) -> Tensor:
+        """Return the row, followed by the exact norm, which is infinite from about 2e19."""
+        values = stored_values(gradient.coalesce() if gradient.is_sparse else gradient)
+        return torch.cat([self.project(gradient), norms([values])[0].float().view(1)])
+
+    def collect(self, rows: Mapping[str, Tensor], width: int = WIDTH) -> Sketch:
         """Bring projected rows to the host, with one sync."""
-        sketch = np.zeros((len(self.names), WIDTH))
+        sketch = np.zeros((len(self.names), width))
         if known := [name for name in rows if name in self._rows]:
             device = rows[known[0]].device
             stacked = torch.stack([rows[name].to(device) for name in known])

@@ -1,22 +1,25 @@
 """Record a run as a graph of ops and values, each op with its place in the source."""
 
+import weakref
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
-import psutil
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lightning_guard.gradient.thinning import KEPT_BYTES, Shapes, Thinning
+from lightning_guard.runtime.finite import is_finite
 from lightning_guard.runtime.schemas import all_arguments
 from lightning_guard.runtime.torch_private import (
     Op,
     TorchDispatchMode,
     is_collective,
+    memory_of,
     op_name,
     running_node_number,
-    storage_id,
+    storage_of,
     stored_values,
     tensors_in,
     written_tensors,
@@ -27,11 +30,6 @@ Key = tuple[Site, int]
 """An op's site and how often it has run there before. It pairs the ops of two runs."""
 
 _OVERWRITING = frozenset({"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_"})
-_SHARE_OF_FREE_MEMORY = 0.2
-
-
-class TraceTooLarge(Exception):
-    """Keeping the values would endanger the run."""
 
 
 @dataclass(eq=False)
@@ -67,6 +65,7 @@ class Value:
 
     Attributes:
         call: What produced it, or `None` if it existed before the step.
+        tensor: Its elements, or some of them; `None` if they were not kept.
         learned: It depends smoothly on a trainable parameter.
         static: It depends on nothing but parameters.
     """
@@ -76,37 +75,50 @@ class Value:
     call: Call | None = None
     learned: bool = False
     static: bool = False
+    is_finite: bool = True
 
 
 class Trace(TorchDispatchMode):
     """The graph of one run.
 
     Args:
-        scalars_only: Keep no larger values, so that the run needs no more memory than usual.
+        keep: Which values to keep: "scalars", "all" for as long as they are few, or a part of each.
         roll: An op, which of its inputs to roll by one place, and along which axis.
+        tests_finiteness: Set each value's `is_finite`.
 
     Attributes:
         runs: How many ops ran at each site.
+        is_complete: No value had to be dropped.
     """
 
     def __init__(
         self,
         root: nn.Module,
+        keep: Literal["scalars", "all"] | Thinning = "scalars",
         *,
-        scalars_only: bool = False,
         roll: tuple[Key, int, int] | None = None,
+        tests_finiteness: bool = False,
     ) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.runs: Counter[Site] = Counter()
         self.dtypes: set[torch.dtype] = set()
-        self._root, self._scalars_only, self._roll = root, scalars_only, roll
+        self.is_complete = True
+        self._root, self._keep, self._roll = root, keep, roll
+        self._tests_finiteness = tests_finiteness
+        self._holding: list[Value] = []
+        # Calls and values refer to each other, and their tensors must not wait for the collector.
+        weakref.finalize(self, _drop_tensors, self._holding)
         self._by_object = WeakTensorKeyDictionary()
         # Autograd hands back other objects for the same memory.
         self._by_memory: dict[tuple[Any, ...], Value] = {}
         self._living_in: dict[int, list[Value]] = {}
         self._last_writer: dict[int, Call] = {}
-        self._bytes_left = _SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available
+        self._bytes_left = KEPT_BYTES
+
+    @property
+    def shapes(self) -> Shapes:
+        return {(c.key, n): value.shape for c in self.calls for n, value in enumerate(c.outputs)}
 
     def __enter__(self) -> Any:
         self._find_site = SiteFinder(self._root)
@@ -144,59 +156,67 @@ class Trace(TorchDispatchMode):
             self._before_write(tensor, call)
         result = op(*args, **kwargs)
         for tensor in tensors_in(result) or written:
-            call.outputs.append(self._produced(tensor, call, is_new=not (written or op.is_view)))
+            is_new = not (written or op.is_view)
+            call.outputs.append(self._produced(tensor, call, len(call.outputs), is_new=is_new))
         return result
 
     def value_of(self, tensor: Tensor) -> Value:
-        value = self._by_object.get(tensor) or self._by_memory.get(_memory(tensor))
-        writer = self._last_writer.get(_memory(tensor)[0])
+        value = self._by_object.get(tensor) or self._by_memory.get(memory_of(tensor))
+        writer = self._last_writer.get(memory_of(tensor)[0])
         if writer and (value is None or value.call is None or value.call.index < writer.index):
             # It was written through another view, perhaps only in part.
             inputs = writer.inputs + ([value] if value else [])
-            return self._produced(tensor, replace(writer, inputs=inputs), is_new=False)
-        return value or self._register(tensor, Value(self._kept(tensor), _shape(tensor)))
+            return self._produced(tensor, replace(writer, inputs=inputs), None, is_new=False)
+        return value or self._register(tensor, Value(self._kept(tensor, None), _shape(tensor)))
 
-    def _produced(self, tensor: Tensor, call: Call, *, is_new: bool) -> Value:
+    def _produced(self, tensor: Tensor, call: Call, position: int | None, *, is_new: bool) -> Value:
         is_smooth = tensor.is_floating_point() or tensor.is_complex()
         learned = is_smooth and any(value.learned for value in call.inputs)
         static = bool(call.inputs) and all(value.static for value in call.inputs)
         if is_new:
             self.dtypes.add(tensor.dtype)
-            self._last_writer.pop(_memory(tensor)[0], None)  # freed memory is used again
+            self._last_writer.pop(memory_of(tensor)[0], None)  # freed memory is used again
             self._spend(tensor)
-        return self._register(
-            tensor, Value(self._kept(tensor), _shape(tensor), call, learned, static)
-        )
+        kept = self._kept(tensor, (call.key, position))
+        value = Value(kept, _shape(tensor), call, learned, static)
+        value.is_finite = not self._tests_finiteness or is_finite(tensor)
+        return self._register(tensor, value)
 
     def _register(self, tensor: Tensor, value: Value) -> Value:
-        self._by_object[tensor] = self._by_memory[_memory(tensor)] = value
+        self._by_object[tensor] = self._by_memory[memory_of(tensor)] = value
         if value.tensor is not None:
-            self._living_in.setdefault(_memory(tensor)[0], []).append(value)
+            self._holding.append(value)
+            self._living_in.setdefault(storage_of(value.tensor), []).append(value)
         return value
 
-    def _kept(self, tensor: Tensor) -> Tensor | None:
-        return None if self._scalars_only and tensor.numel() != 1 else tensor.detach()
+    def _kept(self, tensor: Tensor, place: Any) -> Tensor | None:
+        if tensor.numel() == 1 or self._keep == "all":
+            return tensor.detach()
+        if isinstance(self._keep, Thinning) and not tensor.is_nested:
+            return self._keep(tensor.detach(), place) if place else tensor.detach()
+        return None
 
     def _before_write(self, tensor: Tensor, call: Call) -> None:
-        storage = _memory(tensor)[0]
+        storage = memory_of(tensor)[0]
         for value in self._living_in.pop(storage, ()):
             if value.tensor is not None:
                 self._spend(value.tensor)
+            if value.tensor is not None:
                 value.tensor = value.tensor.clone()
         self._last_writer[storage] = call
 
     def _spend(self, tensor: Tensor) -> None:
-        if not self._scalars_only and tensor.device.type != "cuda":  # CUDA raises by itself
-            self._bytes_left -= stored_values(tensor).nbytes
-            if self._bytes_left < 0:
-                raise TraceTooLarge("its values do not fit in memory")
+        self._bytes_left -= stored_values(tensor).nbytes
+        if self._keep == "all" and self._bytes_left < 0:
+            self._keep, self.is_complete = "scalars", False
+            _drop_tensors(self._holding)
+
+
+def _drop_tensors(values: list[Value]) -> None:
+    for value in values:
+        if value.shape.numel() != 1:
+            value.tensor = None
 
 
 def _shape(tensor: Tensor) -> torch.Size:
     return stored_values(tensor).shape if tensor.is_nested else tensor.shape
-
-
-def _memory(tensor: Tensor) -> tuple[Any, ...]:
-    dense = stored_values(tensor)
-    place = dense.storage_offset(), dense.shape, dense.stride(), dense.dtype, tensor.layout
-    return storage_id(dense), *place

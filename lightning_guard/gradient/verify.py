@@ -16,6 +16,7 @@ from lightning_guard.gradient.steps import LossFunction, Step, TrainingStep
 from lightning_guard.gradient.verdict import PASSING
 from lightning_guard.runtime.namespaces import lightning_classes
 from lightning_guard.runtime.ranks import Ranks
+from lightning_guard.runtime.signals import HandlerRaised
 from lightning_guard.step.batch import clone_batch
 
 
@@ -50,6 +51,7 @@ def verify_gradients(
     batch_sizes: Sequence[int] | None = None,
     split_batch: Callable[[Any, list[int]], Any] | None = None,
     cpu_seconds: float = 10.0,
+    max_seconds: float | None = None,
 ) -> GradientReport:
     """Test that a batch's gradient is repeatable, finite and the mean of its parts' gradients.
 
@@ -69,21 +71,25 @@ def verify_gradients(
             batches repeat the samples.
         split_batch: Takes a batch and a list of positions, which may repeat, and returns a batch
             of those samples. Only unusual batches need it.
-        cpu_seconds: How long the comparison of an accelerator with the CPU may take while nothing
-            else has failed. Zero switches the comparison off.
+        cpu_seconds: How long the comparison of an accelerator with the CPU may take. Zero
+            switches the comparison off.
+        max_seconds: How long one check may take in all, or `None` for no limit.
 
     Raises:
         TypeError: `model` is no module, or has no `training_step` and `loss_fn` is missing.
         Exception: Whatever the step raises on the whole batch.
     """
-    settings = Settings.checked(batch_sizes, split_batch, cpu_seconds)
+    settings = Settings.checked(batch_sizes, split_batch, cpu_seconds, max_seconds)
     step = _step(model, loss_fn)
     device = next((p.device for p in model.parameters()), torch.device("cpu"))
     if device.type != "cpu":
         batch = move_data_to_device(clone_batch(batch), device)
     examination = Examination(step, batch, device, Ranks(), settings)
-    with terminal.progress("checking the gradient"):
-        verdict = examination.verdict()
+    try:
+        with terminal.progress("checking the gradient"):
+            verdict = examination.verdict()
+    except HandlerRaised as carrier:
+        raise carrier.error from None
     if examination.step_error is not None:
         raise examination.step_error
     return GradientReport(verdict.finding())

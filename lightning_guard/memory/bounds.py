@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from lightning_guard.memory.holdings import Grower, Measure
-from lightning_guard.memory.origins import origin_of
+from lightning_guard.runtime.code_owner import BUILT_IN, code_owner
 
 _BOUNDARY_HOOK = re.compile(r"on_(train|validation|test|predict)(_epoch)?_(start|end)")
 _EMPTYING_METHODS = frozenset({"clear", "reset", "pop", "popleft", "popitem"})
@@ -108,7 +108,7 @@ def emptied_between_epochs(owners: Iterable[object]) -> frozenset[str]:
 
 def _code_of(kind: type, name: str) -> Iterator[types.CodeType]:
     member = inspect.getattr_static(kind, name, None)
-    if isinstance(member, types.FunctionType) and origin_of(member.__module__) != "framework":
+    if isinstance(member, types.FunctionType) and code_owner(member.__module__) not in BUILT_IN:
         yield inspect.unwrap(member).__code__
 
 

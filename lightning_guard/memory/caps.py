@@ -14,7 +14,8 @@ import numpy as np
 from torch import Tensor
 
 from lightning_guard.memory import contents
-from lightning_guard.memory.origins import locals_of, names_in, origin_of
+from lightning_guard.runtime.code_owner import code_owner, names_in
+from lightning_guard.runtime.frames import locals_of
 
 _ADDING = frozenset({"append", "appendleft", "add", "extend", "insert", "heappush"})
 _REMOVING = frozenset({"pop", "popleft", "popitem", "remove", "clear", "heappop"})
@@ -59,7 +60,7 @@ def heeds_capacity(owner: object, name: str) -> bool:
 
 def _methods(kind: type) -> Iterator[types.FunctionType]:
     for cls in kind.__mro__:
-        if origin_of(cls.__module__) in ("user", "library"):
+        if code_owner(cls.__module__) in ("user", "library"):
             for member in list(vars(cls).values()):
                 while type(member) is types.FunctionType:
                     yield member
@@ -77,7 +78,7 @@ def _scopes(owner: Any, names: frozenset[str]) -> Iterator[tuple[types.CodeType,
         if frame and not names.isdisjoint([*code.co_varnames, *code.co_names]):
             yield code, frame.f_globals | locals_of(frame)
     elif type(owner) is types.FunctionType:
-        is_users = origin_of(owner.__globals__.get("__name__")) == "user"
+        is_users = code_owner(owner.__globals__.get("__name__")) == "user"
         if is_users and not names.isdisjoint(names_in(owner.__code__)):
             yield owner.__code__, owner.__globals__
     else:

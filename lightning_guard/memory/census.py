@@ -20,9 +20,11 @@ from torch.utils.data import Dataset
 from lightning_guard.memory import caps, contents
 from lightning_guard.memory.contents import ATOMS, Contents, Edge
 from lightning_guard.memory.holdings import Census, Holding
-from lightning_guard.memory.origins import locals_of, module_label, names_in, origin_of
+from lightning_guard.memory.origins import module_label
 from lightning_guard.memory.weights import Scales
 from lightning_guard.runtime import retention
+from lightning_guard.runtime.code_owner import BUILT_IN, code_owner, names_in
+from lightning_guard.runtime.frames import locals_of
 
 SMALLEST_LISTED = 8192
 _SMALLEST_CAPPED = 500_000
@@ -128,7 +130,7 @@ class _Walk:
         value, kind = visit.value, type(visit.value)
         if id(value) in self._seen or kind is types.ModuleType:
             return
-        lineage = {cls.__name__: origin_of(cls.__module__) for cls in kind.__mro__}
+        lineage = {cls.__name__: code_owner(cls.__module__) for cls in kind.__mro__}
         if "ours" in lineage.values():
             return
         if self._tier < Tier.TRAINER and any(lineage.get(n) == "framework" for n in _HUBS):
@@ -139,7 +141,7 @@ class _Walk:
             self._enter_class(value)
             return
         holding = self._holding_for(visit, is_metric="Metric" in lineage)
-        if kind not in ATOMS and origin_of(kind.__module__) != "framework":
+        if kind not in ATOMS and code_owner(kind.__module__) not in BUILT_IN:
             self._enter_class(kind)
         self._scales.weigh(value, holding.own, visit.weight)
         self._enter(visit, holding)
@@ -184,7 +186,7 @@ class _Walk:
                 picked = [(None, item) for item in value.flat[:: -(-value.size // most)]]
                 items = Contents(list(picked), value.size, value.size / len(picked))
                 self._enter_items(visit, holding, items)
-        elif not variables or origin_of(kind.__module__) == "framework":
+        elif not variables or code_owner(kind.__module__) in BUILT_IN:
             edges = [] if issubclass(kind, nn.Module) else contents.hidden_parts(value, most)
             named = {id(each) for each in variables.values()}
             edges = [edge for edge in edges if not _repeats(edge[1], variables, named)]
@@ -243,14 +245,14 @@ class _Walk:
 
     def _enter_class(self, kind: type) -> None:
         for cls in kind.__mro__:
-            if (tier := _TIERS.get(origin_of(cls.__module__))) and cls not in self._classes:
+            if (tier := _TIERS.get(code_owner(cls.__module__))) and cls not in self._classes:
                 self._classes.add(cls)
                 for name, member in list(vars(cls).items()):
                     self._add_root(f"{cls.__name__}.{name}", member, tier)
 
     def _enter_function(self, function: types.FunctionType) -> list[Edge]:
         code, namespace = function.__code__, function.__globals__
-        origin = origin_of(namespace.get("__name__"))  # `wraps` overwrites `__module__`
+        origin = code_owner(namespace.get("__name__"))  # `wraps` overwrites `__module__`
         if origin == "ours":
             return []
         if tier := _TIERS.get(origin):
@@ -271,7 +273,7 @@ class _Walk:
             value = namespace[name]
             if type(value) is not types.ModuleType:
                 self._add_root(f"{module_label(namespace)}.{name}", value, tier)
-            elif depth and (inner := _TIERS.get(origin_of(value.__name__))):
+            elif depth and (inner := _TIERS.get(code_owner(value.__name__))):
                 self._add_globals(vars(value), names, max(tier, inner), depth - 1)
 
     def _add_root(self, path: str, value: object, tier: Tier) -> None:

@@ -13,7 +13,7 @@ from itertools import islice, repeat
 from operator import is_, is_not
 from typing import Any, NamedTuple
 
-from lightning_guard.memory.origins import origin_of
+from lightning_guard.runtime.code_owner import code_owner
 
 Edge = tuple[str | None, Any]
 """An object and the text that leads to it from its owner, if it deserves a path of its own."""
@@ -123,7 +123,7 @@ def is_opaque(value: object) -> bool:
         return not known and not gc.is_tracked(value)
     base = next((cls for cls in kind.__mro__ if "__new__" in vars(cls)), object)
     compiled = type(vars(base)["__new__"]) is types.BuiltinFunctionType
-    return compiled and origin_of(base.__module__) in ("library", "user")
+    return compiled and code_owner(base.__module__) in ("library", "user")
 
 
 def references(value: object) -> int:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_guard.memory.limits import Resource, Usage
 from lightning_guard.memory.verdict import Verdict
+from lightning_guard.runtime.limits import Resource, Usage
 
 
 class Share(NamedTuple):

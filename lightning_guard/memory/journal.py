@@ -41,7 +41,7 @@ class Journal:
                     self._workers = [worker.private for worker in reading.workers.values()]
             if is_new and (log or now >= self._scalars_due) and not trainer.sanity_checking:
                 self._scalars_due = now + SECONDS_APART
-                run.log_scalars({f"guard/memory/{k}": v for k, v in self._scalars(reading).items()})
+                run.scalars.add({f"guard/memory/{k}": v for k, v in self._scalars(reading).items()})
             if (record or now >= self._record_due) and run.has_board:
                 self._record_due = now + max(SECONDS_APART, reading.when.seconds / 20)
                 run.record("memory", self._curve.record() | self._prospects())

@@ -3,13 +3,14 @@
 import math
 from contextlib import suppress
 
-from lightning_guard.memory.counters import UNREADABLE
 from lightning_guard.memory.holdings import Measure
-from lightning_guard.memory.limits import Pressure, Usage, find_limits
 from lightning_guard.memory.meter import Reading
+from lightning_guard.memory.pressure import Pressure
 from lightning_guard.memory.scene import Scene
 from lightning_guard.memory.trend import STEPS_APART, Process
 from lightning_guard.memory.verdict import Verdict
+from lightning_guard.runtime.counters import UNREADABLE
+from lightning_guard.runtime.limits import Usage, find_limits
 
 SECONDS_APART = 1.0
 

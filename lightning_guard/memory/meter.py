@@ -10,8 +10,8 @@ from time import perf_counter, thread_time
 from typing import Literal, NamedTuple
 
 from lightning_guard.findings.finding import Phase
-from lightning_guard.memory import counters
-from lightning_guard.memory.counters import UNREADABLE, Footprint, Heap
+from lightning_guard.runtime import counters
+from lightning_guard.runtime.counters import UNREADABLE, Footprint, Heap
 from lightning_guard.runtime.devices import DeviceMemory
 
 Walk = Literal["no", "if_cheap", "on_credit"]

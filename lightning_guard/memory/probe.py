@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from lightning_guard.memory import counters
 from lightning_guard.memory.census import IN_WORKER, Tier, take_census
-from lightning_guard.memory.counters import Footprint, Heap
 from lightning_guard.memory.holdings import Census
-from lightning_guard.memory.origins import locals_of
+from lightning_guard.runtime import counters
+from lightning_guard.runtime.counters import Footprint, Heap
+from lightning_guard.runtime.frames import locals_of
 from lightning_guard.runtime.retention import WORKER_LOOP
 
 if TYPE_CHECKING:

@@ -10,12 +10,12 @@ from lightning_guard.memory import causes
 from lightning_guard.memory.bounds import Circumstances
 from lightning_guard.memory.causes import Explanation
 from lightning_guard.memory.holdings import Measure
-from lightning_guard.memory.limits import Resource
 from lightning_guard.memory.loaders import Worker
 from lightning_guard.memory.meter import Reading
 from lightning_guard.memory.scene import Scene
 from lightning_guard.memory.trend import FILES, HELD, MB, OBJECT_BYTES, PRIVATE, Rise, Trend
 from lightning_guard.memory.verdict import Verdict
+from lightning_guard.runtime.limits import Resource
 
 MUCH_COPIED = 128 * MB
 

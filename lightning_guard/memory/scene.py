@@ -10,14 +10,17 @@ from lightning.pytorch import Trainer
 
 from lightning_guard.findings.finding import Phase
 from lightning_guard.findings.run import phase_of
-from lightning_guard.memory import counters
 from lightning_guard.memory.bounds import emptied_between_epochs
 from lightning_guard.memory.census import Tier, take_census
-from lightning_guard.memory.limits import Pressure, Resource, Usage
 from lightning_guard.memory.loaders import Loaders
-from lightning_guard.memory.origins import locals_of, module_label, origin_of
+from lightning_guard.memory.origins import module_label
+from lightning_guard.memory.pressure import Pressure
 from lightning_guard.memory.probe import Look
+from lightning_guard.runtime import counters
+from lightning_guard.runtime.code_owner import code_owner
 from lightning_guard.runtime.feeding import running_iterators
+from lightning_guard.runtime.frames import locals_of
+from lightning_guard.runtime.limits import Resource, Usage
 from lightning_guard.runtime.namespaces import lightning_classes
 
 
@@ -100,7 +103,7 @@ def _callers_variables() -> Iterator[tuple[str, Any, Tier]]:
     """Yield the variables of the user's code that called the Trainer."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if origin_of(frame.f_globals.get("__name__")) == "user":
+        if code_owner(frame.f_globals.get("__name__")) == "user":
             place, function = module_label(frame.f_globals), frame.f_code.co_name
             prefix = place if function == "<module>" else f"{place}.{function}()"
             for name, value in locals_of(frame).items():

@@ -50,6 +50,9 @@ class MemoryTracker(Check):
             on_finding=one_of("on_finding", on_finding, Policy),
             ignore=some_of("ignore", ignore, MemoryCause),
         )
+
+    def _reset(self) -> None:
+        super()._reset()
         self._reported: set[tuple[str, str]] = set()
         self._watch: Watch | None = None
         self._journal: Journal | None = None
@@ -57,15 +60,11 @@ class MemoryTracker(Check):
         self._steps_to_agreement = -1
         self._steps_agreed = 0
 
-    def __getstate__(self) -> dict[str, Any]:
-        idle = {"_watch": None, "_journal": None, "_pace": Pace()}
-        return super().__getstate__() | idle
-
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         # Counting down from -1 never reaches an agreement, which one process does not need.
         self._steps_agreed = _FIRST_AGREEMENT
-        self._steps_to_agreement = _FIRST_AGREEMENT if Run.of(trainer).ranks.world_size > 1 else -1
+        self._steps_to_agreement = _FIRST_AGREEMENT if self._ranks.world_size > 1 else -1
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close(trainer)
@@ -217,13 +216,15 @@ class MemoryTracker(Check):
         watch.enter(None)
 
     def _agree(self, trainer: Trainer) -> list[str]:
-        """Report the ranks' new verdicts and react to them. Return their causes.
+        """Report the ranks' new verdicts and react to them. Return their causes."""
+        causes: list[str] = []
+        if self._ranks.world_size > 1 or (self._watch and self._watch.verdicts):
+            self._exchange(trainer, causes)
+        return causes
 
-        Every rank must get here, even one whose tracker has failed, so this is not contained.
-        """
-        ranks = Run.of(trainer).ranks
-        if ranks.world_size == 1 and not (self._watch and self._watch.verdicts):
-            return []
+    @contained
+    def _exchange(self, trainer: Trainer, causes: list[str]) -> None:
+        ranks = self._ranks
         shares = ranks.gather(self._share())
         if ranks.world_size > 1:
             self._steps_agreed = min(2 * self._steps_agreed, *(each.patience for each in shares))
@@ -243,7 +244,7 @@ class MemoryTracker(Check):
             rescue.save(trainer, checkpoint)
         for reported in findings:
             self._react(trainer, reported)
-        return [verdict.cause for _, verdict in news]
+        causes += [verdict.cause for _, verdict in news]
 
     def _announce(
         self,
@@ -265,7 +266,7 @@ class MemoryTracker(Check):
 
     def _share(self) -> Share:
         watch, host = self._watch, socket.gethostname()
-        if not self._running or watch is None or watch.latest is None:
+        if watch is None or watch.latest is None:
             return Share(host)
         verdicts, watch.verdicts = watch.verdicts, []
         scopes = frozenset(usage.scope for usage in watch.scene.usages())

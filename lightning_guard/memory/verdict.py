@@ -6,9 +6,9 @@ from typing import Any
 from lightning_guard.findings.finding import MemoryCause, Phase
 from lightning_guard.findings.run import Position
 from lightning_guard.memory.holdings import Holding, Measure
-from lightning_guard.memory.limits import Resource, Usage
 from lightning_guard.memory.meter import Reading
 from lightning_guard.memory.trend import Process
+from lightning_guard.runtime.limits import Resource, Usage
 
 
 @dataclass(kw_only=True)

@@ -11,16 +11,16 @@ from lightning_guard.findings.finding import Phase
 from lightning_guard.findings.run import Position, position_of
 from lightning_guard.memory import rates
 from lightning_guard.memory.causes import LEAST_COPIED
-from lightning_guard.memory.counters import UNREADABLE
 from lightning_guard.memory.judge import Judge
 from lightning_guard.memory.ledger import Ledger
-from lightning_guard.memory.limits import Resource
 from lightning_guard.memory.lookout import Lookout
 from lightning_guard.memory.meter import Budget, Meter, Moment, Reading, Walk
 from lightning_guard.memory.scene import Scene
 from lightning_guard.memory.trend import MB, STEPS_APART, Trend, Unit
 from lightning_guard.memory.verdict import Verdict
+from lightning_guard.runtime.counters import UNREADABLE
 from lightning_guard.runtime.devices import device_memory
+from lightning_guard.runtime.limits import Resource
 
 SECONDS_APART = 3.0
 STEPS_APART_IN_DOUBT = 7

@@ -7,9 +7,9 @@ from lightning_guard.findings.finding import Finding, Severity
 from lightning_guard.findings.report import listed, render_table
 from lightning_guard.memory.forecast import Forecast
 from lightning_guard.memory.holdings import Holding, Measure
-from lightning_guard.memory.limits import Usage
 from lightning_guard.memory.meter import Reading
 from lightning_guard.memory.verdict import Verdict
+from lightning_guard.runtime.limits import Usage
 
 _SUBJECTS = {
     "main": "RAM in the main process",

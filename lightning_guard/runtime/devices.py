@@ -38,7 +38,14 @@ class RandomState(NamedTuple):
         np.random.set_state(self.numpy)
         torch.set_rng_state(self.host)
         write = _backend_function(self.device, "set_rng_state")
-        if write and self.on_device is not None:
+        read = _backend_function(self.device, "get_rng_state")
+        # Setting it, even to what it is, makes cuDNN reseed its dropout.
+        if (
+            write
+            and read
+            and self.on_device is not None
+            and not read(self.device).equal(self.on_device)
+        ):
             write(self.on_device, self.device)
 
 

@@ -2,8 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 from torch import Tensor
+
+
+def hook_registries(tensor: Tensor) -> list[dict[int, Any] | None]:
+    return [getattr(tensor, n, None) for n in ("_backward_hooks", "_post_accumulate_grad_hooks")]
 
 
 def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -33,6 +34,29 @@ def is_accumulating(trainer: Trainer) -> bool:
     return trainer.fit_loop._should_accumulate()
 
 
+@contextmanager
+def after_logging(
+    trainer: Trainer, of_step: Callable[[], None], of_epoch: Callable[[], None]
+) -> Iterator[None]:
+    """Call a function when all hooks of a training batch, or of an epoch, have run."""
+
+    def follow(then: Callable[[], None], update: Callable[[], None]) -> None:
+        update()
+        then()
+
+    connector = _logger_connector(trainer)
+    with (
+        wrapped(connector, "update_train_step_metrics", partial(follow, of_step)),
+        wrapped(connector, "update_train_epoch_metrics", partial(follow, of_epoch)),
+    ):
+        yield
+
+
+@private
+def _logger_connector(trainer: Trainer) -> Any:
+    return trainer._logger_connector
+
+
 @private
 def logged_results(trainer: Trainer) -> dict[str, Any]:
     """Return the live entries behind `self.log` for the running loop, as torchmetrics metrics."""
@@ -55,8 +79,8 @@ def manual_steps_rewound(trainer: Trainer, steps: int) -> Iterator[None]:
     """Take `global_step` back by some manual optimizer steps, and undo whatever follows."""
     progress = _manual_progress(trainer)
     with ExitStack() as stack:
-        stack.callback(progress.load_state_dict, progress.state_dict())
-        progress.total.completed -= steps
+        for counts, back in ((progress.total, steps), (progress.current, 0)):
+            stack.enter_context(replaced(counts, "completed", counts.completed - back))
         # The loop installs these counters only while a real step runs.
         for optimizer in getattr(trainer.strategy, "_lightning_optimizers", ()):
             stack.enter_context(replaced(optimizer, "_on_before_step", do_nothing))

@@ -1,11 +1,13 @@
-"""Changes to single objects that are undone on exit. Classes and modules are never patched."""
+"""Changes to single objects that are undone on exit. Classes are never patched."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 _ABSENT = object()
+_observer: ContextVar[Callable[[object], None] | None] = ContextVar("observer", default=None)
 
 
 def do_nothing(*args: Any, **kwargs: Any) -> None:
@@ -13,8 +15,20 @@ def do_nothing(*args: Any, **kwargs: Any) -> None:
 
 
 @contextmanager
+def observed(observer: Callable[[object], None]) -> Iterator[None]:
+    """Show each object to `observer` before `replaced` changes it."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
+
+@contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Shadow an attribute on one instance, bypassing its `__setattr__`."""
+    if observer := _observer.get():
+        observer(owner)
     previous = vars(owner).get(name, _ABSENT)
     vars(owner)[name] = value
     try:
@@ -50,8 +64,7 @@ class _Link:
     def __reduce__(self) -> tuple[Any, ...]:
         """Travel as the plain method: a spawned worker may get the Trainer with its dataset."""
         if self.shadowed is _ABSENT:
-            owner, name = self._place
-            return partial, (_call_class_method, owner, name)
+            return getattr, self._place  # the copy of the owner has no attributes yet
         return partial, (self.shadowed,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -60,8 +73,17 @@ class _Link:
         return self.wrapper(self.__wrapped__, *args, **kwargs)
 
 
-def _call_class_method(owner: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(type(owner), name)(owner, *args, **kwargs)
+def kept_out_of_copies(owner: object) -> AbstractContextManager[None]:
+    """Leave `wrapped` methods out of what `pickle` and `copy` take from an object."""
+
+    def get_state(original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        state = dict(original())
+        for name, value in list(state.items()):
+            while isinstance(value, _Link):
+                state[name] = value = value.shadowed
+        return {name: value for name, value in state.items() if value is not _ABSENT}
+
+    return wrapped(owner, "__getstate__", get_state)
 
 
 def _put_back(owner: object, name: str, previous: object) -> None:

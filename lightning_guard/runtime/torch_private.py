@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +54,33 @@ def version_of(tensor: Tensor) -> int:
 def storage_id(tensor: Tensor) -> int:
     """Identify a dense tensor's memory while it lives; views share the identity."""
     return tensor.untyped_storage()._cdata
+
+
+def storage_of(tensor: Tensor) -> int:
+    """Like `storage_id`, for a tensor of any layout."""
+    return id(tensor) if tensor.is_mkldnn else storage_id(stored_values(tensor))
+
+
+def memory_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Identify the elements that a tensor shows. The storage comes first."""
+    if tensor.is_mkldnn:
+        return (id(tensor),)
+    dense = stored_values(tensor)
+    place = dense.storage_offset(), dense.shape, dense.stride(), dense.dtype, tensor.layout
+    return storage_id(dense), *place
+
+
+@private
+def without_modes() -> AbstractContextManager[Any]:
+    """Hide our own ops from the active dispatch modes."""
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+@private
+def own_store(prefix: str) -> Any:
+    """Return a corner of the key-value store by which the ranks have found each other."""
+    c10d: Any = torch.distributed.distributed_c10d
+    return c10d.PrefixStore(prefix, c10d._get_default_store())
 
 
 def norms(
@@ -156,6 +184,10 @@ def unscales_in_step(optimizer: torch.optim.Optimizer) -> bool:
 
 def buffer_registry(module: torch.nn.Module) -> dict[str, Any]:
     return _as_dict(module._buffers)
+
+
+def child_registry(module: torch.nn.Module) -> dict[str, Any]:
+    return _as_dict(module._modules)
 
 
 def parameter_registry(module: torch.nn.Module) -> dict[str, Any]:

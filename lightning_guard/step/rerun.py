@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_guard.runtime.lightning_private import attached_trainer, manual_steps_rewound
 from lightning_guard.runtime.overrides import do_nothing, replaced
-from lightning_guard.step.tripwires import CannotRerun
+from lightning_guard.step.refusals import CannotRerun
 
 _CONTEXTS = {
     "training_step": "train_step_context",
@@ -66,7 +66,7 @@ def manual_optimization_intercepted(
     on_step: Callable[[Optimizer], None],
     steps_taken: int = 0,
 ) -> Iterator[None]:
-    """Keep a manually optimizing step from changing optimizers, schedulers and the scaler.
+    """Keep a manually optimizing step from updating weights and the Trainer's scaler.
 
     Args:
         on_backward: Replaces `self.manual_backward(loss, ...)`, and runs the backward pass.
@@ -94,10 +94,6 @@ def manual_optimization_intercepted(
         stack.enter_context(replaced(trainer.strategy, "optimizer_step", strategy_step))
         for optimizer in optimizers_of(module):
             stack.enter_context(replaced(optimizer, "step", step_of(optimizer)))
-            for group in optimizer.param_groups:  # a step may set its own learning rate
-                stack.callback(group.update, group.copy())
-        for config in trainer.lr_scheduler_configs:
-            stack.enter_context(replaced(config.scheduler, "step", do_nothing))
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
             stack.enter_context(replaced(scaler, "unscale_", do_nothing))
         yield

@@ -1,199 +1,228 @@
 """Run a module's code any number of times, each from the same start, and leave no trace."""
 
+import math
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor, nn
 
-from lightning_guard.runtime.gradient_hooks import copy_gradient_hooks, without_accumulation_hooks
-from lightning_guard.runtime.lightning_private import attached_trainer
-from lightning_guard.runtime.namespaces import lightning_classes
-from lightning_guard.runtime.overrides import do_nothing, replaced
-from lightning_guard.runtime.strategies import is_replicated, is_sharded, opaque_engine
-from lightning_guard.runtime.torch_private import (
-    local_part,
-    parameter_registry,
-)
-from lightning_guard.step.inventory import Inventory
+from lightning_guard.runtime import signals
+from lightning_guard.runtime.devices import RandomState
+from lightning_guard.runtime.gradient_hooks import without_accumulation_hooks
+from lightning_guard.runtime.overrides import observed
+from lightning_guard.runtime.torch_private import Op, local_part
+from lightning_guard.step.batch import leaves
+from lightning_guard.step.budget import SHARE_FOR_COPIES, Budget
+from lightning_guard.step.calls import CallWatcher
+from lightning_guard.step.effects import effects_refused
+from lightning_guard.step.isolation import Isolation
 from lightning_guard.step.journal import WriteJournal
-from lightning_guard.step.snapshot import Snapshot, tensors_at
-from lightning_guard.step.tripwires import CannotRerun, iterators_wired, refuse_step
+from lightning_guard.step.mutable_state import MutableState
+from lightning_guard.step.parts import SMALL_BYTES
+from lightning_guard.step.refusals import current, refuse, running
+from lightning_guard.step.saved import Attributes, Binding, Cache, Generator, Saved
+from lightning_guard.step.snapshot import Snapshot, plain_tensors
+from lightning_guard.step.stand_ins import output_muted
+from lightning_guard.step.walk import Link
 
-
-class Attempt:
-    """One run inside a sandbox.
-
-    Attributes:
-        parameters: By name, the tensors whose `.grad` the run fills. They start without one.
-        gradients: By name, the gradients that were there when the run ended.
-    """
-
-    def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
-        self.parameters = parameters
-        self.gradients: dict[str, Tensor] = {}
+# A sandbox changes process-wide things for a while: the streams, the audit hook, the generators.
+_ONE_AT_A_TIME = threading.RLock()
+_EDITED_BY_US = ("_modules", "_parameters", "_buffers", "param_groups")
+_TORCHS_OWN_OPS = ("aten", "prim", "prims", "profiler")
 
 
 class Sandbox:
     """A context in which `attempt` may run the user's code, forward and backward.
 
-    Undone after each attempt: attributes, containers, buffers, weights, gradients, hooks, metrics
-    and random streams. Muted during it: `self.log`, loggers, callbacks and warnings. Effects
-    outside the process, such as files, are repeated.
+    Whatever an attempt can reach is put back, and what it logs or prints is dropped. Signal
+    handlers run between attempts.
 
     Args:
+        inputs: What the code is handed besides the module, such as a batch or a loss function.
         start: An earlier moment that attempts begin from, instead of the present.
+        strict: Refuse a step that would leave a trace. Only a run that is broken can do without.
 
     Raises:
         CannotRerun: On entry or from an attempt, before anything is lost.
     """
 
     def __init__(
-        self, module: nn.Module, device: torch.device, start: Snapshot | None = None
+        self,
+        module: nn.Module,
+        device: torch.device,
+        inputs: Any = (),
+        *,
+        start: Snapshot | None = None,
+        strict: bool = True,
+        deadline: float = math.inf,
     ) -> None:
         self.module = module
-        self.trainer = attached_trainer(module)
-        self._device = device
-        self._start = start
-        self._edits_weights: bool | None = None
+        self.budget = Budget(deadline)
+        self._device, self._inputs, self.start, self._strict = device, inputs, start, strict
+        self._isolation = Isolation(module)
+        self._written: list[Tensor] = []
+        self._custom_op: str | None = None
+        self._review: Callable[[], None] | None = None
 
     def __enter__(self) -> "Sandbox":
-        if self.trainer is not None and (engine := opaque_engine(self.trainer)):
-            raise CannotRerun(f"a step cannot be rerun under {engine}")
-        if any(map(nn.parameter.is_lazy, self.module.parameters())):
-            raise CannotRerun("the model has lazy parameters that no step has initialised yet")
-        roots = [self.module, getattr(self.trainer, "datamodule", None)]
-        self._inventory = Inventory(roots, thorough=True)
-        self._present = Snapshot(self._inventory, self._device)
-        # Globals are put back only at the end. They are not ours to rewind between attempts:
-        # what they do to a repeat is part of what a check measures.
-        self._shared = self._inventory.named_by_methods()
-        self._shared_present = Snapshot(self._shared, None)
-        if self._start is not None:
-            for tensor in self._start.rewound_large():
-                self._present.include(tensor, tensor.detach().clone())
+        self._isolation.check(has_run=self.start is not None, strict=self._strict)
+        with ExitStack() as stack:
+            stack.enter_context(_ONE_AT_A_TIME)
+            stack.enter_context(signals.held())
+            stack.enter_context(output_muted())
+            if self._strict:
+                stack.enter_context(effects_refused())
+            self._deliveries, current.refusal = signals.deliveries(), None
+            spare_bytes = SHARE_FOR_COPIES * self.budget.room
+            self._state = state = MutableState(self.module, spare_bytes, strict=self._strict)
+            self._calls = CallWatcher(state, self._expose, strict=self._strict)
+            state.add([Link(self.module), *self._isolation.roots()], _EDITED_BY_US)
+            handed = (leaf for _, leaf in leaves(self._inputs) if not hasattr(leaf, "shape"))
+            state.add(map(Link, handed))
+            self.start_from(self.start)
+            self._exit = stack.pop_all()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._shared_present.restore()
+    def __exit__(self, *exception: Any) -> None:
+        # The frames of an exception may keep this object, which must not keep the copies.
+        del self._state, self._calls
+        self._written, self.start, current.refusal = [], None, None
+        self._exit.close()
+
+    @property
+    def generators(self) -> list[Any]:
+        """The generators of random numbers that the attempts so far could reach."""
+        return self._state.generators
+
+    @property
+    def unknown_kernel(self) -> str | None:
+        """Names code outside torch that an attempt has handed tensors to, if there is any."""
+        return self._custom_op or self._calls.native_code
+
+    def start_from(self, start: Snapshot | None) -> None:
+        self.start = start
+        if start is not None:
+            self._state.add_earlier(start.parts)
+            self._state.add(map(Link, start.tensors))
 
     @contextmanager
     def attempt(
         self, *modes: AbstractContextManager[Any], compiled: bool = False
-    ) -> Iterator[Attempt]:
-        """Run the body from the start, with dispatch `modes` active.
+    ) -> Iterator[dict[str, nn.Parameter]]:
+        """Run the body from the start, under `modes`. Yield the parameters, without gradients.
 
         Args:
             compiled: Let `torch.compile` run its kernels. Pass no modes then: a dispatch mode
-                would leave the compiled functions eager for good.
+                would leave the compiled functions eager for good. Only what earlier attempts have
+                reached is put back.
         """
-        with ExitStack() as stack:
-            stack.callback(self._present.restore)
-            if self._start is not None:
-                self._start.restore()
-            stack.enter_context(self._muted())
-            shared_iterators = self._shared.iterators if self._start is None else []
-            stack.enter_context(iterators_wired(self._inventory.iterators + shared_iterators))
-            attempt = Attempt(stack.enter_context(self._fresh_gradients()))
-            # On this thread, so that stack frames and autograd's sequence numbers line up.
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            journal = None
-            if compiled and self._edits_weights is not False:
-                raise CannotRerun("the step may edit its weights, which compiled code would hide")
-            if not compiled:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-                if self._edits_weights is not False:  # a dispatch mode is slow: learn it once
-                    journal = WriteJournal(self._protected_tensors())
-                    stack.callback(journal.undo)
-            for mode in (*modes, journal) if journal else modes:
-                stack.enter_context(mode)
-            yield attempt
-            if journal:
-                self._edits_weights = bool(journal.written)
-            attempt.gradients = {
-                name: p.grad for name, p in attempt.parameters.items() if p.grad is not None
-            }
-
-    def _protected_tensors(self) -> list[Tensor]:
-        weights = [local_part(p) for p in self.module.parameters()]
-        return [w for w in weights if w.layout == torch.strided] + self._present.large
-
-    @contextmanager
-    def _muted(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(warnings.catch_warnings())
-            warnings.simplefilter("ignore")
-            for module in self.module.modules():
-                if isinstance(module, lightning_classes("LightningModule")):
-                    for name in ("log", "log_dict", "print"):
-                        stack.enter_context(replaced(module, name, do_nothing))
-            for optimizer in self._inventory.optimizers:
-                stack.enter_context(replaced(optimizer, "step", refuse_step))
-            if self.trainer is not None:
-                stack.enter_context(_trainer_muted(self.trainer))
-            yield
-
-    @contextmanager
-    def _fresh_gradients(self) -> Iterator[dict[str, nn.Parameter]]:
-        parameters = dict(self.module.named_parameters())
-        others = [t for t in tensors_at(self._inventory.tensors) if t.requires_grad]
-        leaves = list({id(t): t for t in (*parameters.values(), *others)}.values())
-        saved = [(leaf, leaf.data, leaf.grad, leaf.requires_grad) for leaf in leaves]
-        # FSDP2 owns its parameters' memory and moves it about.
-        owns_data = self.trainer is None or not is_sharded(self.trainer)
-        for leaf in leaves:
-            leaf.grad = None
+        current.refusal = None
+        if self._deliveries != signals.deliveries():
+            self._deliveries = signals.deliveries()
+            self._state.accept_changes()
+            self._isolation.check_not_stopping()
         try:
-            with without_accumulation_hooks(leaves):
-                if self.trainer is not None and is_replicated(self.trainer):
-                    with _stand_ins(self.module, self.trainer) as stand_ins:
-                        yield stand_ins
-                else:
+            with ExitStack() as stack:
+                parameters = self._prepare(stack, compiled)
+                for mode in modes:
+                    stack.enter_context(mode)
+                if not compiled:
+                    stack.enter_context(self._journal)
+                    stack.enter_context(self._calls.watching())
+                with running(), signals.interruptible():
                     yield parameters
-        finally:
-            for leaf, data, gradient, requires_grad in saved:
-                if owns_data:
-                    leaf.data = data  # undoes `weight.data = ...`, which no dispatch mode sees
-                leaf.grad, leaf.requires_grad = gradient, requires_grad
+        except Exception:
+            if current.refusal is None:
+                raise
+        refusal, current.refusal = current.refusal, None
+        if refusal is not None:
+            raise refusal
 
+    def review_next(self, review: Callable[[], None] | None) -> None:
+        """Call `review` when the next attempt has ended, before its changes are undone."""
+        self._review = review
 
-@contextmanager
-def _trainer_muted(trainer: Trainer) -> Iterator[None]:
-    loggers, should_stop = trainer.loggers, trainer.should_stop
-    trainer.loggers = [DummyLogger() for _ in loggers]
-    # A rich progress bar redraws on a thread of its own, and looks itself up among the callbacks.
-    bars = [bar] if (bar := trainer.progress_bar_callback) else []
-    try:
-        with replaced(trainer, "callbacks", bars), replaced(trainer, "save_checkpoint", do_nothing):
-            yield
-    finally:
-        trainer.loggers, trainer.should_stop = loggers, should_stop
+    def state_now(self) -> Snapshot:
+        """In a review, save what the attempt has changed, apart from random streams."""
+        changed = [part for _, part in self._changes()]
+        parts = [type(part)(part.owner) for part in changed if type(part) is not Binding]
+        moved = [part.owner for part in changed if type(part) is Binding]
+        return Snapshot(parts, plain_tensors([*self._journal.written, *moved]))
 
+    def not_rewound(self) -> list[str]:
+        """In a review, name what the attempt changed of the user's that `start` does not cover."""
+        start = self.start or Snapshot([])
+        covered = {id(part.owner) for part in start.parts} | set(map(id, start.tensors))
+        places: list[str] = []
+        for link, part in self._changes():
+            if id(part.owner) not in covered and self._isolation.is_users(link):
+                names = part.changed_names() if isinstance(part, Attributes) else [None]
+                places += [Link(link.value, name, part, link).place for name in names]
+        return places
 
-@contextmanager
-def _stand_ins(module: nn.Module, trainer: Trainer) -> Iterator[dict[str, nn.Parameter]]:
-    """Swap in parameters that share the real ones' memory but not DDP's hooks.
+    def _changes(self) -> Iterable[tuple[Link, Saved]]:
+        return [
+            (link, part)
+            for link, part in self._state.changed()
+            if type(part) not in (Generator, Cache)
+            and (type(part) is not Binding or part.has_moved())
+        ]
 
-    The reducer counts every backward that reaches its hooks, even outside `DDP.forward`.
-    """
-    twins = {p: nn.Parameter(p.data, p.requires_grad) for p in module.parameters()}
-    for parameter, twin in twins.items():
-        vars(twin).update(vars(parameter))
-        if parameter.requires_grad:
-            copy_gradient_hooks(parameter, twin)
-    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    saved = [group["params"] for group in groups]
-    for group in groups:
-        group["params"] = [twins.get(p, p) for p in group["params"]]
-    # The sandbox's snapshot puts the modules' own registries back.
-    for registry in map(parameter_registry, module.modules()):
-        registry.update({name: twins[p] for name, p in registry.items() if p is not None})
-    try:
-        yield dict(module.named_parameters())
-    finally:
-        for group, parameters in zip(groups, saved, strict=True):
-            group["params"] = parameters
+    def _prepare(self, stack: ExitStack, compiled: bool) -> dict[str, nn.Parameter]:
+        """Set up an attempt. `stack` takes it down in reverse, and then lets handlers run."""
+        module, start = self.module, self.start
+        stack.enter_context(signals.blocked())
+        stack.callback(RandomState.capture(self._device).restore)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        shards = [local_part(t) for t in (*module.parameters(), *module.buffers())]
+        only = shards if self._isolation.is_sharded else None
+        self._journal = journal = WriteJournal(self._before_op, self.budget.check_memory, only)
+        stack.callback(self._close_journal)
+        # No op shows what an extension's kernel or compiled code writes.
+        for tensor in plain_tensors(list(module.buffers())):
+            if tensor.nbytes <= SMALL_BYTES:
+                journal.protect(tensor)
+        for tensor in [
+            *(start.tensors if start is not None else ()),
+            *(self._written if compiled else ()),
+        ]:
+            journal.protect(tensor)
+        stack.enter_context(self._state.restored())
+        if start is not None:
+            start.restore(self._state.threads)
+        if self._review is not None:
+            stack.callback(self._review)
+            self._review = None
+        stack.enter_context(self._state.protected())
+        stack.enter_context(observed(lambda owner: self._state.add([Link(owner)])))
+        stack.enter_context(self._isolation.applied())
+        parameters = dict(module.named_parameters())
+        stack.enter_context(without_accumulation_hooks(parameters.values()))
+        for parameter in parameters.values():
+            parameter.grad = None
+        # On this thread, so that it is watched, and frames and sequence numbers line up.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        if not compiled:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        return parameters
+
+    def _close_journal(self) -> None:
+        self._journal.undo()
+        self._written = self._journal.written
+        del self._journal
+
+    def _before_op(self, op: Op) -> None:
+        if current.refusal is not None:
+            refuse(current.refusal)
+        self.budget.check_time()
+        if op.namespace not in _TORCHS_OWN_OPS and "c10d" not in op.namespace:
+            self._custom_op = self._custom_op or str(op)
+
+    def _expose(self, tensor: Tensor) -> None:
+        if tensor.layout is torch.strided and not isinstance(tensor, nn.Parameter):
+            self._journal.protect(tensor)

@@ -13,19 +13,19 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 
 from lightning_guard.findings.report import OWN_LINE
+from lightning_guard.runtime.code_owner import LIGHTNING
 from lightning_guard.runtime.torch_private import (
     Op,
     newest_node_number,
     op_name,
     running_node_number,
 )
-from lightning_guard.step.inventory import FRAMEWORKS
 
 _Kind = Literal["user", "library", "framework", "engine", "checkpoint", "ours"]
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _FRAMEWORK_FOLDERS = {
     name: os.path.dirname(spec.origin) + os.sep
-    for name in (*FRAMEWORKS, "lightning_utilities")
+    for name in ("torch", "lightning_guard", *LIGHTNING)
     if (spec := find_spec(name)) and spec.origin
 }
 # Hubs, such as torch's and Hugging Face's, download code into the cache.

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_guard import AnomalyLocator
 from tests.anomaly.programs import SIZE, Model, fault, make_loader, plain_loss, source_of
-from tests.support import quiet_trainer
+from tests.support import in_rerun, quiet_trainer
 
 ROW = 2 * SIZE + 1
 INF = math.inf
@@ -222,8 +222,11 @@ def test_a_value_from_numpy_is_blamed_where_it_enters():
 
 
 def test_a_fault_that_vanishes_on_a_rerun():
-    glitches = iter([1.0, 1.0, math.nan])
-    finding = fault(Model(through(lambda x: x * next(glitches, 1.0))), make_loader())
+    def glitch(module, features, targets):
+        is_due = module.global_step == 2 and not in_rerun()
+        return module.net(features * (math.nan if is_due else 1.0)).mean()
+
+    finding = fault(Model(glitch), make_loader())
     assert (finding.cause, finding.batch_idx, finding.line) == ("not_reproducible", 2, None)
     assert all(word in finding.hint for word in ("kernel", "uninitialised", "hardware"))
 

@@ -23,7 +23,13 @@ from tests.anomaly.programs import (
     plain_loss,
     root_loss,
 )
-from tests.support import assert_identical, in_new_process, needs_fsdp2_on_cpu, quiet_trainer
+from tests.support import (
+    assert_identical,
+    in_new_process,
+    in_rerun,
+    needs_fsdp2_on_cpu,
+    quiet_trainer,
+)
 
 ROW = 4 * SIZE + 3  # the distributed sampler gives it to rank 1, as sample 1 of batch 2
 
@@ -165,10 +171,23 @@ def test_validation_on_one_rank_is_located_alone(tmp_path):
     assert [(f.phase, f.rank, f.op) for f in read_findings(tmp_path)] == [("validation", 1, "log")]
 
 
-def test_a_diagnosis_that_fails_between_collectives_ends_the_run_in_time(tmp_path):
+@pytest.mark.filterwarnings("ignore:lightning_guard could not rerun")
+def test_a_rerun_that_fails_between_collectives_costs_only_the_line(tmp_path):
     def loss(module, features, targets):
-        if module.global_rank == 1 and not module.trainer.callbacks:
+        if module.global_rank == 1 and in_rerun():
             raise OSError("only this rank's rerun fails")
+        return gathering(module, features, targets)
+
+    locator, weights = AnomalyLocator(on_finding="skip"), Weights()
+    fit_in_order(Model(loss), locator, weights, loader=ordered(value=-1))
+    assert [finding.cause for finding in read_findings(tmp_path)] == ["unknown"]
+    weights.load()
+
+
+def test_a_rerun_that_is_stuck_ends_the_run_in_time(tmp_path):
+    def loss(module, features, targets):
+        if module.global_rank == 1 and in_rerun():
+            time.sleep(200)
         return gathering(module, features, targets)
 
     began = time.monotonic()

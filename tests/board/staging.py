@@ -47,7 +47,8 @@ def nothing(run, trainer):
 def one_error(run, trainer):
     run.store(finding(run, summary="An old NaN."))
     run.record("memory", memory())
-    run.log_scalars({"guard/clipping/norm_before": 2.0, "guard/clipping/norm_after": 1.0})
+    run.scalars.add({"guard/clipping/norm_before": 2.0, "guard/clipping/norm_after": 1.0})
+    run.scalars.send()
 
 
 def crowded(run, trainer):

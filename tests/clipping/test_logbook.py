@@ -93,8 +93,8 @@ def test_an_optimizer_that_never_steps_on_a_logging_step():
 
     steps = logged(Manual(step), every=4, batches=10)
     assert {step: list(tags) for step, tags in steps.items()} == {
-        4: ["norm_before"],
-        8: ["norm_before"],
+        7: ["norm_before"],
+        10: ["norm_before"],
     }
 
 
@@ -108,7 +108,7 @@ def test_a_slow_device_is_never_waited_for_during_training(monkeypatch):
             return self.polls > 1
 
     monkeypatch.setattr("lightning_guard.findings.run.HostCopy", Slow)
-    assert list(logged(Model(), every=2, batches=6, **clipping())) == [2, 4, 6]
+    assert list(logged(Model(), every=2, batches=6, **clipping())) == [1, 3, 5]
 
 
 @algorithms

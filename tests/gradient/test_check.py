@@ -19,7 +19,7 @@ from torchmetrics import MeanMetric
 
 from lightning_guard import GradientMeanCheck, GuardError, GuardWarning, read_findings
 from tests.gradient.models import blamed_code
-from tests.support import assert_identical, quiet_trainer, run_state
+from tests.support import Notebook, assert_identical, quiet_trainer, run_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:lightning_guard (warning|error)")
 
@@ -185,16 +185,17 @@ def test_probes_leave_no_trace():
 
 @pytest.mark.parametrize("size", [32, 320])
 def test_the_work_is_a_few_batched_passes(size):
-    sizes = []
+    calls = Notebook()
 
     class Counting(Model):
-        def loss(self, batch, record=sizes.append):
-            record(len(batch[1]))
+        def loss(self, batch):
+            calls.append(len(batch[1]))
             return super().loss(batch)
 
     data = TensorDataset(torch.randn(size, 6), torch.randint(3, (size,)))
     assert causes(Counting(), loader=DataLoader(data, size)) == ["verified"]
-    assert sum(sizes[:-1]) < 7.5 * size
+    sizes = calls.read()
+    assert 2 * size < sum(sizes[:-1]) < 7.5 * size
     assert len(sizes[:-1]) <= 3 * size.bit_length() + 3
 
 

@@ -12,7 +12,7 @@ from lightning_guard.gradient.noise import ConstantNoise, draws_noise
 from lightning_guard.gradient.rounding import Rounding
 from lightning_guard.runtime.schemas import all_arguments, argument_defaults
 from tests.simulated_device import on_simulated_device
-from tests.support import Case, alarms, quiet_trainer
+from tests.support import Case, Notebook, alarms, quiet_trainer
 
 aten = torch.ops.aten
 
@@ -186,12 +186,12 @@ def test_tolerances_allow_for_tf32():
 
 def test_cudnn_tunes_its_kernels_for_the_real_size_only(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    tuned = set()
+    tuned = Notebook()
 
     def loss(model, batch):
-        tuned.add((len(batch), torch.backends.cudnn.benchmark))
+        tuned.append((len(batch), torch.backends.cudnn.benchmark))
         return model(batch).square().mean()
 
     assert verify_gradients(nn.Linear(5, 3), torch.randn(4, 5), loss)
-    assert tuned == {(1, False), (2, False), (4, True)}
+    assert set(tuned.read()) == {(1, False), (2, False), (4, True)}
     assert torch.backends.cudnn.benchmark

@@ -193,18 +193,16 @@ def test_ranks_are_compared_again_after_unfreezing_and_only_then():
 
         def on_train_batch_end(self, *args):
             if self.global_rank == 0:
-                with open("collectives.txt", "a") as file:
-                    print(dist.group.WORLD._get_sequence_number_for_group(), file=file)
+                with open("messages.txt", "a") as file:
+                    print(check._ranks._rounds, file=file)
 
     fit(Unfreezing(), check := GradientMeanCheck(), max_epochs=2)
     assert [(f.cause, f.module, f.global_step) for f in check.findings] == [
         ("verified", None, 0),
         ("rank_mismatch", "backbone", 6),
     ]
-    fit(Unfreezing(), None, max_epochs=2)
-    counts = torch.tensor([int(line) for line in Path("collectives.txt").read_text().split()])
-    guarded, plain = counts.view(2, 8).diff()
-    assert (guarded != plain).nonzero().flatten().add(1).tolist() == [6]
+    counts = torch.tensor([int(line) for line in Path("messages.txt").read_text().split()])
+    assert counts.diff().nonzero().flatten().add(1).tolist() == [6]
 
 
 class SumsOnRankOne(Model):

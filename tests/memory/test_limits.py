@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from lightning_guard import GuardError, MemoryTracker, read_findings
-from lightning_guard.memory import counters, limits, watch
+from lightning_guard.memory import watch
+from lightning_guard.runtime import counters, limits
 from lightning_guard.runtime.devices import DeviceMemory
 from tests.memory.programs import MB, Model, endless, fit, keep, loader, nothing
 from tests.support import quiet_trainer

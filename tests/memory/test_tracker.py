@@ -24,7 +24,8 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_guard import MemoryTracker
-from lightning_guard.memory import counters, loaders
+from lightning_guard.memory import loaders
+from lightning_guard.runtime import counters
 from tests.memory.programs import MB, Model, endless, fit, keep, loader
 from tests.support import ROOT, assert_identical, quiet_trainer, run_state
 

@@ -1,4 +1,5 @@
 import copy
+import cProfile
 import queue
 import random
 from collections import deque
@@ -9,8 +10,8 @@ import torch
 from torch import nn
 from torchmetrics import CatMetric, MeanMetric
 
+from lightning_guard.step.refusals import CannotRerun
 from lightning_guard.step.sandbox import Sandbox
-from lightning_guard.step.tripwires import CannotRerun
 from tests.support import assert_identical
 
 CPU = torch.device("cpu")
@@ -62,9 +63,10 @@ def test_attempts_are_alike_and_leave_no_trace():
     results = []
     with Sandbox(module, CPU) as sandbox:
         for _ in range(3):
-            with sandbox.attempt() as attempt:
+            with sandbox.attempt() as parameters:
                 (loss := module(x)).backward()
-            results.append((loss.item(), attempt.gradients))
+                gradients = {name: p.grad for name, p in parameters.items()}
+            results.append((loss.item(), gradients))
     assert_identical(results[1:], results[:-1])
     assert_identical(module.state_dict(), before)
     assert module.linear.bias.grad is gradient
@@ -80,7 +82,7 @@ def test_attempts_are_alike_and_leave_no_trace():
 
 
 def filled_queue():
-    items = queue.Queue()
+    items = queue.SimpleQueue()
     items.put(1)
     return items
 
@@ -89,11 +91,46 @@ def filled_queue():
     ("source", "draw"), [(lambda: iter([1]), next), (filled_queue, lambda q: q.get())]
 )
 def test_nothing_is_drawn_that_cannot_be_put_back(source, draw):
+    def step():
+        return draw(module.sources["extra"])
+
     module = nn.Linear(1, 1)
     module.sources = {"extra": source()}
-    with pytest.raises(CannotRerun, match="`extra`"), Sandbox(module, CPU) as box, box.attempt():
-        draw(module.sources["extra"])
-    assert draw(module.sources["extra"]) == 1
+    with (
+        pytest.raises(CannotRerun, match=r"`sources\.extra`"),
+        Sandbox(module, CPU) as box,
+        box.attempt(),
+    ):
+        step()
+    assert step() == 1
+
+
+def test_a_profiler_of_the_users_goes_on_afterwards():
+    module, profiler = nn.Linear(1, 1), cProfile.Profile()
+
+    def afterwards():
+        pass
+
+    with profiler:
+        with Sandbox(module, CPU) as sandbox, sandbox.attempt():
+            module(torch.ones(1))
+        afterwards()
+    assert afterwards.__code__ in [entry.code for entry in profiler.getstats()]
+
+
+def test_what_is_too_large_to_copy_is_refused_only_if_the_step_names_it(monkeypatch):
+    def step():
+        module.table[0] += 1
+
+    monkeypatch.setattr("lightning_guard.step.budget.free_memory", lambda: 10**7)
+    module = nn.Linear(1, 1)
+    module.table = np.zeros(10**6)
+    with Sandbox(module, CPU) as sandbox:
+        with sandbox.attempt():
+            module(torch.ones(1))
+        with pytest.raises(CannotRerun, match="`table`, which is too large"), sandbox.attempt():
+            step()
+    assert not module.table.any()
 
 
 def test_a_dict_that_computes_its_items_is_left_alone():

@@ -1,6 +1,7 @@
 """Keep the ranks together while each reruns a step that may communicate."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from lightning_guard.runtime.ranks import Ranks
 from lightning_guard.runtime.torch_private import (
@@ -10,20 +11,29 @@ from lightning_guard.runtime.torch_private import (
     op_name,
     tensors_in,
 )
+from lightning_guard.step.refusals import CannotRerun
 
-TIMEOUT_SECONDS = 600.0
-"""How long one probe may take on any rank. It ends a wait that the handshake cannot see."""
+T = TypeVar("T")
 
 
-class OutOfStep(BaseException):
-    """The ranks reached different collectives. A broad `except` in the step must not catch it."""
+class NoCollectives(TorchDispatchMode):
+    """Ends a rerun that one rank makes alone when it reaches a collective, which would hang."""
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_collective(op):
+            raise CannotRerun("the step communicates with other ranks")
+        return op(*args, **(kwargs or {}))
+
+
+class OutOfStep(CannotRerun):
+    """Another rank has left the rerun, or has taken another path."""
 
 
 class Lockstep(TorchDispatchMode):
     """Lets a collective start only once every rank has reached the same one.
 
     A small probe can fail or return early on one rank alone. The others then abandon it too,
-    instead of waiting for ever. Use it inside `Ranks.conference`, and call `finish` afterwards.
+    instead of waiting for ever. Call `finish` afterwards.
 
     Attributes:
         collectives: The names of those that ran.
@@ -49,5 +59,21 @@ class Lockstep(TorchDispatchMode):
 
     def _meet(self, place: object) -> bool:
         if not self._is_broken:
-            self._is_broken = any(other != place for other in self._ranks.gather(place))
+            places = self._ranks.meet(place)
+            self._is_broken = places is None or any(other != place for other in places)
         return not self._is_broken
+
+
+def on_every_rank(ranks: Ranks, action: Callable[[], T]) -> T:
+    """Return the result, or raise on all ranks if it raises on one, so that none waits."""
+    try:
+        result = action()
+    except CannotRerun as refusal:
+        ranks.gather(refusal)
+        raise
+    except Exception as error:
+        ranks.gather(CannotRerun(f"rank {ranks.rank} failed with {error!r}"))
+        raise
+    if refusal_elsewhere := next(filter(None, ranks.gather(None)), None):
+        raise refusal_elsewhere
+    return result

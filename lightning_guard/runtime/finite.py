@@ -2,7 +2,7 @@
 
 import cmath
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_guard.runtime.devices import widest_dtype
 from lightning_guard.runtime.torch_private import local_part, norms, stored_values
 
+_LARGEST_PIECE = 2**19
 _WIDE_ENOUGH = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
@@ -85,7 +86,31 @@ def is_finite(tensor: Tensor) -> bool:
     if values.itemsize == 1:
         values = values.half()
     # A sum is several times quicker than `isfinite`, and settles all but the bad tensors.
-    return cmath.isfinite(values.sum().item()) or bool(values.isfinite().all())
+    if cmath.isfinite(values.sum().item()):
+        return True
+    return all(bool(piece.isfinite().all()) for piece in pieces(values))
+
+
+def has_nan(tensor: Tensor) -> bool:
+    return any(bool(piece.isnan().any()) for piece in pieces(exact_values(tensor)))
+
+
+def pieces(values: Tensor) -> Iterator[Tensor]:
+    """Yield views that make up a dense tensor. Work on a piece needs little further memory."""
+    if values.numel() <= _LARGEST_PIECE:
+        yield values
+    else:
+        outermost = next(axis for axis, length in enumerate(values.shape) if length > 1)
+        for half in values.tensor_split(2, outermost):
+            yield from pieces(half)
+
+
+def non_finite_mask(values: Tensor) -> Tensor:
+    """Return `~values.isfinite()` without its temporaries, which are several times the input."""
+    mask = torch.empty(values.shape, dtype=torch.bool, device=values.device)
+    for piece, target in zip(pieces(values), pieces(mask), strict=True):
+        target.copy_(~piece.isfinite())
+    return mask
 
 
 def exact_values(tensor: Tensor) -> Tensor:

@@ -1,0 +1,71 @@
+"""Why a step may not run again, and how a running rerun is ended."""
+
+import gc
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+
+class CannotRerun(BaseException):
+    """The step cannot run again without a trace; the text says why, as a clause.
+
+    It is no `Exception`, so that a broad `except` in the user's step does not swallow it.
+    """
+
+
+class OverBudget(CannotRerun):
+    """Going on would take too much memory or time."""
+
+
+class OutOfMemory(OverBudget):
+    pass
+
+
+class OutOfTime(OverBudget):
+    pass
+
+
+class _Rerun(threading.local):
+    """This thread's rerun.
+
+    Attributes:
+        is_running: The user's code is running again. That excludes imports and finalizers.
+        refusal: What has ended it. A bare `except`, or TorchScript, may lose the exception.
+    """
+
+    is_running = False
+    refusal: CannotRerun | None = None
+
+
+current = _Rerun()
+
+
+def refuse(reason: str | CannotRerun) -> NoReturn:
+    """End the running rerun."""
+    current.refusal = current.refusal or (
+        CannotRerun(reason) if isinstance(reason, str) else reason
+    )
+    raise current.refusal
+
+
+@contextmanager
+def running() -> Iterator[None]:
+    """Mark the user's code as being rerun."""
+    thread, before = threading.get_ident(), []
+
+    def pause_for_finalizers(phase: str, info: dict[str, int]) -> None:
+        """They belong to whatever garbage there is, and run only once."""
+        if threading.get_ident() == thread and phase == "start":
+            before.append(current.is_running)
+            current.is_running = False
+        elif threading.get_ident() == thread and before:
+            current.is_running = before.pop()
+
+    gc.callbacks.append(pause_for_finalizers)
+    current.is_running = True
+    try:
+        yield
+    finally:
+        current.is_running = False
+        gc.callbacks.remove(pause_for_finalizers)
