@@ -36,6 +36,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/long_run.py
 	$(BIN)/python benchmarks/diagnosis.py
+	$(BIN)/python benchmarks/peak_memory.py
 	$(BIN)/python benchmarks/spikes.py
 	$(BIN)/python benchmarks/scorecard.py
 	$(BIN)/python benchmarks/gradient_cost.py

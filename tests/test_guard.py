@@ -29,7 +29,8 @@ HEALTHY = [
 
 
 @pytest.mark.parametrize("case", HEALTHY, ids=lambda case: f"{case.path.parent.name}/{case}")
-def test_watching_changes_nothing(case, accelerator):
+def test_watching_changes_nothing(case, accelerator, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)  # or two plain runs differ
     guard, states = Guard(), []
     for callbacks in ([guard], []):
         _, module, data, options = case.load()

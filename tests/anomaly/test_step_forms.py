@@ -3,7 +3,9 @@
 import math
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
+from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 from torch import nn
@@ -227,3 +229,50 @@ def test_other_namespace():
     with pytest.raises(GuardError) as caught:
         trainer.fit(Legacy(), DataLoader(make_loader(bad=[ROW], value=0).dataset, SIZE))
     assert replay(caught.value.finding.evidence["bundle"], Legacy()).op == "log"
+
+
+def test_what_the_step_writes_deep_inside_is_learnt_and_the_rest_is_not_copied():
+    def loss(module, features, targets):
+        module.tables[3][4].append(None)
+        return plain_loss(module, features, targets) / (7 - len(module.tables[3][4]))
+
+    class Counting(L.Callback):
+        def on_before_backward(self, *args):
+            copied.append(len(locator._watch.training.batch.record.snapshot.parts))
+
+    module, locator, copied = Model(loss), AnomalyLocator(), []
+    module.tables = {row: {column: [] for column in range(30)} for row in range(30)}
+    with pytest.raises(GuardError) as caught:
+        quiet_trainer(locator, Counting()).fit(module, make_loader())
+    assert (caught.value.finding.cause, caught.value.finding.batch_idx) == ("division_by_zero", 6)
+    assert "Inexact" not in caught.value.finding.evidence["facts"]
+    assert copied[0] > 900 > 20 > copied[-1]
+
+
+CALLS = 0
+
+
+def test_a_rerun_that_was_not_exact_says_so():
+    def loss(module, features, targets):
+        global CALLS
+        CALLS += 1
+        return plain_loss(module, features, targets) / (3 - CALLS)
+
+    finding = fault(Model(loss), make_loader())
+    assert (finding.cause, CALLS) == ("not_reproducible", 3)
+    assert "exact" not in finding.summary
+    assert "began with CALLS as the step had left it" in finding.evidence["facts"]["Inexact"]
+
+
+def test_a_step_with_outside_effects_is_rerun_for_a_nan_but_not_for_a_spike():
+    def loss(module, features, targets):
+        with open("steps.txt", "a") as file:
+            print(module.global_step, file=file)
+        return plain_loss(module, features.log(), targets * (1 + 1e3 * (module.global_step == 60)))
+
+    locator = AnomalyLocator(on_finding="skip")
+    with pytest.warns(UserWarning, match="anomaly/"):
+        quiet_trainer(locator).fit(Model(loss), make_loader(64, bad=[62 * SIZE], value=-1))
+    spike, nan = locator.findings
+    assert "writes to steps.txt" in spike.evidence["facts"]["No rerun"]
+    assert (Path("steps.txt").read_text().split().count("60"), nan.op) == (1, "log")

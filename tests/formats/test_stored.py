@@ -1,15 +1,24 @@
 """What a release stored must open in every later one. Add a folder for each new format version.
 
-`write_samples` made the files in `v1`; never make them again.
+The release that brought a version wrote its files; never make them again. `write_samples` shows how.
 """
 
+import random
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.demos.boring_classes import BoringModel
 
-from lightning_guard import AnomalyLocator, Guard, read_findings, replay
-from tests.anomaly.programs import Model, log_loss, make_loader
+from lightning_guard import AnomalyLocator, Guard, GuardCLI, read_findings, replay
+from lightning_guard.cli.report import latest_run
+from tests.anomaly.programs import Model, log_loss, make_loader, plain_loss
+from tests.board.serving import eventually, tensorboard
 from tests.support import quiet_trainer
 
 VERSIONS = sorted(Path(__file__).parent.glob("v*"))
@@ -45,3 +54,52 @@ def test_checkpoint(folder):
     trainer.fit(Model(log_loss), make_loader(), ckpt_path=folder / "checkpoint.ckpt")
     assert guard.findings[:2] == read_findings(folder / "findings.jsonl")
     assert (guard.anomaly.skipped_batches, guard.anomaly.dataset_indices) == (1, {"train": [9]})
+
+
+def noisy_model():
+    """Fails on a draw from three generators, which a bundle stores by their order."""
+
+    def loss(module, features, targets):
+        drawn = module.noise["numpy"].random() + module.python.random()
+        drawn += float(torch.rand((), generator=module.helper.torch))
+        return plain_loss(module, features, targets) / (0.0 if drawn > 2.2 else 1.0)
+
+    module = Model(loss)
+    module.noise = {"numpy": np.random.default_rng(0)}
+    module.helper = SimpleNamespace(torch=torch.Generator().manual_seed(0))
+    module.python = random.Random(0)
+    return module
+
+
+@each_version
+def test_a_bundles_generators(folder):
+    finding = replay(folder / "generators.pt", noisy_model())
+    assert (finding.cause, finding.batch_idx) == ("division_by_zero", 16)
+
+
+@each_version
+def test_the_marker_of_a_run(folder):
+    run = latest_run(str(folder / "logs"))
+    assert [finding.cause for finding in run.findings] == ["verified", "domain"]
+    assert (run.unreadable, run.began < run.findings[0].time) == ([], True)
+
+
+@each_version
+def test_the_tabs_events(folder):
+    shutil.copytree(folder / "logs", "runs/stored", ignore=shutil.ignore_patterns("guard"))
+    with tensorboard("--logdir", "runs") as board:
+        eventually(lambda: (board.guard("run", name="stored")["anomaly"] or {}).get("repeats"))
+        eventually(lambda: board.guard("run", name="stored")["memory"])
+        view = board.guard("run", name="stored")
+    assert [finding["cause"] for finding in view["findings"]] == ["verified", "domain"]
+    assert view["anomaly"]["skipped_batches"] == 1
+    assert view["memory"]["processes"]["main"]
+
+
+@each_version
+@pytest.mark.parametrize(("cli", "name"), [(GuardCLI, "guard_cli"), (LightningCLI, "stock_cli")])
+def test_a_saved_config(folder, cli, name, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "fit", "--config", f"{folder / name}.yaml"])
+    trainer = cli(BoringModel).trainer
+    [guard] = [callback for callback in trainer.callbacks if isinstance(callback, Guard)]
+    assert (trainer.global_step, guard.anomaly.on_finding) == (1, "skip")

@@ -11,7 +11,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:lightning_guard (warning|error)"
 def fit(case, accelerator, *callbacks):
     truth, module, data, options = case.load()
     if options.get("strategy") == "ddp":
-        accelerator, options["strategy"] = "cpu", "ddp_fork"
+        if accelerator != "cpu":
+            pytest.skip("its ranks are forked, and run on the CPU")
+        options["strategy"] = "ddp_fork"
     trainer = quiet_trainer(*callbacks, accelerator=accelerator, **options)
     trainer.fit(module, **data)
     return truth, trainer

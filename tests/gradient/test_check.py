@@ -19,7 +19,7 @@ from torchmetrics import MeanMetric
 
 from lightning_guard import GradientMeanCheck, GuardError, GuardWarning, read_findings
 from tests.gradient.models import blamed_code
-from tests.support import Notebook, assert_identical, quiet_trainer, run_state
+from tests.support import Case, Notebook, assert_identical, quiet_trainer, run_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:lightning_guard (warning|error)")
 
@@ -439,3 +439,36 @@ def test_a_compiled_model_is_compiled_once_and_stays_so():
     check = GradientMeanCheck(every_n_steps=2)
     assert causes(model, check, accumulate_grad_batches=2) == 2 * ["batch_coupled"]
     assert (len(graphs), len(runs)) == (1, 8)
+
+
+def test_the_probes_keep_to_their_time():
+    [note] = findings(Model(), GradientMeanCheck(max_seconds=0))
+    assert (note.cause, note.batch_idx) == ("not_checked", 0)
+    assert "`max_seconds`" in note.hint
+
+
+def test_a_loss_that_is_nan_for_every_sample_takes_a_few_probes():
+    calls = Notebook()
+
+    class Broken(Model):
+        def loss(self, batch):
+            calls.append(len(batch[1]))
+            return super().loss(batch) * torch.nan
+
+    assert causes(Broken(), max_steps=1) == ["not_checked"]
+    assert set(calls.read()) == {1, 8}
+    assert len(calls.read()) <= 7
+
+
+@pytest.mark.parametrize(
+    "case",
+    [case for case in Case.all("gradient", healthy=False) if "ddp" not in case.name],
+    ids=str,
+)
+def test_a_trace_that_keeps_part_of_each_value_blames_the_same_line(case, monkeypatch):
+    monkeypatch.setattr("lightning_guard.gradient.trace.KEPT_BYTES", 0)
+    monkeypatch.setattr("lightning_guard.gradient.thinning.KEPT_BYTES", 0)
+    truth, module, data, options = case.load()
+    quiet_trainer(check := GradientMeanCheck(), **options).fit(module, **data)
+    assert check.findings[0].cause in truth["cause"]
+    assert case.culprit_line() in (None, check.findings[0].line)

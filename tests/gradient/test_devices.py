@@ -195,3 +195,20 @@ def test_cudnn_tunes_its_kernels_for_the_real_size_only(monkeypatch):
     assert verify_gradients(nn.Linear(5, 3), torch.randn(4, 5), loss)
     assert set(tuned.read()) == {(1, False), (2, False), (4, True)}
     assert torch.backends.cudnn.benchmark
+
+
+def test_an_unknown_kernel_gets_no_cpu_tensor():
+    def scenario(simulated):
+        devices = Notebook()
+
+        def loss(model, batch):
+            devices.append(batch.device.type)
+            batch.data_ptr()  # as for an extension that has no device check
+            return model(batch).square().mean()
+
+        report = verify_gradients(nn.Linear(3, 1).to(simulated.device), torch.randn(4, 3), loss)
+        return report.finding.summary, set(devices.read())
+
+    summary, devices = on_simulated_device(scenario)
+    assert "The CPU was not compared, because the step runs code outside torch" in summary
+    assert devices == {"simulated"}
