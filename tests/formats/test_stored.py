@@ -1,6 +1,6 @@
 """What a release stored must open in every later one. Add a folder for each new format version.
 
-The release that brought a version wrote its files; never make them again. `write_samples` shows how.
+The release that brought a version wrote its files, as `write_samples` does. Never make them again.
 """
 
 import random
