@@ -50,7 +50,7 @@ screenshot: $(READY)
 
 # Pretrained models and other libraries' code. The environment takes about 6 GB.
 test-real: .venv-real/.ready
-	.venv-real/bin/python -m pytest -m real_models tests/real tests/gradient/test_pretrained.py
+	.venv-real/bin/python -m pytest -m real_models tests/real tests/checks/gradient/test_pretrained.py
 
 .venv-real/.ready: pyproject.toml requirements-real.txt
 	$(PYTHON) -m venv $(@D)

@@ -17,7 +17,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from lightning_guard.anomaly import layer_history
+from lightning_guard.board import heat_map_writer as layer_history
 from tests.board import serving, staging
 
 STEPS, LAYERS, PEER_INTERVAL, PEER_ROUNDS = 100_000, 1000, 50, 10

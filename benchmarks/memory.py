@@ -25,8 +25,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from lightning_guard import MemoryTracker
-from lightning_guard.memory.loaders import Loaders
-from lightning_guard.runtime import counters
+from lightning_guard.checks.memory.sample.workers import Loaders
+from lightning_guard.compat import os_counters as counters
 
 SECONDS = 60
 HOOKS = [name for name in dir(L.Callback) if name.startswith("on_")] + ["setup", "teardown"]

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_guard.step.refusals import current
+from lightning_guard.engine.refusals import current
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"

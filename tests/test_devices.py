@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_guard import AnomalyLocator, Guard, GuardError, read_findings, replay
-from tests.anomaly.programs import SIZE, Model, fault, log_loss, make_loader, root_loss
+from tests.checks.anomaly.programs import SIZE, Model, fault, log_loss, make_loader, root_loss
 from tests.simulated_device import on_simulated_device
 from tests.support import Case, Notebook, alarms, in_rerun, quiet_trainer
 

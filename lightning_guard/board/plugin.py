@@ -13,7 +13,7 @@ from werkzeug import Request, Response
 from werkzeug.http import generate_etag
 
 from lightning_guard.board import views
-from lightning_guard.board.source import Source
+from lightning_guard.board.event_reader import Source
 from lightning_guard.findings.events import PLUGIN_NAME
 from lightning_guard.findings.finding import json_safe
 from lightning_guard.findings.store import NewerFormatError

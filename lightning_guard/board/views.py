@@ -3,8 +3,8 @@
 from datetime import datetime
 from typing import Any
 
-from lightning_guard.board import layer_tiles
-from lightning_guard.board.source import Record, Source
+from lightning_guard.board import heat_map_tiles as layer_tiles
+from lightning_guard.board.event_reader import Record, Source
 from lightning_guard.findings import store
 
 SCALARS = ("guard/anomaly/gradient_norm_max", "guard/clipping/")

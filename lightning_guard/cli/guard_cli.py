@@ -6,8 +6,8 @@ from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
-from lightning_guard.cli.section import SectionError, add_guard_arguments, build_guard
-from lightning_guard.guard import TWO_GUARDS, Guard
+from lightning_guard.cli.config_section import SectionError, add_guard_arguments, build_guard
+from lightning_guard.hosts.trainer.guard import TWO_GUARDS, Guard
 
 if TYPE_CHECKING:
     _Base = LightningCLI

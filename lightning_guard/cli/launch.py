@@ -12,15 +12,15 @@ import yaml
 
 from lightning_guard.cli.guard_cli import GuardCLI
 from lightning_guard.findings.errors import GuardError
-from lightning_guard.findings.report import render_line
-from lightning_guard.runtime.namespaces import NAMESPACES, lightning_classes
+from lightning_guard.findings.render import render_line
+from lightning_guard.hosts.trainer.namespaces import NAMESPACES, lightning_classes
 
 
 def launch() -> int:
     """Run the Trainer as `sys.argv` says, and return the exit status."""
     cli_class: type = GuardCLI
     if _namespace(sys.argv[1:]) == "pytorch_lightning":
-        from lightning_guard.cli.standalone import StandaloneGuardCLI
+        from lightning_guard.cli.pytorch_lightning_cli import StandaloneGuardCLI
 
         cli_class = StandaloneGuardCLI
     try:

@@ -13,7 +13,7 @@ from fsspec.core import url_to_fs
 
 from lightning_guard.findings import store
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.report import printable, render, render_line
+from lightning_guard.findings.render import printable, render, render_line
 
 MAX_DEPTH = 5
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_guard.findings import terminal
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.report import render_briefly
+from lightning_guard.findings.render import render_briefly
 
 
 class GuardError(RuntimeError):

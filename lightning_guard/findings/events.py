@@ -9,7 +9,7 @@ from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_TENSOR, Summary, Sum
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from lightning_guard.findings.finding import Finding, json_safe
-from lightning_guard.findings.report import render
+from lightning_guard.findings.render import render
 from lightning_guard.findings.store import to_line, to_record
 
 PLUGIN_NAME = "lightning_guard"

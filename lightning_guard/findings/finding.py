@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, Literal
 
-from lightning_guard.findings.report import render
+from lightning_guard.findings.render import render
 
 CheckName = Literal["anomaly", "gradient", "memory"]
 Severity = Literal["note", "warning", "error"]

@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_guard.findings.errors import GuardWarning
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.report import render
+from lightning_guard.findings.render import render
 
 FORMAT_VERSION = 1
 FINDINGS_FILE = "guard/findings.jsonl"

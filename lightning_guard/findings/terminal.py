@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.report import printable, render, render_line
+from lightning_guard.findings.render import printable, render, render_line
 
 _COLOURS = {"note": "green", "warning": "bold yellow", "error": "bold red"}
 FIRST_PROGRESS_SECONDS = 5.0

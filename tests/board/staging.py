@@ -9,9 +9,9 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_guard import Finding
-from lightning_guard.anomaly.layer_history import LayerHistory
+from lightning_guard.board.heat_map_writer import LayerHistory
 from lightning_guard.findings import store
-from lightning_guard.findings.run import Run
+from lightning_guard.findings.outputs import Run
 from tests.support import quiet_trainer
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> **b** </code></pre> [a](b) ``` &amp;"

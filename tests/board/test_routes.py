@@ -13,8 +13,8 @@ import pytest
 import tensorboard_data_server
 
 from lightning_guard import read_findings
-from lightning_guard.anomaly.layer_history import LayerHistory
-from lightning_guard.board import layer_tiles
+from lightning_guard.board import heat_map_tiles as layer_tiles
+from lightning_guard.board.heat_map_writer import LayerHistory
 from tests.board import staging
 from tests.board.serving import eventually, tensorboard
 from tests.board.staging import MARKUP, stage

@@ -9,7 +9,7 @@ import fsspec
 import pytest
 
 from lightning_guard import Finding, read_findings
-from lightning_guard.cli.command import main
+from lightning_guard.cli.main import main
 from lightning_guard.findings import store
 from tests.cli.models import QUIET_FLAGS, LegacyModel, Model, config
 from tests.support import alarms

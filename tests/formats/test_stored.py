@@ -17,8 +17,8 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lightning_guard import AnomalyLocator, Guard, GuardCLI, read_findings, replay
 from lightning_guard.cli.report import latest_run
-from tests.anomaly.programs import Model, log_loss, make_loader, plain_loss
 from tests.board.serving import eventually, tensorboard
+from tests.checks.anomaly.programs import Model, log_loss, make_loader, plain_loss
 from tests.support import quiet_trainer
 
 VERSIONS = sorted(Path(__file__).parent.glob("v*"))

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lightning_guard import GradientMeanCheck, Guard, verify_gradients
-from tests.anomaly.programs import Model, make_loader
+from tests.checks.anomaly.programs import Model, make_loader
 from tests.support import assert_identical, quiet_trainer, run_state
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

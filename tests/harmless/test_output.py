@@ -20,9 +20,9 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 import lightning_guard
 from lightning_guard import AnomalyLocator, Finding, GradientMeanCheck, Guard, read_findings
 from lightning_guard.cli.report import report
-from lightning_guard.findings.check import MOST_FINDINGS_SAVED
+from lightning_guard.engine.check import MOST_FINDINGS_SAVED
 from lightning_guard.findings.store import to_record
-from tests.anomaly.programs import SIZE, Model, make_loader
+from tests.checks.anomaly.programs import SIZE, Model, make_loader
 from tests.support import ROOT, quiet_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:lightning_guard (error|warning)")
@@ -38,7 +38,7 @@ def used_guard(**options):
 def test_a_broken_pipe_changes_neither_the_run_nor_its_exit_status():
     program = """
 from tests.conftest import *
-from tests.anomaly.programs import Model, make_loader, quiet_trainer
+from tests.checks.anomaly.programs import Model, make_loader, quiet_trainer
 from lightning_guard import Guard
 warnings.simplefilter("ignore")
 (trainer := quiet_trainer(Guard())).fit(Model(), make_loader())

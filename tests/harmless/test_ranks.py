@@ -13,10 +13,10 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_guard import AnomalyLocator, GradientMeanCheck, Guard, MemoryTracker, read_findings
-from lightning_guard.findings.check import Check
-from lightning_guard.runtime import signals
-from lightning_guard.runtime.ranks import Ranks
-from tests.anomaly.programs import Model, TwoOptimizers, make_loader
+from lightning_guard.engine import signals
+from lightning_guard.engine.check import Check
+from lightning_guard.engine.ranks import Ranks
+from tests.checks.anomaly.programs import Model, TwoOptimizers, make_loader
 from tests.support import Notebook, assert_identical, in_rerun, quiet_trainer
 
 

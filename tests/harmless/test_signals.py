@@ -11,8 +11,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from lightning_guard import AnomalyLocator, Guard, read_findings
-from lightning_guard.runtime import signals
-from tests.anomaly.programs import SIZE, Model, log_loss, make_loader
+from lightning_guard.engine import signals
+from tests.checks.anomaly.programs import SIZE, Model, log_loss, make_loader
 from tests.support import Notebook, in_fork, in_rerun, quiet_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:lightning_guard (error|warning)")

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from lightning_guard import GradientMeanCheck, Guard
-from lightning_guard.step.batch import clone_batch, tensor_leaves
-from lightning_guard.step.slicing import layouts
+from lightning_guard.engine.batches.layout import layouts
+from lightning_guard.engine.batches.tree import clone_batch, tensor_leaves
 from tests.real import programs
 from tests.support import assert_identical, quiet_trainer
 

@@ -8,7 +8,7 @@ import lightning as L
 import pytest
 
 from lightning_guard import AnomalyLocator, Guard, GuardError, GuardWarning, replay
-from tests.anomaly.programs import half_precision, is_finite
+from tests.checks.anomaly.programs import half_precision, is_finite
 from tests.real import programs
 from tests.real.programs import BAD_ROW, BATCHES, SIZE
 from tests.support import assert_identical, quiet_trainer, run_state

@@ -1,1 +1,0 @@
-"""Where a NaN came from, and why."""

@@ -1,0 +1,1 @@
+"""Finds NaN, Inf and spikes, and where they come from."""

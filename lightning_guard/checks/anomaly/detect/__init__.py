@@ -1,0 +1,1 @@
+"""The cheap tests of every step."""

@@ -1,0 +1,186 @@
+"""One step's cheap test of the loss, the gradients and the buffers."""
+
+import math
+import operator
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_guard.checks.anomaly.detect.vitals import Vitals, read_vitals
+from lightning_guard.checks.anomaly.messages import NO_SYMPTOM, Symptom
+from lightning_guard.compat.tensors import unscales_in_step
+from lightning_guard.engine.ranks import Ranks
+from lightning_guard.engine.rerun.recorder import Recorder
+from lightning_guard.engine.rerun.step_record import StepRecord
+from lightning_guard.engine.tensors.finite import Reading, exact_norm, is_finite, measure, suspects
+from lightning_guard.findings.outputs import Run
+from lightning_guard.hosts.trainer.host import opaque_engine
+from lightning_guard.hosts.trainer.step import optimizers_of
+
+_NO_READING = Reading([], [])
+
+
+@dataclass
+class Examination:
+    """The result of one test. All but `own`, `names` and `norms` are the same on every rank.
+
+    Attributes:
+        symptom: What any rank found non-finite; `own` is what this rank did.
+        all_finite: Nothing needed a second look, not even the extra readings.
+        parameters: Those that were tested, by name.
+        names: Of the parameters that have a gradient; `norms` are those gradients', unscaled.
+        trains_new: Some of them have a gradient for the first time.
+    """
+
+    all_finite: bool
+    loss: float
+    gradient_norm: float
+    names: tuple[str, ...]
+    norms: list[float]
+    scale: float | None
+    trains_new: bool
+    parameters: dict[str, Tensor]
+    symptom: Symptom = NO_SYMPTOM
+    own: Symptom = NO_SYMPTOM
+
+
+class Examiner:
+    """Collects a step's losses and tests them with its gradients and buffers in one sync."""
+
+    def __init__(
+        self, trainer: Trainer, module: LightningModule, ranks: Ranks, recorder: Recorder
+    ) -> None:
+        self.losses: list[Tensor] = []
+        self._trainer = trainer
+        self._module = module
+        self._recorder = recorder
+        self._run = Run.of(trainer)
+        self._ranks = ranks
+        self._are_gradients_hidden = opaque_engine(trainer) is not None
+        self._device = module.device
+        self._scaler: Any = getattr(trainer.precision_plugin, "scaler", None)
+        self._members: dict[Optimizer, tuple[int, dict[str, Tensor]]] = {}
+        self._unclipped: dict[str, Tensor] = {}
+        self._deliberate_buffers: set[str] = set()
+        self._seen: set[str] = set()
+        self._names: tuple[str, ...] = ()
+
+    def add_loss(self, loss: Tensor | None) -> None:
+        if loss is not None and loss.dtype.is_floating_point:
+            self.losses.append(loss.detach().sum() if loss.ndim else loss)
+
+    def measure_before_clipping(self) -> None:
+        """In manual optimization the user clips before our test, which can turn Inf finite."""
+        # An L1 norm, because it cannot be confirmed later and does not overflow early.
+        self._unclipped = dict(
+            zip(*measure(self._gradients(self._all_parameters()), 1), strict=True)
+        )
+
+    def watch_all_buffers_but(self, names: set[str]) -> None:
+        """Watch excused buffers again: a running minimum starts at Inf and then is finite."""
+        self._deliberate_buffers = set(names)
+
+    def _parameters_of(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        count = sum([len(group["params"]) for group in optimizer.param_groups])
+        if self._members.get(optimizer, (None,))[0] != count:
+            names = {id(p): name for name, p in self._module.named_parameters()}
+            members = (p for group in optimizer.param_groups for p in group["params"])
+            named = {names.get(id(p), f"parameter {n}"): p for n, p in enumerate(members)}
+            self._members[optimizer] = count, named
+        return self._members[optimizer][1]
+
+    def examine(
+        self, record: StepRecord, stepping: Optimizer | None, extra: list[Tensor]
+    ) -> Examination:
+        """Test the gradients that `stepping` is about to apply, or else all. A collective."""
+        device, scaler = self._device, self._scaler
+        sections = {"losses": self.losses, "extra": extra}
+        self.losses = []
+        parameters = self._parameters_of(stepping) if stepping else self._all_parameters()
+        gradients = self._gradients(parameters)
+        reading = measure(gradients)
+        buffers = self._recorder.changed_buffers(self._deliberate_buffers)
+        buffer_reading = measure(buffers) if buffers else _NO_READING
+        unclipped: list[str] = []
+        if self._unclipped:
+            unclipped = [name for name in gradients if name in self._unclipped]
+            sections["unclipped"] = [self._unclipped[name] for name in unclipped]
+        if scaler is not None and scaler.is_enabled():
+            sections["scale"] = [scaler.scale(torch.ones((), device=device))]
+        sections["gradients"], sections["buffers"] = reading.norms, buffer_reading.norms
+        passengers = self._run.passengers or []
+        for seat, passenger in enumerate(passengers):
+            sections[f"passenger {seat}"] = list(passenger.scalars)
+        trains_new = self._note_names(reading.names)
+        vitals = read_vitals(sections, trains_new, device, self._ranks)
+        for seat, passenger in enumerate(passengers):
+            passenger.values = vitals.sections[f"passenger {seat}"]
+        passengers.clear()
+
+        result = self._unscaled(vitals, stepping, parameters)
+        if not vitals.all_finite:
+            values = vitals.sections
+            hidden = suspects(unclipped, values.get("unclipped", ()))
+            large = suspects(reading.names, values["gradients"])
+            result.own = Symptom(
+                loss=not all(map(math.isfinite, values["losses"])),
+                gradients=[name for name in large if not is_finite(gradients[name])] or hidden,
+                results=self._newly_bad(
+                    record,
+                    {n: buffers[n] for n in suspects(buffer_reading.names, values["buffers"])},
+                ),
+            )
+            result.symptom = reduce(operator.or_, self._ranks.gather(result.own))
+            if not result.symptom and not math.isfinite(result.gradient_norm):
+                self._measure_exactly(
+                    result, gradients, self._gradient_factor(result.scale, stepping)
+                )
+        return result
+
+    def _all_parameters(self) -> dict[str, Tensor]:
+        groups = map(self._parameters_of, optimizers_of(self._module))
+        return {name: parameter for group in groups for name, parameter in group.items()}
+
+    def _gradients(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self._are_gradients_hidden:
+            return {}
+        return {name: g for name, p in parameters.items() if (g := p.grad) is not None}
+
+    def _note_names(self, names: list[str]) -> bool:
+        if tuple(names) == self._names:
+            return False
+        self._names, known = tuple(names), len(self._seen)
+        self._seen.update(names)
+        return len(self._seen) > known
+
+    def _unscaled(
+        self, vitals: Vitals, stepping: Optimizer | None, parameters: dict[str, Tensor]
+    ) -> Examination:
+        loss, norm, norms = vitals.loss, vitals.gradient_norm, vitals.sections["gradients"]
+        scale = vitals.sections["scale"][0] if "scale" in vitals.sections else None
+        if scale:
+            factor = self._gradient_factor(scale, stepping)
+            norm, norms = norm * factor, [value * factor for value in norms]
+        return Examination(
+            vitals.all_finite, loss, norm, self._names, norms, scale, vitals.flag, parameters
+        )
+
+    @staticmethod
+    def _gradient_factor(scale: float | None, stepping: Optimizer | None) -> float:
+        return 1 / scale if scale and (stepping is None or unscales_in_step(stepping)) else 1
+
+    def _newly_bad(self, record: StepRecord, buffers: dict[str, Tensor]) -> list[str]:
+        bad = [name for name, buffer in buffers.items() if not is_finite(buffer)]
+        self._deliberate_buffers.update(name for name in bad if not record.was_finite(name))
+        return [name for name in bad if name not in self._deliberate_buffers]
+
+    def _measure_exactly(
+        self, result: Examination, gradients: dict[str, Tensor], factor: float
+    ) -> None:
+        result.norms = [factor * exact_norm(gradients[name]) for name in result.names]
+        result.gradient_norm = max(self._ranks.gather(math.hypot(*result.norms)))

@@ -1,0 +1,1 @@
+"""The reruns that find a cause."""

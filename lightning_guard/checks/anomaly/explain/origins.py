@@ -1,0 +1,99 @@
+"""Where a non-finite value entered a step, and the way that it took."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from lightning_guard.checks.anomaly.explain import classify as causes
+from lightning_guard.engine.ops.source_location import Site
+from lightning_guard.engine.tensors.finite import exact_values, non_finite_mask, pieces
+
+Kind = Literal["input", "state", "op", "outside", "constant", "uninitialised", "remote"]
+MOST_ORIGINS = 12
+
+
+@dataclass(eq=False)
+class Origin:
+    """Where non-finite values entered a step.
+
+    Attributes:
+        place: For `input` and `state`, the tensor's name.
+        site: The op that made them, or else the first that read them.
+        bad: For each axis, which of its indices hold some.
+        is_mask: They are deliberate infinities, to blame only if nothing else is.
+        could_be_mask: An op made only 0 and -inf, as `mask.log()` does, or reduced a mask.
+    """
+
+    kind: Kind
+    site: Site | None
+    place: str | None = None
+    bad: Sequence[Tensor] = ()
+    description: str = ""
+    verdict: causes.Verdict | None = None
+    is_mask: bool = False
+    could_be_mask: bool = False
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """What stays the same from one rerun, layer or loop iteration to the next."""
+        if self.place or not self.site:
+            return self.kind, self.place
+        return self.kind, self.site.op, self.site.file, self.site.line, self.site.backward
+
+
+class Trail(NamedTuple):
+    """The ops that a value has passed, as a linked list from the latest back."""
+
+    site: Site
+    earlier: "Trail | None"
+
+
+Taint = dict[Origin, Trail | None]
+
+
+def found(kind: Kind, place: str | None, tensor: Tensor, reader: Site | None) -> Origin:
+    values = exact_values(tensor)
+    description = causes.describe(tensor)
+    return Origin(
+        kind,
+        reader,
+        place,
+        by_axis(non_finite_mask(values)),
+        description,
+        is_mask=is_mask_like(values),
+    )
+
+
+def is_mask_like(values: Tensor) -> bool:
+    return all(bool(((piece == 0) | (piece == -math.inf)).all()) for piece in pieces(values))
+
+
+def by_axis(bad: Tensor) -> list[Tensor]:
+    """Say for each index of each axis whether it holds a bad element."""
+    if bad.ndim == 1:
+        return [bad.cpu()]
+    axes = range(bad.ndim)
+    return [bad.any([other for other in axes if other != axis]).cpu() for axis in axes]
+
+
+def only_masks(origin: Origin) -> bool:
+    """Say whether -inf from this origin, on reaching a softmax, is there to mask."""
+    return origin.is_mask or origin.could_be_mask or origin.kind not in ("input", "op")
+
+
+def distinct_origins(taint: Taint) -> list[Origin]:
+    """Return the earliest origin of each identity, in order."""
+    first: dict[tuple[Any, ...], Origin] = {}
+    for origin in taint:
+        first.setdefault(origin.identity, origin)
+    return list(first.values())
+
+
+def most_relevant(taint: Taint) -> Taint:
+    if len(taint) <= MOST_ORIGINS:
+        return taint
+    kept = sorted(distinct_origins(taint), key=lambda origin: origin.is_mask)
+    return {origin: taint[origin] for origin in kept[:MOST_ORIGINS]}

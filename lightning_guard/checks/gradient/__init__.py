@@ -1,0 +1,1 @@
+"""Tests that a batch's gradient is the mean of its samples'."""

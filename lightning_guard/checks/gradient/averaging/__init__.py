@@ -1,0 +1,1 @@
+"""Test the mean over accumulated batches and over ranks."""

@@ -1,0 +1,112 @@
+"""Find collectives that shrink the gradient, which passes every test within one rank."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+from lightning_guard.checks.gradient.averaging.divisors import loss_terms, terms_of
+from lightning_guard.checks.gradient.compare.projection import gradient_norm
+from lightning_guard.checks.gradient.explain.locate import traced
+from lightning_guard.checks.gradient.probe.conditions import STEADY
+from lightning_guard.checks.gradient.probe.observer import whole
+from lightning_guard.checks.gradient.probe.prober import Prober
+from lightning_guard.checks.gradient.verdict import Verdict
+from lightning_guard.engine.ops.float32 import HALVES, in_float32
+from lightning_guard.engine.ops.graph_diff import ancestors
+from lightning_guard.engine.ops.source_location import Site
+
+_CHANGE_OF_LOSS = 0.01
+_CHANGE_OF_WEIGHTS = 0.01
+_NOTICEABLE = 0.15
+
+
+def lost_in_gather(prober: Prober) -> Verdict | None:
+    """Return an alarm, on every rank, if gradients do not flow back to the other ranks.
+
+    Rank zero alone moves its weights a little. If the other ranks' losses follow, its gradient must
+    account for that.
+    """
+    if not prober.together or (site := prober.agreed(_learned_gather(prober))) is None:
+        return None
+    module, ranks, samples = prober.step.module, prober.ranks, range(prober.size)
+    if any(p.dtype in HALVES for p in module.parameters()):
+        return None  # too coarse for a finite difference
+    factors = (factor.value for term in loss_terms(prober) for factor in term)
+    if prober.agreed(any(math.isclose(factor, ranks.world_size) for factor in factors)):
+        return None  # the usual remedy
+
+    loss, direction = prober.run(samples, STEADY, in_float32(module), scale=1.0, keep=whole)
+    slope, level = prober.agreed((gradient_norm(direction), abs(loss.item())))
+    if not 0 < slope < math.inf:
+        return None
+    weight_norm = prober.agreed(gradient_norm(dict(module.named_parameters())))
+    step = min(_CHANGE_OF_LOSS * max(level, 0.1) / slope, _CHANGE_OF_WEIGHTS * weight_norm) / slope
+    losses = []
+    for signed_step in (step, -step):
+        moved = _moved(module, direction if ranks.rank == 0 else {}, signed_step)
+        losses.append(prober.run(samples, STEADY, in_float32(module), moved).loss.item())
+    # In units of what rank zero's gradient predicts for the sum of all ranks' losses.
+    own, *others = ranks.gather((losses[0] - losses[1]) / (2 * step * slope**2))
+    missed = own + sum(others) - 1
+    if abs(sum(others)) < _NOTICEABLE or abs(missed) < abs(sum(others)) / 2:
+        return None
+    return Verdict(
+        "wrong_scale",
+        "The loss uses values from other ranks, but no gradient flows back to them, so "
+        "DDP's average is not the gradient of the combined batch.",
+        "Gather with `self.all_gather(x, sync_grads=True)`; if every rank computes the same "
+        "loss, multiplying it by the world size does as well.",
+        site=site,
+        facts={
+            "Measured": f"The loss changes {1 + missed:.3g} times as fast as the gradient says."
+        },
+    )
+
+
+def divided_by_all_ranks(prober: Prober) -> Verdict | None:
+    """Return an alarm, on every rank, if one rank's sum is divided by the count of all ranks."""
+    if not prober.together:
+        return None
+    loss = traced(prober, range(prober.size)).loss
+    calls, world_size = ancestors(loss), prober.ranks.world_size
+    shared = {call.index: call.inputs[-1] for call in calls if call.communicates and call.inputs}
+    counts = [float(value.tensor) for value in shared.values() if value.tensor is not None]
+    totals = [sum(each) for each in zip(*prober.ranks.gather(counts), strict=False)]
+    is_remedied = any(value.learned for value in shared.values()) or any(
+        call.name.startswith("mul") and call.settings.get("other") == world_size for call in calls
+    )
+    sites = [
+        term[0].site
+        for term in terms_of(loss)
+        if len(term) == 1 and term[0].is_count and term[0].is_tensor and not is_remedied
+        if any(math.isclose(total * term[0].value, 1, rel_tol=1e-4) for total in totals)
+    ]
+    # A rank with nothing to count would make a local count look like the total.
+    if not all(prober.ranks.gather(bool(sites) and all(counts))):
+        return None
+    return Verdict(
+        "wrong_scale",
+        "Each rank divides its own sum by the count of all ranks, and DDP then averages, so the "
+        f"gradient is {world_size} times too small.",
+        "Multiply the loss by `self.trainer.world_size`, or divide by the ranks' mean count.",
+        site=sites[0],
+    )
+
+
+def _learned_gather(prober: Prober) -> Site | None:
+    """Return where the model's outputs are gathered on their way to the loss."""
+    for call in ancestors(traced(prober, range(prober.size)).loss):
+        if call.crosses_ranks and any(value.learned for value in call.inputs):
+            return call.site
+    return None
+
+
+@contextmanager
+def _moved(module: nn.Module, direction: dict[str, Tensor], step: float) -> Iterator[None]:
+    """Move the weights inside a sandbox, which undoes an assignment to `.data`."""
+    for name, parameter in module.named_parameters():
+        if name in direction:
+            parameter.data = parameter.data.add(direction[name], alpha=step)
+    yield

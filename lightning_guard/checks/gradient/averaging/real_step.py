@@ -1,0 +1,124 @@
+"""Watch one real optimizer step: is its gradient the mean over its batches and ranks?"""
+
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_guard.checks.gradient.compare.projection import Sketch, Sketcher
+from lightning_guard.checks.gradient.compare.tolerance import Rounding
+from lightning_guard.checks.gradient.verdict import Verdict, owner_of
+from lightning_guard.engine.ranks import Ranks
+from lightning_guard.findings.render import listed
+
+# Wide enough for gradients that are compressed to half precision on their way between ranks.
+_MATCH = 0.03
+# An all-reduce gives every rank the same bits; only the sketch's own rounding may differ.
+_SAME_ON_ALL_RANKS = 1e-4
+
+
+class Overflowed(Exception):
+    """The gradient is not finite, as in a loss scaler's first steps. Raised on every rank."""
+
+
+class Window:
+    """Sketches what each backward pass adds, as it happens, so nothing has to run again."""
+
+    def __init__(self, module: nn.Module, ranks: Ranks) -> None:
+        self._parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
+        self._sketcher = Sketcher(self._parameters)
+        self._ranks = ranks
+        self._hooks = ExitStack()
+        self._passes: list[dict[str, Tensor]] = []
+
+    def before_backward(self) -> None:
+        # Only the total and the latest pass are needed.
+        if len(self._passes) == 2:
+            total, latest = self._passes
+            self._passes = [
+                total | {name: total.get(name, 0) + row for name, row in latest.items()}
+            ]
+        self._passes.append({})
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad:
+                self._hooks.callback(parameter.register_hook(partial(self._add, name)).remove)
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def verdict(self) -> Verdict | None:
+        """Compare, after the window's last backward. Only a known pattern of fault is an alarm."""
+        gradients = {n: p.grad for n, p in self._parameters.items() if p.grad is not None}
+        passes = [self._sketcher.collect(rows) for rows in self._passes]
+        local = np.stack([self._sketcher(gradients), np.sum(passes, axis=0), passes[-1]])
+        everyone = np.stack(self._ranks.gather(local))
+        if not np.isfinite(everyone).all():
+            raise Overflowed
+        actual, expected, latest = everyone.mean(axis=0)
+        if _matches(actual, expected):
+            return None
+        if _matches(actual, latest):
+            return Verdict(
+                "wrong_scale",
+                "Only the last of the accumulated batches reaches the optimizer.",
+                "Do not call `zero_grad` yourself: Lightning does, once for each optimizer step.",
+            )
+        factor = float(np.vdot(actual, expected) / max(np.vdot(expected, expected), 1e-300))
+        if self._ranks.world_size > 1 and factor > 1 and _matches(actual, factor * expected):
+            return Verdict(
+                "wrong_scale",
+                f"The ranks' gradient is {factor:.3g} times that of their combined batch.",
+                "Divide by the world size in your communication hook.",
+            )
+        return None
+
+    def _add(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            rows = self._passes[-1]
+            rows[name] = rows.get(name, 0) + self._sketcher.project(gradient)
+
+
+def rank_mismatch(module: nn.Module, compared: list[str], ranks: Ranks) -> Verdict | None:
+    """Return an alarm, on every rank, if the ranks are about to apply different gradients."""
+    parameters = {name: module.get_parameter(name) for name in compared}
+    sketcher = Sketcher(parameters)
+    with torch.no_grad():
+        sketch = sketcher({n: p.grad for n, p in parameters.items() if p.grad is not None})
+    first, *others = ranks.gather(sketch)
+    if not all(np.isfinite(each).all() for each in (first, *others)):
+        raise Overflowed
+    for rank, other in enumerate(others, 1):
+        if first.shape != other.shape:
+            continue
+        differences = Rounding().differences(first, other)
+        names = [sketcher.names[row] for row in np.flatnonzero(differences > _SAME_ON_ALL_RANKS)]
+        if names:
+            return Verdict(
+                "rank_mismatch",
+                f"Ranks 0 and {rank} end the step with different gradients, so their copies of the "
+                "model drift apart.",
+                module=_covering_module(module, names),
+                facts={
+                    "Differs": f"{listed(names)}, by up to {differences.max():.3g} of the norm."
+                },
+                rank=rank,
+            )
+    return None
+
+
+def _matches(actual: Sketch, expected: Sketch) -> bool:
+    return bool(np.linalg.norm(actual - expected) <= _MATCH * np.linalg.norm(expected))
+
+
+def _covering_module(root: nn.Module, names: list[str]) -> str:
+    """Return the outermost module that is affected as a whole, or else the innermost around all."""
+    path = owner_of(names[0])
+    while path and not all(name.startswith(f"{path}.") for name in names):
+        path = owner_of(path)
+    while parent := owner_of(path):
+        if any(n not in names for n, _ in root.get_submodule(parent).named_parameters(parent)):
+            break
+        path = parent
+    return path

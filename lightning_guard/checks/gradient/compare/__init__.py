@@ -1,0 +1,1 @@
+"""Compare the gradients of probes."""

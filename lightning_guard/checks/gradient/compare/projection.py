@@ -1,0 +1,104 @@
+"""Shrink a gradient to a few numbers for each parameter, so that no probe's gradient is kept.
+
+A sketch is a fixed random projection. It is linear, so the sketch of a mean is the mean of the
+sketches, and it roughly keeps lengths. Every element takes part: one wrong value shows.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_guard.compat.tensors import norms, stored_indices, stored_values
+
+Sketch = np.ndarray[Any, np.dtype[np.float64]]
+"""One row for each parameter."""
+
+# Primes, so that folding does not line up with the rows of a weight.
+WIDTH = 251
+_SPARSE_ROWS = 61
+_SPARSE_WEIGHTS = 65521
+
+
+class Sketcher:
+    """Projects the gradients of the named parameters, in the same way on every device and rank."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = list(names)
+        self._rows = {name: row for row, name in enumerate(self.names)}
+        self._weights: dict[torch.device, Tensor] = {}
+
+    def __call__(self, gradients: Mapping[str, Tensor]) -> Sketch:
+        """Return the sketch on the host. A missing gradient counts as zero."""
+        return self.collect({name: self.project(g) for name, g in gradients.items()})
+
+    def project(self, gradient: Tensor) -> Tensor:
+        """Return one gradient's row, on its device and without a sync."""
+        gradient = gradient.detach()
+        if gradient.is_sparse:
+            gradient = self._folded(gradient)
+        elif gradient.layout != torch.strided:
+            gradient = gradient.to_dense()
+        if gradient.is_complex():
+            gradient = torch.view_as_real(gradient.resolve_conj())
+        flat = gradient.reshape(-1).float()
+        rows, rest = divmod(len(flat), WIDTH)
+        if not rows:
+            return torch.constant_pad_nd(flat, (0, WIDTH - rest))
+        body, tail = flat.split_with_sizes((rows * WIDTH, rest))
+        weights = self._random_weights(rows, flat.device)
+        # With `out`, an autocast region around the caller has no effect.
+        row = torch.mv(body.view(rows, WIDTH).t(), weights, out=flat.new_empty(WIDTH))
+        row[:rest].add_(tail)
+        return row
+
+    def project_with_norm(self, gradient: Tensor) -> Tensor:
+        """Return the row, followed by the exact norm, which is infinite from about 2e19."""
+        values = stored_values(gradient.coalesce() if gradient.is_sparse else gradient)
+        return torch.cat([self.project(gradient), norms([values])[0].float().view(1)])
+
+    def collect(self, rows: Mapping[str, Tensor], width: int = WIDTH) -> Sketch:
+        """Bring projected rows to the host, with one sync."""
+        sketch = np.zeros((len(self.names), width))
+        if known := [name for name in rows if name in self._rows]:
+            device = rows[known[0]].device
+            stacked = torch.stack([rows[name].to(device) for name in known])
+            sketch[[self._rows[name] for name in known]] = stacked.cpu().numpy()
+        return sketch
+
+    def _folded(self, gradient: Tensor) -> Tensor:
+        """Add a sparse gradient's rows into a few dense ones, which also sums duplicates."""
+        positions, *further = stored_indices(gradient)
+        for index, length in zip(further, gradient.shape[1:], strict=False):
+            positions = positions * length + index
+        values = stored_values(gradient).float()
+        values = values.reshape(len(values), math.prod(values.shape[1:]))
+        weights = self._random_weights(_SPARSE_WEIGHTS, values.device)[positions % _SPARSE_WEIGHTS]
+        folded = values.new_zeros(_SPARSE_ROWS, values.shape[1])
+        return folded.index_add_(0, positions % _SPARSE_ROWS, values * weights[:, None])
+
+    def _random_weights(self, count: int, device: torch.device) -> Tensor:
+        weights = self._weights.get(device)
+        if weights is None or len(weights) < count:
+            # A longer draw starts with the shorter one. Signs alone would cancel equal rows.
+            draws = np.random.default_rng(0).uniform(-0.7, 0.7, 2 * count)
+            values = (draws + np.copysign(0.63, draws)).astype(np.float32)
+            weights = self._weights[device] = torch.from_numpy(values).to(device)
+        return weights[:count]
+
+
+def lengths(sketch: Sketch) -> Sketch:
+    """Return each parameter's norm."""
+    return np.sqrt(np.einsum("...i,...i->...", sketch, sketch))
+
+
+def gradient_norm(gradients: Mapping[str, Tensor]) -> float:
+    """Return the exact L2 norm, which is infinite from about 2e19 in float32."""
+    dense = [stored_values(g.coalesce() if g.is_sparse else g) for g in gradients.values()]
+    if not dense:
+        return 0.0
+    each = torch.stack([norm.to(dense[0].device, torch.float32) for norm in norms(dense)])
+    return math.hypot(*each.cpu().tolist())

@@ -1,0 +1,1 @@
+"""Choose the cause, and find its line."""

@@ -1,0 +1,205 @@
+"""Find the line behind each kind of failure, by tracing probes and comparing them."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_guard.checks.gradient.compare.tolerance import Rounding
+from lightning_guard.checks.gradient.probe.conditions import STEADY, Conditions
+from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober, Samples
+from lightning_guard.engine.ops.compare_values import Comparison, Relation, distance, numbers
+from lightning_guard.engine.ops.float32 import in_float32
+from lightning_guard.engine.ops.graph import Trace, Value
+from lightning_guard.engine.ops.graph_diff import (
+    Difference,
+    ancestors,
+    blamed_site,
+    differences,
+    last_custom_backward,
+    origins,
+)
+from lightning_guard.engine.ops.source_location import Site
+from lightning_guard.engine.ops.thinning import Thinning
+
+_ADDING = frozenset({"add", "add_", "sub", "sub_", "rsub", "stack", "cat"})
+
+
+class Traced(NamedTuple):
+    """One traced probe, with the values that a walk starts from."""
+
+    trace: Trace
+    loss: Value
+    gradient: Value | None
+    rounding: Rounding
+
+
+def traced(
+    prober: Prober,
+    samples: Samples,
+    conditions: Conditions = STEADY,
+    *,
+    parameter: str | None = None,
+    widened: bool = False,
+    **options: Any,
+) -> Traced:
+    """Trace the forward pass, and the backward pass too if a parameter's gradient is wanted.
+
+    Args:
+        options: Those of `Trace`, which by default keeps only scalars.
+    """
+    module = prober.step.module
+    trace = Trace(module, **options)
+    widened = widened and prober.traits.has_halves
+    precision = in_float32(module) if widened else nullcontext()
+
+    def keep(name: str, gradient: Tensor) -> Tensor | None:
+        return gradient.clone() if name == parameter else None
+
+    scale = 1 if parameter else None
+    try:
+        outcome = prober.run(samples, conditions, precision, trace, scale=scale, keep=keep)
+    except ProbeFailed:
+        if widened:  # some kernels exist in half precision only
+            return traced(prober, samples, conditions, parameter=parameter, **options)
+        raise
+    gradient = outcome.gradients.get(parameter or "")
+    return Traced(
+        trace,
+        trace.value_of(outcome.loss),
+        None if gradient is None else trace.value_of(gradient),
+        Rounding.of(trace.dtypes, prober.device),
+    )
+
+
+def traced_pair(
+    prober: Prober, *runs: tuple[Samples, Conditions], **options: Any
+) -> tuple[Traced, Traced]:
+    """Trace two runs with values that can be compared: all of them, or else a part of each."""
+    first, second = (traced(prober, *run, keep="all", **options) for run in runs)
+    is_complete = first.trace.is_complete and second.trace.is_complete
+    if not prober.anywhere(not is_complete):
+        return first, second
+    shapes = first.trace.shapes, second.trace.shapes
+    del first, second
+    return (
+        traced(prober, *runs[0], keep=Thinning(*shapes), **options),
+        traced(prober, *runs[1], keep=Thinning(*shapes[::-1]), **options),
+    )
+
+
+def unrepeatable_site(
+    prober: Prober, size: int, conditions: Conditions, parameter: str
+) -> Site | None:
+    run = range(size), conditions
+    first, second = traced_pair(prober, run, run, parameter=parameter)
+    if first.gradient is None or second.gradient is None:
+        return None
+    compare = Comparison(size, size, first.rounding.values)
+    if compare(first.loss, second.loss) is not Relation.SAME:
+        return _earliest(differences(first.loss, second.loss, compare))
+    if compare(first.gradient, second.gradient) is not Relation.SAME:
+        return _earliest(differences(first.gradient, second.gradient, compare))
+    return None
+
+
+def nonfinite_site(prober: Prober, samples: Samples, parameter: str) -> Site | None:
+    def finiteness(value: Value, twin: Value) -> Relation:
+        return Relation.SAME if value.is_finite else Relation.POOLED
+
+    run = traced(prober, samples, parameter=parameter, tests_finiteness=True)
+    for result in (run.loss, run.gradient):
+        if result is not None and finiteness(result, result) is not Relation.SAME:
+            return _earliest(differences(result, result, finiteness))
+    return None
+
+
+def loss_site(prober: Prober, size: int) -> Site | None:
+    call = traced(prober, range(size)).loss.call
+    return call.site if call else None
+
+
+class Scaling(NamedTuple):
+    """What taking each sample twice does to the loss, and where."""
+
+    changes_loss: bool
+    is_sum: bool
+    site: Site | None
+
+
+def scaling(prober: Prober, part: Sequence[int]) -> Scaling:
+    twice, once = traced_pair(prober, ([*part, *part], STEADY), (part, STEADY), widened=True)
+    tolerance = twice.rounding.values
+    compare = Comparison(2 * len(part), len(part), tolerance)
+    found = differences(twice.loss, once.loss, compare)
+    # A term can be too small to show in the loss, and still be all that some parameter gets.
+    has_wrong_term = len(found) > 1 and found[-1].call.name in _ADDING
+    if not found or (compare(twice.loss, once.loss) is Relation.SAME and not has_wrong_term):
+        return Scaling(False, False, None)
+
+    def is_doubled(difference: Difference) -> bool:
+        ours, theirs = numbers(difference.value), numbers(difference.twin)
+        if ours is None or theirs is None or ours.shape != theirs.shape:
+            return False
+        return distance(ours, 2 * theirs) <= tolerance
+
+    starts = origins(found)
+    start = next((d for d in starts if d.value.learned), starts[0])
+    path = start.downstream()
+    # Adding another term hides the factor; after that, only a number that differs shows.
+    added = next((n for n, d in enumerate(path) if n and d.call.name in _ADDING), len(path))
+    rescaling = [d for d in path[:added] if not is_doubled(d)]
+    rescaling += [
+        d for d in path[added:] if d.twin.call and d.twin.call.settings != d.call.settings
+    ]
+    return Scaling(True, not rescaling, (rescaling or path)[0].call.site)
+
+
+def backward_site(
+    prober: Prober, part: Sequence[int], parameter: str, tolerance: float
+) -> Site | None:
+    """Return where the backward pass goes wrong when samples are repeated."""
+    runs = ([*part, *part], STEADY), (part, STEADY)
+    twice, once = traced_pair(prober, *runs, parameter=parameter, widened=True)
+    if twice.gradient is None or once.gradient is None:
+        return None
+    tolerance = tolerance if twice.rounding == prober.traits.rounding else twice.rounding.gradients
+    halves = [Comparison(2 * len(part), len(part), tolerance, end, 0.5) for end in (False, True)]
+
+    def compare(ours: Value, theirs: Value) -> Relation:
+        relations = (half(ours, theirs) for half in halves)
+        return next((found for found in relations if found is not Relation.SAME), Relation.SAME)
+
+    if compare(twice.gradient, once.gradient) is Relation.SAME:
+        return last_custom_backward(twice.gradient)
+    return _earliest(differences(twice.gradient, once.gradient, compare))
+
+
+def device_site(
+    prober: Prober, size: int, conditions: Conditions, on_cpu: Conditions, parameter: str
+) -> Site | None:
+    """Return the first op that gives another result on the CPU.
+
+    Back ends split one call into different ops, so this goes by time and not along the graph.
+    """
+    runs = (range(size), conditions), (range(size), on_cpu)
+    ours, theirs = traced_pair(prober, *runs, parameter=parameter)
+    twins = {call.key: call for call in theirs.trace.calls}
+    compare = Comparison(size, size, 10 * ours.rounding.gradients)
+    for call in ancestors(ours.gradient or ours.loss):
+        twin = twins.get(call.key)
+        if twin and twin.name == call.name and not call.is_view and "empty" not in call.name:
+            for value, other in zip(call.outputs, twin.outputs, strict=False):
+                if _is_float(value) and compare(value, other) is Relation.POOLED:
+                    return call.site
+    return None
+
+
+def _is_float(value: Value) -> bool:
+    return value.tensor is not None and torch.is_floating_point(value.tensor)
+
+
+def _earliest(found: list[Difference]) -> Site | None:
+    return blamed_site(found[0]) if found else None

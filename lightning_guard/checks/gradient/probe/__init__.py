@@ -1,0 +1,1 @@
+"""Rerun the step on chosen samples, under chosen conditions."""

@@ -1,0 +1,122 @@
+"""The ways in which a probe departs from a real step."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_guard.checks.gradient.compare.tolerance import Jitter, Rounding
+from lightning_guard.checks.gradient.probe import frozen_batch_norm as batch_norm
+from lightning_guard.checks.gradient.probe.fixed_randomness import (
+    QUANTILES,
+    ConstantHostNoise,
+    ConstantNoise,
+    HostStreams,
+    draws_noise,
+    switch_off_dropout,
+)
+from lightning_guard.checks.gradient.probe.relocation import swap_in_host_copies
+from lightning_guard.compat.autograd import without_gradient_hooks
+from lightning_guard.compat.tensors import Op, TorchDispatchMode
+from lightning_guard.engine.ops.float32 import in_float32
+
+Context = AbstractContextManager[Any]
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """How a probe differs from a real step.
+
+    Attributes:
+        quiet: Random draws are constants.
+        frozen: BatchNorm uses the statistics of the whole batch.
+        jitter: The relative disturbance of long sums.
+        repeat: Tells a second run of the same probe from the first.
+    """
+
+    quiet: bool = True
+    frozen: bool = True
+    jitter: float = 0.0
+    on_cpu: bool = False
+    repeat: int = 0
+
+
+STEADY = Conditions()
+NATURAL = Conditions(quiet=False, frozen=False)
+
+
+@dataclass
+class Traits:
+    """What the first run of a step showed, and what later probes do about it.
+
+    Attributes:
+        quantile: Where torch's draws are held, or `None` to leave them alone.
+        float16_scale: What the loss is multiplied by at the real size, if the step uses float16.
+        is_widened: Probes run in float32 although the step does not.
+    """
+
+    rounding: Rounding = field(default_factory=Rounding)
+    draws: int = 0
+    quantile: float | None = QUANTILES[0]
+    collectives: list[str] = field(default_factory=list)
+    statistics: batch_norm.Statistics = field(default_factory=dict)
+    has_halves: bool = False
+    is_widened: bool = False
+    float16_scale: float | None = None
+    host_noise: HostStreams | None = None
+
+    def effective(self, conditions: Conditions, together: bool) -> Conditions:
+        """Drop the conditions that change nothing for this step, so that probes are shared.
+
+        Ranks that probe `together` must share the same ones, even if only some of them draw.
+        """
+        has_noise = self.draws > 0 or self.host_noise is not None or together
+        frozen = conditions.frozen and bool(self.statistics)
+        return replace(conditions, quiet=conditions.quiet and has_noise, frozen=frozen)
+
+    @contextmanager
+    def imposing(self, conditions: Conditions, module: nn.Module, share: float) -> Iterator[None]:
+        """Impose conditions, inside a sandbox, on a run of `share` times the real batch size."""
+        if conditions.quiet:
+            switch_off_dropout(module)
+        if conditions.frozen:
+            batch_norm.freeze(self.statistics)
+        if conditions.on_cpu:
+            swap_in_host_copies(module)
+        with ExitStack() as stack:
+            # They clip or mask the finished gradient, which is no part of the question.
+            stack.enter_context(without_gradient_hooks(module.parameters()))
+            # cuDNN would time its kernels for sizes that training never uses.
+            if share != 1 and torch.backends.cudnn.benchmark:
+                stack.callback(setattr, torch.backends.cudnn, "benchmark", True)
+                torch.backends.cudnn.benchmark = False
+            if conditions.quiet and self.quantile is not None:
+                most_draws = 100 + 10 * self.draws * math.ceil(share)
+                stack.enter_context(ConstantNoise(self.quantile, most_draws))
+            if conditions.quiet and self.host_noise is not None:
+                stack.enter_context(ConstantHostNoise(self.host_noise))
+            if conditions.jitter:
+                stack.enter_context(Jitter(conditions.jitter))
+            if self.is_widened:
+                stack.enter_context(in_float32(module))
+            yield
+
+
+class Survey(TorchDispatchMode):
+    """Counts a run's random draws and notes its dtypes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.draws = 0
+        self.dtypes: set[torch.dtype] = set()
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.draws += draws_noise(op, args, kwargs or {})
+        result = op(*args, **(kwargs or {}))
+        if isinstance(result, Tensor):
+            self.dtypes.add(result.dtype)
+        return result

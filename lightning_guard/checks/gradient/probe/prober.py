@@ -1,0 +1,247 @@
+"""Run the step on chosen samples under chosen conditions, and measure the result."""
+
+import copy
+import math
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from lightning.fabric.utilities.apply_func import move_data_to_device
+from torch import Tensor
+
+from lightning_guard.checks.gradient.compare.projection import WIDTH, Sketch, Sketcher
+from lightning_guard.checks.gradient.compare.tolerance import Rounding
+from lightning_guard.checks.gradient.probe import frozen_batch_norm as batch_norm
+from lightning_guard.checks.gradient.probe.conditions import (
+    NATURAL,
+    STEADY,
+    Conditions,
+    Context,
+    Survey,
+    Traits,
+)
+from lightning_guard.checks.gradient.probe.fixed_randomness import (
+    QUANTILES,
+)
+from lightning_guard.checks.gradient.probe.observer import Keep, NoLoss, Outcome, Step, nothing
+from lightning_guard.compat.tensors import without_modes
+from lightning_guard.engine.batches.tree import clone_batch
+from lightning_guard.engine.ops.float32 import HALVES
+from lightning_guard.engine.ranks import Ranks
+from lightning_guard.engine.refusals import CannotRerun, OutOfMemory
+from lightning_guard.engine.rerun.collectives import Lockstep, NoCollectives, OutOfStep
+from lightning_guard.engine.rerun.sandbox import Sandbox
+from lightning_guard.engine.state.snapshot import Snapshot
+from lightning_guard.findings.errors import is_ours
+
+T = TypeVar("T")
+Samples = Sequence[int]
+
+_LARGEST_LOSS_SCALE = 1024.0
+
+
+class ProbeFailed(Exception):
+    """The step raised or gave no loss; the text says which, as a clause."""
+
+    def __init__(self, reason: str, raised: bool = True) -> None:
+        super().__init__(reason)
+        self.raised = raised
+
+
+class Probe(NamedTuple):
+    loss: float
+    sketch: Sketch
+    norm: float
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and bool(np.isfinite(self.sketch).all())
+
+
+class Prober:
+    """Probes one batch. Where the step communicates, all ranks probe together and see the mean.
+
+    Attributes:
+        size: The number of samples in the batch. Higher positions wrap around.
+        select: Makes a batch of the given samples.
+    """
+
+    def __init__(
+        self, step: Step, batch: Any, sandbox: Sandbox, device: torch.device, ranks: Ranks
+    ) -> None:
+        self.step, self.batch, self.device, self.ranks = step, batch, device, ranks
+        self.sketcher = Sketcher(n for n, p in step.module.named_parameters() if p.requires_grad)
+        self.traits = Traits()
+        self.size = 1
+        self.select: Callable[[Any, list[int]], Any] = lambda batch, samples: batch
+        self.together = ranks.world_size > 1
+        self.sandbox = sandbox
+        self._probes: dict[tuple[tuple[int, ...], Conditions], Probe] = {}
+
+    def survey(self, samples: Samples, loss_scale: float) -> None:
+        """Run the step as it is, twice, and learn its traits."""
+        traits, survey = self.traits, Survey()
+        recording = batch_norm.recording(self.step.module, self.device, traits.statistics)
+        self.measure(samples, NATURAL, recording, survey)
+        traits.draws, traits.rounding = survey.draws, Rounding.of(survey.dtypes, self.device)
+        traits.has_halves = not survey.dtypes.isdisjoint(HALVES)
+        self.together = bool(traits.collectives)
+        if torch.float16 in survey.dtypes:
+            for traits.float16_scale in (min(loss_scale, _LARGEST_LOSS_SCALE), 1.0):
+                self.forget()
+                if self.measure(samples, NATURAL, Survey()).is_finite:
+                    break
+        # Under a mode as well: some composite ops round differently without one.
+        self.measure(samples, replace(NATURAL, repeat=1), Survey())
+        if traits.draws or self.together:
+            self._choose_quantile(samples)
+
+    def _choose_quantile(self, samples: Samples) -> None:
+        """Find a constant noise that leaves the step something to learn from, if it needs one."""
+        is_finite = self.measure(samples, NATURAL).is_finite
+        for self.traits.quantile in (*QUANTILES, None) if is_finite else QUANTILES[:1]:
+            self.forget(lambda conditions: conditions.quiet)
+            with suppress(ProbeFailed):
+                probe = self.measure(samples, STEADY, remaining := Survey())
+                if not self.agreed(remaining.draws):
+                    self.traits.quantile = None
+                    return
+                if probe.is_finite and probe.sketch.any():
+                    return
+
+    def widened(self) -> "Prober":
+        """Return a prober that runs the same step in float32."""
+        twin, rounding = copy.copy(self), Rounding.of((), self.device)
+        twin.traits = replace(
+            self.traits, rounding=rounding, has_halves=False, is_widened=True, float16_scale=None
+        )
+        twin.forget()
+        return twin
+
+    def forget(self, is_stale: Callable[[Conditions], bool] = lambda conditions: True) -> None:
+        self._probes = {key: probe for key, probe in self._probes.items() if not is_stale(key[1])}
+
+    def measure(self, samples: Samples, conditions: Conditions = STEADY, *also: Context) -> Probe:
+        """Return the loss and the gradient, from memory if this probe has run."""
+        key = tuple(samples), self.traits.effective(conditions, self.together)
+        if key not in self._probes:
+            # In proportion to the size, so that the same values underflow in every probe.
+            scale = self.traits.float16_scale
+            scale = 1.0 if scale is None else scale * len(samples) / self.size
+            loss, rows = self.run(samples, conditions, *also, scale=scale, keep=self._summary)
+            summaries = self.sketcher.collect(rows, WIDTH + 1) / scale
+            sketch, norm = summaries[:, :WIDTH], math.hypot(*summaries[:, WIDTH])
+            if self.traits.collectives:
+                sketch = np.mean(self.ranks.gather(sketch), axis=0)
+            if self.traits.collectives or not math.isfinite(norm):
+                norm = float(np.linalg.norm(sketch))
+            self._probes[key] = Probe(self.read(loss), sketch, norm)
+        return self._probes[key]
+
+    def _summary(self, name: str, gradient: Tensor) -> Tensor:
+        with without_modes():  # they would take our own ops for the step's
+            return self.sketcher.project_with_norm(gradient)
+
+    def state_after(self, samples: Samples) -> Snapshot:
+        """Run the step as it is, and return what it has changed."""
+        states: list[Snapshot] = []
+        self.sandbox.review_next(lambda: states.append(self.sandbox.state_now()))
+        self.run(samples, NATURAL, scale=1.0)
+        return states[0]
+
+    @contextmanager
+    def starting_from(self, start: Snapshot) -> Iterator[None]:
+        self.sandbox.start_from(start)
+        probes, self._probes = self._probes, {}
+        try:
+            yield
+        finally:
+            self.sandbox.start_from(None)
+            self._probes = probes
+
+    def anywhere(self, flag: bool) -> bool:
+        """Say whether any rank that probes with this one has the flag."""
+        return self.ranks.any(flag) if self.together else flag
+
+    def read(self, loss: Tensor) -> float:
+        values = self.ranks.gather(loss.item()) if self.traits.collectives else [loss.item()]
+        return sum(values) / len(values)
+
+    def agreed(self, value: T) -> T:
+        """Return rank zero's value where the ranks must take the same next step."""
+        return self.ranks.gather(value)[0] if self.together else value
+
+    def run(
+        self,
+        samples: Samples,
+        conditions: Conditions,
+        *also: Context,
+        scale: float | None = None,
+        keep: Keep = nothing,
+    ) -> Outcome:
+        """Run the step once, inside the contexts `also`, and backward too if `scale` is given.
+
+        Raises:
+            ProbeFailed: On all ranks that probe together, as is `CannotRerun`.
+        """
+        if not self.together:
+            alone = [NoCollectives()] if self.ranks.world_size > 1 else []
+            return self._attempt(samples, conditions, alone, also, scale, keep)
+        lockstep = Lockstep(self.ranks)
+        failure: BaseException | None = None
+        try:
+            outcome = self._attempt(samples, conditions, [lockstep], also, scale, keep)
+        except (ProbeFailed, CannotRerun) as error:
+            failure = error
+        lockstep.finish()
+        failures = [error for error in self.ranks.gather(failure) if error is not None]
+        if failures:
+            causes = (error for error in failures if not isinstance(error, OutOfStep))
+            raise next(causes, ProbeFailed(str(failures[0])))
+        self.traits.collectives = self.traits.collectives or lockstep.collectives
+        return outcome
+
+    def _attempt(
+        self,
+        samples: Samples,
+        conditions: Conditions,
+        below: Sequence[Context],
+        above: Sequence[Context],
+        scale: float | None,
+        keep: Keep,
+    ) -> Outcome:
+        conditions, traits = self.traits.effective(conditions, self.together), self.traits
+        try:
+            batch = self.batch
+            if list(samples) != list(range(self.size)):
+                batch = self.select(batch, [sample % self.size for sample in samples])
+            if conditions.on_cpu:
+                batch = move_data_to_device(clone_batch(batch), torch.device("cpu"))
+            batch = clone_batch(batch)
+            imposed = traits.imposing(conditions, self.step.module, len(samples) / self.size)
+            with (
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                self.sandbox.attempt(*below, imposed, *above),
+            ):
+                return self.step(batch, scale, keep)
+        except NoLoss as error:
+            raise ProbeFailed(str(error), raised=False) from None
+        except Exception as error:
+            if not is_ours(error):
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the activations
+            if _is_out_of_memory(error):
+                raise OutOfMemory(f"a probe of {len(samples)} samples ran out of memory") from None
+            text = str(error).strip().partition("\n")[0][:200]
+            raise ProbeFailed(f"the step raised {type(error).__name__}: {text}") from error
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    is_typed = isinstance(error, (MemoryError, torch.OutOfMemoryError))
+    return is_typed or any(phrase in str(error) for phrase in phrases)

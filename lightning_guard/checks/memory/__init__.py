@@ -1,0 +1,1 @@
+"""Says why memory grows and what holds it."""

@@ -1,0 +1,1 @@
+"""Detect steady growth, and choose its cause."""

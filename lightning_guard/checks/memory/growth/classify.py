@@ -1,0 +1,151 @@
+"""From two looks into some processes, say what made a gauge rise between them."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from lightning_guard.checks.memory.growth.trend import MB, PRIVATE, RESIDENT, Rise
+from lightning_guard.checks.memory.holders import capacity as bounds
+from lightning_guard.checks.memory.holders.capacity import Circumstances
+from lightning_guard.checks.memory.holders.diff import Grower, Holding, Measure, compare, merged
+from lightning_guard.checks.memory.sample.worker_channel import Look
+from lightning_guard.compat.retention import SAVED_TENSORS_ARE_VISIBLE
+from lightning_guard.findings.finding import MemoryCause
+
+Looks = Mapping[int, Look]
+
+LEAST_COPIED = 64 * MB
+WORKER_OVERHEAD = 16 * MB
+
+
+class Explanation(NamedTuple):
+    """A cause, or `None` where the growth is harmless.
+
+    Attributes:
+        held: The growth that holders without a bound account for.
+        bounded: The growth in holders that will stop.
+    """
+
+    cause: MemoryCause | None
+    holder: Holding | None = None
+    held: float = 0.0
+    bounded: float = 0.0
+    to_come: float | None = None
+    unseen: bool = False
+    bystander: Holding | None = None
+
+
+def growers_between(before: Looks, after: Looks) -> list[Grower]:
+    pairs = ((before[pid].census, after[pid].census) for pid in after if pid in before)
+    return merged([grower for pair in pairs for grower in compare(*pair)])
+
+
+def explain(
+    rise: Rise,
+    grown: float,
+    before: Looks,
+    after: Looks,
+    circumstances: Callable[[Grower], Circumstances],
+) -> Explanation:
+    """Explain `grown`, the part of a rise that lies between two looks."""
+    measure = rise.gauge.measure
+    growers = growers_between(before, after)
+    unseen = _credit_unseen(growers, grown) if measure == "bytes" else None
+    loose: list[tuple[Grower, float | None]] = []
+    bounded = 0.0
+    for grower in sorted(growers, key=lambda grower: -grower.gain[measure]):
+        gain = grower.gain[measure]
+        # A leak was growing before the first look too; a thing that has just appeared was not.
+        is_new = (
+            grower is not unseen and grower.before.total[measure] < 0.3 * gain / grower.processes
+        )
+        if gain < 0.002 * grown or is_new:
+            continue
+        given = circumstances(grower)
+        to_come = bounds.growth_to_come(grower, measure, given)
+        if bounds.fits(grower, to_come, given):
+            bounded += gain
+        else:
+            loose.append((grower, to_come))
+    held = sum(grower.gain[measure] for grower, _ in loose)
+    matters = held / grown * rise.amount >= 0.5 * rise.floor or not bounded
+    if loose and matters and held >= 0.3 * (grown - bounded):
+        top, to_come = loose[0]
+        cause = _cause_of(top, measure)
+        return Explanation(cause, top.after, held, bounded, to_come, top is unseen)
+    if bounded >= 0.5 * grown:
+        return Explanation(None, bounded=bounded)
+    lengthening = [grower for grower in growers if grower.new_items > 0]
+    bystander = max(lengthening, key=lambda grower: grower.new_items, default=None)
+    return _without_holder(rise, grown - bounded, before, after)._replace(
+        bounded=bounded, bystander=bystander.after if bystander else None
+    )
+
+
+def copied_container(look: Look) -> Holding | None:
+    """Return the container of Python objects that a forked worker has the most to copy of."""
+    containers = (holding for holding in look.census.values() if holding.count)
+    largest = max(containers, key=lambda holding: holding.own["pages"], default=None)
+    return largest if look.copied and largest and largest.own["pages"] >= 16 * MB else None
+
+
+def copyable_bytes(look: Look) -> int:
+    return sum(holding.own["pages"] for holding in look.census.values())
+
+
+def copied_bytes(look: Look, private: int) -> int:
+    """Return the private bytes of a worker that are neither its own work nor its parent's."""
+    inherited = min(private - WORKER_OVERHEAD, look.copied) - look.allocated
+    return max(min(inherited, copyable_bytes(look)), 0)
+
+
+def _credit_unseen(growers: list[Grower], grown: float) -> Grower | None:
+    """Give growth that no census saw to a holder that gathers objects of unknown size."""
+    missing = grown - sum(grower.gain["bytes"] for grower in growers)
+    least_graph = 0.1 * grown if SAVED_TENSORS_ARE_VISIBLE else 1
+    candidates = [
+        grower
+        for grower in growers
+        if (grower.gain["opaque"] and grower.new_items > 0) or grower.gain["graph"] >= least_graph
+    ]
+    if missing < 0.5 * grown or not candidates:
+        return None
+    top = max(candidates, key=lambda grower: (grower.gain["graph"], grower.gain["opaque"]))
+    top.gain["bytes"] += round(missing)
+    top.gain["graph"] += round(missing) if top.gain["graph"] else 0
+    return top
+
+
+def _cause_of(grower: Grower, measure: Measure) -> MemoryCause:
+    if measure == "files":
+        return "open_files"
+    in_graph = grower.gain["graph"] >= 0.5 * (grower.gain["bytes"] + grower.gain["device"]) > 0
+    return "retained_graph" if in_graph else "retained_objects"
+
+
+def _without_holder(rise: Rise, grown: float, before: Looks, after: Looks) -> Explanation:
+    gauge = rise.gauge
+    if gauge.measure in ("files", "workers"):
+        return Explanation("open_files" if gauge.measure == "files" else "retained_objects")
+    if gauge not in (RESIDENT, PRIVATE):
+        return Explanation("native")
+
+    def grew(level: Callable[[Look], int]) -> bool:
+        changes = (level(after[pid]) - level(before[pid]) for pid in after if pid in before)
+        return sum(changes) >= 0.5 * grown
+
+    if grew(lambda look: look.heap.used if look.heap else 0):
+        return Explanation("native" if gauge is PRIVATE else None)  # or it is for HELD to judge
+    if grew(lambda look: look.footprint.resident + look.footprint.shared):
+        if not grew(lambda look: look.footprint.mapped):
+            return Explanation(None)  # a preallocated buffer is filling
+        in_holes = grew(lambda look: look.heap.free if look.heap else 0)
+        return Explanation("fragmentation" if in_holes else "native")
+    if gauge is PRIVATE and grew(lambda look: look.copied):
+        readers = {pid: look for pid, look in after.items() if copied_container(look)}
+        copyable = sum(map(copyable_bytes, readers.values()))
+        if copyable >= LEAST_COPIED:
+            workers = rise.readings[-1].workers
+            copied = sum(copied_bytes(look, workers[pid].private) for pid, look in readers.items())
+            holder = copied_container(max(readers.values(), key=copyable_bytes))
+            return Explanation("copy_on_write", holder, to_come=copyable - copied)
+    return Explanation(None)

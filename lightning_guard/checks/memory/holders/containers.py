@@ -1,0 +1,190 @@
+"""Look inside containers and plain objects without running any of the user's code."""
+
+import builtins
+import gc
+import random
+import re
+import sys
+import types
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from functools import lru_cache, partial
+from itertools import islice, repeat
+from operator import is_, is_not
+from typing import Any, NamedTuple
+
+from lightning_guard.engine.ops.code_owner import code_owner
+
+Edge = tuple[str | None, Any]
+"""An object and the text that leads to it from its owner, if it deserves a path of its own."""
+
+ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
+CONTAINERS = (OrderedDict, dict, list, tuple, deque, set, frozenset)
+CACHE = type(lru_cache(len))
+MOST_NAMED = 16
+
+_LONGEST_SCAN = 2_000_000
+_LARGEST_CACHE = 200_000
+_CODE = (type, types.ModuleType, types.CodeType)
+# Not `max_len` or `max_length`, which usually limit a sequence in a sample.
+CAPACITY = re.compile(
+    r"capacity|maxlen|max_?(size|items|entries|cached?)|(buffer|cache|memory|queue)_size"
+)
+
+
+class Contents(NamedTuple):
+    """Some of a container's items; each stands for `scale` of them."""
+
+    edges: list[Edge]
+    length: int
+    scale: float = 1.0
+    capacity: int | None = None
+    hit_rate: float | None = None
+
+
+def contents(container: Any, base: type, most: int) -> Contents:
+    """Return up to `most` items, touching no others: in a forked worker a touch copies a page."""
+    size = base.__len__(container)  # type: ignore[attr-defined]
+    if issubclass(base, dict):
+        return _entries(container, base, size, most)
+    picked = _pick(container, base, size, most)
+    if base is list and _is_preallocated(picked, size):
+        filled, count = _occupied(partial(list.__iter__, container), size, most)
+        return Contents([(None, item) for item in filled], count, count / (len(filled) or 1), size)
+    named = size <= MOST_NAMED and base in (list, tuple)
+    edges: list[Edge] = [(f"[{n}]" if named else None, item) for n, item in enumerate(picked)]
+    capacity = container.maxlen if base is deque else None
+    return Contents(edges, size, size / (len(picked) or 1), capacity)
+
+
+def cached(cache: Any, most: int) -> Contents:
+    """Return entries of a `functools.lru_cache` or `functools.cache`."""
+    info = cache.cache_info()
+    parts = []
+    if info.currsize <= _LARGEST_CACHE or info.maxsize is None:
+        own = (vars(cache), vars(cache).get("__wrapped__"))
+        parts = [p for p in gc.get_referents(cache) if not issubclass(type(p), _CODE)]
+        parts = [part for part in parts if part is not own[0] and part is not own[1]]
+    if info.maxsize is None:  # a plain dict holds the entries
+        inner = contents(next(part for part in parts if type(part) is dict), dict, most)
+        picked, scale = [item for _, item in inner.edges], inner.scale
+    else:  # keys and results alternate, so a run of them is a fair sample
+        picked = parts[: 2 * most]
+        scale = len(parts) / (len(picked) or 1)
+    hit_rate = info.hits / max(info.hits + info.misses, 1)
+    return Contents([(None, item) for item in picked], info.currsize, scale, info.maxsize, hit_rate)
+
+
+def attributes(owner: object) -> dict[str, Any]:
+    """Return an instance's dict and slots, past any `__getattr__` or property."""
+    found: dict[str, Any] = {}
+    kind: Any = type(owner)
+    if kind.__dictoffset__:
+        found.update(object.__getattribute__(owner, "__dict__"))
+    for name, slot in _slots(kind):
+        try:
+            found[name] = slot.__get__(owner)
+        except AttributeError:
+            continue
+    return found
+
+
+def hidden_parts(owner: object, most: int) -> list[Edge]:
+    """Return what an object of a C type refers to: an iterator's source, a partial's arguments."""
+    parts = gc.get_referents(owner)[:most]
+    return [(None, part) for part in parts if not issubclass(type(part), _CODE)]
+
+
+def declared_capacity(variables: dict[str, Any]) -> int | None:
+    """Return the size that an object's attributes promise for its buffer.
+
+    >>> declared_capacity({"capacity": 500, "max_length": 128})
+    500
+    """
+    sizes = (
+        value
+        for name, value in variables.items()
+        if type(value) is int and value > 0 and CAPACITY.search(str(name))
+    )
+    return max(sizes, default=None)
+
+
+def shallow_size(value: object) -> int:
+    """Return `sys.getsizeof`, by the nearest C type: a Python `__sizeof__` may do anything."""
+    kind: Any = type(value)
+    return _size_method(kind)(value) + (16 if gc.is_tracked(value) else 0)
+
+
+def is_opaque(value: object) -> bool:
+    """Say whether this is an extension's object, which may own any amount of native memory."""
+    kind = type(value)
+    if kind.__module__ == "builtins":  # also where C types without a dotted name claim to be
+        known = hasattr(builtins, kind.__name__) or kind in vars(types).values()
+        return not known and not gc.is_tracked(value)
+    base = next((cls for cls in kind.__mro__ if "__new__" in vars(cls)), object)
+    compiled = type(vars(base)["__new__"]) is types.BuiltinFunctionType
+    return compiled and code_owner(base.__module__) in ("library", "user")
+
+
+def references(value: object) -> int:
+    """Count the references to an edge's object, other than the census's own."""
+    return max(sys.getrefcount(value) - _OWN_REFERENCES, 1)
+
+
+def _count_own_references() -> int:
+    edges = [(None, object())]
+    return next((lambda value: sys.getrefcount(value))(value) for _, value in edges)
+
+
+_OWN_REFERENCES = _count_own_references()
+
+
+def _pick(container: Any, base: Any, size: int, most: int) -> list[Any]:
+    if size <= most or base in (set, frozenset):
+        return list(islice(base.__iter__(container), most))
+    if base is deque:  # indexing its middle is slow
+        return _ends(deque.__iter__(container), deque.__reversed__(container), most)
+    # One from each stretch, at a random offset that no pattern in the items can match.
+    offsets = random.Random(0)
+    places = (int((n + offsets.random()) * size / most) for n in range(most))
+    return [base.__getitem__(container, place) for place in places]
+
+
+def _entries(mapping: Any, base: Any, size: int, most: int) -> Contents:
+    entries = base.items(mapping)
+    pairs = list(entries) if size <= most else _ends(iter(entries), reversed(entries), most)
+    if _is_preallocated([value for _, value in pairs], size):
+        filled, count = _occupied(partial(base.values, mapping), size, most)
+        return Contents([(None, item) for item in filled], count, count / (len(filled) or 1), size)
+    edges: list[Edge] = []
+    for key, value in pairs:
+        named = size <= most and (type(key) is str or (type(key) is int and size <= MOST_NAMED))
+        edges += [(None, key), (f"[{key!r:.60}]" if named else None, value)]
+    return Contents(edges, size, size / (len(pairs) or 1))
+
+
+def _ends(forward: Iterable[Any], backward: Iterable[Any], most: int) -> list[Any]:
+    return [*islice(forward, most // 2), *islice(backward, most // 2)]
+
+
+def _is_preallocated(sample: list[Any], size: int) -> bool:
+    vacant = sum(item is None for item in sample)
+    return MOST_NAMED < size <= _LONGEST_SCAN and vacant > len(sample) / 8
+
+
+def _occupied(items: Any, size: int, most: int) -> tuple[list[Any], int]:
+    filled = list(islice(filter(partial(is_not, None), items()), most))
+    return filled, size - sum(map(is_, items(), repeat(None)))
+
+
+@lru_cache(maxsize=512)
+def _slots(kind: type) -> list[tuple[str, Any]]:
+    declaring = (cls for cls in kind.__mro__ if "__slots__" in vars(cls))
+    members = (member for cls in declaring for member in vars(cls).items())
+    return [(name, slot) for name, slot in members if type(slot) is types.MemberDescriptorType]
+
+
+@lru_cache(maxsize=512)
+def _size_method(kind: type) -> Any:
+    methods = (vars(cls).get("__sizeof__") for cls in kind.__mro__)
+    return next(method for method in methods if type(method) is types.MethodDescriptorType)

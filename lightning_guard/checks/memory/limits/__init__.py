@@ -1,0 +1,1 @@
+"""How near a limit is, and when it will be reached."""

@@ -1,0 +1,77 @@
+"""When a limit will be reached, counting every rank that shares it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_guard.checks.memory.verdict import Verdict
+from lightning_guard.compat.limits import Resource, Usage
+
+
+class Share(NamedTuple):
+    """What one rank tells the others.
+
+    Attributes:
+        scopes: The shared limits that bind it.
+        paces: Its growth per second, by window.
+        patience: The training steps that may pass before the ranks next agree.
+    """
+
+    host: str
+    verdicts: Sequence[Verdict] = ()
+    main: int = 0
+    workers: int = 0
+    scopes: frozenset[str | None] = frozenset()
+    paces: dict[str, dict[Resource, float]] | None = None
+    patience: int = 100
+
+
+class Forecast(NamedTuple):
+    """The first limit that steady growth will reach.
+
+    Attributes:
+        levels_off: The growth ends by itself before that.
+    """
+
+    usage: Usage
+    per_second: float
+    ranks: int
+    seconds_to_limit: float
+    epochs_to_limit: float | None
+    finishes_first: bool | None
+    levels_off: bool
+
+
+def neighbours(shares: Sequence[Share], rank: int) -> list[Share]:
+    """Return the shares of the other ranks on a rank's machine."""
+    return [each for n, each in enumerate(shares) if n != rank and each.host == shares[rank].host]
+
+
+def forecasts(verdict: Verdict, others: Sequence[Share]) -> list[Forecast]:
+    """Return a forecast for each limit that is being used up, the soonest first.
+
+    Args:
+        others: The other ranks on the same machine.
+    """
+    pressed = (usage for usage in verdict.usages if verdict.per_second.get(usage.resource, 0) > 0)
+    found = (_forecast(verdict, usage, others) for usage in pressed)
+    return sorted(found, key=lambda forecast: (forecast.levels_off, forecast.seconds_to_limit))
+
+
+def _forecast(verdict: Verdict, usage: Usage, others: Sequence[Share]) -> Forecast:
+    sharing = [each for each in others if usage.scope and usage.scope in each.scopes]
+    # A limit's own readings, behind `near_limit`, have no window and count everyone already.
+    theirs = ((each.paces or {}).get(verdict.window or "", {}) for each in sharing)
+    pace = verdict.per_second[usage.resource] + sum(each.get(usage.resource, 0) for each in theirs)
+    ranks, seconds = 1 + len(sharing), usage.room / pace
+    is_bounded = verdict.to_come is not None and usage.resource != "files"
+    levels_off = is_bounded and (verdict.to_come or 0) * ranks < usage.room
+    finishes = None if verdict.seconds_left is None else verdict.seconds_left < seconds
+    return Forecast(
+        usage=usage,
+        per_second=pace,
+        ranks=ranks,
+        seconds_to_limit=seconds,
+        epochs_to_limit=seconds / verdict.seconds_per_epoch if verdict.seconds_per_epoch else None,
+        finishes_first=levels_off or finishes,
+        levels_off=levels_off,
+    )

@@ -1,0 +1,117 @@
+"""Keep an eye on the limits during one Trainer call."""
+
+import math
+from contextlib import suppress
+
+from lightning_guard.checks.memory.growth.trend import STEPS_APART, Process
+from lightning_guard.checks.memory.holders.diff import Measure
+from lightning_guard.checks.memory.limits.pressure import Pressure
+from lightning_guard.checks.memory.sample.process_tree import Reading
+from lightning_guard.checks.memory.sample.surroundings import Scene
+from lightning_guard.checks.memory.verdict import Verdict
+from lightning_guard.compat.limits import Usage, find_limits
+from lightning_guard.compat.os_counters import UNREADABLE
+
+SECONDS_APART = 1.0
+
+
+class Lookout:
+    """Reads the limits, and gives a `near_limit` verdict once for each."""
+
+    def __init__(self, scene: Scene) -> None:
+        self.scene = scene
+        self._limits = find_limits()
+        self._near: set[object] = set()
+        self._last: Reading | None = None
+
+    @property
+    def safe_steps(self) -> int:
+        """Return how many steps may pass before the limits are read again."""
+        pressures = self.scene.pressures
+        left = min(
+            (p.steps_left for k, p in pressures.items() if k not in self._near), default=math.inf
+        )
+        return int(max(min(left / 8, STEPS_APART), 1))
+
+    def update(self, reading: Reading, *, if_changed: bool) -> list[Verdict]:
+        if if_changed and self._last and not self._has_changed(self._last, reading):
+            return []
+        self._last = reading
+        usages: dict[object, Usage] = {}
+        for limit in self._limits:
+            with suppress(*UNREADABLE, ValueError):  # denied, or a limit that has been lifted
+                usages[limit] = limit()
+        if (device := reading.device) and device.limit:
+            usages["device"] = Usage(
+                "the device's memory", "device", None, device.limit, device.allocated
+            )
+        verdicts = []
+        moment = reading.when.seconds, sum(reading.when.steps.values())
+        for key, usage in usages.items():
+            if key not in self.scene.pressures:
+                self.scene.pressures[key] = Pressure(usage, *moment)
+            pressure = self.scene.pressures[key]
+            pressure.update(usage, *moment)
+            # Before the first step there is nothing to save, and no step to stop at.
+            is_near = moment[1] and pressure.is_near(self._own_part(usage, reading))
+            if is_near and key not in self._near:
+                self._near.add(key)
+                verdicts.append(self._verdict(pressure, reading))
+        return verdicts
+
+    def end_epoch(self) -> None:
+        for pressure in self.scene.pressures.values():
+            pressure.end_epoch()
+
+    def _has_changed(self, last: Reading, now: Reading) -> bool:
+        room = self.scene.room
+        return (
+            now.when.seconds - last.when.seconds >= SECONDS_APART
+            or self.safe_steps < STEPS_APART
+            or now.total - last.total > 0.01 * room("memory")
+            or now.footprint.mapped - last.footprint.mapped > 0.01 * room("memory")
+            or now.shared - last.shared > 0.01 * room("shared")
+            or now.files - last.files > 0.01 * room("files")
+            or bool(now.device and last.device and now.device.allocated > last.device.allocated)
+        )
+
+    def _own_part(self, usage: Usage, reading: Reading) -> float:
+        if usage.scope is None:
+            return math.inf
+        if usage.resource == "shared":
+            return math.inf if reading.workers else reading.shared
+        return reading.total * self.scene.trainer.num_devices
+
+    def _verdict(self, pressure: Pressure, reading: Reading) -> Verdict:
+        usage = pressure.usage
+        process: Process = "main"
+        measure: Measure = "files" if usage.resource == "files" else "bytes"
+        if usage.resource == "device":
+            process = measure = "device"
+        elif usage.scope and usage.resource == "memory" and reading.in_workers > reading.main:
+            process = "worker"
+        facts = {}
+        with suppress(MemoryError, *UNREADABLE):
+            if process == "worker":
+                pid = max(reading.workers, key=lambda pid: reading.workers[pid].private)
+                looks = self.scene.loaders.look([pid])
+            else:
+                looks = self.scene.look()
+            holdings = [holding for look in looks.values() for holding in look.census.values()]
+            largest = max(holdings, key=lambda holding: holding.own[measure], default=None)
+            if largest and largest.own[measure] >= 0.02 * usage.used:
+                facts["Largest"] = str(largest)
+        per_step = pressure.per_step
+        length = self.scene.epoch_length(reading.when.phase)
+        unit: Measure = "files" if measure == "files" else "bytes"
+        return Verdict(
+            cause="near_limit",
+            process=process,
+            phase=reading.when.phase,
+            measure=measure,
+            per_epoch={unit: per_step * length} if length and per_step > 0 else {},
+            per_step={unit: per_step} if per_step > 0 else {},
+            per_second={usage.resource: pressure.per_second},
+            facts=facts,
+            usages=[usage],
+        )

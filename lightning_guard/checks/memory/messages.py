@@ -1,0 +1,256 @@
+"""A verdict in words, as a finding."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning_guard.checks.memory.holders.diff import Holding, Measure
+from lightning_guard.checks.memory.limits.forecast import Forecast
+from lightning_guard.checks.memory.sample.process_tree import Reading
+from lightning_guard.checks.memory.verdict import Verdict
+from lightning_guard.compat.limits import Usage
+from lightning_guard.findings.finding import Finding, Severity
+from lightning_guard.findings.render import listed, render_table
+
+_SUBJECTS = {
+    "main": "RAM in the main process",
+    "worker": "RAM in the DataLoader workers",
+    "device": "Device memory",
+}
+_PHASES = {
+    "train": "in training",
+    "validation": "in validation",
+    "test": "in testing",
+    "predict": "in prediction",
+    None: "between calls to the Trainer",
+}
+_REASONS = {
+    "retained_graph": "{holder} keeps tensors with their autograd graphs",
+    "retained_objects": "{holder} keeps what is added to it",
+    "open_files": "{holder} keeps them open",
+    "copy_on_write": "each forked worker copies the pages of {holder} as it reads them",
+}
+_REASONS_WITHOUT_HOLDER = {
+    "retained_objects": "the objects that keep it were not found",
+    "garbage": "unreachable reference cycles wait for the garbage collector",
+    "open_files": "no Python object that could be found holds them",
+    "native": "no Python object that could be found accounts for it",
+    "fragmentation": "malloc cannot return or reuse memory that has been freed",
+}
+_HINTS = {
+    "retained_graph": "Store `value.detach()` or `value.item()` instead of the tensor itself, or "
+    "compute it under `torch.no_grad()`.",
+    "retained_objects": "Empty it once it has been used (`.clear()` at the end of the epoch), keep "
+    "a summary instead of the items, or bound it with `deque(maxlen=...)`.",
+    "metric": "Call the metric's `reset()` at the end of each epoch, or pass the metric object to "
+    "`self.log`, which does.",
+    "cache": "Give the cache a `maxsize` that fits in memory (each worker has its own copy), and "
+    "keep random or ever-changing values out of its key.",
+    "hooks": "Register the hook once, or call `.remove()` on the handle that registering returns.",
+    "workers": "Drop each old DataLoader and its iterator when you make a new one, or set "
+    "`persistent_workers=False`.",
+    "shared": "Keep `tensor.clone()`: a tensor from a worker holds a shared-memory segment and a "
+    "file descriptor for as long as it lives.",
+    "garbage": "Break the cycle (`weakref`, or `del` the back reference), or call `gc.collect()` "
+    "at the end of each epoch.",
+    "open_files": "Close each file once it has been read (`with open(...)`), or open it once and "
+    "reuse it.",
+    "copy_on_write": "Store the samples in one NumPy array, tensor or Arrow table instead of as "
+    "Python objects, whose reference counts every read rewrites.",
+    "native": "Look for a C or C++ library whose buffers need a `free` or `close`; `memray run "
+    "--native` shows the allocating call.",
+    "device": "Look for an extension or a C++ graph that keeps device tensors; on CUDA, PyTorch's "
+    "memory snapshot shows the allocating call.",
+    "fragmentation": "Avoid keeping small allocations made between large ones (store `.item()`, or "
+    "preallocate), or run with MALLOC_MMAP_THRESHOLD_=65536, jemalloc or tcmalloc.",
+    "near_limit memory": "Lower `num_workers`, `prefetch_factor` or the batch size, fix any growth "
+    'reported, or raise the limit; `on_finding="stop"` saves a checkpoint in time.',
+    "near_limit shared": "Lower `num_workers` or `prefetch_factor`, clone the batches that you "
+    "keep, or enlarge /dev/shm (`docker run --shm-size`).",
+    "near_limit files": "Close files after use, clone the batches that you keep from workers, or "
+    "raise `ulimit -n`.",
+    "near_limit device": "Move what you keep to the CPU or drop it, or lower the batch size.",
+    "not_checked": "Pass torch DataLoaders to the Trainer directly, or try `num_workers=0`, so "
+    "that the holder can be named.",
+}
+
+
+def describe(
+    verdict: Verdict, forecast: Forecast | None, ranks: Sequence[int], checkpoint: str | None
+) -> Finding:
+    """Return the finding.
+
+    Args:
+        ranks: All that reached this verdict; empty in a single process.
+    """
+    holder = verdict.holder and f"{verdict.holder}, +{_rate(verdict, both=False)}"
+    facts = {"Holder": holder} if holder else {}
+    if verdict.holder and verdict.to_come and verdict.cause != "copy_on_write":
+        facts["Bound"] = f"It stops only after another {size(verdict.to_come)}."
+    facts |= verdict.facts
+    if verdict.reading:
+        facts["In use"] = f"{_in_use(verdict.reading)}."
+    if forecast:
+        facts["Forecast"] = _outlook(forecast, verdict)
+    if len(ranks) > 1:
+        facts["Ranks"] = f"The same on ranks {listed(ranks)}."
+    if checkpoint:
+        facts["Resume"] = f"The run stops with a checkpoint at {checkpoint}"
+    usage = forecast.usage if forecast else next(iter(verdict.usages), None)
+    reached = forecast if forecast and not forecast.levels_off else None
+    in_bytes = usage is not None and usage.resource != "files"
+    evidence: dict[str, Any] = {
+        "process": verdict.process,
+        "holder": holder,
+        "bytes_per_epoch": _whole(verdict.per_epoch.get("bytes")),
+        "bytes_per_step": _whole(verdict.per_step.get("bytes")),
+        "files_per_epoch": _whole(verdict.per_epoch.get("files")),
+        "limit": usage and usage.name,
+        "limit_bytes" if in_bytes else "limit_files": usage and usage.size,
+        "room_bytes" if in_bytes else "room_files": usage and usage.room,
+        "seconds_to_limit": reached and reached.seconds_to_limit,
+        "epochs_to_limit": reached and reached.epochs_to_limit,
+        "finishes_first": forecast and forecast.finishes_first,
+        "ranks_sharing_limit": forecast and forecast.ranks,
+        "checkpoint": checkpoint,
+        "facts": facts,
+        "table": verdict.table,
+    }
+    severities: dict[str, Severity] = {"not_checked": "note", "near_limit": "error"}
+    summary = _summary(verdict)
+    return Finding(
+        check="memory",
+        severity=severities.get(verdict.cause, "warning"),
+        cause=verdict.cause,
+        summary=f"On rank {ranks[0]}: {summary}" if ranks else summary,
+        hint=_HINTS[_remedy(verdict)],
+        evidence=evidence,
+        **verdict.position,
+    )
+
+
+def last_readings(
+    reading: Reading, usages: Sequence[Usage], table: Sequence[Mapping[str, Any]]
+) -> str:
+    """Return the note for an error that memory may have caused."""
+    steps = _counted(sum(reading.when.steps.values()), "step")
+    lines = [f"lightning_guard: the last memory readings, after {steps}:", _in_use(reading)]
+    lines += [f"{usage.name}: {_left(usage)}" for usage in usages]
+    lines += render_table(table).splitlines() if table else []
+    return "\n  ".join(lines)
+
+
+def size(amount: float) -> str:
+    """Return bytes in decimal units.
+
+    >>> size(40_100_000), size(1_260_000_000), size(512)
+    ('40 MB', '1.3 GB', '512 B')
+    """
+    units = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+    name, unit = next(((name, unit) for name, unit in units if amount >= unit), ("B", 1))
+    return f"{amount / unit:.{1 if unit > 1 and amount < 9.95 * unit else 0}f} {name}"
+
+
+def duration(seconds: float) -> str:
+    """Return a rough time.
+
+    >>> duration(20), duration(4000), duration(3e5)
+    ('20 seconds', '67 minutes', '3 days')
+    """
+    units = (("day", 86400), ("hour", 3600), ("minute", 60))
+    name, unit = next(((name, unit) for name, unit in units if seconds >= 2 * unit), ("second", 1))
+    return _counted(max(round(seconds / unit), 1), name)
+
+
+def _in_use(reading: Reading) -> str:
+    parts = [f"{size(reading.main)} in the main process"]
+    if reading.shared >= 1e6:
+        parts[0] += f" ({size(reading.shared)} shared)"
+    if workers := [worker.private for worker in reading.workers.values()]:
+        parts.append(f"{size(sum(workers))} in {_counted(len(workers), 'worker')}")
+        parts[-1] += f" (the largest {size(max(workers))})" if len(workers) > 1 else ""
+    if reading.device:
+        parts.append(f"{size(reading.device.allocated)} on the device")
+    return ", ".join([*parts, _counted(reading.files, "open file")])
+
+
+def _summary(verdict: Verdict) -> str:
+    if verdict.cause == "near_limit":
+        usage = verdict.usages[0]
+        return f"The run is close to {usage.name}: {_left(usage)}."
+    if verdict.cause == "not_checked":
+        return "Memory in child processes grows steadily, but they could not be examined."
+    subject = _SUBJECTS[verdict.process]
+    if verdict.measure == "files":
+        subject = subject.replace("RAM", "The number of open files")
+    if verdict.holder is None:
+        reason = _REASONS_WITHOUT_HOLDER["garbage" if "Garbage" in verdict.facts else verdict.cause]
+    else:
+        reason = _REASONS[verdict.cause].format(holder=verdict.holder.path)
+    if verdict.measure == "workers":
+        keeper = verdict.holder.path if verdict.holder else "something"
+        reason = f"{keeper} keeps old workers alive"
+    return f"{subject} grows by {_rate(verdict, both=True)} {_PHASES[verdict.phase]}: {reason}."
+
+
+def _rate(verdict: Verdict, *, both: bool) -> str:
+    measure: Measure = "files" if verdict.measure == "files" else "bytes"
+    spell = size if measure == "bytes" else lambda count: f"{round(count, 2):,g}"
+    rates = [
+        f"{spell(rate[measure])} per {unit}"
+        for unit, rate in (("epoch", verdict.per_epoch), ("step", verdict.per_step))
+        if measure in rate
+    ]
+    return f"{rates[0]} ({rates[1]})" if both and len(rates) > 1 else rates[0]
+
+
+def _remedy(verdict: Verdict) -> str:
+    holder: Holding | None = verdict.holder
+    if verdict.cause == "near_limit":
+        return f"near_limit {verdict.usages[0].resource}"
+    if verdict.measure == "workers":
+        return "workers"
+    if "Garbage" in verdict.facts:
+        return "garbage"
+    if verdict.cause == "native" and verdict.process == "device":
+        return "device"
+    if holder is None or verdict.cause not in ("retained_objects", "open_files"):
+        return verdict.cause
+    special = {
+        "shared": holder.total["files"] and verdict.per_second.get("shared"),
+        "open_files": verdict.cause == "open_files",
+        "metric": holder.in_metric,
+        "cache": holder.hit_rate is not None or (holder.keyed and "cache" in holder.path.lower()),
+        "hooks": holder.path.endswith("_hooks"),
+    }
+    return next((name for name, applies in special.items() if applies), verdict.cause)
+
+
+def _outlook(forecast: Forecast, verdict: Verdict) -> str:
+    usage = forecast.usage
+    limit = f"{usage.name} ({_left(usage)})"
+    if forecast.levels_off:
+        return f"It levels off after another {size(verdict.to_come or 0)}, within {limit}."
+    together = f", counting {forecast.ranks} ranks," if forecast.ranks > 1 else ""
+    text = (
+        f"At this rate{together} the run reaches {limit} in {duration(forecast.seconds_to_limit)}"
+    )
+    if (forecast.epochs_to_limit or 0) >= 1:
+        text += f" ({_counted(round(forecast.epochs_to_limit or 0), 'epoch')})"
+    if verdict.seconds_left is None:
+        return f"{text}; when the run ends is not known."
+    order = "finishes first" if forecast.finishes_first else "will not finish"
+    return f"{text}. It has {duration(verdict.seconds_left)} to go, so it {order}."
+
+
+def _left(usage: Usage) -> str:
+    if usage.resource == "files":
+        return f"{usage.room:,} of {usage.size:,} left"
+    return f"{size(usage.room)} of {size(usage.size)} left"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _whole(amount: float | None) -> int | None:
+    return None if amount is None else round(amount)

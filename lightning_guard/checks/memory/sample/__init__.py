@@ -1,0 +1,1 @@
+"""Take readings of the processes."""

@@ -1,0 +1,238 @@
+"""One rank's memory over time: when to take a reading, and who gets it."""
+
+import math
+import os
+from collections import Counter, defaultdict
+from contextlib import suppress
+from functools import cache
+from time import perf_counter
+
+from lightning_guard.checks.memory.growth import rates
+from lightning_guard.checks.memory.growth.by_phase import Ledger
+from lightning_guard.checks.memory.growth.classify import LEAST_COPIED
+from lightning_guard.checks.memory.growth.detector import Judge
+from lightning_guard.checks.memory.growth.trend import MB, STEPS_APART, Trend, Unit
+from lightning_guard.checks.memory.limits.near import Lookout
+from lightning_guard.checks.memory.sample.process_tree import Budget, Meter, Moment, Reading, Walk
+from lightning_guard.checks.memory.sample.surroundings import Scene
+from lightning_guard.checks.memory.verdict import Verdict
+from lightning_guard.compat.devices import device_memory
+from lightning_guard.compat.limits import Resource
+from lightning_guard.compat.os_counters import UNREADABLE
+from lightning_guard.findings.finding import Phase
+from lightning_guard.findings.outputs import Position, position_of
+
+SECONDS_APART = 3.0
+STEPS_APART_IN_DOUBT = 7
+EPOCHS_ALWAYS_READ = 5
+BOUNDARIES_ALWAYS_READ = 6
+
+
+class Pace:
+    """All that an ordinary step touches."""
+
+    __slots__ = ("deadline", "due", "idle_since", "steps", "waited")
+
+    def __init__(self) -> None:
+        self.steps, self.waited, self.idle_since = 0, 0.0, 0.0
+        self.due = self.deadline = math.inf
+
+
+class Watch:
+    """Lasts across Trainer calls, and between them holds nothing of the user's."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.pace = Pace()
+        self.budget = Budget(0.05, 0.0005)
+        self.ledger = Ledger()
+        self.latest: Reading | None = None
+        self.verdicts: list[Verdict] = []
+        self._lookout: Lookout | None = None
+        self._meter = Meter()
+        self._began = perf_counter()
+        self._phase: Phase | None = None
+        self._steps: Counter[Phase] = Counter()
+        self._epochs: Counter[Phase] = Counter()
+        self._epoch_began: dict[Phase, int] = {}
+        self._epoch_lengths: dict[Phase, int] = {}
+        self._judges: dict[tuple[Unit, Phase], Judge] = {}
+        self._census_budgets: dict[Unit, Budget] = defaultdict(lambda: Budget(0.4, 0.0005))
+        self._attentive, self._boundaries = True, 0
+        self._first_step = self._last_read = 0
+        self._copies_checked, self._copying_found = 0, False
+
+    @property
+    def is_active(self) -> bool:
+        return self._lookout is not None
+
+    @property
+    def lookout(self) -> Lookout:
+        assert self._lookout is not None
+        return self._lookout
+
+    @property
+    def scene(self) -> Scene:
+        return self.lookout.scene
+
+    def begin(self, scene: Scene, phase: Phase) -> None:
+        """Start a Trainer call."""
+        self._lookout, self._first_step = Lookout(scene), self.pace.steps
+        self._attentive, self._boundaries = True, 0
+        self.enter(phase)
+        self.begin_epoch(phase)
+
+    def end(self) -> None:
+        """End a Trainer call, and let go of its objects."""
+        self._count_steps()
+        self._lookout = self._phase = None
+        self.verdicts.clear()
+        self.pace.due = self.pace.deadline = math.inf
+
+    def enter(self, phase: Phase | None) -> None:
+        """Close the running phase and open another; `None` is the time between Trainer calls."""
+        self._count_steps()
+        self.scene.loaders.settle()
+        self._boundaries += 1
+        if self._attentive and (
+            self._boundaries <= BOUNDARIES_ALWAYS_READ or self.budget.affords()
+        ):
+            self._read(phase or "train")
+        else:
+            self.ledger.lose_track()
+        look = cache(self.scene.look)
+        with suppress(*UNREADABLE):
+            for judge in self._judges.values():
+                judge.end_phase(self._phase, look)
+        self._phase = phase
+        self._schedule()
+
+    def begin_epoch(self, phase: Phase) -> None:
+        self._count_steps()
+        self.scene.loaders.settle()
+        self._epoch_began[phase] = self._steps[phase]
+        self._judges.pop(("step", phase), None)
+        self._schedule()
+
+    def end_epoch(self, phase: Phase) -> None:
+        """End a training epoch, or a whole `validate`, `test` or `predict`."""
+        self._count_steps()
+        self._epochs[phase] += 1
+        self._epoch_lengths[phase] = self._steps[phase] - self._epoch_began[phase]
+        judge = self._judge("epoch", phase)
+        if self._attentive and (reading := self._read(phase, exact=True)):
+            self._consider(judge, reading)
+            self.lookout.end_epoch()
+        # Epochs of a few milliseconds are read only now and then.
+        is_early = self._epochs[phase] < EPOCHS_ALWAYS_READ
+        self._attentive = is_early or bool(judge.inquiries) or self.budget.affords()
+        self._boundaries = 0
+        self._schedule()
+
+    def attend(self) -> None:
+        """Take the reading that `pace` has called for."""
+        self._count_steps()
+        if (phase := self._phase) is not None:
+            done = self._steps[phase] - self._epoch_began[phase]
+            is_point = done % STEPS_APART == 0 or (done == 1 and self._attentive)
+            exact = (is_point and done > 1) or self.pace.steps - self._first_step == 32
+            if reading := self._read(phase, exact=exact, routine=True):
+                for judge in self._judges.values():
+                    judge.glance(reading)
+                if is_point and not self.scene.trainer.sanity_checking:
+                    self._consider(self._judge("step", phase), reading)
+                elif exact:
+                    self._check_copies(reading)
+        self._schedule()
+
+    def paces(self) -> dict[str, dict[Resource, float]]:
+        """Return this rank's growth over each window, for a forecast that another rank makes."""
+        return {
+            judge.window_name(scale): rates.paces(list(window))
+            for judge in self._judges.values()
+            for scale, window in enumerate(judge.trend.windows)
+        }
+
+    @property
+    def _may_copy(self) -> bool:
+        return self.scene.loaders.copyable >= LEAST_COPIED and not self._copying_found
+
+    def _judge(self, unit: Unit, phase: Phase) -> Judge:
+        if (unit, phase) not in self._judges:
+            budget = self._census_budgets[unit]
+            self._judges[unit, phase] = Judge(Trend(unit, phase), self.ledger, budget)
+        return self._judges[unit, phase]
+
+    def _count_steps(self) -> None:
+        if self._phase is not None:
+            self._steps[self._phase] += self.pace.steps - self._steps.total()
+
+    def _schedule(self) -> None:
+        pace, phase = self.pace, self._phase
+        if phase is None:
+            return
+        done = self._steps[phase] - self._epoch_began.setdefault(phase, self._steps[phase])
+        waits = [STEPS_APART - done % STEPS_APART]
+        waits.append(max(self._last_read + self.lookout.safe_steps - pace.steps, 1))
+        if done == 0 and self._attentive and self._boundaries <= BOUNDARIES_ALWAYS_READ:
+            waits.append(1)
+        if (age := pace.steps - self._first_step) < 64:  # 1, 2, 4...: a fast leak leaves no time
+            waits.append(2 ** age.bit_length() - age)
+        if self.verdicts and self.scene.trainer.world_size == 1:  # the next step hands them over
+            waits.append(1)
+        judge = self._judges.get(("step", phase))
+        if judge and judge.inquiries:
+            waits.append(STEPS_APART_IN_DOUBT)
+        pace.due, pace.idle_since = pace.steps + min(waits), perf_counter()
+        pace.deadline = pace.idle_since + SECONDS_APART
+
+    def _measure(self, phase: Phase, exact: bool) -> Reading | None:
+        when = Moment(perf_counter() - self._began, phase, dict(self._steps), dict(self._epochs))
+        device = device_memory(self.scene.trainer.strategy.root_device)
+        # Copy-on-write shows in nothing but a page walk.
+        walk: Walk = "no" if not exact else "on_credit" if self._may_copy else "if_cheap"
+        return self._meter.read(when, self.scene.loaders.families(), device, walk=walk)
+
+    def _read(self, phase: Phase, *, exact: bool = False, routine: bool = False) -> Reading | None:
+        self._last_read = self.pace.steps
+        with self.budget.spending(apart_from=self._meter.page_walks):
+            reading = self._measure(self._phase or phase, exact)
+            if reading is None:
+                self.ledger.lose_track()
+                return None
+            self.latest = reading
+            self.ledger.add(reading, self.scene.trainer.current_epoch, self._phase)
+            verdicts = self.lookout.update(reading, if_changed=routine)
+        for verdict in verdicts:
+            self._pronounce(verdict, reading)
+        return reading
+
+    def _consider(self, judge: Judge, reading: Reading) -> None:
+        def reread() -> Reading:
+            return self._measure(reading.when.phase, exact=False) or reading
+
+        with suppress(*UNREADABLE):
+            for verdict in judge.consider(reading, self.scene, reread):
+                self._pronounce(verdict, reading)
+        self._check_copies(reading)
+
+    def _check_copies(self, reading: Reading) -> None:
+        if self._may_copy and reading.in_workers >= 1.1 * self._copies_checked + 8 * MB:
+            self._copies_checked = reading.in_workers
+            if verdict := rates.copying(reading, self.scene):
+                self._pronounce(verdict, reading)
+
+    def _pronounce(self, verdict: Verdict, reading: Reading) -> None:
+        scene, when = self.scene, reading.when
+        trainer = scene.trainer
+        is_training = trainer.training and trainer.fit_loop.total_batch_idx >= 0
+        verdict.position = position_of(trainer, trainer.fit_loop.batch_idx if is_training else None)
+        if verdict.phase != verdict.position["phase"]:
+            verdict.position |= Position(phase=verdict.phase, batch_idx=None)
+        verdict.table, verdict.reading = self.ledger.table(), reading
+        verdict.usages = verdict.usages or scene.usages()
+        length = scene.epoch_length("train") or self._epoch_lengths.get("train")
+        per_step = verdict.seconds_per_step or when.seconds / max(when.steps.get("train", 0), 1)
+        verdict.seconds_left = scene.seconds_left(per_step, length)
+        self.verdicts.append(verdict)
+        self._copying_found |= verdict.cause == "copy_on_write"

@@ -1,0 +1,125 @@
+"""Take a census inside a DataLoader worker, when the main process asks for one.
+
+A thread answers, since a persistent worker runs no user code between epochs and signal handlers
+are the user's. Spawned workers import this file, so it must not import Lightning.
+"""
+
+import gc
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from multiprocessing import Pipe
+from time import monotonic
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch.utils.data import get_worker_info
+
+from lightning_guard.checks.memory.holders.census import IN_WORKER, Tier, take_census
+from lightning_guard.checks.memory.holders.diff import Census
+from lightning_guard.compat import os_counters as counters
+from lightning_guard.compat.frames import locals_of
+from lightning_guard.compat.os_counters import Footprint, Heap
+from lightning_guard.compat.retention import WORKER_LOOP
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+PATIENCE_SECONDS = 5.0
+
+
+class Look(NamedTuple):
+    """One process from the inside.
+
+    Attributes:
+        copied: At most this many bytes are pages that a forked worker copied by touching them.
+        allocated: The bytes that a worker has allocated since it started.
+    """
+
+    census: Census
+    footprint: Footprint
+    heap: Heap | None
+    copied: int = 0
+    allocated: int = 0
+
+
+class Probe:
+    """The main process's end of the line to one worker."""
+
+    def __init__(self) -> None:
+        self._line, self.far_end = Pipe()
+        self._question = 0
+
+    def ask(self) -> None:
+        self._question += 1
+        with suppress(OSError):
+            self._line.send(self._question)
+
+    def answer(self, deadline: float) -> Look | None:
+        """Return the answer to the last question, or `None` if the worker is gone or stuck."""
+        with suppress(OSError, EOFError):
+            while self._line.poll(max(deadline - monotonic(), 0)):
+                question, look = self._line.recv()
+                if question == self._question:
+                    return look
+        return None
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._line.send(None)  # forked siblings hold this end too, so closing is not noticed
+        self._line.close()
+
+
+class StartProbe:
+    """A `worker_init_fn` that calls the user's own and starts the answering thread."""
+
+    def __init__(
+        self, original: Callable[[int], None] | None, name: str, lines: "list[Connection[Any, Any]]"
+    ) -> None:
+        self.original, self._name, self._lines = original, name, lines
+        self._forked = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_forked": False}
+
+    def __call__(self, worker_id: int) -> None:
+        with suppress(Exception):  # no thread, no answers; the worker itself is unaffected
+            self._born = counters.footprint(os.getpid()), counters.heap()
+            line = self._lines[worker_id]
+            threading.Thread(target=self._serve, args=(line,), daemon=True).start()
+        if self.original is not None:
+            self.original(worker_id)
+
+    def _serve(self, line: "Connection[Any, Any]") -> None:
+        with suppress(OSError, EOFError):
+            while (question := line.recv()) is not None:
+                look = None
+                # A full collection would write to every inherited container.
+                collecting = gc.isenabled()
+                gc.disable()
+                with suppress(Exception):
+                    look = self._look()
+                if collecting:
+                    gc.enable()
+                line.send((question, look))
+
+    def _look(self) -> Look:
+        footprint, heap = counters.footprint(os.getpid()), counters.heap()
+        allocated = footprint.resident - self._born[0].resident
+        if heap and self._born[1]:
+            allocated = max(allocated, heap.used - self._born[1].used)
+        copied = (counters.faulted_bytes(os.getpid()) or 0) if self._forked else 0
+        census = take_census(self._roots(), IN_WORKER)
+        return Look(census, footprint, heap, copied, max(allocated, 0))
+
+    def _roots(self) -> Iterator[tuple[str, Any, Tier]]:
+        yield f"{self._name}.dataset", getattr(get_worker_info(), "dataset", None), Tier.DATA
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        function, variable = WORKER_LOOP
+        while frame is not None and frame.f_code.co_name != function:
+            frame = frame.f_back
+        fetcher = locals_of(frame).get(variable) if frame else None
+        yield f"{self._name}.collate_fn", getattr(fetcher, "collate_fn", None), Tier.DATA
+        yield f"iter({self._name}.dataset)", getattr(fetcher, "dataset_iter", None), Tier.DATA
+        yield f"{self._name}.worker_init_fn", self.original, Tier.DATA

@@ -1,0 +1,51 @@
+"""What one rank has concluded, before the ranks agree and it becomes a finding."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_guard.checks.memory.growth.trend import Process
+from lightning_guard.checks.memory.holders.diff import Holding, Measure
+from lightning_guard.checks.memory.sample.process_tree import Reading
+from lightning_guard.compat.limits import Resource, Usage
+from lightning_guard.findings.finding import MemoryCause, Phase
+from lightning_guard.findings.outputs import Position
+
+
+@dataclass(kw_only=True)
+class Verdict:
+    """A cause with its figures. It is picklable, to travel between ranks.
+
+    Attributes:
+        per_epoch: Growth in bytes, files and workers, as far as each applies; `per_step` likewise.
+        per_second: How fast this rank uses up each kind of limit.
+        to_come: The bytes after which the growth stops by itself, if it does.
+        window: The trend and scale that showed it, for other ranks to add their growth over it.
+        usages: The limits that the forecast may refer to.
+        seconds_per_step: Of training, with its share of validation. `seconds_left`: of the run.
+    """
+
+    cause: MemoryCause
+    process: Process
+    phase: Phase | None = None
+    measure: Measure = "bytes"
+    holder: Holding | None = None
+    per_epoch: dict[Measure, float] = field(default_factory=dict)
+    per_step: dict[Measure, float] = field(default_factory=dict)
+    per_second: dict[Resource, float] = field(default_factory=dict)
+    to_come: float | None = None
+    facts: dict[str, str] = field(default_factory=dict)
+    window: str | None = None
+    usages: list[Usage] = field(default_factory=list)
+    seconds_per_step: float | None = None
+    seconds_per_epoch: float | None = None
+    seconds_left: float | None = None
+    position: Position = field(default_factory=lambda: Position())
+    reading: Reading | None = None
+    table: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """The same for two sightings of one problem."""
+        if self.cause == "near_limit":
+            return self.cause, self.usages[0].name
+        return ("holder", self.holder.path) if self.holder else (self.process, self.cause)

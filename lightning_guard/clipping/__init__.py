@@ -1,1 +1,0 @@
-"""Gradient clipping that is exact on sparse gradients."""

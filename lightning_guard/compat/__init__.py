@@ -1,0 +1,1 @@
+"""Every private name of torch and Python, and what differs between platforms."""

@@ -1,0 +1,101 @@
+"""What differs between CUDA, MPS and the CPU, detected by capability."""
+
+import random
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_guard.compat.global_generators import numpy_state, python_state
+
+
+class RandomState(NamedTuple):
+    """The global random streams that a step on `device` can draw from."""
+
+    python: Any
+    numpy: Any
+    host: torch.Tensor
+    device: torch.device
+    on_device: torch.Tensor | None
+
+    @classmethod
+    def capture(cls, device: torch.device, *, quick: bool = False) -> "RandomState":
+        """Save the streams.
+
+        Args:
+            quick: Reuse earlier exports. That can miss a spare normal deviate which `restore` has
+                just put back, so it is not for a state that a healthy run returns to.
+        """
+        read = _backend_function(device, "get_rng_state")
+        python = python_state() if quick else random.getstate()
+        numpy = numpy_state() if quick else np.random.get_state(legacy=False)
+        return cls(python, numpy, torch.get_rng_state(), device, read(device) if read else None)
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.host)
+        write = _backend_function(self.device, "set_rng_state")
+        read = _backend_function(self.device, "get_rng_state")
+        # Setting it, even to what it is, makes cuDNN reseed its dropout.
+        if (
+            write
+            and read
+            and self.on_device is not None
+            and not read(self.device).equal(self.on_device)
+        ):
+            write(self.on_device, self.device)
+
+
+class DeviceMemory(NamedTuple):
+    """Bytes on an accelerator; `None` where its back end does not tell."""
+
+    allocated: int
+    reserved: int | None
+    limit: int | None
+
+
+def device_memory(device: torch.device) -> DeviceMemory | None:
+    """Read the allocator's counters without a sync. Return `None` for a device that has none."""
+    if allocated := _backend_function(device, "memory_allocated"):
+        reserved = _backend_function(device, "memory_reserved")
+        properties = _backend_function(device, "get_device_properties")
+        return DeviceMemory(
+            allocated(device),
+            reserved(device) if reserved else None,
+            properties(device).total_memory if properties else None,
+        )
+    if allocated := _backend_function(device, "current_allocated_memory"):  # as MPS spells it
+        reserved = _backend_function(device, "driver_allocated_memory")
+        limit = _backend_function(device, "recommended_max_memory")
+        return DeviceMemory(
+            allocated(), reserved() if reserved else None, limit() if limit else None
+        )
+    return None
+
+
+@cache
+def supports(device: torch.device, probe: Callable[[torch.device], object]) -> bool:
+    """Say whether `probe`, a tiny use of some kernel, runs on the device."""
+    try:
+        probe(device)
+    except (RuntimeError, TypeError):  # NotImplementedError is a RuntimeError
+        return False
+    return True
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    """Return float64 where the device has it, and float32 elsewhere (MPS)."""
+    return torch.float64 if supports(device, _make_float64) else torch.float32
+
+
+def _make_float64(device: torch.device) -> torch.Tensor:
+    return torch.empty(1, dtype=torch.float64, device=device)
+
+
+def _backend_function(device: torch.device, name: str) -> Callable[..., Any] | None:
+    if device.type == "cpu":
+        return None
+    return getattr(getattr(torch, device.type, None), name, None)

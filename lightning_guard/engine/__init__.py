@@ -1,0 +1,1 @@
+"""What all checks and hosts share."""

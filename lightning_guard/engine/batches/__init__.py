@@ -1,0 +1,1 @@
+"""Walk, split and store batches of any form."""

@@ -1,0 +1,217 @@
+"""Find the samples in a batch, and make other batches from them."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+
+from lightning_guard.engine.batches.geometric import is_graph_batch, select_graphs
+from lightning_guard.engine.batches.tree import members, rebuild, tensor_leaves
+
+Array = Tensor | np.ndarray
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One reading of a batch: it has `size` samples, along `axis` where a member allows it.
+
+    Attributes:
+        shared: The `id` of a member that all samples share, although it has an axis of that size.
+    """
+
+    size: int
+    axis: int = 0
+    shared: int | None = None
+
+    def axis_of(self, array: Array) -> int | None:
+        """Return the axis that holds the samples, or `None` for an unbatched member."""
+        if id(array) == self.shared:
+            return None
+        shape = _shape(array)
+        candidates = (self.axis, 1 - self.axis)
+        return next((a for a in candidates if a < len(shape) and shape[a] == self.size), None)
+
+    def axis_within(self, batch: Any, array: Array) -> int | None:
+        """Like `axis_of`, but `None` for a member of a graph or of a single sample."""
+        return self.axis_of(array) if any(array is other for other in _arrays(batch)) else None
+
+    def select(self, batch: Any, samples: Sequence[int]) -> Any:
+        """Return a new batch of the given samples, which may repeat.
+
+        >>> Layout(3).select({"name": ["a", "b", "c"], "grid": torch.zeros(2)}, [2, 2])
+        {'name': ['c', 'c'], 'grid': tensor([0., 0.])}
+        """
+
+        def pick(node: Any) -> Any:
+            if isinstance(node, (Tensor, np.ndarray)):
+                axis = self.axis_of(node)
+                return node if axis is None else _take(node, axis, samples)
+            if isinstance(node, PackedSequence):
+                sequences = unpack_sequence(node)
+                return pack_sequence([sequences[n] for n in samples], enforce_sorted=False)
+            if is_graph_batch(node) and node.num_graphs == self.size:
+                return select_graphs(node, samples)
+            if _is_sample_list(node, self.size) and id(node) != self.shared:
+                return type(node)(node[sample] for sample in samples)
+            return node
+
+        return rebuild(batch, pick)
+
+    def with_one_shared(self, batch: Any) -> list["Layout"]:
+        """Return the readings in which one member has the batch's size by coincidence."""
+        batched = [array for array in _arrays(batch) if self.axis_of(array) is not None]
+        batched.sort(key=lambda array: array.ndim)
+        return [replace(self, shared=id(array)) for array in batched if len(batched) > 1]
+
+    def count_batched(self, batch: Any) -> int:
+        """Return how many members have the samples in this reading."""
+        return sum(self.size in shape[:2] for shape in _shapes(batch))
+
+    def is_ambiguous(self, batch: Any) -> bool:
+        """Say whether a member has the batch's size along both of its first two axes."""
+        return any(_shape(array)[:2] == (self.size, self.size) for array in _arrays(batch))
+
+    def has_cross_references(self, batch: Any) -> bool:
+        """Say whether members index each other, as in graphs and concatenated samples.
+
+        Selecting samples would leave such indices pointing at the wrong rows, or past the end.
+        """
+        if not all(map(_comes_apart, _graph_batches(batch))):
+            return True
+        arrays = [torch.as_tensor(a) for a in _arrays(batch) if isinstance(a, Tensor) and a.ndim]
+        arrays = [a for a in arrays if a.layout == torch.strided and not a.is_nested and a.numel()]
+        unbatched = [array for array in arrays if self.axis_of(array) is None]
+        totals = {len(array) for array in unbatched}
+        vectors = (a.cpu() for a in arrays if totals and a.ndim == 1 and _is_integer(a))
+        return any(_delimits(vector, self.size, totals) for vector in vectors) or any(
+            _names_samples(array.cpu(), self.size) for array in unbatched if array.ndim <= 2
+        )
+
+
+def layouts(batch: Any, loader_size: int | None = None) -> list[Layout]:
+    """Return the plausible readings of a batch, the likeliest first.
+
+    >>> layouts((torch.zeros(24, 16, 5), torch.zeros(16, 3)))[0].size  # time-major inputs
+    16
+    """
+    shapes = list(_shapes(batch, loader_size))
+    votes = Counter(Layout(shape[0]) for shape in shapes if shape)
+    votes.update(Layout(shape[1], axis=1) for shape in shapes if len(shape) > 1)
+
+    def likelihood(layout: Layout) -> tuple[bool, int, bool]:
+        explained = sum(layout.size in shape[: layout.axis + 1] for shape in shapes)
+        return layout.size == loader_size, explained, layout.axis == 0
+
+    return sorted((layout for layout in votes if layout.size), key=likelihood, reverse=True)
+
+
+def _take(array: Array, axis: int, samples: Sequence[int]) -> Array:
+    if isinstance(array, np.ndarray):
+        return array.take(samples, axis)
+    if array.is_nested:
+        rows = array.unbind()
+        return torch.nested.as_nested_tensor([rows[n] for n in samples], layout=array.layout)
+    return array.index_select(axis, torch.tensor(list(samples)).to(array.device))
+
+
+def _shape(array: Array) -> tuple[int, ...]:
+    return (array.size(0),) if isinstance(array, Tensor) and array.is_nested else tuple(array.shape)
+
+
+def _arrays(node: Any) -> Iterator[Array]:
+    """Yield the arrays that are not inside a list of samples or a batch of graphs."""
+    if isinstance(node, (Tensor, np.ndarray)):
+        yield node
+    elif not (isinstance(node, PackedSequence) or is_graph_batch(node) or _is_ragged_list(node)):
+        for _, child in members(node) or ():
+            yield from _arrays(child)
+
+
+def _shapes(node: Any, loader_size: int | None = None) -> Iterator[tuple[int, ...]]:
+    if isinstance(node, (Tensor, np.ndarray)):
+        yield _shape(node)
+    elif isinstance(node, PackedSequence):
+        yield (int(node.batch_sizes[0]),)
+    elif is_graph_batch(node):
+        yield (node.num_graphs,)
+    elif loader_size and _is_sample_list(node, loader_size):
+        yield (loader_size,)
+    else:
+        inner = [shape for _, child in members(node) or () for shape in _shapes(child, loader_size)]
+        are_fields = bool(inner) and all(loader_size in shape[:1] for shape in inner)
+        yield from [(len(node),)] if not are_fields and _is_ragged_list(node) else inner
+
+
+def _graph_batches(node: Any) -> Iterator[Any]:
+    if is_graph_batch(node):
+        yield node
+    else:
+        for _, child in members(node) or ():
+            yield from _graph_batches(child)
+
+
+def _comes_apart(graphs: Any) -> bool:
+    """Say whether the graphs collate to this batch again. An edit after collation prevents it."""
+    try:
+        again = tensor_leaves(select_graphs(graphs, range(graphs.num_graphs)))
+    except (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, ValueError):
+        return False
+    shapes = {place: tensor.shape for place, tensor in tensor_leaves(graphs).items()}
+    return shapes == {place: tensor.shape for place, tensor in again.items()}
+
+
+def _is_sample_list(node: Any, size: int) -> bool:
+    """Tell a list of samples from a list of fields that happens to be as long."""
+    if type(node) not in (list, tuple) or len(node) != size or len(set(map(type, node))) != 1:
+        return False
+    if isinstance(node[0], (list, tuple)) and len({len(item) for item in node}) > 1:
+        return True
+    # A field has the samples along its first or, if it is time-major, its second axis.
+    shapes = [shape for item in node for shape in list(_shapes(item, size)) or [()]]
+    if len({len(shape) for shape in shapes}) > 1 and members(node[0]) is None:
+        return False
+    return not all(size in shape[:1] for shape in shapes)
+
+
+def _is_ragged_list(node: Any) -> bool:
+    """Say whether a node is a list whose items cannot be fields of one batch."""
+    if type(node) not in (list, tuple) or not _is_sample_list(node, len(node)):
+        return False
+    shapes = [shape for item in node for shape in _shapes(item) if shape]
+    if not shapes:
+        return True
+    if len({shape[0] for shape in shapes}) == 1:
+        return len(node) > 3 and len(set(shapes)) > 1 and len(set(map(len, shapes))) == 1
+    # Two or three arrays are more likely fields, if they agree in length or in a second axis.
+    are_unrelated = all(len(shape) == 1 for shape in shapes) and len(set(shapes)) == len(shapes)
+    return len(node) > 3 or members(node[0]) is not None or are_unrelated
+
+
+def _is_integer(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int64, torch.int32)
+
+
+def _delimits(vector: Tensor, size: int, totals: set[int]) -> bool:
+    """Say whether a vector holds the lengths or offsets of samples that lie end to end."""
+    if len(vector) == size and int(vector.sum()) in totals - {0} and vector.min() > 0:
+        return True
+    is_rising = len(vector) in (size, size + 1) and vector[0] == 0 and (vector.diff() > 0).all()
+    return bool(is_rising and len(vector) <= vector[-1] <= max(totals))
+
+
+def _names_samples(array: Tensor, size: int) -> bool:
+    """Say whether an array holds positions in the batch, as a graph's edges or a box list do."""
+    if array.ndim == 2 and not _is_integer(array):
+        column = array[:, 0]
+        is_sorted = array.is_floating_point() and (column.diff() >= 0).all()
+        if not (is_sorted and (column == column.round()).all()):
+            return False
+        array = column.long()
+    if not _is_integer(array) or array.numel() == array.unique().numel():
+        return False
+    return bool(array.min() >= 0 and size / 2 <= array.max() + 1 <= size and size > 2)

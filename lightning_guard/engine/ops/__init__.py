@@ -1,0 +1,1 @@
+"""See the ops of a rerun, each with its line."""

@@ -1,0 +1,165 @@
+"""Trace an op back to the module and the source line that ran it."""
+
+import linecache
+import os
+import sys
+import sysconfig
+import tempfile
+from functools import cache
+from importlib.util import find_spec
+from types import FrameType
+from typing import Any, Literal, NamedTuple
+
+from torch import nn
+
+from lightning_guard.compat.tensors import (
+    Op,
+    newest_node_number,
+    op_name,
+    running_node_number,
+)
+from lightning_guard.engine.ops.code_owner import LIGHTNING
+from lightning_guard.findings.render import OWN_LINE
+
+_Kind = Literal["user", "library", "framework", "engine", "checkpoint", "ours"]
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_FRAMEWORK_FOLDERS = {
+    name: os.path.dirname(spec.origin) + os.sep
+    for name in ("torch", "lightning_guard", *LIGHTNING)
+    if (spec := find_spec(name)) and spec.origin
+}
+# Hubs, such as torch's and Hugging Face's, download code into the cache.
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages", f"{os.sep}.cache{os.sep}")
+_CONTEXT_LINES = 1
+
+
+class Site(NamedTuple):
+    """Where an op ran.
+
+    Attributes:
+        op: For a derivative, the forward op: backward names mislead (`acos` shows as `rsqrt`).
+        own_line: The user's nearest `(file, line)`, when `file` is in an installed library.
+        derivative: The op belongs to the derivative that torch supplies for `op`.
+    """
+
+    op: str
+    module: str | None = None
+    file: str | None = None
+    line: int | None = None
+    own_line: tuple[str, int] | None = None
+    backward: bool = False
+    derivative: bool = False
+
+    def fields(self) -> dict[str, Any]:
+        """Return the fields of a finding that say where."""
+        return {"op": self.op, "module": self.module, "file": self.file, "line": self.line}
+
+    def evidence(self) -> dict[str, Any]:
+        """Return the `source` evidence, with the user's own line among the `facts`."""
+        evidence: dict[str, Any] = {"facts": {}}
+        if self.file and self.line and linecache.getline(self.file, self.line):
+            first = max(self.line - _CONTEXT_LINES, 1)
+            lines = linecache.getlines(self.file)[first - 1 : self.line + _CONTEXT_LINES]
+            evidence["source"] = {"first_line": first, "lines": [text.rstrip() for text in lines]}
+        if self.own_line:
+            file, line = self.own_line
+            evidence["own_file"], evidence["own_line"] = file, line
+            evidence["facts"][OWN_LINE] = f"{file}:{line} {linecache.getline(file, line).strip()}"
+        return evidence
+
+
+class SiteFinder:
+    """Gives the site of each op of one run. Call it for every op, from `__torch_dispatch__`."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._names = {id(module): name for name, module in root.named_modules()}
+        self._forward_sites: dict[int, Site] = {}
+        self._newest_node = newest_node_number()
+
+    def __call__(self, op: Op) -> Site:
+        site, recomputing, lacks_user = self._from_stack(display_name(op))
+        node = running_node_number()
+        forward = None if node is None else self._forward_sites.get(node)
+        if forward and lacks_user:  # the backward engine called a library, for this forward line
+            site = site._replace(own_line=forward.own_line)
+        if node is not None and not recomputing:
+            if forward is None:
+                site = site._replace(backward=True)
+            elif site.file is None:
+                site = forward._replace(backward=True, derivative=True)
+            else:  # a line of a custom `backward`, or of a hook
+                site = site._replace(module=forward.module, backward=True)
+        # An op's node is made just before the op runs, and a custom Function's before its first.
+        if (newest := newest_node_number()) != self._newest_node:
+            self._newest_node = newest
+            self._forward_sites[newest] = site
+        return site
+
+    def _from_stack(self, op: str) -> tuple[Site, bool, bool]:
+        """Read the frames up to the rerun or the backward engine, whichever called the step.
+
+        Also say whether a checkpoint is recomputing, and whether every frame is a library's.
+        """
+        module: str | None = None
+        place: tuple[str, int] | None = None
+        own_line: tuple[str, int] | None = None
+        outermost: tuple[str, int] | None = None
+        recomputing = in_library = False
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None:
+            code = frame.f_code
+            kind = _classify(code.co_filename, code.co_name, frame.f_globals.get("__name__"))
+            if kind == "engine" or (kind == "ours" and place is not None):
+                break
+            if kind == "checkpoint":
+                recomputing |= place is not None or module is not None
+            elif kind in ("user", "library") and place is None:
+                place, in_library = (code.co_filename, frame.f_lineno), kind == "library"
+            elif kind == "user" and own_line is None and in_library:
+                own_line = (code.co_filename, frame.f_lineno)
+            elif kind == "library":
+                outermost = (code.co_filename, frame.f_lineno)
+            if module is None and code.co_varnames[:1] == ("self",):
+                module = self._names.get(id(frame.f_locals.get("self")))
+            frame = frame.f_back
+        file, line = place or (None, None)
+        lacks_user = in_library and own_line is None
+        if lacks_user and outermost and outermost[0] != file:  # the user's code is installed too
+            own_line = outermost
+        return Site(op, module, file, line, own_line), recomputing, lacks_user
+
+
+@cache
+def display_name(op: Op) -> str:
+    """Return an op's name as users know it: `softmax` for `aten._softmax.default`."""
+    name = op_name(op).strip("_").removesuffix("_forward").removesuffix("_for_cpu")
+    for prefix in ("native_", "cudnn_", "mkldnn_", "miopen_", "safe_"):
+        name = name.removeprefix(prefix)
+    if name.startswith("scaled_dot_product"):
+        return "scaled_dot_product_attention"
+    return {"to_copy": "to", "addmm": "linear", "mm": "matmul", "bmm": "matmul"}.get(name, name)
+
+
+@cache
+def _classify(file: str, function: str, module: str | None) -> _Kind:
+    framework = next(
+        (n for n, folder in _FRAMEWORK_FOLDERS.items() if file.startswith(folder)), None
+    )
+    if function in ("__torch_dispatch__", "__torch_function__"):
+        return "framework"
+    if framework == "lightning_guard":
+        return "ours"
+    if framework == "torch" and function == "_engine_run_backward":
+        return "engine"
+    if framework == "torch" and file.endswith(os.path.join("utils", "checkpoint.py")):
+        return "checkpoint"
+    if framework or file.startswith("<frozen"):
+        return "framework"
+    if any(folder in file for folder in _LIBRARY_FOLDERS) or _is_generated(file, module):
+        return "library"
+    return "framework" if file.startswith(_STANDARD_LIBRARY) else "user"
+
+
+def _is_generated(file: str, module: str | None) -> bool:
+    """torch.fx compiles a string; PyTorch Geometric imports a temporary file named after it."""
+    return file.startswith(("<eval_with_key>", os.path.join(tempfile.gettempdir(), f"{module}_")))

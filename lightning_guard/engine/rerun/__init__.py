@@ -1,0 +1,1 @@
+"""Record a step, and run it again without a trace."""

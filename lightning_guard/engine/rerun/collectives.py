@@ -1,0 +1,79 @@
+"""Keep the ranks together while each reruns a step that may communicate."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from lightning_guard.compat.tensors import (
+    Op,
+    TorchDispatchMode,
+    is_collective,
+    op_name,
+    tensors_in,
+)
+from lightning_guard.engine.ranks import Ranks
+from lightning_guard.engine.refusals import CannotRerun
+
+T = TypeVar("T")
+
+
+class NoCollectives(TorchDispatchMode):
+    """Ends a rerun that one rank makes alone when it reaches a collective, which would hang."""
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_collective(op):
+            raise CannotRerun("the step communicates with other ranks")
+        return op(*args, **(kwargs or {}))
+
+
+class OutOfStep(CannotRerun):
+    """Another rank has left the rerun, or has taken another path."""
+
+
+class Lockstep(TorchDispatchMode):
+    """Lets a collective start only once every rank has reached the same one.
+
+    A small probe can fail or return early on one rank alone. The others then abandon it too,
+    instead of waiting for ever. Call `finish` afterwards.
+
+    Attributes:
+        collectives: The names of those that ran.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self._ranks = ranks
+        self._is_broken = False
+        self.collectives: list[str] = []
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_collective(op) and (name := op_name(op)) != "wait_tensor":
+            sizes = [] if "alltoall" in name else [t.numel() for t in tensors_in(args[:1])]
+            if not self._meet((name, sizes)):
+                raise OutOfStep("the ranks reached different collectives")
+            self.collectives.append(name)
+        return op(*args, **(kwargs or {}))
+
+    def finish(self) -> None:
+        """Tell the ranks that wait at a collective that this one will not come."""
+        self._meet(None)
+
+    def _meet(self, place: object) -> bool:
+        if not self._is_broken:
+            places = self._ranks.meet(place)
+            self._is_broken = places is None or any(other != place for other in places)
+        return not self._is_broken
+
+
+def on_every_rank(ranks: Ranks, action: Callable[[], T]) -> T:
+    """Return the result, or raise on all ranks if it raises on one, so that none waits."""
+    try:
+        result = action()
+    except CannotRerun as refusal:
+        ranks.gather(refusal)
+        raise
+    except Exception as error:
+        ranks.gather(CannotRerun(f"rank {ranks.rank} failed with {error!r}"))
+        raise
+    if refusal_elsewhere := next(filter(None, ranks.gather(None)), None):
+        raise refusal_elsewhere
+    return result

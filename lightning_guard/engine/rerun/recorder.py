@@ -1,0 +1,174 @@
+"""Record the start of each step, cheaply."""
+
+from collections.abc import Container
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from lightning_guard.compat.devices import RandomState
+from lightning_guard.compat.tensors import buffer_registry, parameter_registry, version_of
+from lightning_guard.engine.rerun.budget import SHARE_FOR_COPIES, free_on
+from lightning_guard.engine.rerun.step_record import StepRecord
+from lightning_guard.engine.state.parts import SMALL_BYTES
+from lightning_guard.engine.state.snapshot import Snapshot, plain_tensors
+from lightning_guard.engine.state.writes import Writes
+from lightning_guard.engine.tensors.finite import is_inexact, measure, to_host
+from lightning_guard.findings.outputs import Position
+from lightning_guard.hosts.trainer.host import is_sharded, opaque_engine
+from lightning_guard.hosts.trainer.step import draws_batches_itself
+
+STEPS_PER_LESSON = 256
+_EARLY_STEPS = 3
+
+
+class Recorder:
+    """Makes a `StepRecord` in time that follows the batch and what the step writes."""
+
+    def __init__(self, module: LightningModule, *, budget_bytes: float, rerun: bool) -> None:
+        self._module = module
+        self._device = module.trainer.strategy.root_device
+        self._budget = self._most_bytes = budget_bytes
+        self._rerun = rerun
+        self._steps = 0
+        self._writes, self._knows_writes = Writes(module), False
+        self._buffer_slots: dict[str, tuple[dict[str, Any], str]] = {}
+        self._obstacles: dict[str, str | None] = {}
+        self._large = _LargeBuffers()
+        self._has_lazy_buffers = False
+        self._frozen_before: dict[str, Tensor] = {}
+        self._edited: dict[int, Tensor] = {}
+
+    def forget(self) -> None:
+        """Let go of the user's containers, which are often replaced between epochs."""
+        self._writes.forget()
+        self._knows_writes = False
+
+    def record(self, position: Position, hook: str, arguments: tuple[Any, ...]) -> StepRecord:
+        steps = self._steps
+        if hook == "training_step":
+            self._steps += 1
+            self._frozen_before = self._frozen_norms() if steps < _EARLY_STEPS - 1 else {}
+        # Steps add attributes early in a run, and seldom later.
+        is_due = steps < _EARLY_STEPS or steps % STEPS_PER_LESSON == 0
+        learn = not self._knows_writes or (is_due and hook == "training_step")
+        if learn:
+            self._find_buffers()
+        self._knows_writes = True
+        parts, tensors = self._writes.capture(learn=learn)
+        tensors += self._edited.values()
+        small = [tensor for tensor in tensors if tensor.nbytes <= SMALL_BYTES]
+        snapshot = Snapshot(parts, small, RandomState.capture(self._device, quick=True))
+        record = StepRecord(position, hook, arguments, snapshot, self._all_buffers())
+        record.obstacle = self._obstacle(hook)
+        record.spare_bytes = self._budget
+        record.is_reversible = not self._has_lazy_buffers
+        if len(small) < len(tensors):
+            self._large.add_to(record, {id(t) for t in tensors if t.nbytes > SMALL_BYTES})
+        if record.obstacle is None:
+            record.keep_batch()
+        return record
+
+    def after_training_step(self) -> None:
+        """Learn which frozen parameters the step edits, such as a momentum encoder's or a codebook.
+
+        From then on they count as buffers. Copying all frozen parameters would cost a backbone.
+        """
+        if self._frozen_before:
+            after = self._frozen_norms()
+            names = [name for name in self._frozen_before if name in after]
+            changes = [after[name] != self._frozen_before[name] for name in names]
+            for name, changed in zip(names, to_host(changes, self._module.device), strict=True):
+                if changed:
+                    parameter = self._module.get_parameter(name)
+                    self._edited[id(parameter)] = parameter
+                    self._large.always_copy(parameter)
+
+    def changed_buffers(self, excluded: Container[str]) -> dict[str, Tensor]:
+        """Return the floating-point buffers that the step may have written."""
+        if not self._buffer_slots:
+            return {}
+        return {
+            name: tensor
+            for name, tensor in self._all_buffers().items()
+            if is_inexact(tensor) and name not in excluded and not self._large.is_unchanged(tensor)
+        }
+
+    def _all_buffers(self) -> dict[str, Tensor]:
+        return {
+            name: tensor
+            for name, (holder, key) in self._buffer_slots.items()
+            if (tensor := holder.get(key)) is not None
+        }
+
+    def _find_buffers(self) -> None:
+        if self._steps < _EARLY_STEPS + 1:  # by then the optimizer has its state
+            self._budget = min(self._most_bytes, SHARE_FOR_COPIES * free_on(self._device))
+        self._buffer_slots = {}
+        for prefix, child in self._module.named_modules():
+            buffers, parameters = buffer_registry(child), parameter_registry(child)
+            slots = [(buffers, key) for key in buffers]
+            slots += [(parameters, k) for k, p in parameters.items() if id(p) in self._edited]
+            self._buffer_slots |= {f"{prefix}.{slot[1]}".lstrip("."): slot for slot in slots}
+        self._has_lazy_buffers = any(map(is_lazy, self._all_buffers().values()))
+        if self._has_lazy_buffers:
+            self._buffer_slots = {}
+        self._large.look_for_hidden_edits(plain_tensors(list(self._all_buffers().values())))
+
+    def _frozen_norms(self) -> dict[str, Tensor]:
+        trainer = self._module.trainer
+        if is_sharded(trainer) or opaque_engine(trainer):
+            return {}
+        frozen = {n: p for n, p in self._module.named_parameters() if not p.requires_grad}
+        frozen = {n: p for n, p in frozen.items() if not is_lazy(p) and is_inexact(p)}
+        return dict(zip(*measure(frozen), strict=True))
+
+    def _obstacle(self, hook: str) -> str | None:
+        if hook not in self._obstacles:
+            self._obstacles[hook] = None if self._rerun else "`rerun=False` is set"
+            if engine := opaque_engine(self._module.trainer):
+                self._obstacles[hook] = f"{engine} does not allow it"
+            if draws_batches_itself(self._module, hook):
+                self._obstacles[hook] = "it takes `dataloader_iter`, so a rerun would consume data"
+        return self._obstacles[hook]
+
+
+class _LargeBuffers:
+    """Copies of large buffers, renewed only when one changes: most are constant tables."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, tuple[Tensor, int, Tensor]] = {}
+        self._edited_through_data: set[int] = set()
+
+    def is_unchanged(self, tensor: Tensor) -> bool:
+        entry = self._copies.get(id(tensor))
+        if entry is None or id(tensor) in self._edited_through_data:
+            return False
+        return entry[1] == version_of(tensor)
+
+    def always_copy(self, tensor: Tensor) -> None:
+        self._edited_through_data.add(id(tensor))
+
+    def add_to(self, record: StepRecord, large: set[int]) -> None:
+        copies = {}
+        for tensor in record.buffers.values():
+            if id(tensor) in large and id(tensor) not in copies:
+                record.spare_bytes -= tensor.nbytes
+                if record.spare_bytes < 0:
+                    record.is_reversible = False
+                    continue
+                kept = (
+                    self._copies[id(tensor)][2]
+                    if self.is_unchanged(tensor)
+                    else tensor.detach().clone()
+                )
+                copies[id(tensor)] = (tensor, version_of(tensor), kept)
+                record.snapshot.include(tensor, kept)
+        self._copies = copies
+
+    def look_for_hidden_edits(self, buffers: list[Tensor]) -> None:
+        """Find buffers that change without their version counter, and copy those every step."""
+        for tensor in buffers:
+            if self.is_unchanged(tensor) and not tensor.equal(self._copies[id(tensor)][2]):
+                self.always_copy(tensor)

@@ -1,0 +1,228 @@
+"""Run a module's code any number of times, each from the same start, and leave no trace."""
+
+import math
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_guard.compat.autograd import without_accumulation_hooks
+from lightning_guard.compat.devices import RandomState
+from lightning_guard.compat.patching import observed
+from lightning_guard.compat.tensors import Op, local_part
+from lightning_guard.engine import signals
+from lightning_guard.engine.batches.tree import leaves
+from lightning_guard.engine.refusals import current, refuse, running
+from lightning_guard.engine.rerun.budget import SHARE_FOR_COPIES, Budget
+from lightning_guard.engine.rerun.calls import CallWatcher
+from lightning_guard.engine.rerun.effects import effects_refused
+from lightning_guard.engine.state.mutable_state import MutableState
+from lightning_guard.engine.state.parts import SMALL_BYTES
+from lightning_guard.engine.state.saved import Attributes, Binding, Cache, Generator, Saved
+from lightning_guard.engine.state.snapshot import Snapshot, plain_tensors
+from lightning_guard.engine.state.stand_ins import output_muted
+from lightning_guard.engine.state.undo_writes import WriteJournal
+from lightning_guard.engine.state.walk import Link
+from lightning_guard.hosts.trainer.isolation import Isolation
+
+# A sandbox changes process-wide things for a while: the streams, the audit hook, the generators.
+_ONE_AT_A_TIME = threading.RLock()
+_EDITED_BY_US = ("_modules", "_parameters", "_buffers", "param_groups")
+_TORCHS_OWN_OPS = ("aten", "prim", "prims", "profiler")
+
+
+class Sandbox:
+    """A context in which `attempt` may run the user's code, forward and backward.
+
+    Whatever an attempt can reach is put back, and what it logs or prints is dropped. Signal
+    handlers run between attempts.
+
+    Args:
+        inputs: What the code is handed besides the module, such as a batch or a loss function.
+        start: An earlier moment that attempts begin from, instead of the present.
+        strict: Refuse a step that would leave a trace. Only a run that is broken can do without.
+
+    Raises:
+        CannotRerun: On entry or from an attempt, before anything is lost.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device: torch.device,
+        inputs: Any = (),
+        *,
+        start: Snapshot | None = None,
+        strict: bool = True,
+        deadline: float = math.inf,
+    ) -> None:
+        self.module = module
+        self.budget = Budget(deadline)
+        self._device, self._inputs, self.start, self._strict = device, inputs, start, strict
+        self._isolation = Isolation(module)
+        self._written: list[Tensor] = []
+        self._custom_op: str | None = None
+        self._review: Callable[[], None] | None = None
+
+    def __enter__(self) -> "Sandbox":
+        self._isolation.check(has_run=self.start is not None, strict=self._strict)
+        with ExitStack() as stack:
+            stack.enter_context(_ONE_AT_A_TIME)
+            stack.enter_context(signals.held())
+            stack.enter_context(output_muted())
+            if self._strict:
+                stack.enter_context(effects_refused())
+            self._deliveries, current.refusal = signals.deliveries(), None
+            spare_bytes = SHARE_FOR_COPIES * self.budget.room
+            self._state = state = MutableState(self.module, spare_bytes, strict=self._strict)
+            self._calls = CallWatcher(state, self._expose, strict=self._strict)
+            state.add([Link(self.module), *self._isolation.roots()], _EDITED_BY_US)
+            handed = (leaf for _, leaf in leaves(self._inputs) if not hasattr(leaf, "shape"))
+            state.add(map(Link, handed))
+            self.start_from(self.start)
+            self._exit = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        # The frames of an exception may keep this object, which must not keep the copies.
+        del self._state, self._calls
+        self._written, self.start, current.refusal = [], None, None
+        self._exit.close()
+
+    @property
+    def generators(self) -> list[Any]:
+        """The generators of random numbers that the attempts so far could reach."""
+        return self._state.generators
+
+    @property
+    def unknown_kernel(self) -> str | None:
+        """Names code outside torch that an attempt has handed tensors to, if there is any."""
+        return self._custom_op or self._calls.native_code
+
+    def start_from(self, start: Snapshot | None) -> None:
+        self.start = start
+        if start is not None:
+            self._state.add_earlier(start.parts)
+            self._state.add(map(Link, start.tensors))
+
+    @contextmanager
+    def attempt(
+        self, *modes: AbstractContextManager[Any], compiled: bool = False
+    ) -> Iterator[dict[str, nn.Parameter]]:
+        """Run the body from the start, under `modes`. Yield the parameters, without gradients.
+
+        Args:
+            compiled: Let `torch.compile` run its kernels. Pass no modes then: a dispatch mode
+                would leave the compiled functions eager for good. Only what earlier attempts have
+                reached is put back.
+        """
+        current.refusal = None
+        if self._deliveries != signals.deliveries():
+            self._deliveries = signals.deliveries()
+            self._state.accept_changes()
+            self._isolation.check_not_stopping()
+        try:
+            with ExitStack() as stack:
+                parameters = self._prepare(stack, compiled)
+                for mode in modes:
+                    stack.enter_context(mode)
+                if not compiled:
+                    stack.enter_context(self._journal)
+                    stack.enter_context(self._calls.watching())
+                with running(), signals.interruptible():
+                    yield parameters
+        except Exception:
+            if current.refusal is None:
+                raise
+        refusal, current.refusal = current.refusal, None
+        if refusal is not None:
+            raise refusal
+
+    def review_next(self, review: Callable[[], None] | None) -> None:
+        """Call `review` when the next attempt has ended, before its changes are undone."""
+        self._review = review
+
+    def state_now(self) -> Snapshot:
+        """In a review, save what the attempt has changed, apart from random streams."""
+        changed = [part for _, part in self._changes()]
+        parts = [type(part)(part.owner) for part in changed if type(part) is not Binding]
+        moved = [part.owner for part in changed if type(part) is Binding]
+        return Snapshot(parts, plain_tensors([*self._journal.written, *moved]))
+
+    def not_rewound(self) -> list[str]:
+        """In a review, name what the attempt changed of the user's that `start` does not cover."""
+        start = self.start or Snapshot([])
+        covered = {id(part.owner) for part in start.parts} | set(map(id, start.tensors))
+        places: list[str] = []
+        for link, part in self._changes():
+            if id(part.owner) not in covered and self._isolation.is_users(link):
+                names = part.changed_names() if isinstance(part, Attributes) else [None]
+                places += [Link(link.value, name, part, link).place for name in names]
+        return places
+
+    def _changes(self) -> Iterable[tuple[Link, Saved]]:
+        return [
+            (link, part)
+            for link, part in self._state.changed()
+            if type(part) not in (Generator, Cache)
+            and (type(part) is not Binding or part.has_moved())
+        ]
+
+    def _prepare(self, stack: ExitStack, compiled: bool) -> dict[str, nn.Parameter]:
+        """Set up an attempt. `stack` takes it down in reverse, and then lets handlers run."""
+        module, start = self.module, self.start
+        stack.enter_context(signals.blocked())
+        stack.callback(RandomState.capture(self._device).restore)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        shards = [local_part(t) for t in (*module.parameters(), *module.buffers())]
+        only = shards if self._isolation.is_sharded else None
+        self._journal = journal = WriteJournal(self._before_op, self.budget.check_memory, only)
+        stack.callback(self._close_journal)
+        # No op shows what an extension's kernel or compiled code writes.
+        for tensor in plain_tensors(list(module.buffers())):
+            if tensor.nbytes <= SMALL_BYTES:
+                journal.protect(tensor)
+        for tensor in [
+            *(start.tensors if start is not None else ()),
+            *(self._written if compiled else ()),
+        ]:
+            journal.protect(tensor)
+        stack.enter_context(self._state.restored())
+        if start is not None:
+            start.restore(self._state.threads)
+        if self._review is not None:
+            stack.callback(self._review)
+            self._review = None
+        stack.enter_context(self._state.protected())
+        stack.enter_context(observed(lambda owner: self._state.add([Link(owner)])))
+        stack.enter_context(self._isolation.applied())
+        parameters = dict(module.named_parameters())
+        stack.enter_context(without_accumulation_hooks(parameters.values()))
+        for parameter in parameters.values():
+            parameter.grad = None
+        # On this thread, so that it is watched, and frames and sequence numbers line up.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        if not compiled:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        return parameters
+
+    def _close_journal(self) -> None:
+        self._journal.undo()
+        self._written = self._journal.written
+        del self._journal
+
+    def _before_op(self, op: Op) -> None:
+        if current.refusal is not None:
+            refuse(current.refusal)
+        self.budget.check_time()
+        if op.namespace not in _TORCHS_OWN_OPS and "c10d" not in op.namespace:
+            self._custom_op = self._custom_op or str(op)
+
+    def _expose(self, tensor: Tensor) -> None:
+        if tensor.layout is torch.strided and not isinstance(tensor, nn.Parameter):
+            self._journal.protect(tensor)

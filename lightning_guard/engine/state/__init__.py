@@ -1,0 +1,1 @@
+"""Save what a step can change, and put it back."""

@@ -1,0 +1,413 @@
+"""Shallow copies of single objects, chosen by how an object stores things and not by its class."""
+
+import array
+import gc
+import pickle
+import random
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Container, Iterable
+from contextlib import suppress
+from contextvars import ContextVar
+from operator import is_
+from types import CellType, FunctionType, MemberDescriptorType
+from typing import Any, ClassVar
+from weakref import ProxyTypes, ref
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_guard.compat.autograd import hook_registries
+from lightning_guard.compat.tensors import memory_of
+
+Member = tuple[Any, Any]
+"""A key or an attribute's name, and what it held."""
+
+ABSENT = object()
+_COMPARED_AT_ONCE = 2**22
+
+
+class Saved:
+    """One part of an object at one moment. This base is for a part that cannot change.
+
+    Attributes:
+        by_name: Code can get at a member only by naming it.
+        is_contents: The part is a container's contents, whose writers cannot be told apart.
+    """
+
+    by_name: ClassVar[bool] = False
+    is_contents: ClassVar[bool] = False
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+
+    @property
+    def can_change(self) -> bool:
+        return type(self).restore is not Saved.restore
+
+    def members(self) -> Iterable[Member]:
+        return ()
+
+    def has_changed(self) -> bool:
+        return False
+
+    def restore(self, kept: Container[str] = ()) -> None:
+        """Put the copy back, apart from the attributes that are `kept`."""
+
+    def put(self, key: Any, value: Any) -> bool:
+        """Replace one of the owner's members, and return whether that is possible."""
+        return False
+
+
+class References(Saved):
+    """What a tuple, a bound method, a partial, a function or a weak reference leads to."""
+
+    def members(self) -> Iterable[Member]:
+        owner, kind = self.owner, type(self.owner)
+        if kind is FunctionType:  # its globals count once it runs
+            found = [*(owner.__closure__ or ()), owner.__defaults__, owner.__kwdefaults__]
+        elif kind in ProxyTypes:
+            found = []
+            with suppress(ReferenceError, AttributeError):
+                found = [owner.__init__.__self__]
+        elif issubclass(kind, ref):
+            found = [ref.__call__(owner)]
+        else:
+            own = attributes_of(owner)
+            found = [each for each in gc.get_referents(owner) if each is not own]
+        return ((None, each) for each in found)
+
+
+class Attributes(Saved):
+    """The `__dict__` of an instance, a function or a module."""
+
+    by_name = True
+
+    def __init__(self, owner: Any) -> None:
+        self.owner, self._class = owner, type(owner)
+        self._copy = self._read().copy()
+
+    def members(self) -> Iterable[Member]:
+        return self._copy.items()
+
+    def has_changed(self) -> bool:
+        now, copy = self._read(), self._copy
+        is_same = len(now) == len(copy) and all(map(is_, now.values(), copy.values()))
+        return not (is_same and type(self.owner) is self._class and now.keys() == copy.keys())
+
+    def changed_names(self) -> list[str]:
+        now, copy = self._read().copy(), self._copy
+        return [name for name in now | copy if now.get(name, ABSENT) is not copy.get(name, ABSENT)]
+
+    def restore(self, kept: Container[str] = ()) -> None:
+        if type(self.owner) is not self._class:
+            object.__setattr__(self.owner, "__class__", self._class)
+        for name in self.changed_names():
+            if name not in kept:
+                self.put(name, self._copy.get(name, ABSENT))
+
+    def put(self, key: Any, value: Any) -> bool:
+        if value is ABSENT:
+            del self._read()[key]
+        else:
+            self._read()[key] = value
+        return True
+
+    def _read(self) -> dict[str, Any]:
+        return attributes_of(self.owner)
+
+
+class Globals(Attributes):
+    """The dict in which a function looks up its global names."""
+
+    def _read(self) -> dict[str, Any]:
+        return self.owner
+
+
+class ClassAttributes(Attributes):
+    def put(self, key: Any, value: Any) -> bool:
+        try:
+            if value is ABSENT:
+                type.__delattr__(self.owner, key)
+            else:
+                type.__setattr__(self.owner, key, value)
+        except TypeError:  # an extension's class
+            return False
+        return True
+
+    def _read(self) -> dict[str, Any]:
+        return type.__getattribute__(self.owner, "__dict__").copy()
+
+
+class Slots(Attributes):
+    def put(self, key: Any, value: Any) -> bool:
+        slot = slots_of(type(self.owner))[key]
+        if value is ABSENT:
+            slot.__delete__(self.owner)
+        else:
+            slot.__set__(self.owner, value)
+        return True
+
+    def _read(self) -> dict[str, Any]:
+        values = {}
+        for name, slot in slots_of(type(self.owner)).items():
+            with suppress(AttributeError):
+                values[name] = slot.__get__(self.owner)
+        return values
+
+
+class Variable(Saved):
+    """A closure's cell, or a context variable."""
+
+    is_contents = True
+
+    def __init__(self, owner: CellType | ContextVar[Any]) -> None:
+        self.owner = owner
+        self._value = self._read()
+
+    def members(self) -> Iterable[Member]:
+        return [(None, self._value)]
+
+    def has_changed(self) -> bool:
+        return self._read() is not self._value
+
+    def restore(self, kept: Container[str] = ()) -> None:
+        self.put(None, self._value)
+
+    def put(self, key: Any, value: Any) -> bool:
+        if type(self.owner) is ContextVar:
+            if value is not ABSENT:  # only the token of its first `set` could empty it
+                self.owner.set(value)
+        elif value is ABSENT:
+            del self.owner.cell_contents
+        else:
+            self.owner.cell_contents = value
+        return True
+
+    def _read(self) -> Any:
+        try:
+            return self.owner.cell_contents if type(self.owner) is CellType else self.owner.get()
+        except (ValueError, LookupError):
+            return ABSENT
+
+
+class Items(Saved):
+    """A dict's contents. The base class's methods are used, since a subclass's may do anything."""
+
+    is_contents = True
+
+    def __init__(self, owner: dict[Any, Any]) -> None:
+        self.owner = owner
+        self._base: Any = OrderedDict if issubclass(type(owner), OrderedDict) else dict
+        self._keys, self._values = list(self._base.keys(owner)), list(self._base.values(owner))
+
+    def members(self) -> Iterable[Member]:
+        yield from zip(self._keys, self._values, strict=False)
+        yield from ((ABSENT, key) for key in self._keys)
+
+    def has_changed(self) -> bool:
+        base, owner = self._base, self.owner
+        if dict.__len__(owner) != len(self._keys):
+            return True
+        return bool(self._keys) and not (
+            all(map(is_, base.values(owner), self._values))
+            and all(map(is_, base.keys(owner), self._keys))
+        )
+
+    def restore(self, kept: Container[str] = ()) -> None:
+        self._base.clear(self.owner)
+        for key, value in zip(self._keys, self._values, strict=True):
+            self.put(key, value)
+
+    def put(self, key: Any, value: Any) -> bool:
+        if key is not ABSENT:
+            self._base.__setitem__(self.owner, key, value)
+        return key is not ABSENT
+
+
+class Elements(Saved):
+    """The contents of a list, a deque or a set."""
+
+    is_contents = True
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self._base: Any = next(base for base in (list, deque, set) if issubclass(type(owner), base))
+        self._copy = list(self._base.__iter__(owner))
+
+    def members(self) -> Iterable[Member]:
+        return enumerate(self._copy)
+
+    def has_changed(self) -> bool:
+        if self._base.__len__(self.owner) != len(self._copy):
+            return True
+        return not all(map(is_, self._base.__iter__(self.owner), self._copy))
+
+    def restore(self, kept: Container[str] = ()) -> None:
+        self._base.clear(self.owner)
+        (set.update if self._base is set else self._base.extend)(self.owner, self._copy)
+
+    def put(self, key: Any, value: Any) -> bool:
+        if self._base is not set:
+            self._base.__setitem__(self.owner, key, value)
+        return self._base is not set
+
+
+class Length(Saved):
+    """A list that is too long to copy. Appends can still be undone."""
+
+    is_contents = True
+
+    def __init__(self, owner: list[Any]) -> None:
+        self.owner, self._length = owner, list.__len__(owner)
+
+    def has_changed(self) -> bool:
+        return list.__len__(self.owner) != self._length
+
+    def restore(self, kept: Container[str] = ()) -> None:
+        list.__delitem__(self.owner, slice(self._length, None))
+
+
+class Bytes(Saved):
+    is_contents = True
+
+    def __init__(self, owner: "bytearray | array.array[Any]") -> None:
+        self.owner, self._copy = owner, owner[:]
+
+    def has_changed(self) -> bool:
+        return bytes(self.owner) != bytes(self._copy)
+
+    def restore(self, kept: Container[str] = ()) -> None:
+        self.owner[:] = self._copy
+
+
+class Array(Saved):
+    is_contents = True
+
+    def __init__(self, owner: np.ndarray) -> None:
+        self.owner = owner
+        self._view = np.atleast_1d(np.ndarray.view(owner, np.ndarray))
+        self._copy = self._view.copy() if self._view.flags.writeable else self._view
+
+    def members(self) -> Iterable[Member]:
+        return ((None, each) for each in self._copy.flat) if self._copy.dtype == object else ()
+
+    def has_changed(self) -> bool:
+        if self._copy is self._view:
+            return False
+        count = self._view.nbytes // _COMPARED_AT_ONCE + 1
+        now, before = (np.array_split(each, count) for each in (self._view, self._copy))
+        return any(a.tobytes() != b.tobytes() for a, b in zip(now, before, strict=True))
+
+    def restore(self, kept: Container[str] = ()) -> None:
+        self._view[...] = self._copy
+
+
+class Generator(Saved):
+    """The position of a generator of random numbers."""
+
+    is_contents = True
+    KINDS = (
+        *(random.Random, torch.Generator),
+        *(np.random.Generator, np.random.RandomState, np.random.BitGenerator),
+    )
+
+    def __init__(self, owner: Any, state: Any = None) -> None:
+        self.owner, self.state = owner, self._read(owner) if state is None else state
+
+    def has_changed(self) -> bool:
+        now = self._read(self.owner)
+        if isinstance(now, Tensor):
+            return not now.equal(self.state)
+        return pickle.dumps(now) != pickle.dumps(self.state)
+
+    def restore(self, kept: Container[str] = ()) -> None:
+        owner = getattr(self.owner, "bit_generator", self.owner)
+        if isinstance(owner, random.Random):
+            owner.setstate(self.state)
+        elif isinstance(owner, np.random.BitGenerator):
+            owner.state = self.state
+        else:
+            owner.set_state(self.state)
+
+    @staticmethod
+    def _read(owner: Any) -> Any:
+        if isinstance(owner, random.Random):
+            return owner.getstate()
+        if isinstance(owner, np.random.RandomState):
+            return owner.get_state(legacy=False)
+        if isinstance(owner, torch.Generator):
+            return owner.get_state()
+        return getattr(owner, "bit_generator", owner).state
+
+
+class Cache(Saved):
+    """A `functools.lru_cache`, which can be emptied but cannot lose single entries."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner, self.was_empty = owner, not owner.cache_info().currsize
+        found = [each for _, each in References(owner).members()]
+        table = next((each for each in reversed(found) if type(each) is dict), {})
+        self._members = [*(each for each in found if each is not table), *table.values()]
+
+    def members(self) -> Iterable[Member]:
+        return ((None, each) for each in self._members)
+
+    def has_changed(self) -> bool:
+        return self.was_empty and bool(self.owner.cache_info().currsize)
+
+    def restore(self, kept: Container[str] = ()) -> None:
+        self.owner.cache_clear()
+
+
+class Binding(Saved):
+    """All of a tensor but its values: which memory it shows, its gradient and its hooks."""
+
+    def __init__(self, owner: Tensor) -> None:
+        self.owner, self._data, self._memory = owner, owner.data, memory_of(owner)
+        self._requires_grad, self._is_leaf = owner.requires_grad, owner.is_leaf
+        self._grad = owner.grad if owner.is_leaf else None
+        self._hooks = [dict(hooks or {}) for hooks in hook_registries(owner)]
+
+    def members(self) -> Iterable[Member]:
+        return ((None, hook) for hooks in self._hooks for hook in hooks.values())
+
+    def has_moved(self) -> bool:
+        return memory_of(self.owner) != self._memory
+
+    def has_changed(self) -> bool:
+        tensor = self.owner
+        return (
+            self.has_moved()
+            or (tensor.requires_grad, tensor.is_leaf) != (self._requires_grad, self._is_leaf)
+            or (tensor.is_leaf and tensor.grad is not self._grad)
+            or [hooks or {} for hooks in hook_registries(tensor)] != self._hooks
+        )
+
+    def restore(self, kept: Container[str] = ()) -> None:
+        tensor = self.owner
+        if self.has_moved():
+            tensor.data = self._data
+        if self._is_leaf:
+            if not tensor.is_leaf:  # an in-place op has tied it into the rerun's graph
+                tensor.detach_()
+            tensor.grad, tensor.requires_grad = self._grad, self._requires_grad
+        for hooks, saved in zip(hook_registries(tensor), self._hooks, strict=True):
+            if hooks is not None:
+                hooks.clear()
+                hooks.update(saved)
+
+
+def attributes_of(owner: Any) -> dict[str, Any]:
+    """Return an object's `__dict__`, or an empty one, without running any code of its class."""
+    base: Any = threading.local if issubclass(type(owner), threading.local) else object
+    try:
+        return base.__getattribute__(owner, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+
+
+def slots_of(kind: type) -> dict[str, MemberDescriptorType]:
+    slotted = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return {n: v for own in slotted for n, v in own.items() if type(v) is MemberDescriptorType}

@@ -1,0 +1,113 @@
+"""What a rerun gets in place of loggers, open files, iterators and the like."""
+
+import io
+import itertools
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+from lightning_guard.compat.patching import do_nothing, replaced
+from lightning_guard.engine.refusals import current, refuse
+
+_WRITING = frozenset({"write", "writelines", "flush"})
+_HARMLESS = frozenset({"name", "mode", "closed", "encoding", "isatty", "writable"})
+
+
+class StandIn:
+    """Gives a rerun other attributes. For other threads, and afterwards, it is the real thing."""
+
+    def __init__(self, real: Any, answer: Callable[[str], Any]) -> None:
+        vars(self).update(_real=real, _answer=answer)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._real)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._answer(name) if current.is_running else getattr(self._real, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.__getattr__("__setattr__")(name, value)
+
+
+class _Tripwire(StandIn):
+    """Python looks special methods up on the class, so they are passed on one by one."""
+
+
+def _passing_on(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: self.__getattr__(name)(*args, **kwargs)
+
+
+for _name in ("iter", "next", "len", "getitem", "setitem", "contains", "enter", "exit"):
+    setattr(_Tripwire, f"__{_name}__", _passing_on(f"__{_name}__"))
+
+
+def stand_in_for(value: Any, place: str) -> Any:
+    """Return what a rerun gets for an object whose state cannot be put back."""
+    if type(value) is itertools.count and sys.version_info < (3, 14):
+        return itertools.count(*value.__reduce__()[1])
+
+    def answer(name: str) -> Any:
+        if isinstance(value, io.IOBase) and name in _HARMLESS:
+            return getattr(value, name)
+        if isinstance(value, io.IOBase) and name in _WRITING and not value.readable():
+            return _discard
+        refuse_use(value, place)
+
+    return _Tripwire(value, answer)
+
+
+def refuse_use(value: Any, place: str) -> NoReturn:
+    if is_iterator(value):
+        refuse(f"the step draws from an iterator (`{place}`), which cannot be rewound")
+    kind = type(value).__name__
+    refuse(f"the step uses `{place}`, a {kind} whose state cannot be put back")
+
+
+def is_iterator(value: Any) -> bool:
+    return hasattr(type(value), "__next__") and not isinstance(value, io.IOBase)
+
+
+def muted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that does nothing in a rerun."""
+    return lambda *args, **kwargs: None if current.is_running else function(*args, **kwargs)
+
+
+def muted_logger(logger: Any, experiment: Any) -> Any:
+    """Return an experiment logger that has its name and folders, and logs nothing."""
+
+    def answer(name: str) -> Any:
+        if name == "experiment":
+            return experiment
+        value = getattr(logger, name)
+        return do_nothing if callable(value) else value
+
+    return StandIn(logger, answer)
+
+
+@contextmanager
+def output_muted() -> Iterator[None]:
+    """Drop what a rerun prints or gives to `logging`."""
+    with ExitStack() as stack:
+        for name in ("stdout", "stderr"):
+            if (stream := getattr(sys, name)) is not None:
+                stack.enter_context(replaced(sys, name, _muted_stream(stream)))
+        loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+        for handler in {each for logger in loggers for each in getattr(logger, "handlers", ())}:
+            handler.addFilter(_is_real)
+            stack.callback(handler.removeFilter, _is_real)
+        yield
+
+
+def _muted_stream(stream: Any) -> StandIn:
+    return StandIn(stream, lambda name: _discard if name in _WRITING else getattr(stream, name))
+
+
+def _discard(content: Any = "") -> int:
+    return len(content) if isinstance(content, (str, bytes)) else 0
+
+
+def _is_real(record: logging.LogRecord) -> bool:
+    return not current.is_running

@@ -1,0 +1,98 @@
+"""Undo a rerun's in-place edits of tensors."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_guard.compat.tensors import (
+    Op,
+    TorchDispatchMode,
+    is_collective,
+    local_part,
+    memory_of,
+    storage_of,
+    tensors_in,
+    without_modes,
+    written_tensors,
+)
+
+
+class WriteJournal(TorchDispatchMode):
+    """Copies a tensor that is older than the rerun, just before the first op that writes to it.
+
+    Args:
+        before_op: Is called with each op, and may end the rerun.
+        before_allocating: Likewise, with a new tensor or one that is about to be copied.
+        only: Protect nothing but these tensors' memory.
+    """
+
+    def __init__(
+        self,
+        before_op: Callable[[Op], None],
+        before_allocating: Callable[[Tensor], None],
+        only: Sequence[Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self._before_op, self._before_allocating = before_op, before_allocating
+        self._only = None if only is None else {storage_of(t) for t in only}
+        self._new: set[int] = set()
+        self._copies: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+
+    @property
+    def written(self) -> list[Tensor]:
+        return [tensor for tensor, _ in self._copies.values()]
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self._before_op(op)
+        targets = _targets(op, args, kwargs)
+        for target in targets:
+            self.protect(target)
+        result = op(*args, **kwargs)
+        if not (targets or op.is_view):
+            # Some ops hand back their input's memory without saying so.
+            given = [storage_of(tensor) for tensor in tensors_in(args[:1])[:1]]
+            for tensor in tensors_in(result):
+                if (memory := storage_of(tensor)) not in given:
+                    self._new.add(memory)
+                    self._before_allocating(tensor)
+        return result
+
+    def protect(self, tensor: Tensor) -> None:
+        """Copy a tensor now, unless the rerun has made it."""
+        tensor = local_part(tensor)
+        memory = memory_of(tensor)
+        is_foreign = self._only is not None and memory[0] not in self._only
+        if not (is_foreign or memory[0] in self._new or memory in self._copies or tensor.is_meta):
+            self._before_allocating(tensor)
+            with without_modes(), torch.inference_mode(tensor.is_inference()):
+                target = tensor.detach() if tensor.layout is torch.strided else tensor
+                self._copies[memory] = target, tensor.detach().clone()
+
+    def undo(self) -> None:
+        for tensor, copy in reversed(self._copies.values()):
+            overwrite([tensor], [copy])
+
+
+def overwrite(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """Set tensors' values in place, unseen by autograd's version counters."""
+    for tensor, value in zip(tensors, values, strict=True):
+        with torch.inference_mode(tensor.is_inference()):
+            if tensor.layout != torch.strided or tensor.shape != value.shape:
+                tensor.data = value.clone()
+            elif 0 not in tensor.stride():  # an expanded tensor cannot have been written
+                tensor.data.copy_(value)
+
+
+def _targets(op: Op, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    if is_collective(op):  # their schemas do not say so
+        return tensors_in(args[:1])
+    return [] if _only_reshapes(op) else written_tensors(op, args, kwargs)
+
+
+@cache
+def _only_reshapes(op: Op) -> bool:
+    return torch.Tag.inplace_view in op.tags

@@ -1,0 +1,1 @@
+"""Measure tensors of any layout."""

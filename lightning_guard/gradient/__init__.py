@@ -1,1 +1,0 @@
-"""Whether a batch's gradient is the mean of its samples' gradients."""

@@ -1,0 +1,1 @@
+"""Whatever runs the training. Only this package and `cli` import Lightning."""

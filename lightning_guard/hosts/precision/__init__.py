@@ -1,0 +1,1 @@
+"""Our clipping inside a Trainer's precision plugin."""

@@ -1,0 +1,53 @@
+"""Lending our clipping to whichever precision plugin a Trainer has."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_guard.compat.patching import replaced, wrapped
+from lightning_guard.findings.errors import GuardWarning, warn
+from lightning_guard.hosts.precision.clipper import Clipper, Method, has_own_clipping
+from lightning_guard.hosts.precision.plugin import GuardPrecision
+from lightning_guard.hosts.trainer.host import opaque_engine
+from lightning_guard.remedies.clipping.unscale import active_scaler
+
+
+@contextmanager
+def guarded_clipping(trainer: Trainer) -> Iterator[None]:
+    """Clip as `GuardPrecision` does. Enter in `Callback.setup`, after `Run.join`.
+
+    The plugin keeps its identity and its class, and so its key in checkpoints.
+    """
+    with ExitStack() as stack:
+        if trainer.state.fn == "fit":
+            _attach(trainer, stack)
+        yield
+
+
+def _attach(trainer: Trainer, stack: ExitStack) -> None:
+    plugin = trainer.precision_plugin
+    if engine := opaque_engine(trainer):
+        if trainer.is_global_zero:
+            warn(f"Guard's clipping is off: {engine} clips gradients itself.", GuardWarning)
+        return
+    if isinstance(plugin, GuardPrecision):
+        stack.enter_context(replaced(plugin, "_log_first_step", True))
+        return
+    clipper = Clipper(plugin, strict=False)
+
+    def connect(original: Method, *args: Any, **kwargs: Any) -> Any:
+        model, optimizers, schedulers = original(*args, **kwargs)
+        clipper.begin(trainer, optimizers, log_first_step=True)
+        return model, optimizers, schedulers
+
+    stack.callback(clipper.end)
+    stack.enter_context(wrapped(plugin, "connect", connect))
+    # Each wrapper costs a small model half a percent, so only those with work to do are added.
+    if active_scaler(plugin):
+        stack.enter_context(wrapped(plugin, "post_backward", clipper.post_backward))
+    if trainer.loggers:
+        stack.enter_context(wrapped(plugin, "optimizer_step", clipper.optimizer_step))
+    if not has_own_clipping(plugin):
+        stack.enter_context(wrapped(plugin, "clip_gradients", clipper.clip_gradients))

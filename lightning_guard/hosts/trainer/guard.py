@@ -1,0 +1,172 @@
+"""Every check in one callback."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any, TypeVar
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_guard.checks.anomaly.check import AnomalyLocator
+from lightning_guard.checks.gradient.check import GradientMeanCheck
+from lightning_guard.checks.memory.check import MemoryTracker
+from lightning_guard.engine import options
+from lightning_guard.engine.check import Check, own_attributes
+from lightning_guard.findings import terminal
+from lightning_guard.findings.finding import Finding
+from lightning_guard.findings.outputs import Run
+from lightning_guard.findings.render import listed
+from lightning_guard.findings.store import FINDINGS_FILE
+from lightning_guard.hosts.precision.attach import guarded_clipping
+from lightning_guard.hosts.trainer.namespaces import Callback
+
+Part = TypeVar("Part", bound=Check)
+
+TWO_GUARDS = (
+    "The Trainer has two Guard callbacks; keep one. GuardCLI and the lightning-guard command add "
+    "their own, so with them use `--guard.*` flags or a `guard:` section and remove Guard from "
+    "`trainer.callbacks`."
+)
+
+
+class Guard(Callback):
+    """Finds the cause of NaNs, wrong gradients and growing memory, and clips sparse gradients.
+
+    Args:
+        anomaly: Locate NaN, Inf and spikes: True, False or a configured `AnomalyLocator`.
+        gradient: Verify that the gradient is the batch's mean: True, False or a configured
+            `GradientMeanCheck`.
+        memory: Explain growing memory: True, False or a configured `MemoryTracker`.
+        clipping: Make `gradient_clip_val` work on sparse gradients and with fused optimizers,
+            under whichever precision the Trainer has.
+
+    Example:
+        >>> guard = Guard(anomaly=AnomalyLocator(on_finding="skip"), memory=False)
+        >>> guard.anomaly.on_finding, guard.memory
+        ('skip', None)
+    """
+
+    def __init__(
+        self,
+        *,
+        anomaly: bool | AnomalyLocator = True,
+        gradient: bool | GradientMeanCheck = True,
+        memory: bool | MemoryTracker = True,
+        clipping: bool = True,
+    ) -> None:
+        self.anomaly = _part("anomaly", anomaly, AnomalyLocator)
+        self.gradient = _part("gradient", gradient, GradientMeanCheck)
+        self.memory = _part("memory", memory, MemoryTracker)
+        self.clipping = options.flag("clipping", clipping)
+        self._reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return own_attributes(self, but=("_parts", "_listeners", "_cleanup"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._parts = [part for part in (self.gradient, self.anomaly, self.memory) if part]
+        # Lightning calls a dozen hooks a step; each goes only to the parts that define it.
+        self._listeners = {
+            hook: [p for p in self._parts if getattr(type(p), hook) is not getattr(Callback, hook)]
+            for hook in _FORWARDED
+        }
+        self._cleanup: ExitStack | None = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Every check's findings, oldest first."""
+        found = (finding for part in self._parts for finding in part.findings)
+        return sorted(found, key=lambda finding: finding.time)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._refuse_twins(trainer)
+        Run.join(trainer)
+        self._cleanup = cleanup = ExitStack()
+        cleanup.callback(self._summarise, trainer, stage, len(self.findings))
+        if self.clipping and stage == "fit":
+            cleanup.enter_context(guarded_clipping(trainer))
+        for part in self._parts:
+            part.setup(trainer, pl_module, stage)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        with self._ending() as ending:
+            for part in self._parts:
+                ending.callback(part.teardown, trainer, pl_module, stage)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        with self._ending() as ending:
+            for part in self._parts:
+                ending.callback(part.on_exception, trainer, pl_module, exception)
+
+    # Lightning looks through `wraps` and so leaves two Guards to `_refuse_twins`. Its own error
+    # would advise giving each a `state_key`.
+    @wraps(Callback.state_dict)
+    def state_dict(self) -> dict[str, Any]:
+        return {part.check: part.state_dict() for part in self._parts}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for part in self._parts:
+            if part.check in state_dict:
+                part.load_state_dict(state_dict[part.check])
+
+    def _ending(self) -> ExitStack:
+        cleanup, self._cleanup = self._cleanup, None
+        return cleanup or ExitStack()
+
+    def _refuse_twins(self, trainer: Trainer) -> None:
+        others = [c for c in trainer.callbacks if c is not self]  # type: ignore[attr-defined]
+        if any(isinstance(other, Guard) for other in others):
+            raise ValueError(TWO_GUARDS)
+        for part in self._parts:
+            if any(isinstance(other, Check) and other.check == part.check for other in others):
+                name = type(part).__name__
+                raise ValueError(
+                    f"Guard has its own {name}, and the Trainer has another. "
+                    f"Pass yours to it instead: Guard({part.check}={name}(...))."
+                )
+
+    def _summarise(self, trainer: Trainer, stage: str, earlier: int) -> None:
+        run = Run.of(trainer)
+        findings = [finding for finding in self.findings if finding.run_id == run.id]
+        if not trainer.is_global_zero or (stage != "fit" and len(self.findings) == earlier):
+            return
+        alarms = [finding for finding in findings if finding.severity != "note"]
+        unchecked = sorted({f.check for f in findings if f.cause == "not_checked"})
+        line = "no problems found."
+        if alarms:
+            counts = sorted(Counter(finding.severity for finding in alarms).items())
+            total = " and ".join(f"{n} {severity}{'s' * (n > 1)}" for severity, n in counts)
+            causes = listed(list(dict.fromkeys(f"{f.check}/{f.cause}" for f in alarms)), 5)
+            line = f"{total} ({causes}), stored in {run.log_dir}/{FINDINGS_FILE}."
+        terminal.say(f"{line} Not fully checked: {listed(unchecked)}." if unchecked else line)
+
+
+def _part(name: str, choice: bool | Part, kind: type[Part]) -> Part | None:
+    if isinstance(choice, kind):
+        return choice
+    if not isinstance(choice, bool):
+        raise TypeError(
+            f"`{name}` must be True, False or an instance of {kind.__name__}; got {choice!r}."
+        )
+    return kind() if choice else None  # type: ignore[call-arg]
+
+
+def _forwarding(hook: str) -> Callable[..., None]:
+    @wraps(getattr(Callback, hook))
+    def forward(self: Guard, *args: Any, **kwargs: Any) -> None:
+        for part in self._listeners[hook]:
+            getattr(part, hook)(*args, **kwargs)
+
+    return forward
+
+
+_FORWARDED = [name for name in dir(Callback) if name.startswith("on_") and name not in vars(Guard)]
+for _hook in _FORWARDED:
+    setattr(Guard, _hook, _forwarding(_hook))

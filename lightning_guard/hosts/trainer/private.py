@@ -1,0 +1,129 @@
+"""Private Lightning names for the training loop and its logging."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+
+from lightning_guard.compat.patching import do_nothing, replaced, wrapped
+from lightning_guard.compat.private import private
+
+
+def attached_trainer(module: nn.Module) -> Trainer | None:
+    """Return the module's Trainer; the public property raises when there is none."""
+    return vars(module).get("_trainer")
+
+
+def logger_step(trainer: Trainer) -> int:
+    """Return the step at which Lightning logs. With several optimizers it is not `global_step`."""
+    return getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
+
+
+def is_logging_step(trainer: Trainer) -> bool:
+    """Say whether Lightning sends this training batch's metrics to the loggers."""
+    every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    return bool(trainer.loggers and every) and (logger_step(trainer) + 1) % every == 0
+
+
+@private
+def is_accumulating(trainer: Trainer) -> bool:
+    """Say whether this training batch ends without an optimizer step."""
+    return trainer.fit_loop._should_accumulate()
+
+
+@contextmanager
+def after_logging(
+    trainer: Trainer, of_step: Callable[[], None], of_epoch: Callable[[], None]
+) -> Iterator[None]:
+    """Call a function when all hooks of a training batch, or of an epoch, have run."""
+
+    def follow(then: Callable[[], None], update: Callable[[], None]) -> None:
+        update()
+        then()
+
+    connector = _logger_connector(trainer)
+    with (
+        wrapped(connector, "update_train_step_metrics", partial(follow, of_step)),
+        wrapped(connector, "update_train_epoch_metrics", partial(follow, of_epoch)),
+    ):
+        yield
+
+
+@private
+def _logger_connector(trainer: Trainer) -> Any:
+    return trainer._logger_connector
+
+
+@private
+def logged_results(trainer: Trainer) -> dict[str, Any]:
+    """Return the live entries behind `self.log` for the running loop, as torchmetrics metrics."""
+    results = trainer._results
+    return {} if results is None else results
+
+
+@contextmanager
+def keeping_hook_name(module: LightningModule) -> Iterator[None]:
+    """Restore the name under which `self.log` files values, which an exception leaves stale."""
+    name = getattr(module, "_current_fx_name", None)
+    try:
+        yield
+    finally:
+        vars(module)["_current_fx_name"] = name
+
+
+@contextmanager
+def manual_steps_rewound(trainer: Trainer, steps: int) -> Iterator[None]:
+    """Take `global_step` back by some manual optimizer steps, and undo whatever follows."""
+    progress = _manual_progress(trainer)
+    with ExitStack() as stack:
+        for counts, back in ((progress.total, steps), (progress.current, 0)):
+            stack.enter_context(replaced(counts, "completed", counts.completed - back))
+        # The loop installs these counters only while a real step runs.
+        for optimizer in getattr(trainer.strategy, "_lightning_optimizers", ()):
+            stack.enter_context(replaced(optimizer, "_on_before_step", do_nothing))
+            stack.enter_context(replaced(optimizer, "_on_after_step", progress.increment_completed))
+        yield
+
+
+@private
+def _manual_progress(trainer: Trainer) -> Any:
+    return trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+
+
+@private
+def last_drawn_batch(trainer: Trainer) -> Any:
+    """Return the batch that a step took last from its `dataloader_iter`."""
+    return getattr(trainer.fit_loop._data_fetcher, "_batch", None)
+
+
+@contextmanager
+def logging_tapped(trainer: Trainer, listener: Callable[[str, Any], None]) -> Iterator[None]:
+    """Show each `self.log` value to a listener, below the point that `torch.compile` traces."""
+    results: Any = getattr(trainer, "_results", None)
+
+    def tap(update: Callable[..., None], key: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        listener(getattr(getattr(results.get(key), "meta", None), "name", key), value)
+        update(key, value, *args, **kwargs)
+
+    if hasattr(results, "update_metrics"):
+        with wrapped(results, "update_metrics", tap):
+            yield
+    else:
+        yield
+
+
+@private
+def set_progress(trainer: Trainer, epoch: int, global_step: int) -> None:
+    """Make a Trainer that has never run report an epoch and a step."""
+    loop = trainer.fit_loop.epoch_loop
+    epochs: Any = trainer.fit_loop.epoch_progress
+    epochs.current.processed = epoch
+    loop.automatic_optimization.optim_progress.optimizer.step.total.completed = global_step
+    _manual_progress(trainer).total.completed = global_step
+
+
+CHECKPOINT_SAVERS = ("_save_topk_checkpoint", "_save_last_checkpoint", "_save_checkpoint")
+"""The methods in which `ModelCheckpoint` writes a new file and deletes the one that it replaces."""

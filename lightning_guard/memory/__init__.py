@@ -1,1 +1,0 @@
-"""Why memory grows, and what holds it."""

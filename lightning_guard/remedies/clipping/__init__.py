@@ -1,0 +1,1 @@
+"""Exact clipping of sparse and dense gradients."""

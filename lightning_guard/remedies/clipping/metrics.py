@@ -1,0 +1,106 @@
+"""What one clipping did, as numbers that stay on the device."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lightning_guard.compat.tensors import local_part, norms
+from lightning_guard.remedies.clipping.group_rules import Rule
+from lightning_guard.remedies.clipping.sparse import entries_of
+
+Reading = dict[str, Tensor]
+
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+
+
+@torch.no_grad()
+def norm_reading(parameters: Sequence[Tensor], scale: Tensor | None) -> Reading:
+    """Measure gradients that nothing of ours clips, and leave them exactly as they are."""
+    entries = _entries(parameters)
+    if not entries:
+        return {}
+    norm = _norm(entries)
+    return {_prefix(parameters) + "norm_before": norm if scale is None else norm / scale}
+
+
+@dataclass
+class Tally:
+    """Sums over the portions of one optimizer: call `before`, clip, then call `after` for each."""
+
+    norms_before: list[Tensor] = field(default_factory=list)
+    norms_after: list[Tensor] = field(default_factory=list)
+    clipped: list[Tensor] = field(default_factory=list)
+    entries: int = 0
+    prefix: str = ""
+    # The norms over all ranks, where clipping has worked them out anyway.
+    whole_before: list[Tensor] = field(default_factory=list)
+    whole_after: list[Tensor] = field(default_factory=list)
+
+    @torch.no_grad()
+    def before(self, parameters: Sequence[Tensor], rule: Rule) -> None:
+        entries = _entries(parameters)
+        self.norms_before.append(_norm(entries))
+        self.prefix = self.prefix or _prefix(parameters)
+        if rule.algorithm == "value" and rule.limit > 0:
+            for values in entries:  # `abs` would copy the values
+                self.clipped.append((values > rule.limit).count_nonzero())
+                self.clipped.append((values < -rule.limit).count_nonzero())
+
+    @torch.no_grad()
+    def after(self, parameters: Sequence[Tensor], rule: Rule, total_norm: Tensor | None) -> None:
+        entries, before = _entries(parameters), self.norms_before[-1]
+        count = sum(values.numel() for values in entries)
+        self.entries += count
+        self.norms_after.append(_norm(entries) if rule.limit > 0 else before)
+        if total_norm is not None:
+            self.clipped.append((self.norms_after[-1] != before) * count)
+            if _is_replicated(total_norm):
+                self.whole_before.append(local_part(total_norm))
+                self.whole_after.append(local_part(total_norm).clamp(max=rule.limit))
+
+    def reading(self) -> Reading:
+        if not self.entries:
+            return {}
+        before, after = _joint_norm(self.norms_before), _joint_norm(self.norms_after)
+        clipped = _stacked([torch.zeros_like(before), *self.clipped]).sum()
+        fraction = {"clipped_fraction": clipped / self.entries}
+        if len(self.whole_before) == len(self.norms_before):
+            before, after = _joint_norm(self.whole_before), _joint_norm(self.whole_after)
+            return {"norm_before": before, "norm_after": after} | fraction
+        local = {"norm_before": before, "norm_after": after} | fraction
+        return {self.prefix + name: value for name, value in local.items()}
+
+
+def _entries(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return [entries_of(parameter.grad) for parameter in parameters if parameter.grad is not None]
+
+
+def _norm(entries: Sequence[Tensor]) -> Tensor:
+    alike = defaultdict(list)
+    for values in entries:
+        alike[values.device, values.dtype].append(values)
+    # In float16 a healthy norm can overflow.
+    return _joint_norm([n for (_, dtype), v in alike.items() for n in norms(v, _WIDER.get(dtype))])
+
+
+def _joint_norm(parts: Sequence[Tensor]) -> Tensor:
+    return torch.linalg.vector_norm(_stacked(parts))
+
+
+def _stacked(numbers: Sequence[Tensor]) -> Tensor:
+    return torch.stack([number.to(numbers[0].device, torch.float32) for number in numbers])
+
+
+def _prefix(parameters: Sequence[Tensor]) -> str:
+    """Name figures that cover only this rank's shards apart: the whole would take a collective."""
+    gradients = (parameter.grad for parameter in parameters if parameter.grad is not None)
+    return "shard_" if any(local_part(g).shape != g.shape for g in gradients) else ""
+
+
+def _is_replicated(tensor: Tensor) -> bool:
+    """Say whether this is a DTensor that every rank holds in full."""
+    placements = getattr(tensor, "placements", ())
+    return bool(placements) and all(placement.is_replicate() for placement in placements)

@@ -1,1 +1,0 @@
-"""Devices, ranks, and every use of a private torch or Lightning name."""

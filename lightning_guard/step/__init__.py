@@ -1,1 +1,0 @@
-"""Run a step again and leave no trace."""

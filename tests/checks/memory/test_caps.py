@@ -1,0 +1,107 @@
+"""Limits that are written in the user's code, and code that only resembles one."""
+
+import heapq
+
+import pytest
+import torch
+from lightning.pytorch.utilities import AttributeDict
+
+from lightning_guard.checks.memory.holders.census import Tier, take_census
+
+LIMIT = 80
+
+
+def block():
+    return torch.zeros(10_000)
+
+
+def pops(self):
+    if len(self.kept) > 80:
+        self.kept.pop(0)
+
+
+def evicts_in_a_loop(self):
+    while self.kept and len(self.kept) >= LIMIT:
+        del self.kept[0]
+
+
+def fills_a_pool(self):
+    if self.count < self.hparams.window:
+        self.kept.append(block())
+
+
+def keeps_a_heap(self):
+    if 2 * self.hparams["window"] - 80 <= len(self.kept):
+        heapq.heappop(self.kept)
+
+
+def keeps_the_tail(self):
+    self.kept = [*self.kept, block()][-self.hparams.window :]
+
+
+def deletes_the_tail(self):
+    del self.kept[LIMIT:]
+
+
+def only_reads(self):
+    if len(self.kept) > 80:
+        self.recent = self.kept[-80:]
+
+
+def counts_something_else(self):
+    if self.epoch < 80:
+        self.kept.append(block())
+
+
+def starts_from_a_slice(self):
+    self.kept = self.source[:80]
+
+
+def pops_fewer_than_it_adds(self):
+    if len(self.kept) > 5:
+        self.kept.pop()
+
+
+def holding_of(method, **attributes):
+    owner = type("Owner", (), {"step": method})()
+    vars(owner).update(kept=[block() for _ in range(20)], count=20, epoch=3)
+    vars(owner).update(_hparams=AttributeDict(window=80), **attributes)
+    return take_census([("owner", owner, Tier.DATA)])["owner.kept"]
+
+
+@pytest.mark.parametrize(
+    "method", [pops, evicts_in_a_loop, fills_a_pool, keeps_a_heap, keeps_the_tail, deletes_the_tail]
+)
+def test_a_cap_by_hand_is_read(method):
+    assert holding_of(method).filled == 0.25
+
+
+@pytest.mark.parametrize(
+    "method", [only_reads, counts_something_else, starts_from_a_slice, pops_fewer_than_it_adds]
+)
+def test_a_look_alike_is_no_cap(method):
+    assert holding_of(method).filled is None
+
+
+def test_a_tensor_is_capped_by_its_rows():
+    assert holding_of(keeps_the_tail, kept=torch.zeros(20, 10_000)).filled == 0.25
+
+
+def test_a_generators_shuffle_buffer():
+    def shuffled(size):
+        waiting = [block() for _ in range(20)]
+        while True:
+            yield
+            if len(waiting) < size:
+                waiting.append(block())
+
+    next(stream := shuffled(80))
+    assert take_census([("stream", stream, Tier.DATA)])["stream.waiting"].filled == 0.25
+
+
+def test_a_declared_size_bounds_only_the_container_that_is_used_with_it():
+    def heeds(self):
+        self.kept.insert(self.count % self.queue_size, block())
+
+    assert holding_of(heeds, queue_size=500).capacity == 500
+    assert holding_of(only_reads, queue_size=500).capacity is None
