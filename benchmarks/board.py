@@ -17,7 +17,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from lightning_guard.board import heat_map_writer as layer_history
+from lightning_guard.board import heat_map_writer
 from tests.board import serving, staging
 
 STEPS, LAYERS, PEER_INTERVAL, PEER_ROUNDS = 100_000, 1000, 50, 10
@@ -41,16 +41,16 @@ def event_megabytes(directory):
 
 
 def record_ours(root):
-    def write(run, trainer):
-        history, began = layer_history.LayerHistory(run), time.process_time()
+    def write(outputs, trainer):
+        history, began = heat_map_writer.LayerHistory(outputs), time.process_time()
         for step in range(STEPS):
             history.add(step, NAMES, NORMS[step % len(NORMS)])
         history.write()
-        run.flush()
+        outputs.flush()
         seconds.append(time.process_time() - began)
 
     seconds = []
-    layer_history.REFRESH_SECONDS = 0  # as in a run of slow steps, which refreshes the most
+    heat_map_writer.REFRESH_SECONDS = 0  # as in a run of slow steps, which refreshes the most
     staging.stage(root, "large", write)
     return seconds[0], event_megabytes(root / "large")
 

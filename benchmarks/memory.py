@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from lightning_guard import MemoryTracker
 from lightning_guard.checks.memory.sample.workers import Loaders
-from lightning_guard.compat import os_counters as counters
+from lightning_guard.compat import os_counters
 
 SECONDS = 60
 HOOKS = [name for name in dir(L.Callback) if name.startswith("on_")] + ["setup", "teardown"]
@@ -109,7 +109,7 @@ def time_share(**data):
     dataset, ours, peers, idle = Records(**data), Stopwatch(), Stopwatch(), Stopwatch()
     tracker = ours.watch(MemoryTracker(), "_enter", "_adopt")
     peer = peers.watch(DeviceStatsMonitor(cpu_stats=True))
-    size, began = counters.footprint(os.getpid()).resident, time.perf_counter()
+    size, began = os_counters.footprint(os.getpid()).resident, time.perf_counter()
     # The first timed call of a step runs on cold caches, so one that does not count leads.
     callbacks = Stopwatch().watch(Idle()), idle.watch(Idle()), tracker, peer
     run = trainer(*callbacks, max_time={"seconds": SECONDS}, max_epochs=-1, accelerator="cpu")
@@ -161,9 +161,9 @@ def dirtied():
     next(batches)
     time.sleep(0.5)
     (pid,) = loaders.workers
-    before = counters.private_bytes(pid)
+    before = os_counters.private_bytes(pid)
     census = loaders.look([pid])[pid].census
-    after = counters.private_bytes(pid)
+    after = os_counters.private_bytes(pid)
     seen = census["train_dataloader.dataset"].total["bytes"]
     return f"a census of {seen / 1e9:.1f} GB dirtied {(after - before) / 1e6:.1f} MB (target 10 MB)"
 

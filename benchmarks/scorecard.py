@@ -2,7 +2,7 @@
 
     python benchmarks/scorecard.py
 
-A fault is detected if the run gives an alarm of the right check, or for `detect_anomaly` raises.
+A fault is detected if the run gives an alarm with the right cause, or if `detect_anomaly` raises.
 It is located if the report names the line marked `# culprit`, or for a leak the holder; cases
 without either are left out of that count.
 """
@@ -42,9 +42,11 @@ def fit(case, root, **monitor):
 def with_guard(case, truth, line, root):
     fit(case, root, callbacks=[Guard()])
     alarms = [f for f in read_findings(root) if f.severity != "note"]
-    relevant = [f for f in alarms if f.check == truth["check"] and f.cause != "spike"]
-    if truth["healthy"] or not relevant:
-        return truth["healthy"] and bool(alarms), False
+    if truth["healthy"]:
+        return bool(alarms), False
+    relevant = [f for f in alarms if f.check == truth["check"] and f.cause in truth["cause"]]
+    if not relevant:
+        return False, False
     first = relevant[0]
     if truth["check"] == "memory":
         return True, str(truth["holder"]) in str(first.evidence.get("holder"))

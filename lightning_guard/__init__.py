@@ -7,41 +7,40 @@ because TensorBoard imports this package for its tab and must not load torch.
 from typing import TYPE_CHECKING, Any
 
 from lightning_guard.hosts.imports import import_undisturbed
+from lightning_guard.registry import CHECKS
 
 if TYPE_CHECKING:
-    from lightning_guard.checks.anomaly.check import AnomalyLocator as AnomalyLocator
-    from lightning_guard.checks.anomaly.replay import replay as replay
-    from lightning_guard.checks.gradient.check import GradientMeanCheck as GradientMeanCheck
-    from lightning_guard.checks.memory.check import MemoryTracker as MemoryTracker
     from lightning_guard.cli import GuardCLI as GuardCLI
     from lightning_guard.findings.errors import GuardError as GuardError
     from lightning_guard.findings.errors import GuardWarning as GuardWarning
     from lightning_guard.findings.finding import Finding as Finding
     from lightning_guard.findings.store import read_findings as read_findings
     from lightning_guard.hosts.precision.plugin import GuardPrecision as GuardPrecision
+    from lightning_guard.hosts.replay import replay as replay
+    from lightning_guard.hosts.trainer.callbacks import AnomalyLocator as AnomalyLocator
+    from lightning_guard.hosts.trainer.callbacks import GradientMeanCheck as GradientMeanCheck
+    from lightning_guard.hosts.trainer.callbacks import MemoryTracker as MemoryTracker
     from lightning_guard.hosts.trainer.guard import Guard as Guard
     from lightning_guard.hosts.verify import verify_gradients as verify_gradients
     from lightning_guard.remedies.clipping.functional import clip_grad_norm_ as clip_grad_norm_
     from lightning_guard.remedies.clipping.functional import clip_grad_value_ as clip_grad_value_
 
 _HOMES = {
-    "AnomalyLocator": "checks.anomaly.check",
+    **{entry.callback: "hosts.trainer.callbacks" for entry in CHECKS.values()},
     "Finding": "findings.finding",
-    "GradientMeanCheck": "checks.gradient.check",
     "Guard": "hosts.trainer.guard",
     "GuardCLI": "cli",
     "GuardError": "findings.errors",
     "GuardPrecision": "hosts.precision.plugin",
     "GuardWarning": "findings.errors",
-    "MemoryTracker": "checks.memory.check",
     "clip_grad_norm_": "remedies.clipping.functional",
     "clip_grad_value_": "remedies.clipping.functional",
     "read_findings": "findings.store",
-    "replay": "checks.anomaly.replay",
+    "replay": "hosts.replay",
     "verify_gradients": "hosts.verify",
 }
 
-__all__ = list(_HOMES)
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

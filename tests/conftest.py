@@ -1,6 +1,8 @@
 import logging
+import multiprocessing
 import os
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
 import lightning as L
 import pytest
@@ -8,6 +10,7 @@ import torch
 from hypothesis import settings
 
 from lightning_guard.findings.errors import DegradedWarning
+from tests.checks.memory.isolation import in_fork
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -48,3 +51,19 @@ def our_failures_fail_the_test(monkeypatch):
         show(message, category, *args, **kwargs)
 
     monkeypatch.setattr(warnings, "showwarning", fail_or_show)
+
+
+@pytest.fixture(scope="session")
+def clean_interpreter():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as interpreter:
+        yield interpreter
+
+
+@pytest.fixture
+def isolate(clean_interpreter, tmp_path):
+    """Call a function in a fork of an unused interpreter, whose heap no other test has shaped."""
+
+    def call(function, *args, **kwargs):
+        return clean_interpreter.submit(in_fork, tmp_path, function, args, kwargs).result()
+
+    return call

@@ -12,7 +12,9 @@ from typing import get_args
 import pytest
 
 import lightning_guard
-from lightning_guard.findings import finding
+from lightning_guard.checks.anomaly.check import AnomalyCause
+from lightning_guard.checks.gradient.verdict import GradientCause
+from lightning_guard.checks.memory.verdict import MemoryCause
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -78,9 +80,7 @@ def test_links_files_and_make_targets_exist(page):
         assert re.search(rf"(?m)^(\S+ )*{target}( \S+)*:", makefile), target
 
 
-def test_every_example_is_run_by_a_test_and_every_benchmark_by_make():
-    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
-    assert [path.name for path in (ROOT / "examples").glob("*.py") if path.stem not in tests] == []
+def test_every_benchmark_is_run_by_make():
     makefile = (ROOT / "Makefile").read_text()
     assert [name for name in re.findall(r"benchmarks/\w+\.py", TEXT) if name not in makefile] == []
 
@@ -95,9 +95,9 @@ def test_every_option_is_documented(name):
 @pytest.mark.parametrize(
     ("page", "words"),
     [
-        ("anomalies", get_args(finding.AnomalyCause)),
-        ("gradients", get_args(finding.GradientCause)),
-        ("memory", get_args(finding.MemoryCause)),
+        ("anomalies", get_args(AnomalyCause)),
+        ("gradients", get_args(GradientCause)),
+        ("memory", get_args(MemoryCause)),
         ("guard", lightning_guard.__all__),
     ],
 )

@@ -1,3 +1,5 @@
+"""Every example runs, and does what it says."""
+
 import re
 import runpy
 import sys
@@ -5,13 +7,26 @@ import types
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.data import TensorDataset
 
-from tests.support import ROOT
+from lightning_guard import GuardError, read_findings
+from tests.checks.gradient.models import blamed_code
+from tests.support import ROOT, alarms
+
+EXAMPLES = ROOT / "examples"
+
+pytestmark = pytest.mark.filterwarnings("ignore:lightning_guard (warning|error)")
 
 
-def example(name):
-    return types.SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / f"{name}.py")))
+def main_of(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name=name)["main"]
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+def test_example(name, request):
+    """A new example fails here until it has a `check_` function."""
+    globals()[f"check_{name}"](main_of(name), request)
 
 
 def shape_of(report):
@@ -21,8 +36,8 @@ def shape_of(report):
     return re.sub(r"(?m)^(  (When|Samples|Rows) ).*", r"\1", report).strip()
 
 
-def test_the_demo_finds_the_nan_prints_the_readmes_report_and_then_learns():
-    finding, accuracy = example("find_a_nan").main([])
+def check_find_a_nan(main, request):
+    finding, accuracy = main([])
     shown = re.search(
         r"```text\n(lightning_guard error.*?)```", (ROOT / "README.md").read_text(), re.S
     )
@@ -35,7 +50,9 @@ def test_the_demo_asks_torchvision_for_cifar_and_vgg(monkeypatch):
 
     def cifar(folder, train, download, transform):
         requests.append((folder, train, download))
-        return TensorDataset(torch.rand(64, 3, 32, 32), torch.randint(10, (64,)))
+        labels = torch.arange(640 if train else 50) % 10
+        images = F.one_hot(labels, 3 * 32 * 32).view(-1, 3, 32, 32).float()
+        return TensorDataset(10 * images, labels)
 
     def get_model(name, num_classes):
         requests.append(name)
@@ -46,17 +63,69 @@ def test_the_demo_asks_torchvision_for_cifar_and_vgg(monkeypatch):
         models=types.SimpleNamespace(get_model=get_model),
         transforms=types.SimpleNamespace(ToTensor=object),
     )
-    demo = example("find_a_nan")
+    main = main_of("find_a_nan")
     monkeypatch.setitem(sys.modules, "torchvision", stand_in)
-    _, accuracy = demo.main(["--model", "vgg19", "--data", "cifar10", "--epochs", "1"])
+    _, accuracy = main(["--model", "vgg19", "--data", "cifar10", "--epochs", "2"])
     assert requests[:3] == [("data", True, True), ("data", False, True), "vgg19_bn"]
-    assert 0 <= accuracy <= 1
+    assert accuracy > 0.9  # one pixel gives the class away, and guessing gets 0.1
 
 
-@pytest.mark.filterwarnings("ignore:lightning_guard warning")
-def test_a_run_survives_bad_batches():
-    locator, replays = example("survive_bad_batches").main()
+def check_survive_bad_batches(main, request):
+    locator, replays = main()
     found = [(finding.phase, finding.cause) for finding in locator.findings]
     assert found == [("train", "domain"), ("train", "spike"), ("validation", "bad_input")]
     assert locator.dataset_indices == {"train": [77, 512, 1300, 1800], "validation": [5]}
     assert replays == ["domain", "resolved"]
+
+
+def check_sparse_embedding(main, request):
+    model = main(items=500, width=8, steps=60)
+    assert model.largest_entry == 1
+    assert model.errors[-1] < 0.6 * model.errors[0]
+
+
+def check_hogwild(main, request):
+    errors, distance = main(rows=500, steps=200, start_method="fork")
+    assert errors["serial"] < 0.1 * errors["untrained"]
+    assert errors["hogwild"] == pytest.approx(errors["serial"], rel=0.2)
+    assert distance < 0.1
+
+
+def check_batch_size_four(main, request):
+    small, larger, fixed = main()
+    assert [small.cause, larger.cause, fixed.cause] == ["verified", "not_repeatable", "verified"]
+    assert (larger.module, larger.evidence["first_bad_size"]) == ("conv", 8)
+    assert blamed_code(larger).startswith("grad_weight += uncleared_memory")
+    assert larger.evidence["table"][-1]["gradient_norm"] > 1e35
+
+
+def check_parallel_agreement(main, request):
+    results = main()
+    assert all(gap < 1e-6 and cause == "verified" for gap, cause in results["plain mean"].values())
+    drifted = {name: cause for name, (gap, cause) in results["class weights"].items() if gap > 1e-4}
+    assert drifted == {"accumulated": "uneven_weighting", "two processes": "uneven_weighting"}
+
+
+def check_cli_train(main, request):
+    with pytest.raises(GuardError) as caught:
+        main(["fit", "--trainer.accelerator=cpu"])
+    assert (caught.value.finding.batch_idx, caught.value.finding.samples) == (3, [4])
+    presets = [f"--config={ROOT / 'configs' / name}.yaml" for name in ("cpu", "long_run", "sparse")]
+    assert main(["fit", *presets]).guard.anomaly.skipped_batches == 1
+
+
+def grow_ram():
+    return main_of("growing_ram")(megabytes=20)
+
+
+def check_growing_ram(main, request):
+    (finding,), after_the_fix = request.getfixturevalue("isolate")(grow_ram)
+    assert "shuffled_passes" in finding.evidence["holder"]
+    assert finding.evidence["bytes_per_epoch"] == pytest.approx(20e6, rel=0.1)
+    assert after_the_fix == []
+
+
+def check_tensorboard_tour(main, request):
+    main()
+    found = {finding.check for finding in alarms(read_findings("lightning_logs/version_0"))}
+    assert found >= {"anomaly", "gradient"}

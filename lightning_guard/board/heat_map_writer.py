@@ -4,16 +4,14 @@ import uuid
 from collections.abc import Sequence
 from itertools import chain
 from time import monotonic
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_guard.board import heat_map_tiles as layer_tiles
+from lightning_guard.board import heat_map_tiles
 from lightning_guard.board.heat_map_tiles import COLUMNS, NO_GRADIENT, TILE_COLUMNS
-
-if TYPE_CHECKING:
-    from lightning_guard.findings.outputs import Run
+from lightning_guard.findings.outputs import Outputs
 
 # A refresh waits for both, so the event file grows with the logarithm of the run's length.
 REFRESH_SECONDS = 5.0
@@ -36,8 +34,8 @@ class LayerHistory:
     A cell holds the largest norm of its steps, so a spike or a NaN of one step stays visible.
     """
 
-    def __init__(self, run: "Run") -> None:
-        self._run = run
+    def __init__(self, outputs: Outputs) -> None:
+        self._outputs = outputs
         self._rows: dict[str, int] = {}
         self._layouts: dict[tuple[str, ...], _Layout] = {}
         self._names: Sequence[str] = ()
@@ -88,9 +86,9 @@ class LayerHistory:
                 "edition": self._edition,
                 "layers": len(self._rows),
                 "last_step": self._last_step,
-                "cells": layer_tiles.encode(used[number * TILE_COLUMNS :][:TILE_COLUMNS]),
+                "cells": heat_map_tiles.encode(used[number * TILE_COLUMNS :][:TILE_COLUMNS]),
             }
-            self._run.record(layer_tiles.tile_name(number), tile)
+            self._outputs.record(heat_map_tiles.tile_name(number), tile)
         if self._indexed != (self._edition, len(self._rows)):
             self._indexed = self._edition, len(self._rows)
             index = {
@@ -99,7 +97,7 @@ class LayerHistory:
                 "first_step": self._first_step,
                 "steps_per_column": self._width,
             }
-            self._run.record(layer_tiles.INDEX, index)
+            self._outputs.record(heat_map_tiles.INDEX, index)
         self._written_age, self._written_at, self._unwritten = age, monotonic(), False
 
     def _enter_waiting(self) -> None:

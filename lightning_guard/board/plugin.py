@@ -17,6 +17,7 @@ from lightning_guard.board.event_reader import Source
 from lightning_guard.findings.events import PLUGIN_NAME
 from lightning_guard.findings.finding import json_safe
 from lightning_guard.findings.store import NewerFormatError
+from lightning_guard.registry import CHECKS
 
 STATIC = Path(__file__).with_name("static")
 # Spelled out, because `mimetypes` reads the Windows registry, which can call JavaScript plain text.
@@ -47,6 +48,9 @@ class GuardPlugin(TBPlugin):  # type: ignore[misc]
             "/run": partial(self._serve_view, views.overview),
             "/layers": partial(self._serve_view, views.layers),
         }
+        checks = json.dumps({name: CHECKS[name]._asdict() for name in sorted(CHECKS)})
+        script = f"export const CHECKS = {checks};"
+        routes["/static/checks.js"] = lambda request: Respond(request, script, "text/javascript")
         for path in STATIC.rglob("*"):
             if path.suffix in _CONTENT_TYPES:
                 routes[f"/static/{path.relative_to(STATIC).as_posix()}"] = partial(_file, path)

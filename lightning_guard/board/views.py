@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from lightning_guard.board import heat_map_tiles as layer_tiles
+from lightning_guard.board import heat_map_tiles
 from lightning_guard.board.event_reader import Record, Source
 from lightning_guard.findings import store
 
@@ -18,7 +18,7 @@ def runs(source: Source) -> list[str]:
 
 def overview(source: Source, run: str) -> Record:
     """Return all but the heat map. `earlier` marks what a previous run left in the directory."""
-    records = source.records(run, lambda name: not name.startswith(layer_tiles.INDEX))
+    records = source.records(run, lambda name: not name.startswith(heat_map_tiles.INDEX))
     latest = _latest_run(records)
     logged = [record for name, record in records.items() if name.startswith("findings/")]
     return {
@@ -32,10 +32,12 @@ def overview(source: Source, run: str) -> Record:
 
 def layers(source: Source, run: str) -> Record | None:
     """Return the heat map, which is large and changes less often than the rest."""
-    records = source.records(run, lambda name: name.startswith((layer_tiles.INDEX, "run")))
+    records = source.records(run, lambda name: name.startswith((heat_map_tiles.INDEX, "run")))
     latest = _latest_run(records)
-    heat_map = layer_tiles.assemble(records)
-    return heat_map and _dated(heat_map | {"run_id": records[layer_tiles.INDEX]["run_id"]}, latest)
+    heat_map = heat_map_tiles.assemble(records)
+    return heat_map and _dated(
+        heat_map | {"run_id": records[heat_map_tiles.INDEX]["run_id"]}, latest
+    )
 
 
 def _latest_run(records: dict[str, Record]) -> Record:

@@ -5,19 +5,18 @@ import inspect
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, get_args, get_type_hints
+from typing import Any
 
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
 from lightning_guard.engine.check import Check
+from lightning_guard.hosts.trainer import callbacks
 from lightning_guard.hosts.trainer.guard import Guard
+from lightning_guard.registry import CHECKS
 
 PARTS: dict[str, type[Check]] = {
-    name: kind
-    for name, hint in get_type_hints(Guard.__init__).items()
-    for kind in get_args(hint)
-    if issubclass(kind, Check)
+    name: getattr(callbacks, CHECKS[name].callback) for name in sorted(CHECKS)
 }
 
 

@@ -1,14 +1,25 @@
-"""The hooks that users put on parameters."""
+"""Private torch names for hooks on tensors, and for autograd's graph."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from lightning_guard.compat.private import private
+
+SAVED_TENSORS_ARE_VISIBLE = hasattr(getattr(torch._C._autograd, "SavedTensor", None), "data")
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def hook_registries(tensor: Tensor) -> list[dict[int, Any] | None]:
-    return [getattr(tensor, n, None) for n in ("_backward_hooks", "_post_accumulate_grad_hooks")]
+    return [getattr(tensor, name, None) for name in _HOOKS]
+
+
+def tensor_hooks(tensor: Tensor) -> Iterator[tuple[str, Any]]:
+    return ((name, hooks) for name in _HOOKS if (hooks := getattr(tensor, name, None)))
 
 
 def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
@@ -38,3 +49,38 @@ def _suspended(parameters: Iterable[Tensor], registry: str) -> Iterator[None]:
     finally:
         for hooks, content in saved:
             hooks.update(content)
+
+
+@private
+def newest_node_number() -> int:
+    """Return the sequence number of the autograd node that this thread made last."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+@private
+def running_node_number() -> int | None:
+    """Return the sequence number of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def saved_by(node: Any) -> Iterator[Any]:
+    """Yield what an autograd node saved. Unpacking it would rerun checkpointed code."""
+    kind: Any = type(node)
+    for name in _saved_names(kind):
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # backward has freed it
+            continue
+        for each in saved if isinstance(saved, tuple) else (saved,):
+            yield getattr(each, "data", None)
+
+
+@cache
+def _saved_names(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def node_number(node: Any) -> int | None:
+    """Return a node's place in the order of creation."""
+    return node._sequence_nr() if hasattr(node, "_sequence_nr") else None

@@ -1,15 +1,18 @@
-"""See which dataset rows a DataLoader's batches hold, through its private iterator."""
+"""Private names of a DataLoader: its iterator, its workers, and the rows of its batches."""
 
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_guard.compat.patching import replaced, wrapped
+from lightning_guard.compat.private import private
 
+WORKER_LOOP = ("_worker_loop", "fetcher")
+"""The function that a DataLoader worker runs, and its local that holds the dataset's iterator."""
 _LONGEST_PREFETCH = 1024
 
 
@@ -95,3 +98,11 @@ class IndexTap:
 
     def _use(self) -> str:
         return "any" if self.loader.persistent_workers else self._current_use()
+
+
+@private
+def around_new_iterators(
+    loader: DataLoader[Any], wrapper: Callable[..., Any]
+) -> AbstractContextManager[None]:
+    """Wrap the call that makes a loader's iterator, and with it the workers."""
+    return wrapped(loader, DataLoader._get_iterator.__name__, wrapper)

@@ -99,3 +99,13 @@ def _backend_function(device: torch.device, name: str) -> Callable[..., Any] | N
     if device.type == "cpu":
         return None
     return getattr(getattr(torch, device.type, None), name, None)
+
+
+def pinned_bytes() -> int | None:
+    """Return the bytes that torch's allocator has page-locked, or `None` if it does not tell."""
+    if not torch.cuda.is_initialized():
+        return 0
+    read = getattr(torch.cuda.memory, "host_memory_stats", None)
+    statistics = read() if read else {}
+    # The key for "taken from the driver" was renamed from `reserved` to `allocated`.
+    return statistics.get("reserved_bytes.current", statistics.get("allocated_bytes.current"))

@@ -1,11 +1,31 @@
-"""What an operator's schema says about one call, and changes to that call."""
+"""Dispatch modes, and what an operator's schema says about one call."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning_guard.compat.private import private
-from lightning_guard.compat.tensors import Op
+import torch
+from torch import Tensor
+
+from lightning_guard.compat.private import Unsupported, private
+
+Op = Any
+"""An operator overload such as `aten.log.default`, as a dispatch mode receives it."""
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+else:
+    try:
+        from torch.utils._python_dispatch import TorchDispatchMode
+    except ImportError:
+
+        class TorchDispatchMode:
+            def __enter__(self) -> None:
+                raise Unsupported("this version of torch has no TorchDispatchMode")
+
+            def __exit__(self, *exception: object) -> None: ...
 
 
 @cache
@@ -27,3 +47,74 @@ def call_with(op: Op, args: Sequence[Any], kwargs: dict[str, Any], **changes: An
         changes.pop(name, given) for name, given in zip(argument_defaults(op), args, strict=False)
     ]
     return op(*positional, **(kwargs | changes))
+
+
+@private
+def op_name(op: Op) -> str:
+    """Return `"log"` for `aten.log.default`."""
+    return op._schema.name.partition("::")[2]
+
+
+def written_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the arguments whose values an operator overwrites."""
+    if is_collective(op):  # their schemas do not say so
+        return tensors_in(args[:1])
+    names = _written_names(op)
+    if not names:
+        return []
+    arguments = all_arguments(op, args, kwargs)
+    return tensors_in([arguments.get(name) for name in names])
+
+
+@cache
+@private
+def _written_names(op: Op) -> tuple[str, ...]:
+    if only_reshapes(op):
+        return ()
+    # Normalisation kernels update their running statistics without declaring it.
+    undeclared = ("running_mean", "running_var") if "backward" not in op_name(op) else ()
+    return tuple(
+        argument.name
+        for argument in op._schema.arguments
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in undeclared
+    )
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Flatten an operator's arguments or results."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def is_collective(op: Op) -> bool:
+    return "c10d" in op.namespace
+
+
+def only_reshapes(op: Op) -> bool:
+    return torch.Tag.inplace_view in op.tags
+
+
+def decomposed(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a composite op as its parts, or return `NotImplemented` for a primitive one."""
+    return op.decompose(*args, **kwargs) if hasattr(op, "decompose") else NotImplemented
+
+
+def has_compiled_code() -> bool:
+    """Say whether `torch.compile` has compiled anything in this process."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    counters = getattr(utilities, "counters", {})
+    return bool(counters.get("stats", {}).get("unique_graphs"))
+
+
+@private
+def without_modes() -> AbstractContextManager[Any]:
+    """Hide our own ops from the active dispatch modes."""
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+@cache
+def keeps_statistics(op: Op) -> bool:
+    return any(argument.name.startswith("running_") for argument in op._schema.arguments)

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import psutil
 
-from lightning_guard.compat import os_counters as counters
+from lightning_guard.compat import os_counters
 from lightning_guard.compat.os_counters import UNREADABLE, read_file
 
 Resource = Literal["memory", "shared", "files", "device"]
@@ -127,12 +127,12 @@ def _rlimits() -> Iterator[Limit]:
         return Usage(name, kind, None, size, read(os.getpid()))
 
     known: dict[int, tuple[str, Resource, Callable[[int], int]]] = {
-        resource.RLIMIT_NOFILE: ("the open-file limit", "files", counters.open_files)
+        resource.RLIMIT_NOFILE: ("the open-file limit", "files", os_counters.open_files)
     }
-    if counters.HAS_PROC:  # macOS does not enforce these
+    if os_counters.HAS_PROC:  # macOS does not enforce these
         known |= {
-            resource.RLIMIT_AS: ("ulimit -v", "memory", lambda p: counters.footprint(p).mapped),
-            resource.RLIMIT_DATA: ("ulimit -d", "memory", lambda p: counters.footprint(p).data),
+            resource.RLIMIT_AS: ("ulimit -v", "memory", lambda p: os_counters.footprint(p).mapped),
+            resource.RLIMIT_DATA: ("ulimit -d", "memory", lambda p: os_counters.footprint(p).data),
         }
     for number, (name, kind, read) in known.items():
         if (size := resource.getrlimit(number)[0]) != resource.RLIM_INFINITY:

@@ -1,11 +1,27 @@
-"""The signal that a private name which a feature needs is gone."""
+"""Private names that have no better home, and what happens when any is gone."""
 
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from pkgutil import resolve_name
+from typing import Any, ParamSpec, TypeVar
+
+import torch
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+# Without one of these, a feature does less and raises nothing. Any other raises `Unsupported`.
+_RELIED_ON = {
+    "torch._C:_storage_Use_Count": "memory that tensors share is counted twice",
+    "torch._C:DisableTorchFunction": "a census runs the code of tensor subclasses",
+    "torch:Tensor._backward_hooks": "hooks on parameters are not set aside in a rerun",
+    "torch:Tensor._post_accumulate_grad_hooks": "an optimizer in backward steps in a rerun",
+    "torch._ops:OpOverload.decompose": "a NaN in evaluation gets a coarser op",
+    "torch._dynamo.utils:counters": "a fault of compiled code is not told apart",
+    "torch.utils.data:DataLoader._get_iterator": "findings name no dataset rows",
+    "torch.utils.data._utils.worker:_worker_loop": "a worker's iterator is not searched",
+}
 
 
 class Unsupported(RuntimeError):
@@ -25,3 +41,40 @@ def private(function: Callable[P, T]) -> Callable[P, T]:
             ) from error
 
     return explained
+
+
+def missing_names() -> dict[str, str]:
+    """Return the private names of torch that are gone, each with what that costs."""
+    missing = {}
+    for name, loss in _RELIED_ON.items():
+        try:
+            resolve_name(name)
+        except (AttributeError, ImportError):
+            missing[name.replace(":", ".")] = loss
+    return missing
+
+
+@private
+def own_store(prefix: str) -> Any:
+    """Return a corner of the key-value store by which the ranks have found each other."""
+    c10d: Any = torch.distributed.distributed_c10d
+    return c10d.PrefixStore(prefix, c10d._get_default_store())
+
+
+@private
+def event_writer(writer: Any) -> Any:
+    """Return what takes `Summary` protos for a `SummaryWriter`, which has no public method."""
+    return writer._get_file_writer()
+
+
+@private
+def plain_script_attributes(module: Any) -> dict[str, Any]:
+    """Return the numbers and strings that the C++ side of a TorchScript module holds."""
+    described: Any = torch._C.ConcreteModuleType.from_jit_type(module._type())
+    values = {name: module.getattr(name) for name in described.get_attributes()}
+    return {name: value for name, value in values.items() if isinstance(value, (int, float, str))}
+
+
+def set_script_attributes(module: Any, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        module.setattr(name, value)

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from lightning_guard.compat.tensors import own_store
+from lightning_guard.compat.private import own_store
 from lightning_guard.engine import signals
+from lightning_guard.engine.refusals import CannotRerun
 
 T = TypeVar("T")
 
@@ -82,6 +83,20 @@ class Ranks:
 
     def any(self, flag: bool) -> bool:
         return any(self.gather(flag))
+
+    def on_every_rank(self, action: Callable[[], T]) -> T:
+        """Return the result, or raise on all ranks if it raises on one, so that none waits."""
+        try:
+            result = action()
+        except CannotRerun as refusal:
+            self.gather(refusal)
+            raise
+        except Exception as error:
+            self.gather(CannotRerun(f"rank {self.rank} failed with {error!r}"))
+            raise
+        if refusal_elsewhere := next(filter(None, self.gather(None)), None):
+            raise refusal_elsewhere
+        return result
 
     def fail(self, reason: str) -> None:
         """Tell the other ranks that this one will send nothing more."""

@@ -1,16 +1,40 @@
-"""Reading a few numbers from an accelerator without making the host wait for it."""
+"""Bring numbers from the device to the CPU in one sync a step, and agree on them across ranks."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_guard.engine.ranks import AllRanksKnow, Ranks
+from lightning_guard.engine.tensors.norms import stacked, to_cpu
 
-class HostCopy:
+
+class PendingRead:
+    """Numbers that wait on the device for the next `Readback.read`."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.values: list[float] | None = None
+
+    @property
+    def has_arrived(self) -> bool:
+        return self.values is not None
+
+    def read(self) -> list[float]:
+        """Return the numbers, and wait for them if they have not arrived."""
+        return self.tensor.cpu().tolist() if self.values is None else self.values
+
+
+class QueuedCopy(PendingRead):
     """A copy that is queued behind the device's work. A back end without events copies at once."""
 
     def __init__(self, tensor: Tensor) -> None:
         backend = None if tensor.is_cpu else getattr(torch, tensor.device.type, None)
         self._done = backend.Event() if backend and hasattr(backend, "Event") else None
-        self._copy = tensor.to("cpu", non_blocking=self._done is not None)
+        super().__init__(tensor.to("cpu", non_blocking=self._done is not None))
         if self._done is not None:
             self._done.record()
 
@@ -19,28 +43,90 @@ class HostCopy:
         return self._done is None or self._done.query()
 
     def read(self) -> list[float]:
-        """Return the numbers, and wait for them if they have not arrived."""
         if self._done is not None and not self._done.query():
             self._done.synchronize()
-        return self._copy.tolist()
+        return super().read()
 
 
-class Passenger:
-    """Numbers that wait on the device for a transfer that a step makes anyway.
+class Readings(NamedTuple):
+    """This rank's values by section, and figures that are the same on every rank.
 
     Attributes:
-        scalars: What to take along; the carrier then sets `values`.
+        loss: The last one, and with several ranks the largest; `gradient_norm` likewise.
+        flag: Set if any rank set it.
     """
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
-        self.scalars = tensor.unbind()
-        self.values: list[float] | None = None
+    sections: dict[str, list[float]]
+    all_finite: bool
+    loss: float
+    gradient_norm: float
+    flag: bool
 
-    @property
-    def has_arrived(self) -> bool:
-        return self.values is not None
 
-    def read(self) -> list[float]:
-        """Return the numbers, by a transfer of their own if none has taken them."""
-        return self._tensor.cpu().tolist() if self.values is None else self.values
+class Readback:
+    """The one sync of a step, which takes along whatever else has been requested."""
+
+    def __init__(self) -> None:
+        self._pending: list[PendingRead] | None = None
+
+    @contextmanager
+    def on_every_step(self) -> Iterator[None]:
+        """Promise a `read` on every step."""
+        self._pending = []
+        try:
+            yield
+        finally:
+            self._pending = None
+
+    def request(self, numbers: Tensor) -> PendingRead:
+        """Start bringing a short vector to the CPU, without a sync of its own."""
+        if self._pending is None or numbers.is_cpu:
+            return QueuedCopy(numbers)
+        self._pending.append(pending := PendingRead(numbers))
+        return pending
+
+    def read(
+        self, sections: Mapping[str, list[Tensor]], flag: bool, device: torch.device, ranks: Ranks
+    ) -> Readings:
+        """Read scalars; `losses` and `gradients` also give the shared figures. A collective."""
+        scalars = [value for section in sections.values() for value in section]
+        count, pending = len(scalars), self._pending or []
+        for each in pending:
+            scalars += each.tensor.unbind()
+        if ranks.world_size > 1:
+            with torch.no_grad():
+                vector = stacked(scalars, device)
+                digest = _digest(vector[:count], sections, has_failed=False, flag=flag)
+                values = torch.cat([vector, ranks.maximum(digest)]).cpu().tolist()
+        else:
+            values = to_cpu(scalars, device)
+        local, start = {}, 0
+        for name, section in sections.items():
+            local[name] = values[start : (start := start + len(section))]
+        for each in pending:
+            each.values = values[start : (start := start + len(each.tensor))]
+        pending.clear()
+        if ranks.world_size > 1:
+            any_bad, loss, norm, has_failed, raised = values[start:]
+            if has_failed:
+                raise AllRanksKnow(ranks.failure() or "on another rank")
+            return Readings(local, not any_bad, loss, norm, bool(raised))
+        loss = (local.get("losses") or [-math.inf])[-1]
+        norm = math.hypot(*local.get("gradients", ()))
+        return Readings(local, math.isfinite(sum(values[:count])), loss, norm, flag)
+
+
+def announce_failure(device: torch.device, ranks: Ranks) -> None:
+    """Take this rank's place in the others' `read`, for the last time."""
+    ranks.maximum(_digest(torch.zeros(0, device=device), {}, has_failed=True, flag=False))
+
+
+def _digest(
+    vector: Tensor, sections: Mapping[str, list[Tensor]], *, has_failed: bool, flag: bool
+) -> Tensor:
+    """Reduce a rank's readings to a size that all ranks share, whatever each of them measured."""
+    losses = sections.get("losses") or [vector.new_full((), -math.inf)]
+    norm = stacked(sections.get("gradients", []), vector.device).norm()
+    parts = [~vector.isfinite().all(), losses[-1].to(vector.device), norm]
+    parts += [vector.new_full((), each) for each in (has_failed, flag)]
+    return torch.stack([part.float() for part in parts])

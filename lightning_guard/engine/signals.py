@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from inspect import currentframe
 from time import monotonic
 from types import FrameType
 from typing import Any
@@ -74,7 +75,7 @@ def deliver() -> None:
         del _hold.pending[number]
         _hold.deliveries += 1
         try:
-            _hold.handlers[number](number, None)
+            _hold.handlers[number](number, currentframe())
         except Exception as error:
             raise HandlerRaised(error) from None
 

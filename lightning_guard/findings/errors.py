@@ -50,6 +50,16 @@ def is_ours(error: BaseException) -> bool:
     return not (is_wanted or is_a_workers_death(error))
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    text = f"{type(error).__name__}: {error}"
+    return bool(
+        re.search(
+            r"(?i)MemoryError|out of memory|can(no|')t allocate memory|not enough memory|bad_alloc",
+            text,
+        )
+    )
+
+
 def is_a_workers_death(error: BaseException) -> bool:
     """Recognise an error that is not ours, although torch's signal handler raises it anywhere."""
     return bool(re.search(r"DataLoader worker .* (killed|exited unexpectedly)", str(error)))

@@ -4,54 +4,24 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from lightning_guard.findings.render import render
 
-CheckName = Literal["anomaly", "gradient", "memory"]
 Severity = Literal["note", "warning", "error"]
 Phase = Literal["train", "validation", "test", "predict"]
 Stage = Literal["input", "forward", "backward", "optimizer", "state"]
 
-AnomalyCause = Literal[
-    "bad_input",
-    "bad_state",
-    "empty_reduction",
-    "overflow",
-    "singular_gradient",
-    "division_by_zero",
-    "domain",
-    "not_reproducible",
-    "spike",
-    "unknown",
-    "resolved",
-    "not_checked",
-]
-GradientCause = Literal[
-    "sum_reduction",
-    "wrong_scale",
-    "uneven_weighting",
-    "sample_mixing",
-    "wrong_backward",
-    "not_repeatable",
-    "nonfinite",
-    "device_mismatch",
-    "rank_mismatch",
-    "verified",
-    "batch_coupled",
-    "short_window",
-    "not_checked",
-]
-MemoryCause = Literal[
-    "retained_graph",
-    "retained_objects",
-    "copy_on_write",
-    "open_files",
-    "native",
-    "fragmentation",
-    "near_limit",
-    "not_checked",
-]
+
+class Position(TypedDict, total=False):
+    """The fields of a finding that say when."""
+
+    phase: Phase | None
+    epoch: int | None
+    batch_idx: int | None
+    total_batch_idx: int | None
+    global_step: int | None
+    rank: int | None
 
 
 def utc_now() -> str:
@@ -65,7 +35,7 @@ class Finding:
     A field that does not apply is `None`. `docs/findings.md` describes each one.
     """
 
-    check: CheckName
+    check: str
     severity: Severity
     cause: str
     summary: str

@@ -11,6 +11,8 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from lightning_guard.registry import CHECKS
+
 if TYPE_CHECKING:
     from lightning_guard.findings.finding import Finding
 
@@ -20,11 +22,6 @@ MOST_ROWS = 14
 OWN_LINE = "Your line"
 """The fact that leads from a line in a library back to the user's code."""
 _LABEL_WIDTH = 10
-_CALLBACKS = {
-    "anomaly": "AnomalyLocator",
-    "gradient": "GradientMeanCheck",
-    "memory": "MemoryTracker",
-}
 
 
 def render(finding: "Finding") -> str:
@@ -42,8 +39,8 @@ def render(finding: "Finding") -> str:
     if table := finding.evidence.get("table"):
         lines += ["", *(f"  {line}" for line in render_table(table).splitlines()), ""]
     lines += _row("Fix", finding.hint)
-    if finding.severity != "note" and finding.check in _CALLBACKS:
-        lines += _row("Silence", f'{_CALLBACKS[finding.check]}(ignore=["{finding.cause}"])')
+    if finding.severity != "note" and finding.check in CHECKS:
+        lines += _row("Silence", f'{CHECKS[finding.check].callback}(ignore=["{finding.cause}"])')
     return "\n".join(lines).rstrip()
 
 

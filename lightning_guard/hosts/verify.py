@@ -6,18 +6,20 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.apply_func import move_data_to_device
-from torch import nn
+from torch import Tensor, nn
 
-from lightning_guard.checks.gradient.batch_check import Examination
-from lightning_guard.checks.gradient.probe.observer import LossFunction, Step, TrainingStep
-from lightning_guard.checks.gradient.settings import Settings
+from lightning_guard.checks.gradient import messages
+from lightning_guard.checks.gradient.batch_check import BatchCheck, Settings
 from lightning_guard.checks.gradient.verdict import PASSING
+from lightning_guard.compat.patching import do_nothing
 from lightning_guard.engine.batches.tree import clone_batch
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.signals import HandlerRaised
+from lightning_guard.engine.step import Step
 from lightning_guard.findings import terminal
 from lightning_guard.findings.finding import Finding
 from lightning_guard.hosts.trainer.namespaces import lightning_classes
+from lightning_guard.hosts.trainer.step import TrainerStep
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +43,20 @@ class GradientReport:
 
     def __repr__(self) -> str:
         return str(self.finding)
+
+
+@dataclass
+class _LossFunction(TrainerStep):
+    """Any module, with a `loss_fn(module, batch)` in place of its step."""
+
+    loss_fn: Callable[[Any, Any], Any] = do_nothing
+    updates_itself = draws_batches = False
+
+    def _call(self, batch: Any) -> Any:
+        return self.loss_fn(self.module, batch)
+
+    def _backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        loss.backward()
 
 
 def verify_gradients(
@@ -84,15 +100,15 @@ def verify_gradients(
     device = next((p.device for p in model.parameters()), torch.device("cpu"))
     if device.type != "cpu":
         batch = move_data_to_device(clone_batch(batch), device)
-    examination = Examination(step, batch, device, Ranks(), settings)
+    check = BatchCheck(step, batch, device, Ranks(), settings)
     try:
-        with terminal.progress("checking the gradient"):
-            verdict = examination.verdict()
+        with terminal.progress(messages.IN_PROGRESS):
+            verdict = check.verdict()
     except HandlerRaised as carrier:
         raise carrier.error from None
-    if examination.step_error is not None:
-        raise examination.step_error
-    return GradientReport(verdict.finding())
+    if check.step_error is not None:
+        raise check.step_error
+    return GradientReport(messages.describe(verdict))
 
 
 def _step(model: Any, loss_fn: Callable[[Any, Any], Any] | None) -> Step:
@@ -102,9 +118,9 @@ def _step(model: Any, loss_fn: Callable[[Any, Any], Any] | None) -> Step:
         getattr(loss_fn, "__module__", None) == "torch.nn.functional"
     )
     if callable(loss_fn) and not is_criterion:
-        return LossFunction(model, loss_fn)
+        return _LossFunction(model, loss_fn=loss_fn)  # type: ignore[arg-type]
     if loss_fn is None and isinstance(model, lightning_classes("LightningModule")):
-        return TrainingStep(model, 0)  # type: ignore[arg-type]
+        return TrainerStep.of_training(model, 0)  # type: ignore[arg-type]
     raise TypeError(
         "`loss_fn` must take the model and a batch, as in "
         f"`lambda model, batch: F.mse_loss(model(batch[0]), batch[1])`; got {loss_fn!r}."

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning_guard import Finding
 from lightning_guard.board.heat_map_writer import LayerHistory
 from lightning_guard.findings import store
-from lightning_guard.findings.outputs import Run
+from lightning_guard.hosts.trainer.host import TrainerHost
 from tests.support import quiet_trainer
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> **b** </code></pre> [a](b) ``` &amp;"
@@ -23,47 +23,49 @@ class Staged(L.Callback):
         self.write = write
 
     def setup(self, trainer, pl_module, stage):
-        Run.join(trainer)
+        TrainerHost.join(trainer)
 
     def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
-        self.write(Run.of(trainer), trainer)
+        self.write(TrainerHost.of(trainer).outputs, trainer)
 
 
 def stage(root, name, write, steps=1):
-    """Train in the run directory `name`, calling `write(run, trainer)` after every step."""
+    """Train in the run directory `name`, calling `write(outputs, trainer)` after every step."""
     logger = TensorBoardLogger(root, name="", version=name)
     quiet_trainer(Staged(write), logger=logger, max_steps=steps, max_epochs=-1).fit(BoringModel())
 
 
-def finding(run, **fields):
+def finding(outputs, **fields):
     defaults = {"check": "anomaly", "severity": "error", "cause": "domain", "summary": "A NaN."}
-    return Finding(run_id=run.id, **(defaults | fields))
+    return Finding(run_id=outputs.run_id, **(defaults | fields))
 
 
-def nothing(run, trainer):
+def nothing(outputs, trainer):
     pass
 
 
-def one_error(run, trainer):
-    run.store(finding(run, summary="An old NaN."))
-    run.record("memory", memory())
-    run.scalars.add({"guard/clipping/norm_before": 2.0, "guard/clipping/norm_after": 1.0})
-    run.scalars.send()
+def one_error(outputs, trainer):
+    outputs.store(finding(outputs, summary="An old NaN."))
+    outputs.record("memory", memory())
+    TrainerHost.of(trainer).scalars.add(
+        {"guard/clipping/norm_before": 2.0, "guard/clipping/norm_after": 1.0}
+    )
+    TrainerHost.of(trainer).scalars.send()
 
 
-def crowded(run, trainer):
+def crowded(outputs, trainer):
     """Sixty findings a step, with one time and one cause: more than any loader keeps of a tag."""
-    first = finding(run, severity="warning")
+    first = finding(outputs, severity="warning")
     for number in range(60):
-        run.store(replace(first, summary=f"Number {number} of step {trainer.global_step}."))
+        outputs.store(replace(first, summary=f"Number {number} of step {trainer.global_step}."))
 
 
-def other_rank(run, trainer):
-    run.store(finding(run, rank=0, severity="note", cause="not_checked"))
-    store.append_finding(run.log_dir, finding(run, rank=1, global_step=7))
+def other_rank(outputs, trainer):
+    outputs.store(finding(outputs, rank=0, severity="note", cause="not_checked"))
+    store.append_finding(outputs.log_dir, finding(outputs, rank=1, global_step=7))
 
 
-def markup(run, trainer):
+def markup(outputs, trainer):
     """Markup in every string that can come from a user."""
     hop = {"module": MARKUP, "op": MARKUP, "file": "<b>.py", "line": 2, "stage": "backward"}
     evidence = {
@@ -74,16 +76,18 @@ def markup(run, trainer):
         "bundle": MARKUP,
         "table": [{"<u>": MARKUP}],
     }
-    run.store(finding(run, summary=MARKUP, hint=MARKUP, samples=[1], evidence=evidence, **hop))
-    history = LayerHistory(run)
+    outputs.store(
+        finding(outputs, summary=MARKUP, hint=MARKUP, samples=[1], evidence=evidence, **hop)
+    )
+    history = LayerHistory(outputs)
     history.add(0, (f"{MARKUP}.weight",), [1.0])
     history.write()
 
 
-def large(run, trainer, layers=1000, steps=100_000, stride=97):
+def large(outputs, trainer, layers=1000, steps=100_000, stride=97):
     """A long run of a deep model, with one spike, one NaN, a dead layer and a late one."""
     names = tuple(f"blocks.{n // 4}.{('qkv', 'out', 'up', 'down')[n % 4]}" for n in range(layers))
-    depth, history = np.geomspace(0.002, 0.2, layers), LayerHistory(run)
+    depth, history = np.geomspace(0.002, 0.2, layers), LayerHistory(outputs)
     noise = np.random.default_rng(0).lognormal(0, 0.3, (101, layers))
     for step in sorted({*range(0, steps, stride), 31_337, 77_777, steps - 1}):
         norms = depth * noise[step % 101] * (1 + 9 * math.exp(-step / 9000))
@@ -92,12 +96,12 @@ def large(run, trainer, layers=1000, steps=100_000, stride=97):
         used = layers if step > steps / 2 else layers - 50
         history.add(step, names[:used] if used < layers else names, norms[:used])
     history.write()
-    run.record("memory", memory())
+    outputs.record("memory", memory())
     rows = [
         {"size": size, "gradient_norm": 1 / size, "error": error, "tolerance": 1e-5}
         for size, error in [(1, None), (2, 0.0), (4, 1e-7), (8, 0.3), (16, math.nan)]
     ]
-    run.store(finding(run, check="gradient", cause="nonfinite", evidence={"table": rows}))
+    outputs.store(finding(outputs, check="gradient", cause="nonfinite", evidence={"table": rows}))
 
 
 def memory():

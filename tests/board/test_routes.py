@@ -13,7 +13,7 @@ import pytest
 import tensorboard_data_server
 
 from lightning_guard import read_findings
-from lightning_guard.board import heat_map_tiles as layer_tiles
+from lightning_guard.board import heat_map_tiles
 from lightning_guard.board.heat_map_writer import LayerHistory
 from tests.board import staging
 from tests.board.serving import eventually, tensorboard
@@ -22,27 +22,27 @@ from tests.board.staging import MARKUP, stage
 LAYOUT = {"Mine": {"losses": ["Multiline", ["loss/a", "loss/b"]]}}
 
 
-def with_layout(run, trainer):
+def with_layout(outputs, trainer):
     trainer.logger.experiment.add_custom_scalars(LAYOUT)
-    staging.one_error(run, trainer)
+    staging.one_error(outputs, trainer)
 
 
 def rewritten_often():
     histories = []
 
-    def write(run, trainer):
+    def write(outputs, trainer):
         if not histories:
-            histories.append(LayerHistory(run))
+            histories.append(LayerHistory(outputs))
         step = trainer.global_step
         histories[0].add(2 * step, ("a.weight",), [float(step)])
         histories[0].write()
-        run.record("anomaly", {"repeats": {}, "skipped_batches": step})
+        outputs.record("anomaly", {"repeats": {}, "skipped_batches": step})
 
     return write
 
 
-def from_the_future(run, trainer):
-    run.record("run", {"version": 99, "time": run.began})
+def from_the_future(outputs, trainer):
+    outputs.record("run", {"version": 99, "time": outputs.began})
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_sampling_keeps_the_latest_records(board):
     overview(board, "often", lambda run: (run["anomaly"] or {}).get("skipped_batches") == 200)
     heat_map = board.guard("layers", name="often")
     assert heat_map["steps_per_column"] == 2
-    np.testing.assert_array_equal(layer_tiles.decode(heat_map["cells"]), np.arange(1, 201))
+    np.testing.assert_array_equal(heat_map_tiles.decode(heat_map["cells"]), np.arange(1, 201))
 
 
 def test_another_ranks_finding_comes_from_the_file(board):

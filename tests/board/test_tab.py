@@ -208,12 +208,12 @@ def test_the_tab_follows_tensorboards_theme(tab, theme, ink):
 
 
 def test_an_open_tab_follows_a_run_from_its_start(browser, tmp_path):
-    def train_while_watched(run, trainer):
+    def train_while_watched(outputs, trainer):
         if trainer.global_step == 1:
-            run.flush()
+            outputs.flush()
             expect(tab.locator(".verdict h1")).to_have_text("No results yet")
         else:
-            staging.one_error(run, trainer)
+            staging.one_error(outputs, trainer)
             expect(tab.locator(".verdict h1")).to_have_text("1 error")
 
     with serving.tensorboard(f"--logdir={tmp_path}") as board, watching(browser, board) as tab:

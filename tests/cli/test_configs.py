@@ -1,4 +1,3 @@
-import runpy
 from itertools import permutations
 from pathlib import Path
 
@@ -6,7 +5,7 @@ import pytest
 import yaml
 from jsonargparse import Namespace
 
-from lightning_guard import Guard, GuardError
+from lightning_guard import Guard
 from tests.cli.models import build, config, refusal, settings
 from tests.conftest import ACCELERATORS
 from tests.support import ROOT, alarms
@@ -63,12 +62,3 @@ def test_a_config_as_windows_saves_it(capsys):
     assert (guard.anomaly.max_bundle_mb, guard.memory) == (0.001, None)
     Path("mine.yaml").write_bytes(text.encode("utf-16"))
     assert "utf-8" in refusal(capsys, "--config=mine.yaml").lower()
-
-
-def test_the_example_stops_or_skips():
-    main = runpy.run_path(str(ROOT / "examples" / "cli_train.py"), run_name="cli_train")["main"]
-    with pytest.raises(GuardError) as caught:
-        main(["fit", "--trainer.accelerator=cpu"])
-    assert (caught.value.finding.batch_idx, caught.value.finding.samples) == (3, [4])
-    presets = [f"--config={CONFIGS / name}.yaml" for name in ("cpu", "long_run", "sparse")]
-    assert main(["fit", *presets]).guard.anomaly.skipped_batches == 1

@@ -12,6 +12,7 @@ from torchmetrics import CatMetric, MeanMetric
 
 from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.sandbox import Sandbox
+from lightning_guard.hosts.trainer.step import TrainerStep
 from tests.support import assert_identical
 
 CPU = torch.device("cpu")
@@ -61,7 +62,7 @@ def test_attempts_are_alike_and_leave_no_trace():
     module.linear.bias.grad = gradient = torch.ones(3)
     before, attributes = copy.deepcopy(module.state_dict()), set(vars(module))
     results = []
-    with Sandbox(module, CPU) as sandbox:
+    with Sandbox(TrainerStep(module), CPU) as sandbox:
         for _ in range(3):
             with sandbox.attempt() as parameters:
                 (loss := module(x)).backward()
@@ -98,7 +99,7 @@ def test_nothing_is_drawn_that_cannot_be_put_back(source, draw):
     module.sources = {"extra": source()}
     with (
         pytest.raises(CannotRerun, match=r"`sources\.extra`"),
-        Sandbox(module, CPU) as box,
+        Sandbox(TrainerStep(module), CPU) as box,
         box.attempt(),
     ):
         step()
@@ -112,7 +113,7 @@ def test_a_profiler_of_the_users_goes_on_afterwards():
         pass
 
     with profiler:
-        with Sandbox(module, CPU) as sandbox, sandbox.attempt():
+        with Sandbox(TrainerStep(module), CPU) as sandbox, sandbox.attempt():
             module(torch.ones(1))
         afterwards()
     assert afterwards.__code__ in [entry.code for entry in profiler.getstats()]
@@ -125,7 +126,7 @@ def test_what_is_too_large_to_copy_is_refused_only_if_the_step_names_it(monkeypa
     monkeypatch.setattr("lightning_guard.engine.rerun.budget.free_memory", lambda: 10**7)
     module = nn.Linear(1, 1)
     module.table = np.zeros(10**6)
-    with Sandbox(module, CPU) as sandbox:
+    with Sandbox(TrainerStep(module), CPU) as sandbox:
         with sandbox.attempt():
             module(torch.ones(1))
         with pytest.raises(CannotRerun, match="`table`, which is too large"), sandbox.attempt():
@@ -140,6 +141,6 @@ def test_a_dict_that_computes_its_items_is_left_alone():
 
     module = nn.Linear(1, 1)
     module.activations = Factories(relu=nn.ReLU)
-    with Sandbox(module, CPU) as sandbox, sandbox.attempt():
+    with Sandbox(TrainerStep(module), CPU) as sandbox, sandbox.attempt():
         module.activations["tanh"] = nn.Tanh
     assert dict(module.activations.items()) == {"relu": nn.ReLU}

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import default_collate
 
 from lightning_guard.engine.batches.layout import Layout, layouts
+from lightning_guard.engine.batches.ragged import has_cross_references
 from lightning_guard.engine.batches.tree import leaves
 from tests.support import assert_identical
 
@@ -103,4 +104,4 @@ OWNERS = torch.arange(4).repeat_interleave(LENGTHS)
     ],
 )
 def test_members_that_index_each_other(members, refers):
-    assert Layout(4).has_cross_references([torch.zeros(4), *members]) == refers
+    assert has_cross_references([torch.zeros(4), *members], Layout(4)) == refers

@@ -78,6 +78,17 @@ def test_a_full_disk_with_warnings_as_errors_costs_a_line(capsys):
     assert "could not store findings" in capsys.readouterr().err
 
 
+def test_a_spike_does_not_end_a_run_in_which_warnings_are_errors():
+    module = Model()
+    batches = [torch.full((4, 6), 1e4 if n == 150 else 1.0) for n in range(160)]
+    module.training_step = lambda batch, batch_idx: module.net[0](batch).square().mean() + 1
+    trainer = quiet_trainer(locator := AnomalyLocator(), gradient_clip_val=1e-3)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", lightning_guard.GuardWarning)
+        trainer.fit(module, iter(batches))
+    assert (trainer.global_step, locator.findings[0].cause) == (160, "spike")
+
+
 class Tracking(DummyLogger):
     """Has one folder for all runs, as W&B's and MLflow's loggers do."""
 

@@ -11,17 +11,17 @@ import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_guard import Guard
-from tests.harmless import awkward_programs, programs
+from tests.harmless import awkward_programs, one_time_programs, programs
 from tests.support import in_fork, quiet_trainer
 
 PROGRAMS = [
     value
-    for module in (programs, awkward_programs)
+    for module in (programs, awkward_programs, one_time_programs)
     for value in vars(module).values()
     if isinstance(value, type) and vars(value).get("is_program")
 ]
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler|Lazy)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler|Lazy|deprecated|reduce_range)")
 
 
 def train(program, guards, folder):

@@ -134,3 +134,10 @@ def test_ctrl_c_keeps_the_last_checkpoint_and_what_is_known(when, stored, tmp_pa
     assert in_fork(run) == 10
     assert is_sound("last.ckpt")
     assert [finding.op for finding in read_findings(tmp_path)] == stored
+
+
+def test_a_handler_that_had_to_wait_gets_a_frame():
+    lines = []
+    signal.signal(signal.SIGUSR1, lambda number, frame: lines.append(frame.f_lineno))
+    quiet_trainer(Guard()).fit(Signalled(signal.SIGUSR1), make_loader())
+    assert len(lines) == 1

@@ -3,7 +3,7 @@
 import { code, html } from "./dom.js";
 import { visible } from "./format.js";
 
-export const CHECKS = { anomaly: "Anomalies", gradient: "Gradient mean", memory: "Memory" };
+export { CHECKS } from "./checks.js"; // the plugin writes it from the registry
 const WEIGHTS = { note: 0, warning: 1, error: 2 };
 const SYMBOLS = { ok: "✓", note: "i", warning: "!", error: "×", idle: "–" };
 // For causes whose names do not speak for themselves.

@@ -1,30 +1,35 @@
-"""The callback that finds where a NaN came from."""
+"""The anomaly check's causes and options."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import partial
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any, Literal
 
-from lightning.pytorch import LightningModule, Trainer
-from torch.optim import Optimizer
-
-from lightning_guard.checks.anomaly.explain.explainer import Limits
-from lightning_guard.checks.anomaly.fault_counts import Ledger
-from lightning_guard.checks.anomaly.messages import limited_by
-from lightning_guard.checks.anomaly.monitor import Watch
-from lightning_guard.checks.anomaly.policy import Action, Policy
+from lightning_guard.checks.anomaly.fault_counts import FaultCounts
+from lightning_guard.checks.anomaly.monitor import AnomalyMonitor
+from lightning_guard.checks.anomaly.policy import Action
 from lightning_guard.engine import options
-from lightning_guard.engine.check import Check, contained
-from lightning_guard.engine.ranks import AllRanksKnow
-from lightning_guard.findings import terminal
-from lightning_guard.findings.finding import AnomalyCause, Finding
-from lightning_guard.hosts.trainer.host import opaque_engine
+from lightning_guard.engine.check import Check
+from lightning_guard.engine.monitor import Monitor, Reporter
+
+AnomalyCause = Literal[
+    "bad_input",
+    "bad_state",
+    "empty_reduction",
+    "overflow",
+    "singular_gradient",
+    "division_by_zero",
+    "domain",
+    "not_reproducible",
+    "spike",
+    "unknown",
+    "resolved",
+    "not_checked",
+]
 
 
-class AnomalyLocator(Check):
+class AnomalyCheck(Check):
     """Tests every step for NaN, Inf and spikes, and reruns a bad one to name its cause and line.
 
-    A healthy step costs one fused pass over the gradients, one host-device sync and a copy of the
+    A healthy step costs one fused pass over the gradients, one sync with the device and a copy of the
     batch and the buffers.
 
     Args:
@@ -72,142 +77,24 @@ class AnomalyLocator(Check):
 
     def _reset(self) -> None:
         super()._reset()
-        self._ledger = Ledger()
-        self._active: Watch | None = None
-
-    @property
-    def _watch(self) -> Watch:
-        assert self._active is not None
-        return self._active
+        self._counts = FaultCounts()
 
     @property
     def skipped_batches(self) -> int:
         """How many batches were dropped."""
-        return self._ledger.skipped_batches
+        return self._counts.skipped_batches
 
     @property
     def dataset_indices(self) -> dict[str, list[int | str]]:
         """By phase, the dataset rows behind every fault so far, repeats included."""
-        return self._ledger.sorted_rows()
+        return self._counts.sorted_rows()
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | self._ledger.state_dict()
+        return super().state_dict() | self._counts.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._ledger.load_state_dict(state_dict)
+        self._counts.load_state_dict(state_dict)
 
-    @contained
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._watch.begin_training()
-
-    # The watch contains these three itself: it must see them even after a failure.
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        if self._active:
-            self._active.begin_batch()
-
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
-    ) -> None:
-        if self._active:
-            self._active.before_update(optimizer)
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        if self._active:
-            self._active.end_batch()
-
-    @contained
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._watch.end_epoch()
-
-    @contained
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._watch.end_training()
-
-    @contained
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._watch.begin_evaluation()
-
-    @contained
-    def on_validation_batch_start(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        self._watch.evaluation.begin_batch(batch_idx, dataloader_idx)
-
-    @contained
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._watch.end_evaluation()
-
-    on_test_start = on_predict_start = on_validation_start
-    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
-    on_test_end = on_predict_end = on_validation_end
-
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        if self._running:
-            self._watch.leave_checkpoints_guarded()
-        super().on_exception(trainer, pl_module, exception)
-
-    def _start(self, trainer: Trainer, pl_module: LightningModule, cleanup: ExitStack) -> None:
-        if engine := opaque_engine(trainer):
-            self._respond(trainer, limited_by(engine), "warn")
-        self._active = Watch(
-            trainer,
-            pl_module,
-            self._ranks,
-            self._ledger,
-            Policy(cast(Action, self.on_finding), self.on_spike, self.patience, self.ignore),
-            Limits(
-                rerun=self.rerun,
-                max_snapshot_bytes=self.max_snapshot_mb * 1e6,
-                max_bundles=self.max_bundles,
-                max_bundle_bytes=self.max_bundle_mb * 1e6,
-                timeout_seconds=self.timeout_seconds,
-                ignore=self.ignore,
-            ),
-            respond=partial(self._respond, trainer),
-            safely=partial(self._safely, trainer),
-        )
-        cleanup.callback(setattr, self, "_active", None)
-        cleanup.callback(self._summarise, trainer, self._ledger.total, len(self._findings))
-        cleanup.enter_context(self._watch.installed())
-
-    def _leave(self, error: BaseException) -> None:
-        if self._active is None or isinstance(error, AllRanksKnow):
-            self._finish()
-        else:
-            self._active.leave_with_the_others(self._finish)
-
-    def _respond(
-        self, trainer: Trainer, finding: Finding, action: Action, *, shared: bool = True
-    ) -> None:
-        if finding.cause in self.ignore:
-            return
-        if finding.severity == "note":
-            is_new = all(other.summary != finding.summary for other in self._findings)
-        else:
-            is_new = self._ledger.enter(finding)
-        if is_new or action in ("raise", "stop"):
-            if self._active:
-                self._active.flush()
-            self._react(trainer, self._report(trainer, finding, shared=shared), action)
-
-    @contained
-    def _safely(self, trainer: Trainer, work: Callable[..., None], *args: Any) -> None:
-        work(*args)
-
-    def _summarise(self, trainer: Trainer, faults_before: int, findings_before: int) -> None:
-        """Print what the reports have not said: the repeats, and all their rows."""
-        faults, reports = self._ledger.total - faults_before, len(self._findings) - findings_before
-        if trainer.is_global_zero and faults and (faults > reports or self.skipped_batches):
-            terminal.say(*self._ledger.summary())
+    def _monitor(self, reporter: Reporter) -> Monitor:
+        return AnomalyMonitor(reporter, self, self._counts)

@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from lightning_guard.checks.anomaly import messages
 from lightning_guard.checks.anomaly.detect.spikes import SpikeDetector
-from lightning_guard.checks.anomaly.explain.blame import fault_key
-from lightning_guard.findings.finding import Finding
+from lightning_guard.checks.anomaly.fault import Fault
 
 MOST_ROWS = 10_000
 
 
-class Ledger:
+class FaultCounts:
     """What outlives one `fit` call and travels in a checkpoint."""
 
     def __init__(self) -> None:
@@ -20,22 +20,20 @@ class Ledger:
         self.spikes = SpikeDetector()
 
     def count_unlocated_spike(self) -> None:
-        first = {"time": None, "label": "spike, not located", "count": 0}
+        first = {"time": None, "label": messages.label_of(None), "count": 0}
         self.faults.setdefault("spike", first)["count"] += 1
 
-    def enter(self, finding: Finding) -> bool:
+    def enter(self, fault: Fault) -> bool:
         """Count a fault, and return whether it is new."""
-        place = f" at {finding.file}:{finding.line}" if finding.file else ""
-        place = place or f" in {finding.evidence.get('place') or finding.module or finding.phase}"
-        first = {"time": finding.time, "label": finding.cause + place, "count": 0}
-        fault = self.faults.setdefault(fault_key(finding), first)
-        fault["count"] += 1
+        first = {"time": fault.time, "label": messages.label_of(fault), "count": 0}
+        entry = self.faults.setdefault(fault.key, first)
+        entry["count"] += 1
         # Only a fault's first batch gets the experiment that can acquit its rows.
-        if fault.setdefault("follows_data", finding.evidence.get("follows_data", True)):
-            rows = self.rows.setdefault(finding.phase or "train", set())
-            for row in finding.evidence.get("dataset_indices", ())[: MOST_ROWS - len(rows)]:
+        if entry.setdefault("follows_data", fault.follows_data) and fault.rows:
+            rows = self.rows.setdefault(fault.position["phase"] or "train", set())
+            for row in fault.rows.indices[: MOST_ROWS - len(rows)]:
                 rows.add(row if isinstance(row, int) else str(row))
-        return fault is first
+        return entry is first
 
     @property
     def total(self) -> int:
@@ -47,14 +45,6 @@ class Ledger:
             for phase, rows in self.rows.items()
             if rows
         }
-
-    def summary(self) -> list[str]:
-        batches = "batch" if self.total == 1 else "batches"
-        lines = [f"{self.total} anomalous {batches}, {self.skipped_batches} skipped."]
-        lines += [f"  {fault['count']} x {fault['label']}" for fault in self.faults.values()]
-        for phase, rows in self.sorted_rows().items():
-            lines.append(f"  Rows of the {phase} dataset: {', '.join(map(str, rows))}")
-        return lines
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -1,20 +1,36 @@
-"""Put a diagnosis into the words and fields of a finding."""
+"""Every sentence of the anomaly check. `fixes.py` has the advice by cause and op."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from lightning_guard.checks.anomaly.explain.classify import Verdict, spell
-from lightning_guard.checks.anomaly.explain.observer import Sink
-from lightning_guard.checks.anomaly.explain.origins import Origin, Trail
+from lightning_guard.checks.anomaly.explain.classify import OpFault
+from lightning_guard.checks.anomaly.fault import (
+    Damaged,
+    Fault,
+    Located,
+    NotReproduced,
+    NotRerun,
+    Spiked,
+    Symptom,
+)
 from lightning_guard.checks.anomaly.fixes import INSIDE_A_LIBRARY, LEAKED_THROUGH_BACKWARD, hint_for
 from lightning_guard.engine.ops.source_location import Site
-from lightning_guard.findings.finding import Finding, Stage
-from lightning_guard.findings.outputs import Position
+from lightning_guard.engine.tensors.describe import spell
+from lightning_guard.findings.finding import Finding, Position
 from lightning_guard.findings.render import OWN_LINE, listed
 
-LONGEST_PATH = 24
+if TYPE_CHECKING:
+    from lightning_guard.checks.anomaly.fault_counts import FaultCounts
+
+IN_PROGRESS = "rerunning an anomalous step"
+INTERRUPTED = "the run was interrupted"
+SHARDED = "one rank cannot run a sharded model alone"
+UNWRITABLE = "it could not be written"
+
 _HOW = {
     "domain": "got an argument outside its domain and returned {result}",
     "division_by_zero": "divided by zero and returned {result}",
@@ -23,218 +39,351 @@ _HOW = {
     "singular_gradient": "is singular here and returned {result}",
     "unknown": "returned {result} from finite operands",
 }
+_SINKS = {
+    "loss": "the loss",
+    "gradient": "the gradient of {}",
+    "buffer": "the buffer {}",
+    "output": "{}",
+    "error": "a {}",
+}
+# What happened, and the fix.
+_DAMAGE = {
+    "option": ("ran with {key} = {setting}", "Look at the scheduler or the code that sets {key}."),
+    "state": (
+        "overflowed {dtype} in its state `{key}`, although the gradient was finite",
+        "Find what made the gradient so large, set gradient_clip_val, and resume from an earlier "
+        "checkpoint: this state does not recover.",
+    ),
+    "eps": (
+        "divided by zero: `{key}` is 0 there, and eps = {setting} is 0 in {dtype}",
+        "Keep the trained weights in float32 (16-mixed, not 16-true), or raise eps (to 1e-4 for "
+        "float16).",
+    ),
+    "weights": (
+        "overflowed {dtype}, although the gradient was finite",
+        "Lower the learning rate or set gradient_clip_val, and keep weights in float32.",
+    ),
+    "unknown": (
+        "made it NaN, although the gradient was finite",
+        "Look for 0/0 in the optimizer's formula, and at hooks that edit gradients or weights.",
+    ),
+}
+_OUTCOMES = {
+    "scale_fell": (
+        "Scaler",
+        "The loss scale has fallen to {scale:.3g}; {streak} batches in a row failed.",
+    ),
+    "scaler_skips": (
+        "Scaler",
+        "The GradScaler skips non-finite gradients; its scale is {scale:.3g}.",
+    ),
+    "skipped": ("Skipped", "The batch was skipped; repeats are counted and not printed."),
+    "in_state": ("No skip", "A skip cannot repair the model's state."),
+    "impatient": ("No skip", "{streak} batches in a row were bad, more than `patience`."),
+    "irreversible": ("No skip", "This batch had changed the model beyond undoing."),
+    "no_undo": ("No skip", "The rollback failed: {error}"),
+}
 
 
-@dataclass(frozen=True, eq=False)
-class Symptom:
-    """What the cheap test saw."""
+class _Words(NamedTuple):
+    """What one kind of diagnosis adds to a finding. No `hint` means the cause's usual one."""
 
-    loss: bool = False
-    gradients: list[str] = field(default_factory=list)
-    results: list[str] = field(default_factory=list)
-    """Buffers, or an evaluation step's outputs."""
-
-    def __bool__(self) -> bool:
-        return bool(self.loss or self.gradients or self.results)
-
-    def __or__(self, other: "Symptom") -> "Symptom":
-        return Symptom(
-            self.loss or other.loss,
-            list(dict.fromkeys(self.gradients + other.gradients)),
-            list(dict.fromkeys(self.results + other.results)),
-        )
-
-    def __str__(self) -> str:
-        if self.loss:
-            return "the loss"
-        return self.results[0] if self.results else f"the gradient of {self.gradients[-1]}"
-
-    @property
-    def stage(self) -> Stage:
-        return "forward" if self.loss or self.results else "backward"
+    summary: str
+    evidence: dict[str, Any]
+    facts: dict[str, str]
+    hint: str | None = None
 
 
-NO_SYMPTOM = Symptom()
-
-
-def anomaly(position: Position, cause: str, summary: str, **fields: Any) -> Finding:
-    if "hint" not in fields:
-        fields["hint"] = hint_for(cause, fields.get("op"))
-    fields.setdefault("severity", "error")
-    return Finding(check="anomaly", cause=cause, summary=summary, **position, **fields)
-
-
-def located(position: Position, sink: Sink, origin: Origin) -> Finding:
-    """Describe a fault whose origin is known."""
-    site = origin.site
-    evidence = site.evidence() if site else {"facts": {}}
-    path = _path(sink.taint[origin])
-    evidence |= {"reached": str(sink), "path": [_step(site) for site in path], "reproducible": True}
-    fields: dict[str, Any] = {"evidence": evidence}
-    if origin.kind in ("input", "state"):
-        cause, summary = _already_there(origin, sink, fields)
-    else:
-        fields |= site.fields() if site else {}
-        fields["stage"] = "backward" if site and site.backward else "forward"
-        if origin.verdict and site:
-            cause, summary = _born(site, origin.verdict, sink, fields)
-        else:
-            cause, summary = _brought_in(origin, sink, fields)
-    if len(path) > 1:
-        evidence["facts"]["Path"] = _spell_path(path, sink)
-    return anomaly(position, cause, summary, **fields)
-
-
-def inexact(not_rewound: list[str]) -> str:
-    return (
-        f"The rerun began with {listed(not_rewound, 3)} as the step had left it, so was not exact."
+def describe(fault: Fault) -> Finding:
+    words = _words_for(fault)
+    code = fault.site.evidence() if fault.site else {"facts": {}}
+    evidence, facts = code | words.evidence, words.facts
+    if rows := fault.rows:
+        doubt = ", if your collate_fn keeps the samples in order" * (rows.of_batch is not None)
+        facts = {"Rows": f"{listed(rows.indices)} of the dataset{doubt}"} | facts
+    optional = {
+        "place": fault.place,
+        "batch_size": fault.batch_size,
+        "follows_data": None if fault.follows_data else False,
+        "dataset_indices": rows and rows.indices,
+        "batch_dataset_indices": rows and rows.of_batch,
+        "dataloader_idx": fault.dataloader_idx,
+        "bundle": fault.bundle,
+    }
+    evidence |= {key: value for key, value in optional.items() if value is not None}
+    return Finding(
+        check="anomaly",
+        severity=fault.severity,
+        cause="not_checked" if fault.severity == "note" else fault.cause,
+        summary=words.summary,
+        hint=words.hint or hint_for(fault.cause),
+        stage=fault.stage,
+        samples=fault.samples,
+        time=fault.time,
+        evidence=evidence | {"facts": facts | code["facts"] | dict(_remarks(fault))},
+        **fault.position,
+        **fault.where,
     )
-
-
-def not_reproduced(
-    position: Position, symptom: Symptom, not_rewound: list[str], *, compiled_only: bool
-) -> Finding:
-    evidence: dict[str, Any] = {"reproducible": compiled_only, "compiled_only": compiled_only}
-    fields: dict[str, Any] = {"stage": symptom.stage, "evidence": evidence}
-    rerun = "an exact rerun with the same batch, weights and random numbers was finite"
-    if compiled_only:
-        rerun = "only in compiled code: the same step is finite in eager mode"
-        fields["hint"] = (
-            'Narrow it down with torch.compile(backend="aot_eager") and torch.compiler.disable on '
-            "parts of the model, then report it to PyTorch."
-        )
-    elif not_rewound:
-        rerun = "a rerun was finite"
-        evidence["facts"] = {"Inexact": inexact(not_rewound)}
-        fields["hint"] = "Look at what the step does with that state. Keep it on the module."
-    summary = f"{_sentence(symptom)} was NaN or Inf, but {rerun}."
-    return anomaly(position, "not_reproducible", summary, **fields)
-
-
-def not_located(
-    position: Position, symptom: Symptom, reason: str, facts: dict[str, str]
-) -> Finding:
-    """Say what is known when no rerun could tell more."""
-    if not symptom.loss and symptom.gradients:
-        facts = facts | {
-            "Clean": "The loss was finite.",
-            "Affected": f"The gradients of {listed(symptom.gradients[::-1], 4)}.",
-        }
-    summary = f"{_sentence(symptom)} is NaN or Inf, and the step could not be rerun: {reason}."
-    evidence = {"facts": facts, "not_rerun": reason}
-    return anomaly(position, "unknown", summary, stage=symptom.stage, evidence=evidence)
 
 
 def limited_by(engine: str) -> Finding:
     summary = f"Under {engine} only the loss and the buffers are tested, and no step is rerun."
     hint = "To locate a fault, run the model under DDP or ModelParallelStrategy."
-    return anomaly({}, "not_checked", summary, severity="note", hint=hint)
+    return Finding(
+        check="anomaly", severity="note", cause="not_checked", summary=summary, hint=hint
+    )
 
 
-def _already_there(origin: Origin, sink: Sink, fields: dict[str, Any]) -> tuple[str, str]:
-    evidence, site = fields["evidence"], origin.site
-    evidence["place"] = origin.place
-    evidence["facts"] = {"Values": f"{origin.place}: {origin.description}"} | evidence["facts"]
+def not_replayed(original: Finding, reason: str) -> Finding:
+    return _note_on(original, "not_checked", f"The step cannot be replayed: {reason}.")
+
+
+def finite_now(original: Finding, ran_on: str, runs_on: str) -> Finding:
+    if original.cause == "not_reproducible":
+        summary = "The step is finite, but it already was when it was first rerun."
+        return _note_on(original, "not_checked", summary)
+    note = _note_on(original, "resolved", f"The step that gave {original.cause} is finite now.")
+    hint = (
+        f"It ran on {ran_on}, whose kernels and random numbers differ from {runs_on}'s: make sure "
+        "that the unfixed model fails here too."
+    )
+    return note if ran_on == runs_on else replace(note, hint=hint)
+
+
+def summary_of(counts: "FaultCounts") -> list[str]:
+    batches = "batch" if counts.total == 1 else "batches"
+    lines = [f"{counts.total} anomalous {batches}, {counts.skipped_batches} skipped."]
+    lines += [f"  {fault['count']} x {fault['label']}" for fault in counts.faults.values()]
+    for phase, rows in counts.sorted_rows().items():
+        lines.append(f"  Rows of the {phase} dataset: {', '.join(map(str, rows))}")
+    return lines
+
+
+def label_of(fault: Fault | None) -> str:
+    """Name a fault in a list. `None` is a spike that was only counted."""
+    if fault is None:
+        return "spike, not located"
+    if fault.site and fault.site.file:
+        return f"{fault.cause} at {fault.site.file}:{fault.site.line}"
+    return f"{fault.cause} in {fault.place or fault.where['module'] or fault.position['phase']}"
+
+
+def logged_name(name: str) -> str:
+    return f'the logged value "{name}"'
+
+
+def raised(error: Exception) -> str:
+    return f"the rerun raised {type(error).__name__}: {error}".splitlines()[0]
+
+
+def timed_out(seconds: float) -> str:
+    return f"the ranks' reruns did not finish in {seconds:g} s"
+
+
+def _note_on(original: Finding, cause: str, summary: str) -> Finding:
+    position = {key: getattr(original, key) for key in (*Position.__annotations__, "run_id")}
+    return Finding(check="anomaly", severity="note", cause=cause, summary=summary, **position)
+
+
+def _remarks(fault: Fault) -> Iterator[tuple[str, str]]:
+    if fault.not_rewound:
+        state = listed(fault.not_rewound, 3)
+        yield "Inexact", f"The rerun began with {state} as the step had left it, so was not exact."
+    if not fault.follows_data:
+        doubt = "it may follow their position or a random draw"
+        yield "Caveat", f"Replacing these samples did not remove the fault: {doubt}."
+    if fault.cut_short:
+        yield "Cut short", f"No samples were sought: {fault.cut_short}."
+    if fault.bundle or fault.not_bundled:
+        yield "Bundle", fault.bundle or f"Not saved: {fault.not_bundled}."
+    for outcome in fault.outcomes:
+        label, text = _OUTCOMES[outcome.kind]
+        yield label, text.format(**outcome._asdict())
+
+
+def _words_for(fault: Fault) -> _Words:
+    match detail := fault.detail:
+        case Located():
+            return _located(detail, fault.place)
+        case NotReproduced():
+            return _not_reproduced(detail, is_exact=not fault.not_rewound)
+        case NotRerun():
+            return _not_rerun(detail)
+        case Spiked():
+            return _spiked(detail)
+        case Damaged():
+            return _damaged(detail, str(fault.place), fault.cause)
+
+
+def _located(origin: Located, place: str | None) -> _Words:
+    sink = _SINKS[origin.sink.kind].format(origin.sink.name)
+    if origin.kind in ("input", "state"):
+        words = _already_there(origin, place, sink)
+    elif origin.op_fault and origin.site:
+        words = _born(origin.site, origin.op_fault, sink, origin.sink.kind == "gradient")
+    else:
+        words = _brought_in(origin, sink)
+    names = [f"{site.op} ({site.module})" if site.module else site.op for site in origin.path]
+    if len(names) > 1:
+        shown = names if len(names) <= 5 else [*names[:3], "...", names[-1]]
+        words.facts["Path"] = " -> ".join([*shown, sink])
+    path = [s.fields() | {"stage": "backward" if s.backward else "forward"} for s in origin.path]
+    words.evidence.update(reached=sink, path=path, reproducible=True)
+    return words
+
+
+def _already_there(origin: Located, place: str | None, sink: str) -> _Words:
+    facts, site = {"Values": f"{place}: {origin.values}"}, origin.site
     # The op that first read the value is innocent, so it is a fact and not the finding's place.
+    evidence = site.evidence() if site else {}
     evidence.pop("source", None)
     if site and site.file:
-        caller = evidence["facts"].pop(OWN_LINE, None)
+        caller = evidence["facts"].get(OWN_LINE)
         use = f"{site.op} at {site.file}:{site.line}"
-        evidence["facts"]["First use"] = f"{use}, called from {caller}" if caller else use
-    fields["stage"] = origin.kind
+        facts["First use"] = f"{use}, called from {caller}" if caller else use
+    if origin.finite_on_cpu is not None:
+        evidence["finite_on_host"] = origin.finite_on_cpu
+    if origin.finite_on_cpu:
+        hint = (
+            "Check on_after_batch_transfer and transfer_batch_to_device if you define them, and "
+            "any cast to half precision; otherwise suspect the copy: a pinned buffer reused "
+            "during a non_blocking transfer, or faulty device memory."
+        )
+        summary = f"{place} was finite on the host and holds NaN or Inf on the device."
+        return _Words(summary, evidence, facts, hint)
+    if origin.finite_on_cpu is False:
+        facts["Transfer"] = "Not at fault: the values were bad on the host already."
     when = "when it arrived" if origin.kind == "input" else "before the step"
-    summary = f"{origin.place} already held NaN or Inf {when}, which reached {sink}."
-    return f"bad_{origin.kind}", summary
+    return _Words(f"{place} already held NaN or Inf {when}, which reached {sink}.", evidence, facts)
 
 
-def _born(site: Site, verdict: Verdict, sink: Sink, fields: dict[str, Any]) -> tuple[str, str]:
-    evidence = fields["evidence"]
-    evidence |= {"operands": verdict.operands, "result": verdict.result, "dtype": verdict.dtype}
-    operands = "; ".join(f"{name} = {value}" for name, value in verdict.operands.items())
+def _born(site: Site, fault: OpFault, sink: str, is_in_gradient: bool) -> _Words:
+    evidence: dict[str, Any] = {key: getattr(fault, key) for key in ("operands", "result", "dtype")}
+    operands = "; ".join(f"{name} = {value}" for name, value in fault.operands.items())
     if site.derivative:
-        operands = f"the derivative ran {verdict.op} with {operands}"
-    if verdict.elements > 1:
-        operands += f" (the first of {verdict.elements:,} elements)"
-    facts = {"Operands": operands}
-    hint = hint_for(verdict.cause, site.op)
-    if verdict.cause == "overflow":
-        evidence |= {"wider_dtype": verdict.wider, "true_magnitude": verdict.true_magnitude}
-        facts["Verdict"] = _overflow_verdict(verdict)
-        if verdict.wider and verdict.dtype == "float16":
-            hint = f"Run this op in {verdict.wider}, or train with bf16-mixed. {hint}"
-    elif verdict.finite_on_repeat:
+        operands = f"the derivative ran {fault.op} with {operands}"
+    if fault.elements > 1:
+        operands += f" (the first of {fault.elements:,} elements)"
+    facts, hint = {"Operands": operands}, hint_for(fault.cause, site.op)
+    if fault.cause == "overflow":
+        evidence |= {"wider_dtype": fault.wider, "true_magnitude": fault.true_magnitude}
+        facts["Verdict"] = _overflow_verdict(fault)
+        if fault.wider and fault.dtype == "float16":
+            hint = f"Run this op in {fault.wider}, or train with bf16-mixed. {hint}"
+    elif fault.finite_on_repeat:
         facts["Verdict"] = "The same op on the same operands is finite on the CPU: not overflow."
         hint = hint_for("not_reproducible")
-    if sink.kind == "gradient" and not site.backward:
+    if is_in_gradient and not site.backward:
         hint = f"{hint} {LEAKED_THROUGH_BACKWARD}"
     if site.own_line:
         hint = f"{hint} {INSIDE_A_LIBRARY}"
-    evidence["facts"] = facts | evidence["facts"]
-    fields["hint"] = hint
     subject = f"The derivative of {site.op}" if site.derivative else f"`{site.op}`"
-    how = _HOW[verdict.cause]
+    how = _HOW[fault.cause]
     if site.backward and not site.derivative:
         subject += " in a custom backward"
-        how = "returned {result}" if verdict.cause == "singular_gradient" else how
-    how = how.format(result=verdict.result, dtype=verdict.dtype)
-    return verdict.cause, f"{subject} {how}, which reached {sink}."
+        how = "returned {result}" if fault.cause == "singular_gradient" else how
+    how = how.format(result=fault.result, dtype=fault.dtype)
+    return _Words(f"{subject} {how}, which reached {sink}.", evidence, facts, hint)
 
 
-def _brought_in(origin: Origin, sink: Sink, fields: dict[str, Any]) -> tuple[str, str]:
-    if origin.description:
-        fields["evidence"]["facts"]["Values"] = origin.description
+def _brought_in(origin: Located, sink: str) -> _Words:
+    facts = {"Values": origin.values} if origin.values else {}
     if origin.kind == "uninitialised":
-        fields["hint"] = "Write every element before it is read, or allocate with torch.zeros."
-        return "not_reproducible", f"Uninitialised memory held NaN or Inf, which reached {sink}."
+        hint = "Write every element before it is read, or allocate with torch.zeros."
+        return _Words(
+            f"Uninitialised memory held NaN or Inf, which reached {sink}.", {}, facts, hint
+        )
     if origin.kind == "constant":
-        fields["hint"] = (
+        hint = (
             "Keep this value out of the result; for a mask, use torch.finfo(dtype).min. If it "
             "comes from Python or NumPy arithmetic, look there."
         )
-        return "domain", f"A NaN or Inf given as a constant reached {sink}."
+        return _Words(f"A NaN or Inf given as a constant reached {sink}.", {}, facts, hint)
     source = "another rank" if origin.kind == "remote" else "a global, NumPy or a custom kernel"
-    fields["hint"] = "Test the operands of this line, and the code that computes them."
-    fields["evidence"]["from_another_rank"] = origin.kind == "remote"
-    return "unknown", f"A NaN or Inf came in from {source} and reached {sink}."
+    hint = "Test the operands of this line, and the code that computes them."
+    summary = f"A NaN or Inf came in from {source} and reached {sink}."
+    return _Words(summary, {"from_another_rank": origin.kind == "remote"}, facts, hint)
 
 
-def _overflow_verdict(verdict: Verdict) -> str:
+def _not_reproduced(detail: NotReproduced, *, is_exact: bool) -> _Words:
+    rerun, hint = "an exact rerun with the same batch, weights and random numbers was finite", None
+    if detail.compiled_only:
+        rerun = "only in compiled code: the same step is finite in eager mode"
+        hint = (
+            'Narrow it down with torch.compile(backend="aot_eager") and torch.compiler.disable on '
+            "parts of the model, then report it to PyTorch."
+        )
+    elif not is_exact:
+        rerun, hint = "a rerun was finite", "Look at what the step does with that state."
+    evidence = dict.fromkeys(("reproducible", "compiled_only"), detail.compiled_only)
+    return _Words(f"{_subject(detail.symptom)} was NaN or Inf, but {rerun}.", evidence, {}, hint)
+
+
+def _not_rerun(detail: NotRerun) -> _Words:
+    symptom, reason, bad_inputs = detail
+    facts = {}
+    if bad_inputs is not None:
+        listing = "; ".join(f"{place}: {values}" for place, values in list(bad_inputs.items())[:3])
+        facts["Batch"] = listing or "Every tensor in it is finite."
+    if not symptom.loss and symptom.gradients:
+        facts["Clean"] = "The loss was finite."
+        facts["Affected"] = f"The gradients of {listed(symptom.gradients[::-1], 4)}."
+    summary = f"{_subject(symptom)} is NaN or Inf, and the step could not be rerun: {reason}."
+    return _Words(summary, {"not_rerun": reason}, facts)
+
+
+def _spiked(detail: Spiked) -> _Words:
+    spike, facts = detail.spike, {}
+    summary = f"The {spike.quantity} is {spike.value:.3g}: finite, but close to overflowing."
+    if spike.recent:
+        recent = "it was recently between {:.3g} and {:.3g}".format(*spike.recent)
+        summary = f"The {spike.quantity} leapt to {spike.value:.3g}; {recent}."
+    if leap := detail.leap:
+        usual = f"{leap.usual:.3g} on ordinary samples"
+        facts["Start"] = f"This op's result reaches {leap.peak:.3g}, against {usual}."
+    if detail.largest:
+        facts["Largest"] = "The gradient of {}, with norm {:.3g}.".format(*detail.largest)
+    if detail.is_in_weights:
+        facts["Verdict"] = "An earlier batch spikes now too: the weights are at fault."
+    if detail.not_rerun:
+        facts["No rerun"] = f"The step could not be rerun: {detail.not_rerun}."
+    again = {} if detail.on_rerun is None else {"on_rerun": detail.on_rerun}
+    return _Words(summary, spike._asdict() | again, facts)
+
+
+def _damaged(detail: Damaged, parameter: str, cause: str) -> _Words:
+    values = {"key": detail.key, "dtype": detail.dtype, "setting": spell(float(detail.setting))}
+    what, hint = (text.format(**values) for text in _DAMAGE[detail.by])
+    who = detail.optimizer or "An update"
+    state_key = None if detail.by == "option" else detail.key
+    evidence = {"parameter": parameter, "state_key": state_key, "optimizer": who}
+    if cause == "overflow":
+        evidence["wider_dtype"] = {"float16": "float32", "float64": None}.get(
+            detail.dtype, "float64"
+        )
+    facts = {"Values": f"{detail.key if detail.by == 'state' else parameter}: {detail.values}"}
+    if detail.last_clean_step is not None:
+        facts["Clean"] = f"The last full scan was at global step {detail.last_clean_step}."
+    if detail.after:
+        facts["Before"] = _spiked(detail.after).summary
+    return _Words(f"{who}'s update of {parameter} {what}.", evidence, facts, hint)
+
+
+def _subject(symptom: Symptom) -> str:
+    if symptom.loss:
+        return "The loss"
+    if not symptom.results:
+        return f"The gradient of {symptom.gradients[-1]}"
+    return re.sub("^the ", "The ", symptom.results[0])
+
+
+def _overflow_verdict(fault: OpFault) -> str:
     opening = "Overflow, not memory corruption: it recurs on an exact rerun."
-    if verdict.true_magnitude is None:
+    if fault.true_magnitude is None:
         return f"{opening} No wider dtype would hold the largest value, not even float64."
-    largest = torch.finfo(getattr(torch, verdict.dtype)).max
-    size = f"The true value reaches {verdict.true_magnitude:.3g}"
-    if verdict.true_magnitude <= largest:
+    largest = torch.finfo(getattr(torch, fault.dtype)).max
+    size = f"The true value reaches {fault.true_magnitude:.3g}"
+    if fault.true_magnitude <= largest:
         size += ", but a step on the way to it is too large"
-    remedy = f"{verdict.wider} would hold it" if verdict.wider else "no wider dtype is available"
-    return f"{opening} {size}; {verdict.dtype} ends at {spell(largest)}, and {remedy}."
-
-
-def _path(trail: Trail | None) -> list[Site]:
-    """Return one site for each source line that the value passed, from its origin on."""
-    sites: list[Site] = []
-    while trail is not None:
-        site, trail = trail
-        if sites and sites[-1][1:] == site[1:]:
-            sites[-1] = site
-        elif site.file:
-            sites.append(site)
-    sites.reverse()
-    half = LONGEST_PATH // 2
-    return sites if len(sites) <= LONGEST_PATH else sites[:half] + sites[-half:]
-
-
-def _step(site: Site) -> dict[str, Any]:
-    return site.fields() | {"stage": "backward" if site.backward else "forward"}
-
-
-def _spell_path(path: list[Site], sink: Sink) -> str:
-    names = [f"{site.op} ({site.module})" if site.module else site.op for site in path]
-    if len(names) > 5:
-        names = [*names[:3], "...", names[-1]]
-    return " -> ".join([*names, str(sink)])
-
-
-def _sentence(subject: object) -> str:
-    text = str(subject)
-    return "T" + text[1:] if text.startswith("the ") else text
+    remedy = f"{fault.wider} would hold it" if fault.wider else "no wider dtype is available"
+    return f"{opening} {size}; {fault.dtype} ends at {spell(largest)}, and {remedy}."

@@ -3,26 +3,22 @@
 from collections.abc import Sequence
 
 import torch
-from lightning.pytorch import Trainer
 from torchmetrics import MaxMetric, MeanMetric
 
 from lightning_guard.board.heat_map_writer import LayerHistory
-from lightning_guard.checks.anomaly.fault_counts import Ledger
-from lightning_guard.findings.outputs import Run
-from lightning_guard.hosts.trainer.private import is_logging_step, logger_step
+from lightning_guard.checks.anomaly.fault_counts import FaultCounts
+from lightning_guard.engine.host import Host
 
 _LONGEST_WINDOW = 1000
 
 
-class Scalars:
+class Metrics:
     """Statistics of the gradient norm between two logging steps, so that no spike falls between."""
 
-    def __init__(self, trainer: Trainer, ledger: Ledger) -> None:
-        self._trainer = trainer
-        self._run = Run.of(trainer)
-        self._ledger = ledger
-        self._is_active = bool(trainer.loggers) and trainer.is_global_zero
-        self._layers = LayerHistory(self._run) if self._run.has_board else None
+    def __init__(self, host: Host, counts: FaultCounts) -> None:
+        self._host, self._counts = host, counts
+        self._is_active = host.has_loggers and host.rank == 0
+        self._layers = LayerHistory(host.outputs) if host.outputs.has_board else None
         self._window: list[float] = []
         self._has_logged = False
         # The values are reduced over ranks already, by the step's one collective.
@@ -35,11 +31,11 @@ class Scalars:
         if self._is_active:
             self._window.append(norm)
             if self._layers is not None:
-                self._layers.add(logger_step(self._trainer), names, norms)
+                self._layers.add(self._host.logger_step, names, norms)
 
     def end_batch(self) -> None:
         is_due = not self._has_logged or len(self._window) >= _LONGEST_WINDOW
-        if self._window and (is_due or is_logging_step(self._trainer)):
+        if self._window and (is_due or self._host.is_logging_step):
             self._log()
 
     def flush(self) -> None:
@@ -48,14 +44,14 @@ class Scalars:
             self._log()
             if self._layers is not None:
                 self._layers.write()
-            repeats = {fault["time"]: fault["count"] for fault in self._ledger.faults.values()}
-            skipped = self._ledger.skipped_batches
-            self._run.record("anomaly", {"repeats": repeats, "skipped_batches": skipped})
+            repeats = {fault["time"]: fault["count"] for fault in self._counts.faults.values()}
+            skipped = self._counts.skipped_batches
+            self._host.outputs.record("anomaly", {"repeats": repeats, "skipped_batches": skipped})
 
     def _log(self) -> None:
         scalars: dict[str, float] = {
-            "anomalous_batches": self._ledger.total,
-            "skipped_batches": self._ledger.skipped_batches,
+            "anomalous_batches": self._counts.total,
+            "skipped_batches": self._counts.skipped_batches,
         }
         window = torch.tensor(self._window, dtype=torch.float32, device="cpu")
         if len(window := window[window.isfinite()]):
@@ -63,5 +59,5 @@ class Scalars:
                 statistic.update(window)
                 scalars[name] = float(statistic.compute())
                 statistic.reset()
-        self._run.scalars.add({f"guard/anomaly/{name}": value for name, value in scalars.items()})
+        self._host.log({f"guard/anomaly/{name}": value for name, value in scalars.items()})
         self._window, self._has_logged = [], True

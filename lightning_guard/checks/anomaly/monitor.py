@@ -1,273 +1,216 @@
-"""Wire the watches into one `fit`, `validate`, `test` or `predict`.
+"""Pass a run's events to the detectors, and report what comes of them."""
 
-Callback hooks do not come close enough to the step: the module's own hooks run in between, LBFGS
-steps many times a batch, and an exception skips them. So the strategy's steps are wrapped.
-"""
-
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.checks.anomaly.detect.evaluation import EvaluationBatch, EvaluationWatch
-from lightning_guard.checks.anomaly.detect.training import TrainingWatch
-from lightning_guard.checks.anomaly.detect.vitals import announce_failure
-from lightning_guard.checks.anomaly.detect.weight_scan import DamageWatch
-from lightning_guard.checks.anomaly.explain.explainer import Investigator, Limits
-from lightning_guard.checks.anomaly.fault_counts import Ledger
-from lightning_guard.checks.anomaly.policy import Policy, Respond
+from lightning_guard.checks.anomaly import messages
+from lightning_guard.checks.anomaly.detect.evaluation import EvaluationDetector
+from lightning_guard.checks.anomaly.detect.training import TrainingDetector
+from lightning_guard.checks.anomaly.detect.weight_scan import WeightScanner
+from lightning_guard.checks.anomaly.explain.explainer import Explainer, Limits
+from lightning_guard.checks.anomaly.fault import Fault
+from lightning_guard.checks.anomaly.fault_counts import FaultCounts
+from lightning_guard.checks.anomaly.policy import Action, Policy
 from lightning_guard.checks.anomaly.response import Response
-from lightning_guard.compat.patching import kept_out_of_copies, replaced, wrapped
+from lightning_guard.engine.batches.dataset_rows import RowFinder
 from lightning_guard.engine.batches.tree import tensor_leaves
-from lightning_guard.engine.ops.code_owner import is_overridden
-from lightning_guard.engine.ranks import Ranks
+from lightning_guard.engine.monitor import Monitor, Reporter, contained
+from lightning_guard.engine.ranks import AllRanksKnow
+from lightning_guard.engine.readback import announce_failure
 from lightning_guard.engine.rerun.recorder import Recorder
+from lightning_guard.engine.step import Step
+from lightning_guard.findings import terminal
 from lightning_guard.findings.errors import GuardError
-from lightning_guard.findings.outputs import Run
-from lightning_guard.hosts.trainer.checkpoint_gate import CheckpointGate
-from lightning_guard.hosts.trainer.drop_update import droppable_step
-from lightning_guard.hosts.trainer.step import optimizers_of
+from lightning_guard.findings.finding import Finding
 
-_EVALUATION_HOOKS = ("validation_step", "test_step", "predict_step")
+if TYPE_CHECKING:
+    from lightning_guard.checks.anomaly.check import AnomalyCheck
+
+# What a step raises on meeting a NaN, as a distribution does for its arguments.
 _REFUSALS = (ValueError, RuntimeError, AssertionError, ArithmeticError)
+_NEVER_FROM_A_NAN = (GuardError, torch.OutOfMemoryError, RecursionError)
 
 
-class Watch:
-    """Everything that the locator holds during a run.
+class AnomalyMonitor(Monitor):
+    """The ranks reduce once at each test of a training batch.
 
-    The ranks reduce once at each test of a training batch. When those tests fall is decided here,
-    from Lightning's calls alone, so that a rank on which the rest has failed still knows it.
-
-    Args:
-        safely: Calls a function of ours so that its failure cannot end the run.
+    When those tests fall is decided here, from the events alone, so that a rank on which the rest
+    has failed still knows it.
     """
 
-    training: TrainingWatch  # exists from `begin_training` on
-
-    def __init__(
-        self,
-        trainer: Trainer,
-        module: LightningModule,
-        ranks: Ranks,
-        ledger: Ledger,
-        policy: Policy,
-        limits: Limits,
-        respond: Respond,
-        safely: Callable[..., None],
-    ) -> None:
-        self._trainer = trainer
-        self._module = module
-        self._ranks = ranks
-        self._ledger = ledger
-        self._policy = policy
-        self._respond = respond
-        self._safely = safely
-        self._recorder = Recorder(
-            module, budget_bytes=limits.max_snapshot_bytes, rerun=limits.rerun
+    def __init__(self, reporter: Reporter, check: "AnomalyCheck", counts: FaultCounts) -> None:
+        super().__init__(reporter)
+        host, self._counts, self._safely = self.host, counts, reporter.safely
+        on_spike = None if check.ignores("spike") else check.on_spike
+        self._policy = Policy(
+            cast(Action, check.on_finding), on_spike, check.patience, check.ignores
         )
-        self._investigator = Investigator(trainer, module, ranks, ledger, limits, respond)
-        self.evaluation = EvaluationWatch(trainer, module, self._recorder, self._investigator)
-        self._overrides = ExitStack()
-        self._gate: CheckpointGate | None = None
-        self._host_batch: dict[str, torch.Tensor] = {}
-        self._is_training = self._is_in_lightnings_update = False
-        self._is_in_batch = self._has_stepped = self._is_untested = False
-        self._leave: Callable[[], None] | None = None
-        self._is_automatic = module.automatic_optimization
-        self._tests_in_callback_hook = not (
-            self._is_automatic and is_overridden(module, "on_before_optimizer_step")
-        )
-        self._has_flushed_an_epoch = False
+        self.drops_updates = self._policy.drops_batches
+        self._recorder = Recorder(host, budget_bytes=check.max_snapshot_mb * 1e6, rerun=check.rerun)
+        self._rows = RowFinder(host)
+        limits = Limits(check.max_bundles, check.max_bundle_mb * 1e6, check.timeout_seconds)
+        self._explainer = Explainer(reporter, self._rows, counts, limits, self._respond)
+        self._evaluation = EvaluationDetector(host, self._recorder, self._explainer)
+        self._training: Any = None  # a `TrainingDetector`, once all ranks train
+        self._cpu_batch: dict[str, Tensor] = {}
+        self._has_stepped = self._is_untested = self._owes_reduction = False
+        self._has_ended_an_epoch = False
+        reporter.leave = self._leave
+        reporter.cleanup.callback(self._summarise, counts.total, len(check.findings))
+        reporter.cleanup.callback(self._rows.close)
+        if engine := host.parallelism.opaque_engine:
+            self._note(messages.limited_by(engine))
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        strategy = self._trainer.strategy
-        with self._overrides as stack:
-            stack.enter_context(self._investigator.rows.installed())
-            for hook in _EVALUATION_HOOKS:
-                stack.enter_context(wrapped(strategy, hook, partial(self._evaluation_step, hook)))
-            if strategy.root_device.type != "cpu":
-                stack.enter_context(wrapped(strategy, "batch_to_device", self._transfer))
-            try:
-                yield
-            finally:
-                if self._gate is not None:
-                    self._gate.close()
+    def loader_opened(self, loader: Any) -> None:
+        self._rows.tap(loader)
 
-    def leave_with_the_others(self, leave: Callable[[], None]) -> None:
-        """After a failure, call `leave` once the other ranks no longer wait for this one."""
-        if self._is_training and self._ranks.world_size > 1:
-            self._leave = leave
-        else:
-            leave()
-
-    def begin_training(self) -> None:
-        trainer, module, stack = self._trainer, self._module, self._overrides
-        damage = DamageWatch(trainer, module, self._ranks, self._policy, self._respond)
+    @contained
+    def training_started(self) -> None:
+        host, cleanup = self.host, self.reporter.cleanup
+        weights = WeightScanner(self.reporter, self._policy, self._respond)
         response = Response(
-            trainer, module, self._investigator, damage, self._ledger, self._policy, self._respond
+            host, self._explainer, weights, self._counts, self._policy, self._respond
         )
-        self.training = TrainingWatch(trainer, module, self._recorder, response)
-        stack.enter_context(replaced(Run.of(trainer), "passengers", []))
-        self._gate = CheckpointGate(trainer, damage, self.training.has_poisoned_a_buffer)
-        stack.enter_context(wrapped(trainer.strategy, "training_step", self._training_step))
-        if self._policy.drops_batches or not self._is_automatic:
-            stack.enter_context(wrapped(trainer.precision_plugin, "optimizer_step", self._update))
-        if self._is_automatic:
-            self._follow_hooks_of_module()
-        else:
-            stack.enter_context(wrapped(trainer.strategy, "backward", self._manual_backward))
-            for optimizer in optimizers_of(module):
-                stack.callback(optimizer.register_step_pre_hook(self._before_any_update).remove)
-        self._ranks.gather(None)  # raises if some rank has not come this far
-        self._is_training = True
+        training = TrainingDetector(host, self._recorder, response)
+        cleanup.enter_context(host.readback.on_every_step())
+        cleanup.enter_context(host.checkpoints_guarded(training))
+        self.ranks.gather(None)  # raises if some rank has not come this far
+        self._training = training
 
-    def begin_batch(self) -> None:
-        self._is_in_batch = True
-        self._safely(self.training.begin_batch)
+    @contained
+    def batch_moving(self, batch: Any) -> None:
+        # A custom batch may be moved in place, so its tensors are listed first.
+        self._cpu_batch = tensor_leaves(batch)
+
+    @contained
+    def batch_started(self, batch: Any, batch_idx: int) -> None:
+        self._training.begin_batch()
+
+    def step_started(self, step: Step, batch: Any) -> None:
+        detector = self._evaluation
+        if step.is_training:
+            detector, self._has_stepped, self._is_untested = self._training, True, True
+        self._safely(detector.before_step, step, batch, self._cpu_batch)
+
+    def own_backward_started(self, loss: Tensor) -> None:
+        self._is_untested |= self._has_stepped
+        self._safely(self._training.before_own_backward, loss)
+
+    @contained
+    def own_backward_ended(self) -> None:
+        self._training.after_own_backward()
+
+    def value_logged(self, name: str, value: Any) -> None:
+        self._evaluation.keep(messages.logged_name(name), value)
+
+    @contained
+    def step_raised(self, step: Step, error: Exception) -> None:
+        is_suspect = isinstance(error, _REFUSALS) and not isinstance(error, _NEVER_FROM_A_NAN)
+        if step.is_training and is_suspect:
+            self._training.explain_exception(error)
+
+    def step_ended(self, step: Step, output: Any) -> None:
+        if not step.is_training:
+            self._safely(self._judge_evaluation, output)
+        elif not step.updates_itself:
+            self._safely(self._training.after_step, output)
+        elif self._is_untested:
+            self._test(self._training.after_own_updates, output, True)
+        else:
+            self._safely(self._training.after_own_updates, output, False)
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if self._tests_in_callback_hook:
-            self._test_update(self.training.before_update, optimizer)
+        if self._has_stepped:  # otherwise some hook makes this update on its own
+            self._test(self._training.before_update, optimizer)
 
-    def end_batch(self) -> None:
-        if self._is_untested:  # it only accumulated
-            self._test(self.training.after_accumulating)
-        self._is_in_batch = self._has_stepped = False
-        self._safely(self.training.end_batch)
+    def after_clipping(self, optimizer: Optimizer) -> None:
+        if self._has_stepped:
+            self._test(self._training.after_clipping, optimizer)
 
-    def end_epoch(self) -> None:
+    def batch_ended(self, batch: Any) -> None:
+        if self._is_untested:
+            self._test(self._training.after_accumulating)
+        if self._has_stepped:
+            self._has_stepped = False
+            self._safely(self._training.end_batch)
+
+    @contained
+    def evaluation_started(self) -> None:
         self._change_phase()
-        if not self._has_flushed_an_epoch:
-            self._has_flushed_an_epoch = True
-            self.flush()
+        is_ruined = self._training is not None and self._training.weights.is_ruined()
+        self._evaluation.begin_loop(is_pointless=is_ruined)
 
-    def end_training(self) -> None:
-        self.training.damage.scan()  # reports what no scan has seen yet
-        self.flush()
+    @contained
+    def evaluation_batch_started(self, batch_idx: int, loader_idx: int) -> None:
+        self._evaluation.begin_batch(batch_idx, loader_idx)
 
-    def begin_evaluation(self) -> None:
-        self._change_phase()
-        is_ruined = self._is_training and self.training.damage.is_ruined()
-        self.evaluation.begin_loop(is_pointless=is_ruined)
-
-    def end_evaluation(self) -> None:
+    @contained
+    def evaluation_ended(self) -> None:
         self._recorder.forget()
-        self._ranks.raise_if_failed()
+        self.ranks.raise_if_failed()
 
-    def flush(self) -> None:
-        if self._is_training:
-            self.training.scalars.flush()
+    @contained
+    def epoch_ended(self) -> None:
+        self._change_phase()
+        if not self._has_ended_an_epoch:
+            self._has_ended_an_epoch = True
+            self._training.metrics.flush()
 
-    def leave_checkpoints_guarded(self) -> None:
-        """Let the gate outlive us: a checkpoint may still be saved because of the exception."""
-        if self._is_training:
-            self.training.damage.close()
-        self._gate = None
-
-    def _follow_hooks_of_module(self) -> None:
-        """These hooks come after all callbacks', and may make or mend a NaN."""
-        module, stack = self._module, self._overrides
-        tests = {
-            "on_before_optimizer_step": self.training.before_update,
-            "configure_gradient_clipping": self.training.after_custom_clipping,
-        }
-        own = {hook: test for hook, test in tests.items() if is_overridden(module, hook)}
-        if own:
-            stack.enter_context(kept_out_of_copies(module))
-        for hook, test in own.items():
-            stack.enter_context(wrapped(module, hook, partial(self._test_after, test)))
+    @contained
+    def training_ended(self) -> None:
+        self._training.weights.scan()  # reports what no scan has seen yet
+        self._training.metrics.flush()
 
     def _change_phase(self) -> None:
         self._recorder.forget()
-        self._investigator.rows.release_replaced_loaders()
-        if self._is_training:
-            self.training.pause()
-            if self._ranks.world_size > 1 and self._trainer.checkpoint_callbacks:
-                self.training.damage.scan()  # now, since no rank may wait for another to save
+        self._rows.release_replaced_loaders()
+        if self._training is not None:
+            self._training.pause()
+            if self.ranks.world_size > 1 and self.host.saves_checkpoints:
+                self._training.weights.scan()  # now, since no rank may wait for another to save
 
     def _test(self, work: Callable[..., None], *args: Any) -> None:
         """Run work in which the ranks reduce exactly once."""
-        self._is_untested, reductions = False, self._ranks.reductions
+        self._is_untested, reductions = False, self.ranks.reductions
         self._safely(work, *args)
-        if self._leave is not None and self._ranks.reductions == reductions:
-            announce_failure(self._trainer.strategy.root_device, self._ranks)
-            self._leave()
+        if self._owes_reduction and self.ranks.reductions == reductions:
+            self._owes_reduction = False
+            announce_failure(self.host.device, self.ranks)
+            self.reporter.close()
 
-    def _test_update(self, work: Callable[[Optimizer], None], optimizer: Optimizer) -> None:
-        if self._has_stepped:  # otherwise some hook makes this update on its own
-            self._test(work, optimizer)
+    def _leave(self, error: BaseException) -> None:
+        """After a failure, stay until the other ranks no longer wait for this one."""
+        has_company = self._training is not None and self.ranks.world_size > 1
+        self._owes_reduction = has_company and not isinstance(error, AllRanksKnow)
+        if not self._owes_reduction:
+            self.reporter.close()
 
-    def _transfer(self, transfer: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        # Lightning may move a custom batch in place, so the host's tensors are listed first.
-        self._safely(self._list_host_batch, batch)
-        return transfer(batch, *args, **kwargs)
+    def _judge_evaluation(self, output: Any) -> None:
+        if fault := self._evaluation.after_step(output):
+            self._respond(fault, "warn", shared=False)
 
-    def _list_host_batch(self, batch: Any) -> None:
-        self._host_batch = tensor_leaves(batch)
+    def _respond(self, fault: Fault, action: Action, *, shared: bool = True) -> None:
+        if fault.severity == "note":
+            self._note(messages.describe(fault))
+        elif not self._policy.ignores(fault.cause):
+            is_new = self._counts.enter(fault)
+            if is_new or action in ("raise", "stop"):
+                if self._training is not None:
+                    self._training.metrics.flush()
+                finding = self.reporter.report(messages.describe(fault), shared=shared)
+                self.reporter.react(finding, action)
 
-    def _training_step(self, step: Callable[..., Any], *args: Any) -> Any:
-        if not self._is_in_batch:  # the Tuner is stepping, with the callbacks taken out
-            return step(*args)
-        training = self.training
-        self._has_stepped = self._is_untested = True
-        self._safely(training.before_step, args, self._host_batch)
-        try:
-            output = step(*args)
-        except _REFUSALS as error:
-            if _may_come_from_a_nan(error):
-                self._safely(training.explain_exception, error)
-            raise
-        if self._is_automatic:
-            self._safely(training.after_step, output)
-        elif self._is_untested:
-            self._test(training.after_manual_step, output, True)
-        else:
-            self._safely(training.after_manual_step, output, False)
-        return output
+    def _note(self, note: Finding) -> None:
+        if all(other.summary != note.summary for other in self.reporter.check.findings):
+            self.reporter.report(note)
 
-    def _manual_backward(
-        self, backward: Callable[..., Any], loss: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
-        self._is_untested |= self._is_in_batch
-        self._safely(self.training.before_manual_backward, loss)
-        result = backward(loss, *args, **kwargs)
-        self._safely(self.training.after_manual_backward)
-        return result
-
-    def _update(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with replaced(self, "_is_in_lightnings_update", True):
-            return droppable_step(self._trainer, self._module, step, *args, **kwargs)
-
-    def _before_any_update(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
-        has_closure = kwargs.get("closure") or any(map(callable, args))
-        if not (self._is_in_lightnings_update or has_closure):
-            self._test_update(self.training.before_raw_update, optimizer)
-
-    def _test_after(
-        self, test: Callable[..., None], hook: Callable[..., None], *args: Any, **kwargs: Any
-    ) -> None:
-        hook(*args, **kwargs)
-        self._test_update(test, args[0] if args else kwargs["optimizer"])
-
-    def _evaluation_step(self, hook: str, step: Callable[..., Any], *args: Any) -> Any:
-        batch, self.evaluation.batch = self.evaluation.batch, None
-        if batch is None:
-            return step(*args)
-        self._safely(self.evaluation.before_step, batch, hook, args, self._host_batch)
-        with self.evaluation.collecting_logged_values(batch):
-            output = step(*args)
-        self._safely(self._judge_evaluation, batch, output)
-        return output
-
-    def _judge_evaluation(self, batch: EvaluationBatch, output: Any) -> None:
-        if finding := self.evaluation.after_step(batch, output):
-            self._respond(finding, "warn", shared=False)
-
-
-def _may_come_from_a_nan(error: Exception) -> bool:
-    return not isinstance(error, (GuardError, torch.OutOfMemoryError, RecursionError))
+    def _summarise(self, faults_before: int, findings_before: int) -> None:
+        """Print what the reports have not said: the repeats, and all their rows."""
+        faults = self._counts.total - faults_before
+        reports = len(self.reporter.check.findings) - findings_before
+        if self.host.rank == 0 and faults and (faults > reports or self._counts.skipped_batches):
+            terminal.say(*messages.summary_of(self._counts))

@@ -1,243 +1,239 @@
-"""The course of the check through one fit: what is still to be looked at, and on which batch."""
+"""The course of the check through one run: what is still to be looked at, and on which batch."""
 
 import math
 from collections.abc import Callable
+from enum import Enum, auto
 from time import monotonic
 from typing import Any
 
-from lightning.pytorch import Trainer
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, default_collate
 
-from lightning_guard.checks.gradient.averaging.across_batches import Averaging
-from lightning_guard.checks.gradient.averaging.real_step import Overflowed, Window, rank_mismatch
-from lightning_guard.checks.gradient.batch_check import Examination, Loader
-from lightning_guard.checks.gradient.probe.observer import TrainingStep
-from lightning_guard.checks.gradient.settings import Settings
-from lightning_guard.checks.gradient.verdict import CALL_VERIFY, Verdict, not_checked
-from lightning_guard.engine.ranks import Ranks
+from lightning_guard.checks.gradient import messages
+from lightning_guard.checks.gradient.averaging.across_batches import CountsAcrossBatches
+from lightning_guard.checks.gradient.averaging.real_step import (
+    Overflowed,
+    RealUpdate,
+    rank_mismatch,
+)
+from lightning_guard.checks.gradient.batch_check import BatchCheck, Settings
+from lightning_guard.checks.gradient.metrics import Metrics
+from lightning_guard.checks.gradient.verdict import Verdict
+from lightning_guard.engine.host import Host
+from lightning_guard.engine.monitor import Monitor, Reporter, contained
+from lightning_guard.engine.step import Step
 from lightning_guard.findings import terminal
-from lightning_guard.findings.outputs import Position, position_of
-from lightning_guard.hosts.trainer.host import is_replicated, is_sharded, opaque_engine
-from lightning_guard.hosts.trainer.private import is_accumulating
-from lightning_guard.hosts.trainer.step import draws_batches_itself
+from lightning_guard.findings.finding import Position
 
 _MOST_TRIES = 5
 _MOST_OVERFLOWS = 40
+"""A GradScaler needs about half as many steps to find its scale."""
 
 
-class Schedule:
-    """With several ranks, all take the same course, because all act on the same verdicts.
+class _Question(Enum):
+    """A pass is held back until none of these is open."""
 
-    Attributes:
-        is_awake: The next batch needs a look.
-        is_distributed: DDP averages the gradients.
-        window: The optimizer step that is being watched.
-    """
+    BATCH = auto()
+    """The last batch gave no verdict, and the next one is to be tried."""
+    COUNTS = auto()
+    """Do the batches and ranks of one update divide by the same counts?"""
+    UPDATE = auto()
+    """Is a real update's gradient the mean of its backward passes?"""
+    RANKS = auto()
+    """Do all ranks apply the same gradient?"""
+
+
+class GradientMonitor(Monitor):
+    """With several ranks, all take the same course, because all act on the same verdicts."""
 
     def __init__(
-        self,
-        trainer: Trainer,
-        ranks: Ranks,
-        settings: Settings,
-        every_n_steps: int | None,
-        publish: Callable[[Verdict, Position | None], None],
-        log: Callable[[Verdict], None],
+        self, reporter: Reporter, settings: Settings, every_n_steps: int | None, metrics: Metrics
     ) -> None:
-        self.is_awake = True
-        self.is_distributed = False
-        self.window: Window | None = None
-        self._trainer, self._ranks = trainer, ranks
-        self._settings, self._every_n_steps = settings, every_n_steps
-        self._publish, self._log = publish, log
+        super().__init__(reporter)
+        self._settings, self._every_n_steps, self._metrics = settings, every_n_steps, metrics
+        self._open: set[_Question] = set()
         self._due_at: float = 0
-        self._tries, self._seconds_spent = 0, 0.0
-        self._accumulation = 1
         self._held: tuple[Verdict, Position] | None = None
-        self._averaging: Averaging | None = None
-        self._wants_window = self._wants_ranks = False
-        self._has_noted_short_window = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
-        self._parameters: list[nn.Parameter] = []
+        self._tries, self._seconds_spent, self._overflows = 0, 0.0, 0
+        self._has_accumulated = self._is_new_epoch = False
+        self._counts: CountsAcrossBatches | None = None
+        self._update: RealUpdate | None = None
+        self._replicated: list[nn.Parameter] = []
         self._compared: set[tuple[int, int, int]] = set()
-        self._overflows = 0
+        self._reported: set[tuple[object, ...]] = set()
+        reporter.cleanup.callback(self._drop_update)
 
+    @contained
     def epoch_started(self) -> None:
-        self.is_awake = True
-        self.is_distributed = self._ranks.world_size > 1 and is_replicated(self._trainer)
-        if self.is_distributed:
-            self._parameters = list(self._trainer.lightning_module.parameters())
+        if self.ranks.world_size > 1 and self.host.parallelism.is_replicated:
+            self._replicated = list(self.host.module.parameters())
+        self._is_new_epoch = True
 
     def batch_started(self, batch: Any, batch_idx: int) -> None:
-        trainer = self._trainer
-        accumulation = trainer.accumulate_grad_batches
-        if accumulation > 1 == self._accumulation:  # a scheduler can switch it on at any epoch
-            self._accumulation, self._due_at = accumulation, 0
-        is_new = batch_idx % accumulation == 0
-        is_due = trainer.global_step >= self._due_at
-        if is_due or self._averaging:
-            examination = self._examination(batch, batch_idx)
-            with terminal.progress("checking the gradient"):
-                if is_due:
-                    self._examine(examination, position_of(trainer, batch_idx))
-                if self._averaging:
-                    alarm = self._averaging.look(trainer, examination, is_new=is_new)
-                    self._averaging = None if alarm or self._averaging.is_done else self._averaging
-                    self._overrule(alarm, batch_idx)
-        if is_new:
-            self.close()  # a window stays open if its last batch had no loss
-            if self._wants_window:
-                self.window, self._wants_window = (
-                    Window(trainer.lightning_module, self._ranks),
-                    False,
-                )
-        self._release_if_complete()
-        self.is_awake = self._due_at < math.inf or bool(self._averaging or self._wants_window)
-        self.is_awake |= self.window is not None
+        if self._open or self._is_new_epoch or self._due_at < math.inf:
+            self._look_at(batch, batch_idx)
 
-    def backward_ended(self, window: Window) -> None:
-        window.close()
-        if not is_accumulating(self._trainer):
-            self.window = None
-            try:
-                self._overrule(window.verdict(), self._trainer.fit_loop.batch_idx)
-            except Overflowed:
-                self._wants_window = self.is_awake = self._may_wait()
-            self._release_if_complete()
+    def before_backward(self) -> None:
+        if self._update:
+            self.reporter.safely(self._update.before_backward)
 
-    def about_to_step(self, optimizer: Optimizer) -> None:
-        """Compare the ranks at each optimizer's first step with each set of trainable weights."""
-        trainable = hash(tuple([parameter.requires_grad for parameter in self._parameters]))
-        key = id(optimizer), len(optimizer.param_groups), trainable
-        if key in self._compared:
-            return
-        module, wrapper = self._trainer.lightning_module, self._trainer.strategy.model
-        own = getattr(wrapper, "parameters_to_ignore", ())  # declared as each rank's own
-        stepped = {p for group in optimizer.param_groups for p in group["params"]}
-        names = [name for name, p in module.named_parameters() if p in stepped and name not in own]
-        try:
-            self._overrule(
-                rank_mismatch(module, names, self._ranks), self._trainer.fit_loop.batch_idx
-            )
-        except Overflowed:
-            if self._may_wait():
-                return
-        self._compared.add(key)
-        self._wants_ranks = False
-        self._release_if_complete()
+    def after_backward(self) -> None:
+        if self._update:
+            self._end_backward(self._update)
 
+    def gradients_ready(self, optimizer: Optimizer) -> None:
+        if self._replicated:
+            self._compare_ranks(optimizer)
+
+    @contained
     def epoch_ended(self) -> None:
-        trainer = self._trainer
-        batches, full = trainer.fit_loop.batch_idx + 1, trainer.accumulate_grad_batches
-        is_complete = trainer.is_last_batch or batches == trainer.num_training_batches
-        if is_complete and (short := batches % full) and not self._has_noted_short_window:
-            self._has_noted_short_window = True
-            if not self._tries:
-                self.release()
-            summary = (
-                f"The epoch's last optimizer step had {short} of {full} batches, and Lightning "
-                f"still divides by {full}, so its gradient is {short / full:.0%} of the mean."
-            )
-            hint = f"If that matters, make the number of batches a multiple of {full}."
-            self._publish(Verdict("short_window", summary, hint), None)
+        host = self.host
+        batches, full = host.batch_idx + 1, host.accumulation
+        is_complete = host.is_last_batch or batches == host.epoch_length("train")
+        if is_complete and (short := batches % full) and not host.is_trial:
+            verdict = messages.SHORT_WINDOW(short=short, full=full, share=short / full)
+            if _Question.BATCH not in self._open and _key_of(verdict) not in self._reported:
+                self._release()
+            self._publish(verdict, host.position())
 
-    def release(self) -> None:
-        """Publish the note that was waiting for further batches."""
-        held, self._held = self._held, None
-        if held:
-            self._publish(*held)
+    @contained
+    def training_ended(self) -> None:
+        self._release()
 
-    def close(self) -> None:
-        if self.window:
-            self.window.close()
-        self.window = None
+    @contained
+    def _look_at(self, batch: Any, batch_idx: int) -> None:
+        host, self._is_new_epoch = self.host, False
+        if host.accumulation > 1 and not self._has_accumulated:  # any epoch can switch it on
+            self._has_accumulated, self._due_at = True, 0
+        is_due, opens_window = host.global_step >= self._due_at, batch_idx % host.accumulation == 0
+        if is_due or self._counts:
+            check = BatchCheck.in_training(host, self.ranks, self._settings, batch, batch_idx)
+            with terminal.progress(messages.IN_PROGRESS):
+                if is_due:
+                    self._check(check, host.position(batch_idx))
+                if self._counts:
+                    alarm = self._counts.look(check, is_new=opens_window)
+                    if alarm or self._counts.is_done:
+                        self._counts = None
+                        self._answer(_Question.COUNTS, alarm)
+        if opens_window:
+            self._drop_update()  # it stays open if its last batch had no loss
+            if _Question.UPDATE in self._open:
+                self._update = RealUpdate(host.module, self.ranks)
+        if not self._open:
+            self._release()
 
-    def _examine(self, examination: Examination, position: Position) -> None:
-        if self._tries == 0:
-            self.release()
+    def _check(self, check: BatchCheck, position: Position) -> None:
+        if _Question.BATCH not in self._open:
+            self._release()
+            self._tries, self._seconds_spent = 0, 0.0
         self._tries += 1
-        obstacle = _lasting_obstacle(self._trainer)
-        verdict = obstacle or self._common_verdict(examination)
-        self._log(verdict)
+        obstacle = _lasting_obstacle(self.host, check.step)
+        verdict = obstacle or self._common_verdict(check)
+        self._metrics.log(self.host, verdict, is_periodic=self._every_n_steps is not None)
         self._held = verdict, position
-        if verdict.may_retry and self._tries < _MOST_TRIES:
+        if verdict.reason.may_retry and self._tries < _MOST_TRIES:
+            self._open.add(_Question.BATCH)
             return
-        self._tries, self._seconds_spent, self._due_at = 0, 0.0, math.inf
-        if self._every_n_steps and (verdict.cause != "not_checked" or verdict.may_retry):
-            self._due_at = self._trainer.global_step + self._every_n_steps
-        is_averaged = self.is_distributed or self._trainer.accumulate_grad_batches > 1
-        if is_averaged and not obstacle:
-            self._wants_window = self._trainer.lightning_module.automatic_optimization
-            self._wants_ranks = self.is_distributed
+        self._open.discard(_Question.BATCH)
+        self._due_at = math.inf
+        if self._every_n_steps and (verdict.cause != "not_checked" or verdict.reason.may_retry):
+            self._due_at = self.host.global_step + self._every_n_steps
+        if (self._replicated or self.host.accumulation > 1) and not obstacle:
             self._compared.clear()
             if verdict.has_fixed_weights:
-                self._averaging = Averaging(self._trainer, verdict, examination.traits)
+                self._counts = CountsAcrossBatches(self.host, verdict, check.traits)
+            questions = {
+                _Question.UPDATE: not self.host.updates_in_step,
+                _Question.RANKS: self._replicated,
+                _Question.COUNTS: self._counts,
+            }
+            self._open.update(filter(questions.get, questions))
         if not verdict.passed:
-            self.release()
+            self._release()
 
-    def _common_verdict(self, examination: Examination) -> Verdict:
+    def _common_verdict(self, check: BatchCheck) -> Verdict:
         """Return the gravest of the ranks' verdicts."""
         began = monotonic()
-        own = examination.verdict(self._settings.max_seconds - self._seconds_spent)
+        verdicts = self.ranks.gather(check.verdict(self._seconds_spent))
         self._seconds_spent += monotonic() - began
-        verdicts = self._ranks.gather(own)
         for rank, verdict in enumerate(verdicts):
             verdict.rank = rank
         gravest = max(verdicts, key=lambda v: (v.is_alarm, not v.passed, v.is_weighted))
         gravest.has_fixed_weights = all(verdict.has_fixed_weights for verdict in verdicts)
         return gravest
 
-    def _overrule(self, alarm: Verdict | None, batch_idx: int) -> None:
-        """Publish an alarm about the optimizer step, in place of the pass for its first batch."""
+    @contained
+    def _end_backward(self, update: RealUpdate) -> None:
+        update.close()
+        if not self.host.is_accumulating:
+            self._update = None
+            self._ask(_Question.UPDATE, update.verdict)
+
+    @contained
+    def _compare_ranks(self, optimizer: Optimizer) -> None:
+        """Compare at each optimizer's first step with each set of trainable weights."""
+        trainable = hash(tuple([parameter.requires_grad for parameter in self._replicated]))
+        key = id(optimizer), len(optimizer.param_groups), trainable
+        if key not in self._compared:
+            module, own = self.host.module, self.host.parallelism.unaveraged
+            stepped = {p for group in optimizer.param_groups for p in group["params"]}
+            names = [
+                name for name, p in module.named_parameters() if p in stepped and name not in own
+            ]
+            if self._ask(_Question.RANKS, lambda: rank_mismatch(module, names, self.ranks)):
+                self._compared.add(key)
+
+    def _ask(self, question: _Question, judge: Callable[[], Verdict | None]) -> bool:
+        """Return whether the question is settled. A gradient that overflowed leaves it open."""
+        alarm = None
+        try:
+            alarm = judge()
+        except Overflowed:
+            self._overflows += 1
+            if self._overflows < _MOST_OVERFLOWS:
+                return False
+        self._answer(question, alarm)
+        return True
+
+    def _answer(self, question: _Question, alarm: Verdict | None) -> None:
+        """Close a question. An alarm takes the place of the pass for the update's first batch."""
+        self._open.discard(question)
         if alarm is not None:
             if self._held and self._held[0].passed:
                 alarm.table, self._held = self._held[0].table, None
             alarm.rank = alarm.rank or 0
-            self._log(alarm)
-            self._publish(alarm, position_of(self._trainer, batch_idx))
+            self._metrics.log(self.host, alarm, is_periodic=self._every_n_steps is not None)
+            self._publish(alarm, self.host.position(self.host.batch_idx))
+        if not self._open:
+            self._release()
 
-    def _may_wait(self) -> bool:
-        self._overflows += 1
-        return self._overflows < _MOST_OVERFLOWS
+    def _release(self) -> None:
+        held, self._held = self._held, None
+        if held:
+            self._publish(*held)
 
-    def _release_if_complete(self) -> None:
-        is_watching = self._averaging or self.window or self._wants_window or self._wants_ranks
-        if not (self._tries or is_watching):
-            self.release()
+    def _publish(self, verdict: Verdict, position: Position) -> None:
+        """Report a verdict that every rank has. Only a check's own note is reported again."""
+        if verdict.is_alarm or verdict.cause == "short_window":
+            if _key_of(verdict) in self._reported:
+                return
+            self._reported.add(_key_of(verdict))
+        self.reporter.react(self.reporter.report(messages.describe(verdict, position)))
 
-    def _examination(self, batch: Any, batch_idx: int) -> Examination:
-        trainer = self._trainer
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        return Examination(
-            TrainingStep(trainer.lightning_module, batch_idx),
-            batch,
-            trainer.strategy.root_device,
-            self._ranks,
-            self._settings,
-            _loader(trainer),
-            scaler.get_scale() if scaler else 1.0,
-            compares_with_cpu=trainer.local_rank == 0,
-        )
+    def _drop_update(self) -> None:
+        if self._update:
+            self._update.close()
+        self._update = None
 
 
-def _lasting_obstacle(trainer: Trainer) -> Verdict | None:
-    unsharded = "Call `verify_gradients` on the model in one process, before it is wrapped."
-    if engine := opaque_engine(trainer):
-        return not_checked(f"{engine} keeps the gradients to itself", unsharded)
-    if is_sharded(trainer):
-        return not_checked("ModelParallelStrategy shards the parameters", unsharded)
-    if draws_batches_itself(trainer.lightning_module):
-        return not_checked(
-            "the step takes `dataloader_iter`, so a probe would use up data", CALL_VERIFY
-        )
-    return None
+def _key_of(verdict: Verdict) -> tuple[object, ...]:
+    return verdict.cause, *(verdict.site.fields().values() if verdict.site else [verdict.module])
 
 
-def _loader(trainer: Trainer) -> Loader:
-    loader = trainer.train_dataloader
-    if isinstance(loader, (dict, list, tuple)) and loader:
-        loader = next(iter(loader.values() if isinstance(loader, dict) else loader))
-    if not isinstance(loader, DataLoader):
-        return Loader()
-    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-    return Loader(size if isinstance(size, int) else None, loader.collate_fn is default_collate)
+def _lasting_obstacle(host: Host, step: Step) -> Verdict | None:
+    if engine := host.parallelism.opaque_engine:
+        return messages.OPAQUE(engine=engine)
+    if step.is_sharded:
+        return messages.SHARDED()
+    return messages.DRAWS_BATCHES() if step.draws_batches else None

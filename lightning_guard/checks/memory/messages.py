@@ -75,7 +75,11 @@ _HINTS = {
 
 
 def describe(
-    verdict: Verdict, forecast: Forecast | None, ranks: Sequence[int], checkpoint: str | None
+    verdict: Verdict,
+    forecast: Forecast | None,
+    ranks: Sequence[int],
+    checkpoint: str | None,
+    earlier: Sequence[Finding],
 ) -> Finding:
     """Return the finding.
 
@@ -86,7 +90,17 @@ def describe(
     facts = {"Holder": holder} if holder else {}
     if verdict.holder and verdict.to_come and verdict.cause != "copy_on_write":
         facts["Bound"] = f"It stops only after another {size(verdict.to_come)}."
-    facts |= verdict.facts
+    if verdict.is_unseen:
+        facts["Size"] = "Python cannot see how large these objects are; nothing else grew."
+    if verdict.bystander:
+        facts["Also grew"] = f"{verdict.bystander}, far too small to be the growth itself."
+    if verdict.garbage_bytes:
+        facts["Garbage"] = f"gc.collect() freed {verdict.garbage_bytes / 1e6:,.0f} MB."
+    if verdict.largest:
+        facts["Largest"] = str(verdict.largest)
+    leaks = [finding for finding in earlier if finding.severity == "warning"]
+    if verdict.cause == "near_limit" and leaks:
+        facts["Earlier"] = leaks[-1].summary
     if verdict.reading:
         facts["In use"] = f"{_in_use(verdict.reading)}."
     if forecast:
@@ -183,7 +197,7 @@ def _summary(verdict: Verdict) -> str:
     if verdict.measure == "files":
         subject = subject.replace("RAM", "The number of open files")
     if verdict.holder is None:
-        reason = _REASONS_WITHOUT_HOLDER["garbage" if "Garbage" in verdict.facts else verdict.cause]
+        reason = _REASONS_WITHOUT_HOLDER["garbage" if verdict.garbage_bytes else verdict.cause]
     else:
         reason = _REASONS[verdict.cause].format(holder=verdict.holder.path)
     if verdict.measure == "workers":
@@ -209,7 +223,7 @@ def _remedy(verdict: Verdict) -> str:
         return f"near_limit {verdict.usages[0].resource}"
     if verdict.measure == "workers":
         return "workers"
-    if "Garbage" in verdict.facts:
+    if verdict.garbage_bytes:
         return "garbage"
     if verdict.cause == "native" and verdict.process == "device":
         return "device"

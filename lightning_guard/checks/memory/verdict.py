@@ -1,14 +1,24 @@
 """What one rank has concluded, before the ranks agree and it becomes a finding."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from lightning_guard.checks.memory.growth.trend import Process
 from lightning_guard.checks.memory.holders.diff import Holding, Measure
 from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.compat.limits import Resource, Usage
-from lightning_guard.findings.finding import MemoryCause, Phase
-from lightning_guard.findings.outputs import Position
+from lightning_guard.findings.finding import Phase, Position
+
+MemoryCause = Literal[
+    "retained_graph",
+    "retained_objects",
+    "copy_on_write",
+    "open_files",
+    "native",
+    "fragmentation",
+    "near_limit",
+    "not_checked",
+]
 
 
 @dataclass(kw_only=True)
@@ -19,6 +29,8 @@ class Verdict:
         per_epoch: Growth in bytes, files and workers, as far as each applies; `per_step` likewise.
         per_second: How fast this rank uses up each kind of limit.
         to_come: The bytes after which the growth stops by itself, if it does.
+        is_unseen: The holder's objects are of unknown size, and nothing else grew.
+        bystander: Grew too, but by far too little; `largest` is the largest holder near a limit.
         window: The trend and scale that showed it, for other ranks to add their growth over it.
         usages: The limits that the forecast may refer to.
         seconds_per_step: Of training, with its share of validation. `seconds_left`: of the run.
@@ -33,7 +45,10 @@ class Verdict:
     per_step: dict[Measure, float] = field(default_factory=dict)
     per_second: dict[Resource, float] = field(default_factory=dict)
     to_come: float | None = None
-    facts: dict[str, str] = field(default_factory=dict)
+    is_unseen: bool = False
+    bystander: Holding | None = None
+    largest: Holding | None = None
+    garbage_bytes: float = 0
     window: str | None = None
     usages: list[Usage] = field(default_factory=list)
     seconds_per_step: float | None = None

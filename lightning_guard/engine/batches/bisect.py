@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_guard.engine.batches.layout import Layout, layouts
+from lightning_guard.engine.batches.ragged import has_cross_references
 from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.engine.tensors.finite import is_inexact
 
@@ -25,7 +26,7 @@ class _OutOfExperiments(Exception):
 def sample_layout(batch: Any, loader_size: int | None) -> Layout | None:
     """Return how the batch holds its samples, if they can be told apart and exchanged."""
     layout = next(iter(layouts(batch, loader_size)), None)
-    return None if layout is None or layout.has_cross_references(batch) else layout
+    return None if layout is None or has_cross_references(batch, layout) else layout
 
 
 class SampleSearch:

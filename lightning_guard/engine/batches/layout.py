@@ -11,14 +11,17 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from lightning_guard.engine.batches.geometric import is_graph_batch, select_graphs
-from lightning_guard.engine.batches.tree import members, rebuild, tensor_leaves
+from lightning_guard.engine.batches.tree import members, rebuild
 
 Array = Tensor | np.ndarray
+
+_MOST_FIELDS = 3
+"""A list of up to this many arrays is more likely inputs and targets than samples."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """One reading of a batch: it has `size` samples, along `axis` where a member allows it.
+    """One way to read a batch: it has `size` samples, along `axis` where a member allows it.
 
     Attributes:
         shared: The `id` of a member that all samples share, although it has an axis of that size.
@@ -38,7 +41,7 @@ class Layout:
 
     def axis_within(self, batch: Any, array: Array) -> int | None:
         """Like `axis_of`, but `None` for a member of a graph or of a single sample."""
-        return self.axis_of(array) if any(array is other for other in _arrays(batch)) else None
+        return self.axis_of(array) if any(array is other for other in arrays_in(batch)) else None
 
     def select(self, batch: Any, samples: Sequence[int]) -> Any:
         """Return a new batch of the given samples, which may repeat.
@@ -64,7 +67,7 @@ class Layout:
 
     def with_one_shared(self, batch: Any) -> list["Layout"]:
         """Return the readings in which one member has the batch's size by coincidence."""
-        batched = [array for array in _arrays(batch) if self.axis_of(array) is not None]
+        batched = [array for array in arrays_in(batch) if self.axis_of(array) is not None]
         batched.sort(key=lambda array: array.ndim)
         return [replace(self, shared=id(array)) for array in batched if len(batched) > 1]
 
@@ -74,23 +77,7 @@ class Layout:
 
     def is_ambiguous(self, batch: Any) -> bool:
         """Say whether a member has the batch's size along both of its first two axes."""
-        return any(_shape(array)[:2] == (self.size, self.size) for array in _arrays(batch))
-
-    def has_cross_references(self, batch: Any) -> bool:
-        """Say whether members index each other, as in graphs and concatenated samples.
-
-        Selecting samples would leave such indices pointing at the wrong rows, or past the end.
-        """
-        if not all(map(_comes_apart, _graph_batches(batch))):
-            return True
-        arrays = [torch.as_tensor(a) for a in _arrays(batch) if isinstance(a, Tensor) and a.ndim]
-        arrays = [a for a in arrays if a.layout == torch.strided and not a.is_nested and a.numel()]
-        unbatched = [array for array in arrays if self.axis_of(array) is None]
-        totals = {len(array) for array in unbatched}
-        vectors = (a.cpu() for a in arrays if totals and a.ndim == 1 and _is_integer(a))
-        return any(_delimits(vector, self.size, totals) for vector in vectors) or any(
-            _names_samples(array.cpu(), self.size) for array in unbatched if array.ndim <= 2
-        )
+        return any(_shape(array)[:2] == (self.size, self.size) for array in arrays_in(batch))
 
 
 def layouts(batch: Any, loader_size: int | None = None) -> list[Layout]:
@@ -123,13 +110,13 @@ def _shape(array: Array) -> tuple[int, ...]:
     return (array.size(0),) if isinstance(array, Tensor) and array.is_nested else tuple(array.shape)
 
 
-def _arrays(node: Any) -> Iterator[Array]:
+def arrays_in(node: Any) -> Iterator[Array]:
     """Yield the arrays that are not inside a list of samples or a batch of graphs."""
     if isinstance(node, (Tensor, np.ndarray)):
         yield node
     elif not (isinstance(node, PackedSequence) or is_graph_batch(node) or _is_ragged_list(node)):
         for _, child in members(node) or ():
-            yield from _arrays(child)
+            yield from arrays_in(child)
 
 
 def _shapes(node: Any, loader_size: int | None = None) -> Iterator[tuple[int, ...]]:
@@ -147,35 +134,16 @@ def _shapes(node: Any, loader_size: int | None = None) -> Iterator[tuple[int, ..
         yield from [(len(node),)] if not are_fields and _is_ragged_list(node) else inner
 
 
-def _graph_batches(node: Any) -> Iterator[Any]:
-    if is_graph_batch(node):
-        yield node
-    else:
-        for _, child in members(node) or ():
-            yield from _graph_batches(child)
-
-
-def _comes_apart(graphs: Any) -> bool:
-    """Say whether the graphs collate to this batch again. An edit after collation prevents it."""
-    try:
-        again = tensor_leaves(select_graphs(graphs, range(graphs.num_graphs)))
-    except (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, ValueError):
-        return False
-    shapes = {place: tensor.shape for place, tensor in tensor_leaves(graphs).items()}
-    return shapes == {place: tensor.shape for place, tensor in again.items()}
-
-
 def _is_sample_list(node: Any, size: int) -> bool:
-    """Tell a list of samples from a list of fields that happens to be as long."""
+    """Tell a list of `size` samples from a list of fields that happens to be as long."""
     if type(node) not in (list, tuple) or len(node) != size or len(set(map(type, node))) != 1:
         return False
     if isinstance(node[0], (list, tuple)) and len({len(item) for item in node}) > 1:
-        return True
-    # A field has the samples along its first or, if it is time-major, its second axis.
+        return True  # fields would all have one entry for each sample
     shapes = [shape for item in node for shape in list(_shapes(item, size)) or [()]]
-    if len({len(shape) for shape in shapes}) > 1 and members(node[0]) is None:
-        return False
-    return not all(size in shape[:1] for shape in shapes)
+    are_arrays_of_unlike_rank = members(node[0]) is None and len(set(map(len, shapes))) > 1
+    are_all_batched = all(size in shape[:1] for shape in shapes)
+    return not (are_arrays_of_unlike_rank or are_all_batched)
 
 
 def _is_ragged_list(node: Any) -> bool:
@@ -183,35 +151,11 @@ def _is_ragged_list(node: Any) -> bool:
     if type(node) not in (list, tuple) or not _is_sample_list(node, len(node)):
         return False
     shapes = [shape for item in node for shape in _shapes(item) if shape]
-    if not shapes:
+    if not shapes:  # strings or numbers
         return True
-    if len({shape[0] for shape in shapes}) == 1:
-        return len(node) > 3 and len(set(shapes)) > 1 and len(set(map(len, shapes))) == 1
-    # Two or three arrays are more likely fields, if they agree in length or in a second axis.
-    are_unrelated = all(len(shape) == 1 for shape in shapes) and len(set(shapes)) == len(shapes)
-    return len(node) > 3 or members(node[0]) is not None or are_unrelated
-
-
-def _is_integer(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.int64, torch.int32)
-
-
-def _delimits(vector: Tensor, size: int, totals: set[int]) -> bool:
-    """Say whether a vector holds the lengths or offsets of samples that lie end to end."""
-    if len(vector) == size and int(vector.sum()) in totals - {0} and vector.min() > 0:
-        return True
-    is_rising = len(vector) in (size, size + 1) and vector[0] == 0 and (vector.diff() > 0).all()
-    return bool(is_rising and len(vector) <= vector[-1] <= max(totals))
-
-
-def _names_samples(array: Tensor, size: int) -> bool:
-    """Say whether an array holds positions in the batch, as a graph's edges or a box list do."""
-    if array.ndim == 2 and not _is_integer(array):
-        column = array[:, 0]
-        is_sorted = array.is_floating_point() and (column.diff() >= 0).all()
-        if not (is_sorted and (column == column.round()).all()):
-            return False
-        array = column.long()
-    if not _is_integer(array) or array.numel() == array.unique().numel():
-        return False
-    return bool(array.min() >= 0 and size / 2 <= array.max() + 1 <= size and size > 2)
+    is_long = len(node) > _MOST_FIELDS
+    if len({shape[0] for shape in shapes}) == 1:  # as fields are, and images of different sizes
+        return is_long and len(set(shapes)) > 1 and len(set(map(len, shapes))) == 1
+    # Time-major fields differ in their first axis too, but vectors have no second one to share.
+    are_unrelated_vectors = all(len(s) == 1 for s in shapes) and len(set(shapes)) == len(shapes)
+    return is_long or members(node[0]) is not None or are_unrelated_vectors

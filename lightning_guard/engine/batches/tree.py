@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -97,6 +98,10 @@ def rebuild(node: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
 def clone_batch(batch: Any) -> Any:
     """Return a copy that a step may overwrite."""
     return rebuild(batch, once_each(clone_leaf))
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    return rebuild(batch, once_each(lambda x: x.to(device) if isinstance(x, Tensor) else x))
 
 
 def once_each(change: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -1,5 +1,6 @@
 """Whose code a module is."""
 
+import inspect
 import sys
 import sysconfig
 from functools import lru_cache
@@ -52,9 +53,9 @@ def is_compiler(module: object) -> bool:
 
 
 def is_overridden(instance: object, method: str) -> bool:
-    """Say whether a method comes from another class than a framework's."""
-    home = next(kind for kind in type(instance).__mro__ if method in vars(kind))
-    return code_owner(home.__module__) not in ("framework", "ours")
+    """Say whether a method is the user's or a library's, rather than a framework's or ours."""
+    home = getattr(inspect.unwrap(getattr(instance, method)), "__module__", None)
+    return code_owner(home) not in ("framework", "ours")
 
 
 def names_in(code: CodeType) -> list[str]:

@@ -30,7 +30,7 @@ class Relation(Enum):
 
 
 def numbers(value: Value) -> Tensor | None:
-    """Return a value as dense real numbers on the host."""
+    """Return a value as dense real numbers on the CPU."""
     tensor = value.tensor
     if tensor is None or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
         return None

@@ -9,27 +9,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from lightning_guard.compat.dispatch import all_arguments
-from lightning_guard.compat.tensors import (
-    Op,
-    TorchDispatchMode,
+from lightning_guard.compat.autograd import running_node_number
+from lightning_guard.compat.dispatch import (
+    all_arguments,
     is_collective,
-    memory_of,
+    keeps_statistics,
+    only_reshapes,
     op_name,
-    running_node_number,
-    storage_of,
-    stored_values,
     tensors_in,
-    written_tensors,
 )
-from lightning_guard.engine.ops.source_location import Site, SiteFinder
+from lightning_guard.compat.tensors import memory_of, storage_of, stored_values
+from lightning_guard.engine.ops.mode import OpCall, OpMode
+from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.ops.thinning import KEPT_BYTES, Shapes, Thinning
 from lightning_guard.engine.tensors.finite import is_finite
 
 Key = tuple[Site, int]
 """An op's site and how often it has run there before. It pairs the ops of two runs."""
-
-_OVERWRITING = frozenset({"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_"})
 
 
 @dataclass(eq=False)
@@ -41,6 +37,7 @@ class Call:
         node: The autograd node whose backward ran it.
         crosses_ranks: It is a gather, or another collective on a tensor that needs a gradient.
         communicates: It is any collective.
+        keeps_statistics: It has running statistics of batches, as BatchNorm and quantizers do.
     """
 
     index: int
@@ -52,6 +49,7 @@ class Call:
     is_view: bool
     crosses_ranks: bool
     communicates: bool
+    keeps_statistics: bool = False
     outputs: list["Value"] = field(default_factory=list)
 
     @property
@@ -78,7 +76,7 @@ class Value:
     is_finite: bool = True
 
 
-class Trace(TorchDispatchMode):
+class Trace(OpMode):
     """The graph of one run.
 
     Args:
@@ -99,7 +97,7 @@ class Trace(TorchDispatchMode):
         roll: tuple[Key, int, int] | None = None,
         tests_finiteness: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(root)
         self.calls: list[Call] = []
         self.runs: Counter[Site] = Counter()
         self.dtypes: set[torch.dtype] = set()
@@ -121,15 +119,14 @@ class Trace(TorchDispatchMode):
         return {(c.key, n): value.shape for c in self.calls for n, value in enumerate(c.outputs)}
 
     def __enter__(self) -> Any:
-        self._find_site = SiteFinder(self._root)
         for parameter in self._root.parameters():
             learned = parameter.requires_grad
             self._register(parameter, Value(None, parameter.shape, None, learned, static=True))
         return super().__enter__()
 
-    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, op_name(op)
-        site = self._find_site(op)
+    def on_op(self, event: OpCall) -> Any:
+        op, args, kwargs, site = event
+        name = op_name(op)
         if name == "detach":
             result = op(*args, **kwargs)
             self._by_object[result] = self.value_of(args[0])
@@ -140,9 +137,10 @@ class Trace(TorchDispatchMode):
             rolled, axis = tensors_in(args)[self._roll[1]], self._roll[2]
             place = next(n for n, argument in enumerate(args) if argument is rolled)
             args = (*args[:place], rolled.roll(1, axis), *args[place + 1 :])
-        communicates = is_collective(op)
-        written = tensors_in(args[:1]) if communicates else written_tensors(op, args, kwargs)
-        read = tensors_in([args[name in _OVERWRITING :], [kwargs[k] for k in kwargs if k != "out"]])
+        event = event._replace(args=args)
+        communicates, written, read = is_collective(op), event.writes, event.reads
+        if only_reshapes(op):
+            written = read[:1]
         arguments = all_arguments(op, args, kwargs)
         settings = {k: v for k, v in arguments.items() if isinstance(v, (int, float))}
         inputs = [self.value_of(tensor) for tensor in read]
@@ -151,6 +149,7 @@ class Trace(TorchDispatchMode):
         call = Call(
             len(self.calls), key, name, inputs, settings, node, op.is_view, crosses, communicates
         )
+        call.keeps_statistics = keeps_statistics(op)
         self.calls.append(call)
         for tensor in written:
             self._before_write(tensor, call)

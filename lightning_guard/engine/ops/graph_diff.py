@@ -24,9 +24,6 @@ class Difference:
     sources: list["Difference"] = field(default_factory=list)
     users: list["Difference"] = field(default_factory=list)
 
-    def upstream(self) -> list["Difference"]:
-        return reachable([self], lambda difference: difference.sources)
-
     def downstream(self) -> list["Difference"]:
         return reachable([self], lambda difference: difference.users)
 

@@ -3,33 +3,21 @@
 import linecache
 import os
 import sys
-import sysconfig
 import tempfile
 from functools import cache
-from importlib.util import find_spec
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
-from lightning_guard.compat.tensors import (
-    Op,
-    newest_node_number,
-    op_name,
-    running_node_number,
-)
-from lightning_guard.engine.ops.code_owner import LIGHTNING
+from lightning_guard.compat.autograd import newest_node_number, running_node_number
+from lightning_guard.compat.dispatch import Op, op_name
+from lightning_guard.engine.ops.code_owner import code_owner, is_installed, is_within
 from lightning_guard.findings.render import OWN_LINE
 
 _Kind = Literal["user", "library", "framework", "engine", "checkpoint", "ours"]
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_FRAMEWORK_FOLDERS = {
-    name: os.path.dirname(spec.origin) + os.sep
-    for name in ("torch", "lightning_guard", *LIGHTNING)
-    if (spec := find_spec(name)) and spec.origin
-}
 # Hubs, such as torch's and Hugging Face's, download code into the cache.
-_LIBRARY_FOLDERS = ("site-packages", "dist-packages", f"{os.sep}.cache{os.sep}")
+_HUB_FOLDER = f"{os.sep}.cache{os.sep}"
 _CONTEXT_LINES = 1
 
 
@@ -142,22 +130,19 @@ def display_name(op: Op) -> str:
 
 @cache
 def _classify(file: str, function: str, module: str | None) -> _Kind:
-    framework = next(
-        (n for n, folder in _FRAMEWORK_FOLDERS.items() if file.startswith(folder)), None
-    )
-    if function in ("__torch_dispatch__", "__torch_function__"):
+    owner = code_owner(module)
+    if function in ("__torch_dispatch__", "__torch_function__") or file.startswith("<frozen"):
         return "framework"
-    if framework == "lightning_guard":
-        return "ours"
-    if framework == "torch" and function == "_engine_run_backward":
-        return "engine"
-    if framework == "torch" and file.endswith(os.path.join("utils", "checkpoint.py")):
+    if module == "torch.utils.checkpoint":
         return "checkpoint"
-    if framework or file.startswith("<frozen"):
-        return "framework"
-    if any(folder in file for folder in _LIBRARY_FOLDERS) or _is_generated(file, module):
+    if owner == "framework" and function == "_engine_run_backward":
+        return "engine"
+    # A line of a metric or of NumPy can be at fault, as a line of any other library can.
+    if is_within(module, ("torchmetrics", "numpy")) or _is_generated(file, module):
         return "library"
-    return "framework" if file.startswith(_STANDARD_LIBRARY) else "user"
+    if owner == "user" and (is_installed(file) or _HUB_FOLDER in file):
+        return "library"
+    return "framework" if owner == "python" else owner
 
 
 def _is_generated(file: str, module: str | None) -> bool:

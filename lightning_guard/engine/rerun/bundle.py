@@ -9,22 +9,20 @@ from contextlib import suppress
 from random import SystemRandom
 from typing import Any
 
-import lightning
 import torch
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from lightning_guard.checks.anomaly.explain.observer import Script
 from lightning_guard.compat.limits import free_memory
+from lightning_guard.compat.patching import do_nothing
 from lightning_guard.compat.tensors import stored_values
 from lightning_guard.engine.batches.serialize import encode
 from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.engine.ops.code_owner import is_within
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun
-from lightning_guard.engine.rerun.rerun import reenacting
+from lightning_guard.engine.rerun.rerun import Rerun, RerunOptions
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.state.parts import ATOMS, SMALL_BYTES, save
 from lightning_guard.engine.state.saved import Generator
@@ -32,7 +30,6 @@ from lightning_guard.engine.state.snapshot import Snapshot
 from lightning_guard.engine.state.walk import REGISTRIES, is_data
 from lightning_guard.findings import store
 from lightning_guard.findings.finding import Finding
-from lightning_guard.hosts.trainer.host import is_sharded
 
 FORMAT = "lightning_guard replay bundle"
 FORMAT_VERSION = 1
@@ -42,13 +39,11 @@ _KEYS = {
     *("watched_buffers", "weights_after_updates", "trainer", "reaches_update"),
 }
 _DEEPEST_GENERATOR = 6
-_TRAINER_OPTIONS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val")
 
 
-def pack(
-    module: LightningModule,
+def pack_bundle(
     record: StepRecord,
-    script: Script,
+    options: RerunOptions,
     finding: Finding,
     max_bytes: float,
     initial_attributes: dict[str, Any],
@@ -58,22 +53,23 @@ def pack(
     Raises:
         CannotRerun: There can be no bundle of this step.
     """
-    if is_sharded(module.trainer):
+    module, setting = record.step.module, record.step.setting()
+    if record.step.is_sharded:
         raise CannotRerun("the weights are sharded")
-    later_weights = [t for weights in script.weights[1:] for t in weights.values()]
+    later_weights = [t for weights in options.weights[1:] for t in weights.values()]
     tensors = [*module.parameters(), *module.buffers(), *tensor_leaves(record.batch).values()]
     size = sum(stored_values(tensor).nbytes for tensor in tensors + later_weights)
     if size > max_bytes:
         raise CannotRerun(f"it would take {size / 1e6:,.1f} MB, more than `max_bundle_mb`")
-    if module.device.type != "cpu" and size > free_memory() / 2:
+    if record.device.type != "cpu" and size > free_memory() / 2:
         raise CannotRerun(f"its {size / 1e6:,.1f} MB would take over half of the free memory")
     after = plain_attributes(module)
-    with reenacting(module, record, script, Ranks()) as reenactment, reenactment.at_start():
+    with Rerun(record, options, Ranks(), do_nothing).opened() as rerun, rerun.at_start():
         # Only what the run has changed, or the bundle would undo a fix such as a new eps.
         before = plain_attributes(module).items()
         state = {
-            "parameters": _on_host(dict(module.named_parameters()), record.snapshot),
-            "buffers": _on_host(dict(module.named_buffers()), record.snapshot),
+            "parameters": _on_cpu(dict(module.named_parameters()), record.snapshot),
+            "buffers": _on_cpu(dict(module.named_buffers()), record.snapshot),
             "frozen": [plain_name(n) for n, p in module.named_parameters() if not p.requires_grad],
             "evaluating": [plain_name(n) for n, m in module.named_modules() if not m.training],
             "attributes": {
@@ -86,30 +82,32 @@ def pack(
         }
     random = record.snapshot.random
     assert random is not None
-    return state | {
-        "format": FORMAT,
-        "version": FORMAT_VERSION,
-        "finding": store.to_record(finding),
-        "arguments": encode(record.arguments),
-        "random": encode((random.python, random.numpy, random.host, random.on_device)),
-        "device": module.device.type,
-        "precision": str(module.trainer.precision),
-        "trainer": {name: getattr(module.trainer, name) for name in _TRAINER_OPTIONS},
-        "reaches_update": script.reaches_update,
-        "loss_factor": script.loss_factor,
-        "watched_buffers": [plain_name(name) for name in script.results],
-        "weights_after_updates": [
-            _on_host(weights, record.snapshot) for weights in script.weights[1:]
-        ],
-        "versions": {
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-            "lightning": lightning.__version__,
-        },
-    }
+    return (
+        state
+        | setting
+        | {
+            "format": FORMAT,
+            "version": FORMAT_VERSION,
+            "finding": store.to_record(finding),
+            "arguments": encode((record.batch, *record.step.others)),
+            "random": encode((random.python, random.numpy, random.host, random.on_device)),
+            "device": record.device.type,
+            "reaches_update": record.step.hooks == "before_update",
+            "loss_factor": options.loss_factor,
+            "watched_buffers": [plain_name(name) for name in options.results],
+            "weights_after_updates": [
+                _on_cpu(weights, record.snapshot) for weights in options.weights[1:]
+            ],
+            "versions": {
+                "python": platform.python_version(),
+                "torch": str(torch.__version__),
+                **setting["versions"],
+            },
+        }
+    )
 
 
-def write(content: dict[str, Any], log_dir: str, name: str) -> str:
+def write_bundle(content: dict[str, Any], log_dir: str, name: str) -> str:
     """Save a bundle whole or not at all, and return its absolute path or URL."""
     fs, path = store.prepare(log_dir, name)
     partial = f"{path}.partial"
@@ -124,7 +122,7 @@ def write(content: dict[str, Any], log_dir: str, name: str) -> str:
     return os.path.abspath(path) if isinstance(fs, LocalFileSystem) else fs.unstrip_protocol(path)
 
 
-def read(location: store.Location) -> dict[str, Any]:
+def read_bundle(location: store.Location) -> dict[str, Any]:
     """Open a bundle without running any code from it."""
     fs, path = url_to_fs(os.fspath(location))
     if not fs.isfile(path):
@@ -184,7 +182,7 @@ def own_generators(module: nn.Module) -> list[Any]:
     return [each for each in found if not isinstance(each, SystemRandom)]
 
 
-def _on_host(tensors: dict[str, Any], start: Snapshot) -> dict[str, Tensor]:
+def _on_cpu(tensors: dict[str, Any], start: Snapshot) -> dict[str, Tensor]:
     """Copy no more than needed: a second set of weights may not fit."""
     rewound = set(map(id, start.tensors))
 

@@ -1,13 +1,16 @@
 """See each function of a rerun just before it runs."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lightning_guard.engine.batches.tree import leaves
 from lightning_guard.engine.ops.code_owner import code_owner, is_compiler
@@ -18,14 +21,14 @@ from lightning_guard.engine.rerun.effects import (
     refuse_effect,
 )
 from lightning_guard.engine.state.mutable_state import MutableState
-from lightning_guard.engine.state.parts import is_rewound
+from lightning_guard.engine.state.parts import ATOMS, is_rewound
 from lightning_guard.engine.state.saved import Saved
 from lightning_guard.engine.state.walk import Link
 
 Action = Callable[[FrameType], None]
 
 _COMPUTING_NAMES = frozenset({"getattr", "vars", "__dict__", "attrgetter", "globals"})
-_EXPOSING_MEMORY = frozenset({"numpy", "data_ptr"})
+_WATCHED_BUILTINS = {"numpy", "data_ptr", *(each.__name__ for each in UNAUDITED_BUILTINS)}
 _UNAUDITED_MODULES = {module for module, _ in UNAUDITED_FUNCTIONS}
 
 
@@ -47,6 +50,7 @@ class CallWatcher:
         # By `id`, since hashing a code object reads all of it.
         self._known: dict[int, tuple[CodeType, Action | None]] = {}
         self._builtins: dict[str | None, bool] = {}
+        self._handles: list[RemovableHandle] = []
         self._awaited: dict[FrameType, Callable[[Any], None]] = {}
 
     @contextmanager
@@ -67,6 +71,8 @@ class CallWatcher:
         finally:
             sys.setprofile(None)
             self._awaited.clear()
+            while self._handles:
+                self._handles.pop().remove()
             resume()
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
@@ -78,7 +84,7 @@ class CallWatcher:
                     action(frame)
         elif event == "c_call":
             name = argument.__name__
-            if name in _EXPOSING_MEMORY or name in ("write", "read"):
+            if name in _WATCHED_BUILTINS:
                 self._before_builtin(frame, argument)
             elif (home := argument.__module__) not in self._builtins:
                 self._builtins[home] = True
@@ -91,6 +97,10 @@ class CallWatcher:
         module, action = frame.f_globals.get("__name__"), None
         if code.co_name == "_find_and_load":
             action = self._import
+        elif module == nn.Module.__module__ and code.co_name.startswith("register_module_"):
+            action = self._register_for_all_modules
+        elif code is logging.Logger.addHandler.__code__ and self._strict:
+            action = partial(refuse_effect, "adds a handler to `logging`")
         elif is_compiler(module):
             self.native_code = self.native_code or str(module).partition(".")[0]
         elif code_owner(module) != "ours":
@@ -130,12 +140,21 @@ class CallWatcher:
     def _fill_cache(self, frame: FrameType) -> None:
         """Let an entry into a cache only if it cannot depend on the rerun's noise or precision."""
         name = frame.f_code.co_name
+        is_users = code_owner(frame.f_globals.get("__name__")) == "user"
 
         def judge(result: Any) -> None:
-            if any(isinstance(leaf, (Tensor, np.ndarray, float)) for _, leaf in leaves(result)):
+            values = [leaf for _, leaf in leaves(result)]
+            is_computed = any(isinstance(v, (Tensor, np.ndarray, float, nn.Module)) for v in values)
+            # A function that returns nothing is cached so that its effect happens once.
+            is_plain = result is not None and ATOMS.issuperset(map(type, values))
+            if is_computed or (is_users and not is_plain):
                 refuse(f"the step adds to the cache of `{name}`, which cannot be taken back")
 
         self._awaited[frame] = judge
+
+    def _register_for_all_modules(self, frame: FrameType) -> None:
+        """Such a hook lies in torch's globals, which are not rewound."""
+        self._awaited[frame] = lambda handle: self._handles.extend([handle] if handle else [])
 
     def _import(self, frame: FrameType) -> None:
         """An import happens once in a process, so it is real: what it registers must stay."""

@@ -1,9 +1,10 @@
 """Keep the ranks together while each reruns a step that may communicate."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from lightning_guard.compat.tensors import (
+from lightning_guard.compat.dispatch import (
     Op,
     TorchDispatchMode,
     is_collective,
@@ -12,8 +13,6 @@ from lightning_guard.compat.tensors import (
 )
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun
-
-T = TypeVar("T")
 
 
 class NoCollectives(TorchDispatchMode):
@@ -33,7 +32,7 @@ class Lockstep(TorchDispatchMode):
     """Lets a collective start only once every rank has reached the same one.
 
     A small probe can fail or return early on one rank alone. The others then abandon it too,
-    instead of waiting for ever. Call `finish` afterwards.
+    instead of waiting for ever.
 
     Attributes:
         collectives: The names of those that ran.
@@ -48,32 +47,25 @@ class Lockstep(TorchDispatchMode):
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_collective(op) and (name := op_name(op)) != "wait_tensor":
             sizes = [] if "alltoall" in name else [t.numel() for t in tensors_in(args[:1])]
-            if not self._meet((name, sizes)):
+            if not self.meet((name, sizes)):
                 raise OutOfStep("the ranks reached different collectives")
             self.collectives.append(name)
         return op(*args, **(kwargs or {}))
 
-    def finish(self) -> None:
-        """Tell the ranks that wait at a collective that this one will not come."""
-        self._meet(None)
-
-    def _meet(self, place: object) -> bool:
+    def meet(self, place: object) -> bool:
         if not self._is_broken:
             places = self._ranks.meet(place)
             self._is_broken = places is None or any(other != place for other in places)
         return not self._is_broken
 
 
-def on_every_rank(ranks: Ranks, action: Callable[[], T]) -> T:
-    """Return the result, or raise on all ranks if it raises on one, so that none waits."""
+@contextmanager
+def in_lockstep(ranks: Ranks) -> Iterator[Lockstep]:
+    """Yield the mode for one rerun. Afterwards, tell the ranks that still wait at a collective."""
+    lockstep = Lockstep(ranks)
     try:
-        result = action()
-    except CannotRerun as refusal:
-        ranks.gather(refusal)
+        yield lockstep
+    except (Exception, CannotRerun):
+        lockstep.meet(None)
         raise
-    except Exception as error:
-        ranks.gather(CannotRerun(f"rank {ranks.rank} failed with {error!r}"))
-        raise
-    if refusal_elsewhere := next(filter(None, ranks.gather(None)), None):
-        raise refusal_elsewhere
-    return result
+    lockstep.meet(None)

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import signal
 import stat
 import sys
 from collections.abc import Callable, Iterator
@@ -39,6 +40,11 @@ _CHANGES_NOTHING: dict[str, Callable[..., bool]] = {
 UNAUDITED_BUILTINS = {
     os.write: "writes to a file descriptor",
     os.read: "reads from a file descriptor",
+    **{
+        getattr(signal, name): "sets a timer"
+        for name in ("alarm", "setitimer")
+        if hasattr(signal, name)
+    },
 }
 """Effects that raise no audit event. `multiprocessing`'s pipes come down to these."""
 UNAUDITED_FUNCTIONS = {

@@ -3,21 +3,21 @@
 from collections.abc import Container
 from typing import Any
 
-from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_guard.compat.devices import RandomState
 from lightning_guard.compat.tensors import buffer_registry, parameter_registry, version_of
+from lightning_guard.engine.host import Host
 from lightning_guard.engine.rerun.budget import SHARE_FOR_COPIES, free_on
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.state.parts import SMALL_BYTES
 from lightning_guard.engine.state.snapshot import Snapshot, plain_tensors
 from lightning_guard.engine.state.writes import Writes
-from lightning_guard.engine.tensors.finite import is_inexact, measure, to_host
-from lightning_guard.findings.outputs import Position
-from lightning_guard.hosts.trainer.host import is_sharded, opaque_engine
-from lightning_guard.hosts.trainer.step import draws_batches_itself
+from lightning_guard.engine.step import Step
+from lightning_guard.engine.tensors.finite import is_inexact
+from lightning_guard.engine.tensors.norms import measure, to_cpu
+from lightning_guard.findings.finding import Position
 
 STEPS_PER_LESSON = 256
 _EARLY_STEPS = 3
@@ -26,13 +26,12 @@ _EARLY_STEPS = 3
 class Recorder:
     """Makes a `StepRecord` in time that follows the batch and what the step writes."""
 
-    def __init__(self, module: LightningModule, *, budget_bytes: float, rerun: bool) -> None:
-        self._module = module
-        self._device = module.trainer.strategy.root_device
+    def __init__(self, host: Host, *, budget_bytes: float, rerun: bool) -> None:
+        self._module, self._device, self._parallelism = host.module, host.device, host.parallelism
         self._budget = self._most_bytes = budget_bytes
         self._rerun = rerun
         self._steps = 0
-        self._writes, self._knows_writes = Writes(module), False
+        self._writes, self._knows_writes = Writes(host.module), False
         self._buffer_slots: dict[str, tuple[dict[str, Any], str]] = {}
         self._obstacles: dict[str, str | None] = {}
         self._large = _LargeBuffers()
@@ -45,14 +44,14 @@ class Recorder:
         self._writes.forget()
         self._knows_writes = False
 
-    def record(self, position: Position, hook: str, arguments: tuple[Any, ...]) -> StepRecord:
+    def record(self, position: Position, step: Step, batch: Any) -> StepRecord:
         steps = self._steps
-        if hook == "training_step":
+        if step.is_training:
             self._steps += 1
             self._frozen_before = self._frozen_norms() if steps < _EARLY_STEPS - 1 else {}
         # Steps add attributes early in a run, and seldom later.
         is_due = steps < _EARLY_STEPS or steps % STEPS_PER_LESSON == 0
-        learn = not self._knows_writes or (is_due and hook == "training_step")
+        learn = not self._knows_writes or (is_due and step.is_training)
         if learn:
             self._find_buffers()
         self._knows_writes = True
@@ -60,8 +59,8 @@ class Recorder:
         tensors += self._edited.values()
         small = [tensor for tensor in tensors if tensor.nbytes <= SMALL_BYTES]
         snapshot = Snapshot(parts, small, RandomState.capture(self._device, quick=True))
-        record = StepRecord(position, hook, arguments, snapshot, self._all_buffers())
-        record.obstacle = self._obstacle(hook)
+        record = StepRecord(position, step, batch, self._device, snapshot, self._all_buffers())
+        record.obstacle = self._obstacle(step)
         record.spare_bytes = self._budget
         record.is_reversible = not self._has_lazy_buffers
         if len(small) < len(tensors):
@@ -79,7 +78,7 @@ class Recorder:
             after = self._frozen_norms()
             names = [name for name in self._frozen_before if name in after]
             changes = [after[name] != self._frozen_before[name] for name in names]
-            for name, changed in zip(names, to_host(changes, self._module.device), strict=True):
+            for name, changed in zip(names, to_cpu(changes, self._device), strict=True):
                 if changed:
                     parameter = self._module.get_parameter(name)
                     self._edited[id(parameter)] = parameter
@@ -117,21 +116,21 @@ class Recorder:
         self._large.look_for_hidden_edits(plain_tensors(list(self._all_buffers().values())))
 
     def _frozen_norms(self) -> dict[str, Tensor]:
-        trainer = self._module.trainer
-        if is_sharded(trainer) or opaque_engine(trainer):
+        if self._parallelism.is_sharded or self._parallelism.opaque_engine:
             return {}
         frozen = {n: p for n, p in self._module.named_parameters() if not p.requires_grad}
         frozen = {n: p for n, p in frozen.items() if not is_lazy(p) and is_inexact(p)}
         return dict(zip(*measure(frozen), strict=True))
 
-    def _obstacle(self, hook: str) -> str | None:
-        if hook not in self._obstacles:
-            self._obstacles[hook] = None if self._rerun else "`rerun=False` is set"
-            if engine := opaque_engine(self._module.trainer):
-                self._obstacles[hook] = f"{engine} does not allow it"
-            if draws_batches_itself(self._module, hook):
-                self._obstacles[hook] = "it takes `dataloader_iter`, so a rerun would consume data"
-        return self._obstacles[hook]
+    def _obstacle(self, step: Step) -> str | None:
+        if step.name not in self._obstacles:
+            obstacle = None if self._rerun else "`rerun=False` is set"
+            if engine := self._parallelism.opaque_engine:
+                obstacle = f"{engine} does not allow it"
+            if step.draws_batches:
+                obstacle = "it takes `dataloader_iter`, so a rerun would consume data"
+            self._obstacles[step.name] = obstacle
+        return self._obstacles[step.name]
 
 
 class _LargeBuffers:

@@ -1,46 +1,59 @@
-"""Run a recorded step again, with the recorded batch or another, and see what goes bad."""
+"""Run a recorded step again, with the recorded batch or another."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, cast
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from lightning_guard.checks.anomaly.explain.observer import (
-    Observation,
-    Outcome,
-    Script,
-    Sink,
-    Weights,
-    load_weights,
-)
-from lightning_guard.checks.anomaly.explain.taint import Tracer
 from lightning_guard.engine.batches.tree import clone_batch
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun
-from lightning_guard.engine.rerun.collectives import Lockstep, NoCollectives, on_every_rank
+from lightning_guard.engine.rerun.collectives import NoCollectives, in_lockstep
 from lightning_guard.engine.rerun.sandbox import Sandbox
 from lightning_guard.engine.rerun.step_record import StepRecord
+from lightning_guard.engine.step import Step
+
+T = TypeVar("T")
+Weights = dict[str, Tensor]
 
 
-def weights_over_time(record: StepRecord, module: LightningModule) -> list[Weights]:
-    """Work back from the present weights through the record's updates."""
-    names = {id(p): name for name, p in module.named_parameters()}
-    earlier: Weights = {}
-    timeline = []
-    for update in reversed(record.updates):
-        weights = update.weights if update else {}
-        before = {names[id(p)]: (p, value) for p, value in weights.items() if id(p) in names}
-        timeline.append({name: earlier.get(name, p.data) for name, (p, _) in before.items()})
-        earlier |= {name: value for name, (_, value) in before.items()}
-    return [earlier, *reversed(timeline)]
+@dataclass
+class RerunOptions:
+    """How to repeat a step, beyond its record.
+
+    Attributes:
+        results: Names of the buffers, or of an evaluation step's outputs, that went bad.
+        loss_factor: What the loss was multiplied by: the scaler's scale, over the accumulation.
+        weights: Those that differ from the module's at the start, and after each manual update.
+        error: The type of the exception that the step raised.
+        is_broken: The run has gone NaN, so a rerun may do what it may not to a healthy one.
+    """
+
+    results: Sequence[str] = ()
+    loss_factor: float = 1.0
+    weights: list[Weights] = field(default_factory=list)
+    error: type[Exception] | None = None
+    is_broken: bool = False
 
 
-class Reenactment:
+class Attempt(NamedTuple):
+    """What one rerun works with."""
+
+    step: Step
+    batch: Any
+    parameters: Mapping[str, Tensor]
+    mode: Any
+    options: RerunOptions
+    has_company: bool
+
+
+class Rerun(Generic[T]):
     """Reruns of one step, which all ranks make together since the step may hold collectives.
 
     Args:
+        work: Runs the step, and returns what it saw.
         alone: This rank is one of several but reruns by itself.
 
     Attributes:
@@ -49,105 +62,91 @@ class Reenactment:
 
     def __init__(
         self,
-        sandbox: Sandbox,
         record: StepRecord,
-        script: Script,
+        options: RerunOptions,
         ranks: Ranks,
+        work: Callable[[Attempt], T],
+        *,
         alone: bool = False,
     ) -> None:
-        self.sandbox = sandbox
-        self.module = cast(LightningModule, sandbox.module)
-        self.record = record
-        self.script = script
-        self.ranks = ranks
-        self._alone = alone
+        self.record, self.options, self.module = record, options, record.step.module
         self.not_rewound: list[str] = []
-        sandbox.review_next(lambda: self.not_rewound.extend(sandbox.not_rewound()))
+        self._ranks, self._work, self._alone = ranks, work, alone
 
-    def run(self, *arguments: Any, mode: Any = None, compiled: bool = False) -> Outcome:
-        """Run the step under a dispatch `mode`. `arguments` replace the first recorded ones."""
-        wishes = self.ranks.gather("compiled" if compiled else "eager")
-        arguments = (*arguments, *self.record.arguments[len(arguments) :])
-        return self._run_together(arguments, mode, compiled, wishes)
+    @contextmanager
+    def opened(self) -> Iterator["Rerun[T]"]:
+        """Open a sandbox at the start of the step on every rank, or raise `CannotRerun` on all."""
+        record, strict = self.record, not self.options.is_broken
+        self._sandbox = sandbox = Sandbox(
+            record.step, record.device, record.batch, start=record.snapshot, strict=strict
+        )
+        with ExitStack() as stack:
 
-    def keep_company(self) -> None:
-        """Run the step for as long as another rank still does."""
-        while any(wishes := self.ranks.gather("")):
-            with suppress(Exception, CannotRerun):  # only the other rank's outcome counts
-                self._run_together(self.record.arguments, None, False, wishes)
+            def open_sandbox() -> None:
+                if record.obstacle:
+                    raise CannotRerun(record.obstacle)
+                stack.enter_context(sandbox)
+
+            self._ranks.on_every_rank(open_sandbox)
+            if record.snapshot:
+                sandbox.review_next(lambda: self.not_rewound.extend(sandbox.not_rewound()))
+            try:
+                yield self
+            except (Exception, CannotRerun):
+                self._keep_company()
+                raise
+            self._keep_company()
+
+    def run(
+        self, batch: Any = None, step: Step | None = None, mode: Any = None, compiled: bool = False
+    ) -> T:
+        """Run the step under a dispatch `mode`. `batch` and `step` replace the recorded ones."""
+        wishes = self._ranks.gather("compiled" if compiled else "eager")
+        batch, step = self.record.batch if batch is None else batch, step or self.record.step
+        return self._run(step, batch, mode, compiled, wishes)
 
     @contextmanager
     def at_start(self, *modes: Any, compiled: bool = False) -> Iterator[Mapping[str, Tensor]]:
         """Put the module as it was before the step."""
-        with self.sandbox.attempt(*modes, compiled=compiled) as parameters:
-            for weights in self.script.weights[:1]:
+        with self._sandbox.attempt(*filter(None, modes), compiled=compiled) as parameters:
+            for weights in self.options.weights[:1]:
                 load_weights(weights, parameters)
             yield parameters
 
-    def _run_together(
-        self, arguments: tuple[Any, ...], mode: Any, compiled: bool, wishes: list[str]
-    ) -> Outcome:
-        # No dispatch mode can watch compiled code, so then no rank waits before its collectives.
-        if self.ranks.world_size == 1 or "compiled" in wishes:
-            below = NoCollectives() if self._alone else None
-            return self._run(arguments, below, mode, compiled)
-        lockstep = Lockstep(self.ranks)
-        try:
-            outcome = self._run(arguments, lockstep, mode, compiled)
-        except (Exception, CannotRerun):
-            lockstep.finish()
-            raise
-        lockstep.finish()
-        return outcome
+    def _keep_company(self) -> None:
+        """Run the step for as long as another rank still does."""
+        while any(wishes := self._ranks.gather("")):
+            with suppress(Exception, CannotRerun):  # only the other rank's outcome counts
+                self._run(self.record.step, self.record.batch, None, False, wishes)
 
-    def _run(self, arguments: tuple[Any, ...], below: Any, mode: Any, compiled: bool) -> Outcome:
+    def _run(self, step: Step, batch: Any, mode: Any, compiled: bool, wishes: list[str]) -> T:
         if compiled and self._alone:
             raise CannotRerun("compiled code could reach a collective unseen")
-        batch = clone_batch(arguments[0])
-        modes = [each for each in (below, mode) if each is not None]
-        with self.at_start(*modes, compiled=compiled) as parameters:
-            run = Observation(
-                self.module,
-                self.record.hook,
-                self.script,
-                parameters,
-                mode if isinstance(mode, Tracer) else None,
-            )
-            run.introduce(batch)
-            try:
-                run.step((batch, *arguments[1:]), always_backward=self.ranks.world_size > 1)
-            except Exception as error:
-                if type(error) is not self.script.error:
-                    raise
-                taint = run.tracer.last_read if run.tracer else {}
-                run.outcome.sinks.insert(0, Sink("error", f"a {type(error).__name__}", taint))
-        return run.outcome
+        has_company = self._ranks.world_size > 1
+        with ExitStack() as stack:
+            below: Any = NoCollectives() if self._alone else None
+            # No dispatch mode can watch compiled code, so then no rank waits for the others.
+            if has_company and "compiled" not in wishes:
+                below = stack.enter_context(in_lockstep(self._ranks))
+            batch = clone_batch(batch)
+            parameters = stack.enter_context(self.at_start(below, mode, compiled=compiled))
+            return self._work(Attempt(step, batch, parameters, mode, self.options, has_company))
 
 
-@contextmanager
-def reenacting(
-    module: LightningModule, record: StepRecord, script: Script, ranks: Ranks, alone: bool = False
-) -> Iterator[Reenactment]:
-    """Open a sandbox at the start of the recorded step, on every rank.
+def load_weights(weights: Weights, parameters: Mapping[str, Tensor]) -> None:
+    # The sandbox puts `.data` back; the copy keeps a step's own edits out of the record.
+    for name, value in weights.items():
+        parameters[name].data = value.clone()
 
-    Raises:
-        CannotRerun: Some rank's record does not allow it.
-    """
-    sandbox = Sandbox(
-        module, module.device, record.batch, start=record.snapshot, strict=not script.is_broken
-    )
-    with ExitStack() as stack:
 
-        def open_sandbox() -> None:
-            if record.obstacle:
-                raise CannotRerun(record.obstacle)
-            stack.enter_context(sandbox)
-
-        on_every_rank(ranks, open_sandbox)
-        reenactment = Reenactment(sandbox, record, script, ranks, alone)
-        try:
-            yield reenactment
-        except (Exception, CannotRerun):
-            reenactment.keep_company()
-            raise
-        reenactment.keep_company()
+def weights_over_time(record: StepRecord) -> list[Weights]:
+    """Work back from the present weights through the record's updates."""
+    names = {id(p): name for name, p in record.step.module.named_parameters()}
+    earlier: Weights = {}
+    timeline = []
+    for update in reversed(record.updates):
+        weights = update.weights if update else {}
+        before = {names[id(p)]: (p, value) for p, value in weights.items() if id(p) in names}
+        timeline.append({name: earlier.get(name, p.data) for name, (p, _) in before.items()})
+        earlier |= {name: value for name, (_, value) in before.items()}
+    return [earlier, *reversed(timeline)]

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from lightning_guard.compat.autograd import without_accumulation_hooks
 from lightning_guard.compat.devices import RandomState
+from lightning_guard.compat.dispatch import Op
 from lightning_guard.compat.patching import observed
-from lightning_guard.compat.tensors import Op, local_part
+from lightning_guard.compat.tensors import local_part
 from lightning_guard.engine import signals
 from lightning_guard.engine.batches.tree import leaves
-from lightning_guard.engine.refusals import current, refuse, running
+from lightning_guard.engine.ops.code_owner import code_owner
+from lightning_guard.engine.refusals import CannotRerun, current, refuse, running
 from lightning_guard.engine.rerun.budget import SHARE_FOR_COPIES, Budget
 from lightning_guard.engine.rerun.calls import CallWatcher
 from lightning_guard.engine.rerun.effects import effects_refused
@@ -27,7 +29,7 @@ from lightning_guard.engine.state.snapshot import Snapshot, plain_tensors
 from lightning_guard.engine.state.stand_ins import output_muted
 from lightning_guard.engine.state.undo_writes import WriteJournal
 from lightning_guard.engine.state.walk import Link
-from lightning_guard.hosts.trainer.isolation import Isolation
+from lightning_guard.engine.step import Step
 
 # A sandbox changes process-wide things for a while: the streams, the audit hook, the generators.
 _ONE_AT_A_TIME = threading.RLock()
@@ -52,7 +54,7 @@ class Sandbox:
 
     def __init__(
         self,
-        module: nn.Module,
+        step: Step,
         device: torch.device,
         inputs: Any = (),
         *,
@@ -60,16 +62,21 @@ class Sandbox:
         strict: bool = True,
         deadline: float = math.inf,
     ) -> None:
-        self.module = module
+        self.module, self._step = step.module, step
         self.budget = Budget(deadline)
         self._device, self._inputs, self.start, self._strict = device, inputs, start, strict
-        self._isolation = Isolation(module)
+        self._was_stopping = step.is_stopping
         self._written: list[Tensor] = []
         self._custom_op: str | None = None
         self._review: Callable[[], None] | None = None
 
     def __enter__(self) -> "Sandbox":
-        self._isolation.check(has_run=self.start is not None, strict=self._strict)
+        tensors = (*self.module.parameters(), *self.module.buffers())
+        if any(map(nn.parameter.is_lazy, tensors)):
+            raise CannotRerun("the model has lazy parameters that no step has initialised yet")
+        has_run = self.start is not None or not self._step.is_first
+        if self._strict and has_run and any(map(_keeps_dropout_state, self.module.modules())):
+            raise CannotRerun("cuDNN keeps the state of an RNN's dropout, which cannot be put back")
         with ExitStack() as stack:
             stack.enter_context(_ONE_AT_A_TIME)
             stack.enter_context(signals.held())
@@ -80,7 +87,7 @@ class Sandbox:
             spare_bytes = SHARE_FOR_COPIES * self.budget.room
             self._state = state = MutableState(self.module, spare_bytes, strict=self._strict)
             self._calls = CallWatcher(state, self._expose, strict=self._strict)
-            state.add([Link(self.module), *self._isolation.roots()], _EDITED_BY_US)
+            state.add(map(Link, [self.module, *self._step.roots()]), _EDITED_BY_US)
             handed = (leaf for _, leaf in leaves(self._inputs) if not hasattr(leaf, "shape"))
             state.add(map(Link, handed))
             self.start_from(self.start)
@@ -124,7 +131,8 @@ class Sandbox:
         if self._deliveries != signals.deliveries():
             self._deliveries = signals.deliveries()
             self._state.accept_changes()
-            self._isolation.check_not_stopping()
+            if self._step.is_stopping and not self._was_stopping:
+                raise CannotRerun("a signal has asked the run to stop")
         try:
             with ExitStack() as stack:
                 parameters = self._prepare(stack, compiled)
@@ -142,7 +150,7 @@ class Sandbox:
         if refusal is not None:
             raise refusal
 
-    def review_next(self, review: Callable[[], None] | None) -> None:
+    def review_next(self, review: Callable[[], None]) -> None:
         """Call `review` when the next attempt has ended, before its changes are undone."""
         self._review = review
 
@@ -159,7 +167,7 @@ class Sandbox:
         covered = {id(part.owner) for part in start.parts} | set(map(id, start.tensors))
         places: list[str] = []
         for link, part in self._changes():
-            if id(part.owner) not in covered and self._isolation.is_users(link):
+            if id(part.owner) not in covered and _is_users(link):
                 names = part.changed_names() if isinstance(part, Attributes) else [None]
                 places += [Link(link.value, name, part, link).place for name in names]
         return places
@@ -180,7 +188,7 @@ class Sandbox:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         shards = [local_part(t) for t in (*module.parameters(), *module.buffers())]
-        only = shards if self._isolation.is_sharded else None
+        only = shards if self._step.is_sharded else None
         self._journal = journal = WriteJournal(self._before_op, self.budget.check_memory, only)
         stack.callback(self._close_journal)
         # No op shows what an extension's kernel or compiled code writes.
@@ -200,13 +208,15 @@ class Sandbox:
             self._review = None
         stack.enter_context(self._state.protected())
         stack.enter_context(observed(lambda owner: self._state.add([Link(owner)])))
-        stack.enter_context(self._isolation.applied())
+        stack.enter_context(self._step.isolated())
         parameters = dict(module.named_parameters())
         stack.enter_context(without_accumulation_hooks(parameters.values()))
         for parameter in parameters.values():
             parameter.grad = None
         # On this thread, so that it is watched, and frames and sequence numbers line up.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        # TorchScript optimises after its first runs, and rounds differently from then on.
+        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         if not compiled:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         return parameters
@@ -226,3 +236,17 @@ class Sandbox:
     def _expose(self, tensor: Tensor) -> None:
         if tensor.layout is torch.strided and not isinstance(tensor, nn.Parameter):
             self._journal.protect(tensor)
+
+
+def _is_users(link: Link) -> bool:
+    """Tell the user's own state from the host's and a library's."""
+    root = link.root.value
+    if type(root) is dict and "__name__" in root:
+        return code_owner(root["__name__"]) == "user"
+    return isinstance(root, nn.Module)
+
+
+def _keeps_dropout_state(layer: nn.Module) -> bool:
+    if not (isinstance(layer, nn.RNNBase) and layer.training and layer.num_layers > 1):
+        return False
+    return bool(layer.dropout) and any(weight.is_cuda for weight in layer.parameters())

@@ -6,22 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_guard.compat.tensors import (
-    buffer_registry,
-    clones,
-    local_part,
-    stored_values,
-    tensors_in,
-)
+from lightning_guard.compat.dispatch import tensors_in
+from lightning_guard.compat.tensors import buffer_registry, clones, local_part, stored_values
 from lightning_guard.engine.batches.tree import clone_batch, clone_leaf, once_each, rebuild
 from lightning_guard.engine.state.snapshot import Snapshot
 from lightning_guard.engine.state.undo_writes import overwrite
+from lightning_guard.engine.step import Step
 from lightning_guard.engine.tensors.finite import is_finite
-from lightning_guard.findings.outputs import Position
+from lightning_guard.findings.finding import Position
 
 
 @dataclass
@@ -38,28 +33,25 @@ class StepRecord:
     """The start of one step.
 
     Attributes:
-        arguments: The step's, with a copy of the batch first.
+        batch: A copy, unless there is an obstacle.
         obstacle: Why the step cannot be rerun, if it cannot.
         updates: The optimizer steps taken inside a manually optimizing step, in order; `None` for
             one that changed nothing.
-        host_batch: The batch's tensors by place, from before their transfer to a device.
+        cpu_batch: The batch's tensors by place, from before their transfer to a device.
         is_reversible: The record covers every update that the step has made.
     """
 
     position: Position
-    hook: str
-    arguments: tuple[Any, ...]
+    step: Step
+    batch: Any
+    device: torch.device
     snapshot: Snapshot
     buffers: dict[str, Tensor] = field(default_factory=dict)
     obstacle: str | None = None
     updates: list[Update | None] = field(default_factory=list)
     is_reversible: bool = True
     spare_bytes: float = 0
-    host_batch: dict[str, Tensor] = field(default_factory=dict)
-
-    @property
-    def batch(self) -> Any:
-        return self.arguments[0]
+    cpu_batch: dict[str, Tensor] = field(default_factory=dict)
 
     def was_finite(self, buffer: str) -> bool:
         """Say whether a buffer existed and was finite before the step."""
@@ -80,13 +72,13 @@ class StepRecord:
             self.spare_bytes -= (leaf if is_dense else stored_values(leaf)).nbytes
             return clone_leaf(leaf) if self.spare_bytes >= 0 else leaf
 
-        batch, *others = self.arguments
+        batch = self.batch
         if _is_flat(batch):  # the usual batch, at half the cost
             self.spare_bytes -= sum([leaf.nbytes for leaf in batch])
             batch = type(batch)(clones(batch)) if self.spare_bytes >= 0 else batch
         else:
             batch = rebuild(batch, once_each(copied))
-        self.arguments = (batch, *others)
+        self.batch = batch
         if self.spare_bytes < 0:
             self.obstacle = "its batch and buffers exceed `max_snapshot_mb` or the free memory"
 
@@ -112,41 +104,31 @@ class StepRecord:
         self.obstacle = self.obstacle or reason
         self.is_reversible = False
 
-    def restore_buffers(self, module: LightningModule, names: Iterable[str] | None = None) -> None:
+    def restore_buffers(self, names: Iterable[str] | None = None) -> None:
         for name in self.buffers if names is None else names:
-            tensor, (registry, key) = self.buffers[name], _place_of(name, module)
+            tensor, (registry, key) = self.buffers[name], _place_of(name, self.step.module)
             if key in registry:
                 registry[key] = tensor
             if (saved := self.snapshot.copy_of(local_part(tensor))) is not None:
                 overwrite([local_part(tensor)], [saved])
 
     @contextmanager
-    def buffers_rewound(self, module: LightningModule, names: Sequence[str]) -> Iterator[None]:
+    def buffers_rewound(self, names: Sequence[str]) -> Iterator[None]:
         """Put some buffers as they were before the step. An exception leaves them so."""
         names = [name for name in names if name in self.buffers]
-        places = [_place_of(name, module) for name in names]
+        places = [_place_of(name, self.step.module) for name in names]
         held = [(registry, key, registry[key]) for registry, key in places if key in registry]
         tensors = [local_part(self.buffers[name]) for name in names]
         values = [tensor.detach().clone() for tensor in tensors]
-        self.restore_buffers(module, names)
+        self.restore_buffers(names)
         yield
         with suppress(RuntimeError):  # a sticky device error must not bury the finding
             overwrite(tensors, values)
         for registry, key, tensor in held:
             registry[key] = tensor
 
-    def undo_updates(self) -> None:
-        for update in filter(None, reversed(self.updates)):
-            weights = update.weights
-            overwrite([local_part(p) for p in weights], [local_part(w) for w in weights.values()])
-            for parameter, state in (update.state or {}).items():
-                if state is None:
-                    update.optimizer.state.pop(parameter, None)
-                else:
-                    update.optimizer.state[parameter] = state
 
-
-def _place_of(buffer: str, module: LightningModule) -> tuple[dict[str, Any], str]:
+def _place_of(buffer: str, module: nn.Module) -> tuple[dict[str, Any], str]:
     owner, _, key = buffer.rpartition(".")
     return buffer_registry(module.get_submodule(owner)), key
 

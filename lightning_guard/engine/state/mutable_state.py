@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_guard.compat.tensors import without_modes
+from lightning_guard.compat.dispatch import without_modes
 from lightning_guard.engine.refusals import OutOfMemory, refuse
 from lightning_guard.engine.state.parts import copy_size, form_of, is_large, save
 from lightning_guard.engine.state.saved import (

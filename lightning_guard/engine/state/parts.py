@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from weakref import ProxyTypes
 
 import numpy as np
-from torch import Tensor, nn
+from torch import ScriptModule, Tensor, nn
 
 from lightning_guard.engine.ops.code_owner import code_owner, is_compiler, is_within
 from lightning_guard.engine.state import saved
@@ -40,6 +40,7 @@ _CONTENTS: dict[Any, type[Saved]] = {
     (bytearray, array.array): saved.Bytes,
     np.ndarray: saved.Array,
     Tensor: saved.Binding,
+    ScriptModule: saved.ScriptAttributes,
     saved.Generator.KINDS: saved.Generator,
     type(cache(len)): saved.Cache,
 }

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from lightning_guard.compat.autograd import hook_registries
+from lightning_guard.compat.private import plain_script_attributes, set_script_attributes
 from lightning_guard.compat.tensors import memory_of
 
 Member = tuple[Any, Any]
@@ -155,6 +156,19 @@ class Slots(Attributes):
             with suppress(AttributeError):
                 values[name] = slot.__get__(self.owner)
         return values
+
+
+class ScriptAttributes(Saved):
+    """The plain attributes of a TorchScript module, which live in C++."""
+
+    def __init__(self, owner: torch.ScriptModule) -> None:
+        self.owner, self._copy = owner, plain_script_attributes(owner)
+
+    def has_changed(self) -> bool:
+        return plain_script_attributes(self.owner) != self._copy
+
+    def restore(self, kept: Container[str] = ()) -> None:
+        set_script_attributes(self.owner, self._copy)
 
 
 class Variable(Saved):

@@ -1,23 +1,19 @@
 """Undo a rerun's in-place edits of tensors."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_guard.compat.tensors import (
+from lightning_guard.compat.dispatch import (
     Op,
     TorchDispatchMode,
-    is_collective,
-    local_part,
-    memory_of,
-    storage_of,
     tensors_in,
     without_modes,
     written_tensors,
 )
+from lightning_guard.compat.tensors import local_part, memory_of, storage_of
 
 
 class WriteJournal(TorchDispatchMode):
@@ -48,7 +44,7 @@ class WriteJournal(TorchDispatchMode):
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self._before_op(op)
-        targets = _targets(op, args, kwargs)
+        targets = written_tensors(op, args, kwargs)
         for target in targets:
             self.protect(target)
         result = op(*args, **kwargs)
@@ -83,16 +79,8 @@ def overwrite(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         with torch.inference_mode(tensor.is_inference()):
             if tensor.layout != torch.strided or tensor.shape != value.shape:
                 tensor.data = value.clone()
-            elif 0 not in tensor.stride():  # an expanded tensor cannot have been written
+            elif 0 not in tensor.stride():
                 tensor.data.copy_(value)
-
-
-def _targets(op: Op, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    if is_collective(op):  # their schemas do not say so
-        return tensors_in(args[:1])
-    return [] if _only_reshapes(op) else written_tensors(op, args, kwargs)
-
-
-@cache
-def _only_reshapes(op: Op) -> bool:
-    return torch.Tag.inplace_view in op.tags
+            else:  # `copy_` refuses to write one element twice
+                distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())
+                tensor.data[distinct].copy_(value[distinct])

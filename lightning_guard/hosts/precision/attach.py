@@ -7,16 +7,17 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_guard.compat.patching import replaced, wrapped
+from lightning_guard.engine.ops.code_owner import is_overridden
 from lightning_guard.findings.errors import GuardWarning, warn
-from lightning_guard.hosts.precision.clipper import Clipper, Method, has_own_clipping
+from lightning_guard.hosts.precision.clipper import Clipper, Method
 from lightning_guard.hosts.precision.plugin import GuardPrecision
-from lightning_guard.hosts.trainer.host import opaque_engine
+from lightning_guard.hosts.trainer.strategies import parallelism_of
 from lightning_guard.remedies.clipping.unscale import active_scaler
 
 
 @contextmanager
 def guarded_clipping(trainer: Trainer) -> Iterator[None]:
-    """Clip as `GuardPrecision` does. Enter in `Callback.setup`, after `Run.join`.
+    """Clip as `GuardPrecision` does. Enter in `Callback.setup`, after `TrainerHost.join`.
 
     The plugin keeps its identity and its class, and so its key in checkpoints.
     """
@@ -28,7 +29,7 @@ def guarded_clipping(trainer: Trainer) -> Iterator[None]:
 
 def _attach(trainer: Trainer, stack: ExitStack) -> None:
     plugin = trainer.precision_plugin
-    if engine := opaque_engine(trainer):
+    if engine := parallelism_of(trainer).opaque_engine:
         if trainer.is_global_zero:
             warn(f"Guard's clipping is off: {engine} clips gradients itself.", GuardWarning)
         return
@@ -49,5 +50,5 @@ def _attach(trainer: Trainer, stack: ExitStack) -> None:
         stack.enter_context(wrapped(plugin, "post_backward", clipper.post_backward))
     if trainer.loggers:
         stack.enter_context(wrapped(plugin, "optimizer_step", clipper.optimizer_step))
-    if not has_own_clipping(plugin):
+    if not is_overridden(plugin, "clip_gradients"):
         stack.enter_context(wrapped(plugin, "clip_gradients", clipper.clip_gradients))

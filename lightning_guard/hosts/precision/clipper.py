@@ -1,6 +1,5 @@
 """Our clipping, written as wrappers around three methods of any precision plugin."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from lightning_guard.compat.tensors import stored_values
+from lightning_guard.engine.ops.code_owner import is_overridden
 from lightning_guard.engine.options import at_least
 from lightning_guard.findings.errors import GuardWarning, warn
 from lightning_guard.hosts.precision.logbook import Logbook
@@ -35,8 +35,6 @@ from lightning_guard.remedies.clipping.unscale import active_scaler, scale_left_
 Method = Callable[..., Any]
 Function = TypeVar("Function", bound=Method)
 
-_PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_guard.")
-
 
 def _uncompiled(function: Function) -> Function:
     """Keep `torch.compile` out. Under manual optimization we run inside `training_step`."""
@@ -60,7 +58,7 @@ class Clipper:
     def begin(
         self, trainer: Trainer, optimizers: Sequence[Optimizer], *, log_first_step: bool
     ) -> None:
-        """Check the limits and start logging. The Trainer's `Run` must exist."""
+        """Check the limits and start logging. The Trainer's host must exist."""
         rule = self._rule(trainer.gradient_clip_val or 0, trainer.gradient_clip_algorithm)
         for optimizer in optimizers:
             group_rules(optimizer, rule)
@@ -91,7 +89,7 @@ class Clipper:
         rules = group_rules(optimizer, rule)
         if rule.limit == 0 and not rules:
             return
-        if not _is_stock(self._plugin, f"clip_grad_by_{rule.algorithm}"):
+        if is_overridden(self._plugin, f"clip_grad_by_{rule.algorithm}"):
             original(optimizer, clip_val, gradient_clip_algorithm or rule.algorithm)
             return
         parameters = list(self._plugin.main_params(optimizer))
@@ -190,21 +188,11 @@ class Clipper:
         by_algorithm = f"clip_grad_by_{algorithm_named(trainer.gradient_clip_algorithm)}"
         return (
             (trainer.gradient_clip_val or 0) > 0
-            and _is_stock(model, "configure_gradient_clipping")
-            and _is_stock(model, "clip_gradients")
-            and not has_own_clipping(self._plugin)
-            and _is_stock(self._plugin, by_algorithm)
+            and not is_overridden(model, "configure_gradient_clipping")
+            and not is_overridden(model, "clip_gradients")
+            and not is_overridden(self._plugin, "clip_gradients")
+            and not is_overridden(self._plugin, by_algorithm)
         )
-
-
-def has_own_clipping(plugin: Any) -> bool:
-    return not _is_stock(plugin, "clip_gradients")
-
-
-def _is_stock(owner: object, method: str) -> bool:
-    """Say whether a method is Lightning's or ours, rather than a user's override."""
-    home = getattr(inspect.unwrap(getattr(owner, method)), "__module__", None)
-    return isinstance(home, str) and home.startswith(_PACKAGES)
 
 
 def _unwrapped(optimizer: Any) -> Optimizer:

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
-from lightning_guard.findings.outputs import Run
+from lightning_guard.hosts.trainer.host import TrainerHost
 from lightning_guard.hosts.trainer.private import logger_step
 from lightning_guard.remedies.clipping.metrics import Reading
 
@@ -20,13 +20,13 @@ class Logbook:
     """
 
     def __init__(self, trainer: Trainer, *, from_first_step: bool) -> None:
-        self._trainer = trainer
+        self._trainer, self._host = trainer, TrainerHost.of(trainer)
         self._from_first_step = from_first_step
         self._every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
         self._logged_period: dict[Optimizer, int] = {}
         self._readings: dict[Optimizer, tuple[int, Reading]] = {}
         self._outbox = ExitStack()
-        self._outbox.enter_context(Run.of(trainer).scalars.opened())
+        self._outbox.enter_context(self._host.scalars.opened())
 
     def close(self) -> None:
         self._outbox.close()
@@ -59,7 +59,7 @@ class Logbook:
 
     @contextmanager
     def tolerating(self) -> Iterator[None]:
-        with Run.of(self._trainer).tolerating("could not measure the clipping"):
+        with self._host.outputs.tolerating("could not measure the clipping"):
             yield
 
     def _period(self) -> int:
@@ -71,5 +71,4 @@ class Logbook:
         suffix = f"_optimizer_{number}" if number else ""
         tags = [f"guard/clipping/{name}{suffix}" for name in reading]
         numbers = torch.stack(list(reading.values()))
-        run = Run.of(self._trainer)
-        run.scalars.add_later(tags, run.fetch(numbers))
+        self._host.scalars.add_later(tags, self._host.readback.request(numbers))

@@ -12,11 +12,11 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_guard.engine.options import one_of
-from lightning_guard.findings.outputs import Run
 from lightning_guard.hosts.precision.clipper import Clipper
-from lightning_guard.hosts.trainer.host import opaque_engine
+from lightning_guard.hosts.trainer.host import TrainerHost
 from lightning_guard.hosts.trainer.namespaces import NAMESPACES, lightning_classes
 from lightning_guard.hosts.trainer.private import attached_trainer
+from lightning_guard.hosts.trainer.strategies import parallelism_of
 from lightning_guard.remedies.clipping.functional import clip_grad_norm_, clip_grad_value_
 
 PrecisionName = Literal[
@@ -125,7 +125,7 @@ class GuardPrecision(Precision):
         if trainer := next(filter(None, map(attached_trainer, model.modules())), None):
             self._settle(trainer)
             if trainer.state.fn == "fit":
-                Run.join(trainer)  # every rank connects its plugin
+                TrainerHost.join(trainer)  # every rank connects its plugin
                 self._clipper.begin(trainer, optimizers, log_first_step=self._log_first_step)
         return self._stock.connect(model, optimizers, lr_schedulers)
 
@@ -185,7 +185,7 @@ class GuardPrecision(Precision):
 
     def _settle(self, trainer: Trainer) -> None:
         """Take the plugin that this Trainer would have chosen. A later run keeps its state."""
-        if engine := opaque_engine(trainer):
+        if engine := parallelism_of(trainer).opaque_engine:
             raise ValueError(
                 f"GuardPrecision cannot be used with {engine}, which clips gradients itself. "
                 f"Pass `Trainer(precision={self._requested!r})` instead of the plugin."

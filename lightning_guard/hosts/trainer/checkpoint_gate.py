@@ -7,12 +7,11 @@ from typing import Any
 from fsspec.core import url_to_fs
 from lightning.pytorch import Trainer
 
-from lightning_guard.checks.anomaly.detect.weight_scan import DamageWatch
 from lightning_guard.compat.patching import wrapped
+from lightning_guard.engine.host import Damage
 from lightning_guard.findings import terminal
-from lightning_guard.findings.outputs import Run
-from lightning_guard.hosts.trainer.host import is_sharded, opaque_engine
 from lightning_guard.hosts.trainer.private import CHECKPOINT_SAVERS
+from lightning_guard.hosts.trainer.strategies import parallelism_of
 
 
 class CheckpointGate:
@@ -20,20 +19,13 @@ class CheckpointGate:
 
     A signal handler may save on one rank alone, so nothing here waits for another. What all ranks
     must do alike follows what they agreed on earlier; the rank that writes also looks for itself.
-
-    Args:
-        has_poisoned_a_buffer: Says whether the running step has, which no test has seen yet.
     """
 
-    def __init__(
-        self, trainer: Trainer, damage: DamageWatch, has_poisoned_a_buffer: Callable[[], bool]
-    ) -> None:
+    def __init__(self, trainer: Trainer, damage: Damage) -> None:
         self._trainer, self._damage = trainer, damage
-        self._has_poisoned_a_buffer = has_poisoned_a_buffer
         self._is_alone = trainer.world_size == 1
-        self._writes_together = not self._is_alone and (
-            is_sharded(trainer) or opaque_engine(trainer) is not None
-        )
+        _, is_sharded, opaque_engine, _ = parallelism_of(trainer)
+        self._writes_together = not self._is_alone and bool(is_sharded or opaque_engine)
         self._is_cleared = self._was_damaged = self._has_explained = False
         self._overrides = stack = ExitStack()
         for callback in trainer.checkpoint_callbacks:
@@ -46,13 +38,17 @@ class CheckpointGate:
         # Checkpoint callbacks handle an exception after all others, and the strategy after them.
         stack.enter_context(wrapped(strategy, "on_exception", self._close_after))
 
-    def close(self) -> None:
-        self._overrides.close()
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:  # a checkpoint may still be saved because of an exception
+            self._overrides.close()
 
     def _save_if_sound(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self._is_cleared:
             return save(*args, **kwargs)
-        if self._is_damaged_here() if self._is_alone else self._damage.is_known:
+        if self._damage.is_found_here() if self._is_alone else self._damage.is_known:
             return self._explain()
         self._is_cleared = self._is_alone  # these methods call one another, and one scan is enough
         try:
@@ -67,7 +63,7 @@ class CheckpointGate:
             if self._damage.is_known:
                 return self._explain()
         elif self._trainer.is_global_zero and not self._is_cleared:
-            self._was_damaged = self._is_damaged_here()
+            self._was_damaged = self._damage.is_found_here()
             fs, path = url_to_fs(str(filepath))
             if self._was_damaged and fs.exists(path):
                 return self._explain()
@@ -78,14 +74,8 @@ class CheckpointGate:
             return self._explain()
         return remove(*args, **kwargs)
 
-    def _is_damaged_here(self) -> bool:
-        with Run.of(self._trainer).tolerating("could not scan the weights before a checkpoint"):
-            scan = self._damage.scan if self._is_alone else self._damage.is_damaged_here
-            return scan() or self._has_poisoned_a_buffer()
-        return False
-
     def _close_after(self, on_exception: Callable[..., None], exception: BaseException) -> None:
-        self.close()
+        self._overrides.close()
         on_exception(exception)
 
     def _explain(self) -> None:

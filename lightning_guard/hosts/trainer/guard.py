@@ -8,20 +8,25 @@ from typing import Any, TypeVar
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_guard.checks.anomaly.check import AnomalyLocator
-from lightning_guard.checks.gradient.check import GradientMeanCheck
-from lightning_guard.checks.memory.check import MemoryTracker
 from lightning_guard.engine import options
-from lightning_guard.engine.check import Check, own_attributes
+from lightning_guard.engine.check import Check
 from lightning_guard.findings import terminal
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.outputs import Run
 from lightning_guard.findings.render import listed
 from lightning_guard.findings.store import FINDINGS_FILE
 from lightning_guard.hosts.precision.attach import guarded_clipping
+from lightning_guard.hosts.trainer.callbacks import (
+    AnomalyLocator,
+    CheckCallback,
+    GradientMeanCheck,
+    MemoryTracker,
+    own_attributes,
+)
+from lightning_guard.hosts.trainer.host import TrainerHost
 from lightning_guard.hosts.trainer.namespaces import Callback
+from lightning_guard.registry import CHECKS
 
-Part = TypeVar("Part", bound=Check)
+Part = TypeVar("Part", bound=CheckCallback)
 
 TWO_GUARDS = (
     "The Trainer has two Guard callbacks; keep one. GuardCLI and the lightning-guard command add "
@@ -69,12 +74,8 @@ class Guard(Callback):
         self._reset()
 
     def _reset(self) -> None:
-        self._parts = [part for part in (self.gradient, self.anomaly, self.memory) if part]
-        # Lightning calls a dozen hooks a step; each goes only to the parts that define it.
-        self._listeners = {
-            hook: [p for p in self._parts if getattr(type(p), hook) is not getattr(Callback, hook)]
-            for hook in _FORWARDED
-        }
+        self._parts: list[CheckCallback] = [p for name in CHECKS if (p := getattr(self, name))]
+        self._listeners: dict[str, list[Callable[..., None]]] = {}
         self._cleanup: ExitStack | None = None
 
     @property
@@ -85,13 +86,17 @@ class Guard(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._refuse_twins(trainer)
-        Run.join(trainer)
+        TrainerHost.join(trainer)
         self._cleanup = cleanup = ExitStack()
         cleanup.callback(self._summarise, trainer, stage, len(self.findings))
         if self.clipping and stage == "fit":
             cleanup.enter_context(guarded_clipping(trainer))
         for part in self._parts:
             part.setup(trainer, pl_module, stage)
+        # Lightning calls a dozen hooks a step; each goes only where it has work to do.
+        for hook in _FORWARDED:
+            self._listeners[hook] = [each for p in self._parts if (each := p._listener(hook))]
+        cleanup.callback(self._listeners.clear)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         with self._ending() as ending:
@@ -133,8 +138,8 @@ class Guard(Callback):
                 )
 
     def _summarise(self, trainer: Trainer, stage: str, earlier: int) -> None:
-        run = Run.of(trainer)
-        findings = [finding for finding in self.findings if finding.run_id == run.id]
+        outputs = TrainerHost.of(trainer).outputs
+        findings = [finding for finding in self.findings if finding.run_id == outputs.run_id]
         if not trainer.is_global_zero or (stage != "fit" and len(self.findings) == earlier):
             return
         alarms = [finding for finding in findings if finding.severity != "note"]
@@ -144,7 +149,7 @@ class Guard(Callback):
             counts = sorted(Counter(finding.severity for finding in alarms).items())
             total = " and ".join(f"{n} {severity}{'s' * (n > 1)}" for severity, n in counts)
             causes = listed(list(dict.fromkeys(f"{f.check}/{f.cause}" for f in alarms)), 5)
-            line = f"{total} ({causes}), stored in {run.log_dir}/{FINDINGS_FILE}."
+            line = f"{total} ({causes}), stored in {outputs.log_dir}/{FINDINGS_FILE}."
         terminal.say(f"{line} Not fully checked: {listed(unchecked)}." if unchecked else line)
 
 
@@ -161,8 +166,8 @@ def _part(name: str, choice: bool | Part, kind: type[Part]) -> Part | None:
 def _forwarding(hook: str) -> Callable[..., None]:
     @wraps(getattr(Callback, hook))
     def forward(self: Guard, *args: Any, **kwargs: Any) -> None:
-        for part in self._listeners[hook]:
-            getattr(part, hook)(*args, **kwargs)
+        for listener in self._listeners.get(hook, ()):
+            listener(*args, **kwargs)
 
     return forward
 

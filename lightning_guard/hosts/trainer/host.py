@@ -1,33 +1,226 @@
-"""What a Lightning strategy does to parameters and gradients."""
+"""What a check may know of a Trainer."""
 
-from functools import cache
+import math
+import operator
+import uuid
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Trainer
-from torch.nn.parallel import DistributedDataParallel
 
+from lightning_guard.compat.patching import replaced
+from lightning_guard.compat.private import event_writer
+from lightning_guard.engine.host import Damage, Host
+from lightning_guard.engine.ranks import Ranks
+from lightning_guard.engine.readback import Readback
+from lightning_guard.engine.step import Step
+from lightning_guard.findings import store
+from lightning_guard.findings.finding import Phase
+from lightning_guard.findings.outputs import Outputs
+from lightning_guard.hosts.trainer.checkpoint_gate import CheckpointGate
 from lightning_guard.hosts.trainer.namespaces import lightning_classes
+from lightning_guard.hosts.trainer.private import (
+    is_accumulating,
+    is_logging_step,
+    logged_results,
+    logger_step,
+    running_iterators,
+    warn_of_missing_names,
+)
+from lightning_guard.hosts.trainer.scalars import Outbox
+from lightning_guard.hosts.trainer.step import TrainerStep, optimizers_of
+from lightning_guard.hosts.trainer.strategies import parallelism_of
 
-_OPAQUE = {"FSDPStrategy": "FSDP1", "DeepSpeedStrategy": "DeepSpeed", "XLAStrategy": "XLA"}
-_OPAQUE |= {"XLAFSDPStrategy": "XLA", "SingleDeviceXLAStrategy": "XLA"}
+_HOSTS: "WeakKeyDictionary[Trainer, TrainerHost]" = WeakKeyDictionary()
+_FIRST_PHASES: dict[str, Phase] = {"validate": "validation", "test": "test", "predict": "predict"}
+_LOADERS = {
+    "train": "train_dataloader",
+    "validation": "val_dataloaders",
+    "test": "test_dataloaders",
+    "predict": "predict_dataloaders",
+}
 
 
-def opaque_engine(trainer: Trainer) -> str | None:
-    """Name the engine, if the strategy keeps gradients to itself and a step cannot be rerun."""
-    return _engine_of(type(trainer.strategy))
+def _live(read: Callable[[Trainer], Any] | str) -> Any:
+    """Make a property that asks the Trainer, by a function or by an attribute's path."""
+    ask = operator.attrgetter(read) if isinstance(read, str) else read
+    return property(lambda host: ask(host._trainer()))
 
 
-@cache
-def _engine_of(strategy: type) -> str | None:
-    return next(
-        (_OPAQUE[cls.__name__] for cls in strategy.__mro__ if cls.__name__ in _OPAQUE), None
-    )
+def _phase_of(trainer: Trainer) -> Phase:
+    if trainer.training:
+        return "train"
+    if trainer.validating or trainer.sanity_checking:
+        return "validation"
+    return "test" if trainer.testing else "predict" if trainer.predicting else "train"
 
 
-def is_sharded(trainer: Trainer) -> bool:
-    """Say whether a forward pass may gather parameters, so that no rank can run it alone."""
-    return isinstance(trainer.strategy, lightning_classes("strategies.ModelParallelStrategy"))
+class TrainerHost(Host):
+    """One for each Trainer, which it does not keep alive. Every part of ours shares it."""
 
+    module = _live("lightning_module")
+    device = _live("strategy.root_device")
+    optimizers = _live(lambda trainer: optimizers_of(trainer.lightning_module))
+    scaler = _live(lambda trainer: getattr(trainer.precision_plugin, "scaler", None))
+    parallelism = _live(parallelism_of)
+    local_rank = _live("local_rank")
+    ranks_per_machine = _live("num_devices")
+    accumulation = _live("accumulate_grad_batches")
+    updates_in_step = _live(lambda trainer: not trainer.lightning_module.automatic_optimization)
+    first_phase = _live(lambda trainer: _FIRST_PHASES.get(trainer.state.fn or "", "train"))
+    phase = _live(_phase_of)
+    epoch = _live("current_epoch")
+    global_step = _live("fit_loop.epoch_loop.global_step")
+    # The hooks' own `batch_idx` lags by one when the step takes `dataloader_iter`.
+    batch_idx = _live("fit_loop.epoch_loop.batch_idx")
+    total_batch_idx = _live("fit_loop.epoch_loop.total_batch_idx")
+    is_accumulating = _live(is_accumulating)
+    is_last_batch = _live("is_last_batch")
+    is_rehearsing = _live(lambda trainer: trainer.sanity_checking)
+    is_trial = _live(lambda trainer: bool(vars(trainer)["fast_dev_run"]))
+    saves_checkpoints = _live(lambda trainer: bool(trainer.checkpoint_callbacks))
+    has_loggers = _live(lambda trainer: bool(trainer.loggers))
+    logger_step = _live(logger_step)
+    is_logging_step = _live(is_logging_step)
 
-def is_replicated(trainer: Trainer) -> bool:
-    """Say whether DDP's reducer has hooks on the parameters."""
-    return isinstance(trainer.strategy.model, DistributedDataParallel)
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer: Callable[[], Any] = weakref.ref(trainer)
+        self._lines: Counter[str] = Counter()
+        self.rank, self.world_size = trainer.global_rank, trainer.world_size
+        run_id = trainer.strategy.broadcast(uuid.uuid4().hex[:12])
+        self.outputs = Outputs(run_id, self._boards, lambda: self.logger_step)
+        self.readback = Readback()
+        self.scalars = Outbox(cast(Callable[[], Trainer], self._trainer), self.outputs)
+        warn_of_missing_names(trainer)
+
+    @classmethod
+    def join(cls, trainer: Trainer) -> "TrainerHost":
+        """Return the Trainer's host. This is a collective: call it from `setup` on every rank."""
+        if trainer not in _HOSTS:
+            _HOSTS[trainer] = cls(trainer)
+        host = _HOSTS[trainer]
+        host.outputs.log_dir = host._find_log_dir()
+        if trainer.is_global_zero:
+            # Without a logger the directory is the user's own: leave nothing in it needlessly.
+            host.outputs.announce(is_own_folder=host.has_loggers)
+        return host
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "TrainerHost":
+        """Return the host that `join` made, from any hook and on any single rank."""
+        return _HOSTS[trainer]
+
+    def new_ranks(self, check: str) -> Ranks:
+        self._lines[check] += 1
+        return Ranks(
+            self.rank, self.world_size, f"{self.outputs.run_id}/{check}/{self._lines[check]}"
+        )
+
+    def training_step(self, batch_idx: int) -> Step:
+        return TrainerStep.of_training(self.module, batch_idx)
+
+    def loaders(self, phase: Phase) -> Any:
+        return getattr(self._trainer(), _LOADERS[phase])
+
+    def epoch_length(self, phase: Phase) -> int | None:
+        name = {"train": "training", "validation": "val"}.get(phase, phase)
+        batches = getattr(self._trainer(), f"num_{name}_batches")
+        total = sum(batches) if isinstance(batches, list) else batches
+        return int(total) if math.isfinite(total) and total else None
+
+    def expects_an_end(self, phase: Phase) -> bool:
+        trainer = self._trainer()
+        return phase != "train" or (trainer.max_steps == -1 and (trainer.max_epochs or 0) > 1)
+
+    def seconds_left(self, per_step: float, epoch_length: int | None) -> float | None:
+        trainer, ends = self._trainer(), []
+        if self.first_phase != "train":
+            return None
+        if trainer.max_steps >= 0:
+            ends.append((trainer.max_steps - self.global_step) * self.accumulation * per_step)
+        if epoch_length and trainer.max_epochs is not None and trainer.max_epochs >= 0:
+            done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+            ends.append(((trainer.max_epochs - self.epoch) * epoch_length - done) * per_step)
+        timers = (
+            c for c in trainer.callbacks if isinstance(c, lightning_classes("callbacks.Timer"))
+        )
+        ends += [left for timer in timers if (left := timer.time_remaining()) is not None]  # type: ignore[attr-defined]
+        return max(min(ends), 0.0) if ends else None
+
+    def users_objects(self) -> Iterator[tuple[str, Any]]:
+        trainer, seen = self._trainer(), Counter[str]()
+        yield "module", trainer.lightning_module
+        yield "datamodule", getattr(trainer, "datamodule", None)
+        for callback in trainer.callbacks:
+            twins = seen[name := type(callback).__name__]
+            yield f"callbacks.{name}{f'[{twins}]' if twins else ''}", callback
+            seen[name] += 1
+
+    def own_objects(self) -> Iterator[tuple[str, Any]]:
+        for index, iterator in enumerate(running_iterators(self._trainer())):
+            yield f"{self.phase}_iterators[{index}]", iterator
+        yield "trainer", self._trainer()
+
+    def log(self, scalars: Mapping[str, float], *, urgent: bool = False) -> None:
+        self.scalars.add(scalars, urgent=urgent)
+
+    def remember_metrics(self) -> Callable[[], None]:
+        results = logged_results(self._trainer())
+        # The entries rebind their tensors, so no copy is needed.
+        saved = {key: dict(vars(entry)) for key, entry in results.items()}
+
+        def restore() -> None:
+            for key in list(results):
+                if key in saved:
+                    vars(results[key]).update(saved[key])
+                else:
+                    del results[key]
+
+        return restore
+
+    @contextmanager
+    def stopping(self) -> Iterator[None]:
+        self._trainer().should_stop, loop = True, self._trainer().fit_loop
+        # These would overrule `should_stop`.
+        with replaced(loop, "min_epochs", 0), replaced(loop.epoch_loop, "min_steps", None):
+            yield
+
+    def end_evaluation(self) -> None:
+        raise StopIteration  # `should_stop` does not reach these loops, but this ends them
+
+    def save_checkpoint(self, path: str) -> None:
+        try:
+            self._trainer().save_checkpoint(path)
+        except Exception:
+            self._trainer().strategy.barrier()  # the others wait at the one that saving ends with
+            raise
+
+    def checkpoints_guarded(self, damage: Damage) -> AbstractContextManager[None]:
+        return CheckpointGate(self._trainer(), damage)
+
+    def without_accumulation(self) -> AbstractContextManager[None]:
+        return replaced(self._trainer(), "accumulate_grad_batches", 1)
+
+    def as_only_rank(self) -> AbstractContextManager[None]:
+        return replaced(self._trainer().strategy.cluster_environment, "world_size", lambda: 1)
+
+    def _boards(self) -> list[Any]:
+        loggers = self._trainer().loggers if self.rank == 0 else ()
+        kinds = lightning_classes("loggers.TensorBoardLogger")
+        return [event_writer(each.experiment) for each in loggers if isinstance(each, kinds)]  # type: ignore[attr-defined]
+
+    def _find_log_dir(self) -> str:
+        trainer = self._trainer()
+        folder = str(trainer.log_dir or trainer.default_root_dir)
+        with_own_folder = map(lightning_classes, ("loggers.TensorBoardLogger", "loggers.CSVLogger"))
+        if not trainer.loggers or isinstance(trainer.logger, tuple(with_own_folder)):
+            return folder
+        if trainer.is_global_zero:  # the others may not know the run's name
+            with self.outputs.tolerating("could not ask the logger for its run"):
+                if isinstance(name := trainer.logger.version, str) and name:
+                    folder = store.own_log_dir(folder, name)
+        return trainer.strategy.broadcast(folder)

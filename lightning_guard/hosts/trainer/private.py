@@ -1,5 +1,6 @@
 """Private Lightning names for the training loop and its logging."""
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,7 +10,30 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
 from lightning_guard.compat.patching import do_nothing, replaced, wrapped
-from lightning_guard.compat.private import private
+from lightning_guard.compat.private import missing_names, private
+from lightning_guard.findings.errors import warn
+
+RUNS_ALL_LOOPS = "_run_stage"
+"""The Trainer's method through which every exception of a loop passes."""
+# Without one of these, a feature does less and raises nothing. Any other raises `Unsupported`.
+_RELIED_ON = {
+    "fit_loop.epoch_loop._batches_that_stepped": "scalars may be logged under another step",
+    "fit_loop._combined_loader": "the loaders' iterators are not searched for growth",
+    "fit_loop.epoch_loop._results.update_metrics": "values logged in evaluation are not tested",
+    "strategy._lightning_optimizers": "`global_step` stands still in a manual step's rerun",
+    "lightning_module._current_fx_name": "`self.log` may fail after a skipped batch",
+}
+
+
+def warn_of_missing_names(trainer: Trainer) -> None:
+    missing = missing_names()
+    for path, loss in _RELIED_ON.items():
+        try:
+            operator.attrgetter(path)(trainer)
+        except AttributeError:
+            missing[f"Trainer.{path}"] = loss
+    for name, loss in missing.items() if trainer.is_global_zero else ():
+        warn(f"lightning_guard misses the private name `{name}` in this version, so {loss}.")
 
 
 def attached_trainer(module: nn.Module) -> Trainer | None:
@@ -123,6 +147,12 @@ def set_progress(trainer: Trainer, epoch: int, global_step: int) -> None:
     epochs.current.processed = epoch
     loop.automatic_optimization.optim_progress.optimizer.step.total.completed = global_step
     _manual_progress(trainer).total.completed = global_step
+
+
+def running_iterators(trainer: Trainer) -> list[Any]:
+    """Return the iterators that feed the running loop, where Lightning lets us find them."""
+    combined = getattr(getattr(trainer, "_active_loop", None), "_combined_loader", None)
+    return list(getattr(getattr(combined, "_iterator", None), "iterators", ()))
 
 
 CHECKPOINT_SAVERS = ("_save_topk_checkpoint", "_save_last_checkpoint", "_save_checkpoint")

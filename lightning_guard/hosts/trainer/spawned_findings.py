@@ -10,7 +10,7 @@ from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.store import parse_lines, to_line
 
 
-class Mailbox:
+class SpawnedFindings:
     """A private temporary file, which exists only once a child process has posted to it.
 
     Lightning returns no callback state from `ddp_spawn` and calls no hook in the parent, which

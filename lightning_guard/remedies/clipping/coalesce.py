@@ -141,7 +141,7 @@ def _sum_runs(rows: Tensor, order: Positions, starts: Positions) -> Tensor:
 
 
 def _scatter_runs(rows: Tensor, order: Positions, starts: Positions) -> Tensor:
-    """Sum on a device without sparse kernels. Only the indices visit the host."""
+    """Sum on a device without sparse kernels. Only the indices visit the CPU."""
     run_of = np.empty_like(order)
     run_of[order] = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(order)))
     sums = rows.new_zeros((len(starts), rows.shape[1]))

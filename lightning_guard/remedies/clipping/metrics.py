@@ -1,19 +1,17 @@
 """What one clipping did, as numbers that stay on the device."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from lightning_guard.compat.tensors import local_part, norms
+from lightning_guard.compat.tensors import local_part
+from lightning_guard.engine.tensors.norms import measure
 from lightning_guard.remedies.clipping.group_rules import Rule
 from lightning_guard.remedies.clipping.sparse import entries_of
 
 Reading = dict[str, Tensor]
-
-_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 
 
 @torch.no_grad()
@@ -79,11 +77,7 @@ def _entries(parameters: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _norm(entries: Sequence[Tensor]) -> Tensor:
-    alike = defaultdict(list)
-    for values in entries:
-        alike[values.device, values.dtype].append(values)
-    # In float16 a healthy norm can overflow.
-    return _joint_norm([n for (_, dtype), v in alike.items() for n in norms(v, _WIDER.get(dtype))])
+    return _joint_norm(measure(dict(enumerate(entries))).norms)
 
 
 def _joint_norm(parts: Sequence[Tensor]) -> Tensor:

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_guard.compat.grad_scaler import owns_its_values
 from lightning_guard.compat.private import Unsupported
-from lightning_guard.compat.tensors import storage_id, stored_values
+from lightning_guard.compat.tensors import owns_its_values, storage_id, stored_values
 from lightning_guard.findings.errors import DegradedWarning
 from lightning_guard.remedies.clipping.coalesce import summed
 

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_guard.board import heat_map_tiles as layer_tiles
-from lightning_guard.board import heat_map_writer as layer_history
+from lightning_guard.board import heat_map_tiles, heat_map_writer
 from lightning_guard.board.heat_map_writer import LayerHistory
 
 
@@ -22,9 +21,9 @@ class LastRecords(dict):
         self.written_bytes += len(text)
 
     def shown(self):
-        shown = layer_tiles.assemble(self)
+        shown = heat_map_tiles.assemble(self)
         return shown | {
-            "cells": layer_tiles.decode(shown["cells"]).reshape(-1, len(shown["names"]))
+            "cells": heat_map_tiles.decode(shown["cells"]).reshape(-1, len(shown["names"]))
         }
 
 
@@ -61,7 +60,7 @@ def test_the_map_matches_a_plain_reference_whenever_it_was_written(step, steps):
 
     shown = run.shown()
     assert (shown["first_step"], shown["last_step"]) == (seen[0][0], step)
-    expected = np.full_like(shown["cells"], layer_tiles.NO_GRADIENT)
+    expected = np.full_like(shown["cells"], heat_map_tiles.NO_GRADIENT)
     for at, layer, norm in seen:
         cell = (at - seen[0][0]) // shown["steps_per_column"], shown["names"].index(layer)
         expected[cell] = np.maximum(expected[cell], norm)
@@ -69,7 +68,7 @@ def test_the_map_matches_a_plain_reference_whenever_it_was_written(step, steps):
 
 
 def test_a_long_run_keeps_a_spike_of_one_step_and_writes_little(run, monkeypatch):
-    monkeypatch.setattr(layer_history, "REFRESH_SECONDS", 0)  # as if every step were slow
+    monkeypatch.setattr(heat_map_writer, "REFRESH_SECONDS", 0)  # as if every step were slow
     names = tuple(f"block{number}.weight" for number in range(50))
     calm, history = np.ones(50), LayerHistory(run)
     for step in range(20_000):
@@ -87,7 +86,7 @@ def test_quick_steps_and_repeated_writes_add_nothing_to_the_file(run):
     history.write()
     history.add(0, (), [])
     history.add(0, ("a.weight",), [1.0])
-    assert layer_tiles.assemble(run) is None
+    assert heat_map_tiles.assemble(run) is None
     history.write()
     written = run.written_bytes
     history.write()

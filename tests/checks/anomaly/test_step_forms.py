@@ -238,7 +238,7 @@ def test_what_the_step_writes_deep_inside_is_learnt_and_the_rest_is_not_copied()
 
     class Counting(L.Callback):
         def on_before_backward(self, *args):
-            copied.append(len(locator._watch.training.batch.record.snapshot.parts))
+            copied.append(len(locator._active._training.batch.record.snapshot.parts))
 
     module, locator, copied = Model(loss), AnomalyLocator(), []
     module.tables = {row: {column: [] for column in range(30)} for row in range(30)}

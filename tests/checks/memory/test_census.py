@@ -17,7 +17,7 @@ from lightning_guard.checks.memory.growth.by_phase import MOST_POINTS, Curve, Po
 from lightning_guard.checks.memory.growth.trend import steady_slope
 from lightning_guard.checks.memory.holders.census import Tier, take_census
 from lightning_guard.checks.memory.holders.diff import compare
-from lightning_guard.compat.retention import SAVED_TENSORS_ARE_VISIBLE
+from lightning_guard.compat.autograd import SAVED_TENSORS_ARE_VISIBLE
 
 SIZE = 40_000
 

@@ -14,8 +14,7 @@ import torch
 
 from lightning_guard import GuardError, MemoryTracker, read_findings
 from lightning_guard.checks.memory.sample import schedule as watch
-from lightning_guard.compat import limits
-from lightning_guard.compat import os_counters as counters
+from lightning_guard.compat import limits, os_counters
 from lightning_guard.compat.devices import DeviceMemory
 from tests.checks.memory.programs import MB, Model, endless, fit, keep, loader, nothing
 from tests.support import quiet_trainer
@@ -47,13 +46,13 @@ def stand_in_cgroup(folder, version, limit, used, cached=0):
 
 def confine(room):
     """Give this process a stand-in cgroup that follows its real use."""
-    resident = counters.footprint(os.getpid()).resident
+    resident = os_counters.footprint(os.getpid()).resident
     limits.PROC_SELF = stand_in_cgroup(Path.cwd(), V2, resident + room, resident)
     read = limits.read_file
 
     def read_live(path):
         is_usage = path.name == "memory.current"
-        return b"%d" % counters.footprint(os.getpid()).resident if is_usage else read(path)
+        return b"%d" % os_counters.footprint(os.getpid()).resident if is_usage else read(path)
 
     limits.read_file = read_live
 
@@ -97,10 +96,10 @@ def run_into(limit, phase="train", **options):
     if limit == "cgroup":
         confine(room=200 * MB)
     elif limit == "address space":
-        size = counters.footprint(os.getpid()).mapped + 600 * MB
+        size = os_counters.footprint(os.getpid()).mapped + 600 * MB
         resource.setrlimit(resource.RLIMIT_AS, (size, size))
     else:
-        size = counters.open_files(os.getpid()) + 150
+        size = os_counters.open_files(os.getpid()) + 150
         resource.setrlimit(resource.RLIMIT_NOFILE, (size, size))
         habit = lambda self: self.kept.append(open(os.devnull))  # noqa: E731, SIM115
     tracker = MemoryTracker(on_finding="stop")
@@ -143,7 +142,7 @@ def test_a_jump_that_would_not_fit_again_is_near_the_limit(isolate):
 
 def small_shared_memory():
     limits._shared_memory = lambda: limits.Usage(
-        "/dev/shm", "shared", "shm", 64 * MB, counters.shared_segments()
+        "/dev/shm", "shared", "shm", 64 * MB, os_counters.shared_segments()
     )
 
     class Keeper(Model):
@@ -254,7 +253,7 @@ def test_the_forecast_counts_both_ranks(isolate):
     assert endings == [["teardown", 60]] * 2
 
 
-def test_a_rank_whose_tracker_failed_still_stops_with_the_other(isolate):
+def test_a_tracker_that_fails_on_one_rank_is_off_on_both(isolate):
     findings, endings, _ = isolate(on_two_ranks, "stop", leaking=[1], broken=0)
-    assert [(f.cause, f.rank) for f in findings] == [("not_checked", 0), ("retained_objects", 1)]
-    assert endings == [["teardown", 40]] * 2
+    assert [(f.cause, f.rank) for f in findings] == [("not_checked", 0)]
+    assert endings == [["teardown", 60]] * 2

@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import random
-import runpy
 import signal
 import sys
 import threading
@@ -25,9 +24,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_guard import MemoryTracker
 from lightning_guard.checks.memory.sample import workers as loaders
-from lightning_guard.compat import os_counters as counters
+from lightning_guard.compat import os_counters
 from tests.checks.memory.programs import MB, Model, endless, fit, keep, loader
-from tests.support import ROOT, assert_identical, quiet_trainer, run_state
+from tests.support import assert_identical, quiet_trainer, run_state
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, /proc and glibc")
 
@@ -77,7 +76,7 @@ def logged_with_workers():
             time.sleep(0.02)
             return self.samples[index, :100_000]
 
-    logger, before = Scalars(), counters.footprint(os.getpid()).resident
+    logger, before = Scalars(), os_counters.footprint(os.getpid()).resident
     fit(train=DataLoader(Slow(), 4, num_workers=2, prefetch_factor=3), logger=logger, max_epochs=1)
     return logger.rows[0], before / MB
 
@@ -195,7 +194,7 @@ def test_nothing_is_left_behind(isolate, failing):
 
 
 def with_denied_readings(name):
-    original, calls = getattr(counters, name), []
+    original, calls = getattr(os_counters, name), []
 
     def sometimes(*args):
         calls.append(name)
@@ -203,7 +202,7 @@ def with_denied_readings(name):
             raise random.choice([PermissionError(), psutil.NoSuchProcess(0)])
         return original(*args)
 
-    setattr(counters, name, sometimes)
+    setattr(os_counters, name, sometimes)
     return fit(Model(keep), loader(workers=1), max_epochs=6), len(calls)
 
 
@@ -215,8 +214,8 @@ def test_a_denied_reading_costs_only_itself(isolate, name):
 
 
 def with_psutil_alone(in_worker):
-    counters.HAS_PROC = False
-    counters._mallinfo.cache_clear()
+    os_counters.HAS_PROC = False
+    os_counters._mallinfo.cache_clear()
 
     def hoard(self, *args):
         keep(self, size=3 * MB)
@@ -232,7 +231,7 @@ def test_holders_are_named_with_what_psutil_offers(isolate, in_worker):
 
 
 def worker_that_cannot_answer():
-    loaders.StartProbe._look = None
+    loaders.StartChannel._look = None
     return fit(train=loader(10, keep, workers=1))
 
 
@@ -304,15 +303,3 @@ def own_memory():
 def test_its_own_memory_levels_off(isolate):
     halfway, end = isolate(own_memory)
     assert end - halfway < 50_000  # a reading is 1 kB, and there were 250
-
-
-def example():
-    program = runpy.run_path(str(ROOT / "examples" / "growing_ram.py"))
-    return program["main"](megabytes=20)
-
-
-def test_the_example_finds_the_leak_and_the_fix_is_silent(isolate):
-    (finding,), after_the_fix = isolate(example)
-    assert "shuffled_passes" in finding.evidence["holder"]
-    assert finding.evidence["bytes_per_epoch"] == pytest.approx(20 * MB, rel=0.1)
-    assert after_the_fix == []

@@ -6,8 +6,8 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_guard.findings.outputs import Run
 from lightning_guard.hosts.precision.attach import guarded_clipping
+from lightning_guard.hosts.trainer.host import TrainerHost
 from lightning_guard.hosts.trainer.namespaces import Callback
 from tests.support import quiet_trainer
 
@@ -57,7 +57,7 @@ class Attach(Callback):
     """What `Guard` does with `guarded_clipping`."""
 
     def setup(self, trainer, pl_module, stage):
-        Run.join(trainer)
+        TrainerHost.join(trainer)
         self.context = guarded_clipping(trainer)
         self.context.__enter__()
 

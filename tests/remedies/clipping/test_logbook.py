@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_guard import GuardPrecision
-from lightning_guard.engine.readback import HostCopy
+from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.findings.errors import DegradedWarning
 from lightning_guard.hosts.precision import logbook
 from tests.remedies.clipping.models import Attach, Manual, Model, Recorder, fit, loader, weights
@@ -94,12 +94,12 @@ def test_an_optimizer_that_never_steps_on_a_logging_step():
     steps = logged(Manual(step), every=4, batches=10)
     assert {step: list(tags) for step, tags in steps.items()} == {
         7: ["norm_before"],
-        10: ["norm_before"],
+        9: ["norm_before"],
     }
 
 
 def test_a_slow_device_is_never_waited_for_during_training(monkeypatch):
-    class Slow(HostCopy):
+    class Slow(QueuedCopy):
         polls = 0
 
         @property
@@ -107,7 +107,7 @@ def test_a_slow_device_is_never_waited_for_during_training(monkeypatch):
             self.polls += 1
             return self.polls > 1
 
-    monkeypatch.setattr("lightning_guard.findings.outputs.HostCopy", Slow)
+    monkeypatch.setattr("lightning_guard.engine.readback.QueuedCopy", Slow)
     assert list(logged(Model(), every=2, batches=6, **clipping())) == [1, 3, 5]
 
 
@@ -133,7 +133,7 @@ def test_measuring_reads_no_tensor_on_the_host(algorithm):
 
 def test_a_failure_to_measure_costs_one_warning(monkeypatch):
     expected = weights(fit(Model(), Attach(), **clipping()))
-    monkeypatch.setattr("lightning_guard.remedies.clipping.metrics.norms", None)
+    monkeypatch.setattr("lightning_guard.remedies.clipping.metrics.measure", None)
     with pytest.warns(DegradedWarning, match="could not measure"):
         trainer = fit(Model(), Attach(), logger=Recorder(), **clipping())
     assert_identical(weights(trainer), expected)

@@ -1,14 +1,9 @@
 // One finding in full: what, when, the code, the bad value's path, the evidence and the fix.
 
 import { code, emptyState, html } from "../dom.js";
-import { headline, isAlarm, place, prose, tone } from "../findings.js";
+import { CHECKS, headline, isAlarm, place, prose, tone } from "../findings.js";
 import { count, listed, number, visible } from "../format.js";
 
-const CALLBACKS = {
-  anomaly: "AnomalyLocator",
-  gradient: "GradientMeanCheck",
-  memory: "MemoryTracker",
-};
 
 export function drawDetail(finding, repeats) {
   if (!finding) {
@@ -79,7 +74,7 @@ function facts(finding) {
       .map(([label, sentence]) => [visible(label), prose(sentence)]),
     ["Bundle", evidence.bundle && !isTold(evidence.bundle) && code(visible(evidence.bundle))],
     ["Measured", evidence.table?.length && table(evidence.table)],
-    ["Silence", isAlarm(finding) && code(`${CALLBACKS[check]}(ignore=["${cause}"])`)],
+    ["Silence", isAlarm(finding) && code(`${CHECKS[check]?.callback}(ignore=["${cause}"])`)],
   ].filter(([, content]) => content);
   const entries = rows.map(([label, content]) => [html("dt", {}, label), html("dd", {}, content)]);
   return html("dl", { class: "facts" }, entries);

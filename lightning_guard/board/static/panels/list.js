@@ -13,7 +13,7 @@ export function drawList(findings, choose) {
       icon(tone(finding)),
       html("strong", {}, headline(finding), finding.earlier && earlierBadge()),
       html("span", { class: "step" }, `step ${whole(finding.step)}`),
-      html("span", { class: "about" }, `${CHECKS[finding.check]} · `, prose(finding.summary)),
+      html("span", { class: "about" }, `${CHECKS[finding.check]?.title} · `, prose(finding.summary)),
     );
   return html("div", { class: "entries" }, findings.map(entry));
 }

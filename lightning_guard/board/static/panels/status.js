@@ -15,20 +15,20 @@ export function drawStatus(data, layers, choose) {
   const total = memory && totals(memory).at(-1);
   const trend = memory?.forecast ? "growing" : "no leak found";
   const skipped = anomaly?.skipped_batches;
-  const tileOf = (check, calm, extra) => {
-    const own = findings.filter((finding) => finding.check === check);
-    return checkTile(CHECKS[check], own, calm, extra, choose);
-  };
-  const tiles = [
-    tileOf(
-      "anomaly",
+  // What a check's tile says when it has found nothing, and besides a finding.
+  const remarks = {
+    anomaly: [
       lastStep >= 0 && `None up to step ${whole(lastStep)}`,
       skipped > 0 && `${count(skipped, "batch", "batches")} skipped`,
-    ),
-    tileOf("gradient"),
-    clippingTile(scalars),
-    tileOf("memory", total > 0 && `${bytes(total)}, ${trend}`),
-  ];
+    ],
+    memory: [total > 0 && `${bytes(total)}, ${trend}`],
+  };
+  const tiles = Object.entries(CHECKS).map(([check, { title }]) => {
+    const own = findings.filter((finding) => finding.check === check);
+    const [calm, extra] = remarks[check] ?? [];
+    return checkTile(title, own, calm, extra, choose);
+  });
+  tiles.splice(2, 0, clippingTile(scalars));
   const isBlank = tiles.every((element) => element.classList.contains("idle"));
   return [verdict(findings, data.began, isBlank), html("div", { class: "tiles" }, tiles)];
 }

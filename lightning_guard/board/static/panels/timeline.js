@@ -21,7 +21,7 @@ export function stepRange(findings, { scalars, memory }, layers) {
 
 export function drawTimeline(width, findings, range, choose) {
   if (!findings.length) return null;
-  const lanes = Object.entries(CHECKS);
+  const lanes = Object.entries(CHECKS).map(([check, { title }]) => [check, title]);
   const height = lanes.length * LANE_HEIGHT + 32;
   const options = { width, height, left: 116, xTitle: "step", label: "Timeline of findings" };
   const plot = new Plot({ ...options, x: steps(...range) });

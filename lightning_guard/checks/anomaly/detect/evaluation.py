@@ -1,86 +1,59 @@
 """Test what a validation, test or predict step returns and logs."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_guard.checks.anomaly.explain.explainer import Investigator
-from lightning_guard.checks.anomaly.explain.observer import logged_name, outputs_of
-from lightning_guard.engine.batches.tree import tensor_leaves
+from lightning_guard.checks.anomaly.explain.explainer import Explainer
+from lightning_guard.checks.anomaly.explain.observer import outputs_of
+from lightning_guard.checks.anomaly.fault import Fault
+from lightning_guard.engine.host import Host
 from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.rerun.step_record import StepRecord
-from lightning_guard.engine.tensors.finite import (
-    exact_values,
-    is_finite,
-    is_inexact,
-    measure,
-    to_host,
-)
-from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.outputs import Position, position_of
-from lightning_guard.hosts.trainer.private import logging_tapped
+from lightning_guard.engine.step import Step
+from lightning_guard.engine.tensors.finite import is_finite, is_inexact
+from lightning_guard.engine.tensors.norms import exact_values, measure, to_cpu
 
 MOST_DIAGNOSED_PER_LOOP = 100
 
 
-@dataclass
-class EvaluationBatch:
-    position: Position
-    dataloader_idx: int
-    record: StepRecord | None = None
-    results: dict[str, Tensor] = field(default_factory=dict)
-
-
-class EvaluationWatch:
+class EvaluationDetector:
     """Works on each rank alone, with no collective: ranks may see different numbers of batches."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        module: LightningModule,
-        recorder: Recorder,
-        investigator: Investigator,
-    ) -> None:
-        self.batch: EvaluationBatch | None = None
-        self._trainer = trainer
-        self._module = module
-        self._recorder = recorder
-        self._investigator = investigator
+    def __init__(self, host: Host, recorder: Recorder, explainer: Explainer) -> None:
+        self._host, self._recorder, self._explainer = host, recorder, explainer
         self._diagnoses_left = 0
+        self._next: tuple[int, int] | None = None
+        self._running: tuple[StepRecord, int] | None = None
+        self._results: dict[str, Tensor] = {}
         # Results that were found to hold a mask (Inf) or missing targets (NaN) on purpose.
         self._deliberate: set[tuple[str, str, str]] = set()
 
     def begin_loop(self, *, is_pointless: bool) -> None:
         self._diagnoses_left = 0 if is_pointless else MOST_DIAGNOSED_PER_LOOP
 
-    def begin_batch(self, batch_idx: int, dataloader_idx: int) -> None:
-        if self._diagnoses_left:
-            self.batch = EvaluationBatch(position_of(self._trainer, batch_idx), dataloader_idx)
+    def begin_batch(self, batch_idx: int, loader_idx: int) -> None:
+        self._next = (batch_idx, loader_idx) if self._diagnoses_left else None
 
-    def before_step(
-        self, batch: EvaluationBatch, hook: str, arguments: tuple[Any, ...], host_batch: Any
-    ) -> None:
-        batch.record = self._recorder.record(batch.position, hook, arguments)
-        batch.record.host_batch = host_batch
+    def before_step(self, step: Step, batch: Any, cpu_batch: dict[str, Tensor]) -> None:
+        if self._next is not None:
+            (batch_idx, loader_idx), self._next = self._next, None
+            record = self._recorder.record(self._host.position(batch_idx), step, batch)
+            record.cpu_batch = cpu_batch
+            self._running, self._results = (record, loader_idx), {}
 
-    @contextmanager
-    def collecting_logged_values(self, batch: EvaluationBatch) -> Iterator[None]:
-        def keep(name: str, value: Any) -> None:
-            if isinstance(value, Tensor):
-                batch.results[logged_name(name)] = value
+    def keep(self, name: str, value: Any) -> None:
+        if self._running is not None and isinstance(value, Tensor):
+            self._results[name] = value
 
-        with logging_tapped(self._trainer, keep):
-            yield
-
-    def after_step(self, batch: EvaluationBatch, output: Any) -> Finding | None:
-        assert batch.record is not None
-        results = dict(batch.results)
+    def after_step(self, output: Any) -> Fault | None:
+        if self._running is None:
+            return None
+        (record, loader_idx), self._running = self._running, None
+        results, self._results = self._results, {}
         for name, value in outputs_of(output).items():
             if isinstance(value, Tensor) or not math.isfinite(value):
                 results[name] = torch.as_tensor(value)
@@ -88,41 +61,26 @@ class EvaluationWatch:
         if not results:
             return None
         reading = measure(results)
-        norms = to_host(reading.norms, self._module.device)
+        norms = to_cpu(reading.norms, record.device)
         bad = {
             name: kind
             for name, norm in zip(reading.names, norms, strict=True)
             if not math.isfinite(norm)
-            and (kind := (batch.record.hook, name, _worst(results[name], norm)))
+            and (kind := (record.step.name, name, _worst(results[name], norm)))
             not in self._deliberate
             and not is_finite(results[name])
         }
         if not bad:
             return None
         self._diagnoses_left -= 1
-        finding = self._investigator.evaluation_fault(batch.record, list(bad), batch.dataloader_idx)
-        if finding is None or (
-            "not_rerun" in finding.evidence and _may_be_meant(bad, results, batch.record)
-        ):
+        fault = self._explainer.evaluation_fault(record, list(bad), loader_idx)
+        # With no rerun to tell, an array more often holds a mask or padding than a fault.
+        is_unproven = fault and not fault.was_rerun and all(results[name].ndim for name in bad)
+        is_masked = all(worst == "-inf" for _, _, worst in bad.values())
+        if fault is None or (is_unproven and (is_masked or not record.obstacle)):
             self._deliberate.update(bad.values())
-            return None
-        evidence = finding.evidence | {"dataloader_idx": batch.dataloader_idx}
-        return replace(finding, severity="warning", evidence=evidence)
-
-
-def _may_be_meant(
-    bad: dict[str, tuple[str, str, str]], results: dict[str, Tensor], record: StepRecord
-) -> bool:
-    """With no rerun to tell, an array more often holds a mask or missing targets than a fault."""
-    inputs = tensor_leaves(record.batch).values()
-    passed_along = [tensor for tensor in inputs if not is_finite(tensor)]
-
-    def is_meant(result: Tensor, worst: str) -> bool:
-        return worst == "-inf" or any(result.numel() == each.numel() for each in passed_along)
-
-    return all(
-        results[name].ndim and is_meant(results[name], kind[2]) for name, kind in bad.items()
-    )
+            return None if fault is None or is_masked else replace(fault, severity="note")
+        return replace(fault, severity="warning", dataloader_idx=loader_idx)
 
 
 def _worst(tensor: Tensor, norm: float) -> str:

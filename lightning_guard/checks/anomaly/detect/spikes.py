@@ -1,4 +1,4 @@
-"""Tell a finite explosion from noise, from numbers that are on the host already."""
+"""Tell a finite explosion from noise, from numbers that are on the CPU already."""
 
 import math
 from dataclasses import asdict, dataclass

@@ -4,29 +4,26 @@ import math
 import operator
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.checks.anomaly.detect.vitals import Vitals, read_vitals
-from lightning_guard.checks.anomaly.messages import NO_SYMPTOM, Symptom
-from lightning_guard.compat.tensors import unscales_in_step
+from lightning_guard.checks.anomaly.fault import NO_SYMPTOM, Symptom
+from lightning_guard.compat.grad_scaler import unscales_in_step
+from lightning_guard.engine.host import Host
 from lightning_guard.engine.ranks import Ranks
+from lightning_guard.engine.readback import Readings
 from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.rerun.step_record import StepRecord
-from lightning_guard.engine.tensors.finite import Reading, exact_norm, is_finite, measure, suspects
-from lightning_guard.findings.outputs import Run
-from lightning_guard.hosts.trainer.host import opaque_engine
-from lightning_guard.hosts.trainer.step import optimizers_of
+from lightning_guard.engine.tensors.finite import is_finite, suspects
+from lightning_guard.engine.tensors.norms import Norms, exact_norm, measure
 
-_NO_READING = Reading([], [])
+_NO_NORMS = Norms([], [])
 
 
 @dataclass
-class Examination:
+class Scan:
     """The result of one test. All but `own`, `names` and `norms` are the same on every rank.
 
     Attributes:
@@ -49,21 +46,14 @@ class Examination:
     own: Symptom = NO_SYMPTOM
 
 
-class Examiner:
+class StepScanner:
     """Collects a step's losses and tests them with its gradients and buffers in one sync."""
 
-    def __init__(
-        self, trainer: Trainer, module: LightningModule, ranks: Ranks, recorder: Recorder
-    ) -> None:
+    def __init__(self, host: Host, ranks: Ranks, recorder: Recorder) -> None:
         self.losses: list[Tensor] = []
-        self._trainer = trainer
-        self._module = module
-        self._recorder = recorder
-        self._run = Run.of(trainer)
-        self._ranks = ranks
-        self._are_gradients_hidden = opaque_engine(trainer) is not None
-        self._device = module.device
-        self._scaler: Any = getattr(trainer.precision_plugin, "scaler", None)
+        self._host, self._ranks, self._recorder = host, ranks, recorder
+        self._module, self._device, self._scaler = host.module, host.device, host.scaler
+        self._are_gradients_hidden = host.parallelism.opaque_engine is not None
         self._members: dict[Optimizer, tuple[int, dict[str, Tensor]]] = {}
         self._unclipped: dict[str, Tensor] = {}
         self._deliberate_buffers: set[str] = set()
@@ -94,9 +84,7 @@ class Examiner:
             self._members[optimizer] = count, named
         return self._members[optimizer][1]
 
-    def examine(
-        self, record: StepRecord, stepping: Optimizer | None, extra: list[Tensor]
-    ) -> Examination:
+    def scan(self, record: StepRecord, stepping: Optimizer | None, extra: list[Tensor]) -> Scan:
         """Test the gradients that `stepping` is about to apply, or else all. A collective."""
         device, scaler = self._device, self._scaler
         sections = {"losses": self.losses, "extra": extra}
@@ -105,7 +93,7 @@ class Examiner:
         gradients = self._gradients(parameters)
         reading = measure(gradients)
         buffers = self._recorder.changed_buffers(self._deliberate_buffers)
-        buffer_reading = measure(buffers) if buffers else _NO_READING
+        buffer_reading = measure(buffers) if buffers else _NO_NORMS
         unclipped: list[str] = []
         if self._unclipped:
             unclipped = [name for name in gradients if name in self._unclipped]
@@ -113,18 +101,12 @@ class Examiner:
         if scaler is not None and scaler.is_enabled():
             sections["scale"] = [scaler.scale(torch.ones((), device=device))]
         sections["gradients"], sections["buffers"] = reading.norms, buffer_reading.norms
-        passengers = self._run.passengers or []
-        for seat, passenger in enumerate(passengers):
-            sections[f"passenger {seat}"] = list(passenger.scalars)
-        trains_new = self._note_names(reading.names)
-        vitals = read_vitals(sections, trains_new, device, self._ranks)
-        for seat, passenger in enumerate(passengers):
-            passenger.values = vitals.sections[f"passenger {seat}"]
-        passengers.clear()
-
-        result = self._unscaled(vitals, stepping, parameters)
-        if not vitals.all_finite:
-            values = vitals.sections
+        readings = self._host.readback.read(
+            sections, self._note_names(reading.names), device, self._ranks
+        )
+        result = self._unscaled(readings, stepping, parameters)
+        if not readings.all_finite:
+            values = readings.sections
             hidden = suspects(unclipped, values.get("unclipped", ()))
             large = suspects(reading.names, values["gradients"])
             result.own = Symptom(
@@ -143,7 +125,7 @@ class Examiner:
         return result
 
     def _all_parameters(self) -> dict[str, Tensor]:
-        groups = map(self._parameters_of, optimizers_of(self._module))
+        groups = map(self._parameters_of, self._host.optimizers)
         return {name: parameter for group in groups for name, parameter in group.items()}
 
     def _gradients(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -159,15 +141,15 @@ class Examiner:
         return len(self._seen) > known
 
     def _unscaled(
-        self, vitals: Vitals, stepping: Optimizer | None, parameters: dict[str, Tensor]
-    ) -> Examination:
-        loss, norm, norms = vitals.loss, vitals.gradient_norm, vitals.sections["gradients"]
-        scale = vitals.sections["scale"][0] if "scale" in vitals.sections else None
+        self, readings: Readings, stepping: Optimizer | None, parameters: dict[str, Tensor]
+    ) -> Scan:
+        loss, norm, norms = readings.loss, readings.gradient_norm, readings.sections["gradients"]
+        scale = readings.sections["scale"][0] if "scale" in readings.sections else None
         if scale:
             factor = self._gradient_factor(scale, stepping)
             norm, norms = norm * factor, [value * factor for value in norms]
-        return Examination(
-            vitals.all_finite, loss, norm, self._names, norms, scale, vitals.flag, parameters
+        return Scan(
+            readings.all_finite, loss, norm, self._names, norms, scale, readings.flag, parameters
         )
 
     @staticmethod
@@ -179,8 +161,6 @@ class Examiner:
         self._deliberate_buffers.update(name for name in bad if not record.was_finite(name))
         return [name for name in bad if name not in self._deliberate_buffers]
 
-    def _measure_exactly(
-        self, result: Examination, gradients: dict[str, Tensor], factor: float
-    ) -> None:
+    def _measure_exactly(self, result: Scan, gradients: dict[str, Tensor], factor: float) -> None:
         result.norms = [factor * exact_norm(gradients[name]) for name in result.names]
         result.gradient_norm = max(self._ranks.gather(math.hypot(*result.norms)))

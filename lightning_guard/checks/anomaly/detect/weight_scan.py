@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from enum import Enum, auto
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -17,20 +16,29 @@ from lightning_guard.checks.anomaly.explain.optimizer import (
     parameter_of,
     tensors_to_scan,
 )
-from lightning_guard.checks.anomaly.messages import NO_SYMPTOM
+from lightning_guard.checks.anomaly.fault import NO_SYMPTOM, Fault
 from lightning_guard.checks.anomaly.policy import Policy, Respond
-from lightning_guard.engine.ranks import Ranks
-from lightning_guard.engine.tensors.finite import is_inexact, measure, non_finite
-from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.outputs import Position
-from lightning_guard.hosts.trainer.host import opaque_engine
-from lightning_guard.hosts.trainer.step import optimizers_of
+from lightning_guard.engine.monitor import Reporter
+from lightning_guard.engine.tensors.finite import is_inexact, non_finite
+from lightning_guard.engine.tensors.norms import measure
+from lightning_guard.findings.finding import Position
 
 UPDATES_PER_SCAN = 100
-_CULPRIT_KEYS = ("dataset_indices", "batch_size")
 
 
-class DamageWatch:
+class _Harm(Enum):
+    """What has been reported, and is still there."""
+
+    NONE = auto()
+    FATAL = auto()
+    """The weights or the optimizer's state. Further damage is no news."""
+    TOLERATED = auto()
+    """The same, but the run goes on, and its checkpoints need only sound weights."""
+    STATE_ONLY = auto()
+    """Tolerated, and the weights are sound, so damage to them is news again."""
+
+
+class WeightScanner:
     """Scans after risky updates. On a device the result is read with the next step's one sync.
 
     Attributes:
@@ -40,36 +48,25 @@ class DamageWatch:
         last_update: The batch whose update came last.
     """
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        module: LightningModule,
-        ranks: Ranks,
-        policy: Policy,
-        respond: Respond,
-    ) -> None:
+    def __init__(self, reporter: Reporter, policy: Policy, respond: Respond) -> None:
         self.unread: list[Tensor] = []
         self.last_update: Position | None = None
         self.updates = 0
-        self._trainer = trainer
-        self._module = module
-        self._policy = policy
-        self._respond = respond
-        self.ranks = ranks
         self.is_known = False
-        self._are_reads_free = self.ranks.world_size == 1 and module.device.type == "cpu"
-        self._is_blind = opaque_engine(trainer) is not None
+        self.ranks, host = reporter.ranks, reporter.host
+        self._reporter, self._host, self._policy, self._respond = reporter, host, policy, respond
+        self._module, self._device = host.module, host.device
+        self._are_reads_free = self.ranks.world_size == 1 and host.device.type == "cpu"
+        self._is_blind = host.parallelism.opaque_engine is not None
         self._suspects: dict[str, Suspect] = {}
         self._untried: dict[Optimizer, tuple[object, dict[str, Tensor]]] = {}
         self._is_half: dict[Optimizer, bool] = {}
         self._scanned: dict[str, Suspect] = {}
         self.poisoned_buffers: set[str] = set()
-        self._is_reported = False
-        self._is_state_excused = False
-        self._is_open = True
-        self._last_clean_step = trainer.global_step
+        self._harm = _Harm.NONE
+        self._last_clean_step = host.global_step
         # Such as the -inf of forbidden transitions. If they do harm, the step's test will tell.
-        self._deliberate = set(non_finite(self._weights(), module.device))
+        self._deliberate = set(non_finite(self._weights(), self._device))
 
     def before_update(
         self, position: Position, optimizer: Optimizer, parameters: dict[str, Tensor], norm: float
@@ -99,15 +96,15 @@ class DamageWatch:
         if first:
             self._suspect(optimizer, first, with_state=True)
 
-    def after_batch(self, spike: Finding | None) -> None:
+    def after_batch(self, spike: Fault | None) -> None:
         """Start the scan that is due. After a `spike`, read it at once."""
         if self._suspects:
             self._scanned, self._suspects = self._suspects, {}
-            self.unread = measure(tensors_to_scan(self._scanned, optimizers_of(self._module))).norms
+            self.unread = measure(tensors_to_scan(self._scanned, self._host.optimizers)).norms
         if spike is not None or (self.unread and self._are_reads_free):
             self.settle(spike)
 
-    def settle(self, spike: Finding | None = None) -> None:
+    def settle(self, spike: Fault | None = None) -> None:
         """Read the last scan exactly, and report damage. All ranks must call this."""
         scanned, self._scanned = self._scanned, {}
         unread, self.unread = self.unread, []
@@ -122,7 +119,8 @@ class DamageWatch:
     def accept(self, *, weights: bool, buffers: list[str]) -> None:
         """Note that a reported fault was let through, so that its damage is no new finding."""
         self.poisoned_buffers.update(buffers)
-        self._is_reported |= weights
+        if weights and not self._is_reported:
+            self._harm = _Harm.FATAL if self._harm is _Harm.NONE else _Harm.TOLERATED
         self.is_known |= weights or bool(buffers)
 
     def is_ruined(self) -> bool:
@@ -130,7 +128,8 @@ class DamageWatch:
         if not self._is_reported:
             return False
         weights = {n: w for n, w in self._weights().items() if n not in self._deliberate}
-        self._is_reported = self.ranks.any(bool(non_finite(weights, self._module.device)))
+        if not self.ranks.any(bool(non_finite(weights, self._device))):
+            self._heal()
         return self._is_reported
 
     def scan(self) -> bool:
@@ -141,24 +140,30 @@ class DamageWatch:
         self._report(labels, suspects, None, since=self._last_clean_step)
         self.is_known = self.ranks.any(self._would_spoil_checkpoint(labels))
         if not self.is_known:
-            self._last_clean_step, self._is_reported = self._trainer.global_step, False
+            self._last_clean_step = self._host.global_step
+            self._heal()
         return self.is_known
 
     def is_damaged_here(self) -> bool:
         return self._would_spoil_checkpoint(self._damaged(self._every_weight()))
 
-    def close(self) -> None:
-        """Stop reporting; the checkpoint gate may still ask while an exception unwinds."""
-        self._is_open = False
+    @property
+    def _is_reported(self) -> bool:
+        return self._harm in (_Harm.FATAL, _Harm.TOLERATED)
+
+    def _heal(self) -> None:
+        """Note that the weights are sound."""
+        is_tolerated = self._harm in (_Harm.TOLERATED, _Harm.STATE_ONLY)
+        self._harm = _Harm.STATE_ONLY if is_tolerated else _Harm.NONE
 
     def _every_weight(self) -> dict[str, Suspect]:
         return {n: Suspect(p) for n, p in self._weights().items() if n not in self._deliberate}
 
     def _would_spoil_checkpoint(self, damaged: list[str]) -> bool:
-        if self._is_state_excused:
+        if self._harm in (_Harm.TOLERATED, _Harm.STATE_ONLY):
             damaged = [label for label in damaged if label == parameter_of(label)]
         buffers = {n: b for n, b in self._module.named_buffers() if n in self.poisoned_buffers}
-        return bool(damaged or non_finite(buffers, self._module.device))
+        return bool(damaged or non_finite(buffers, self._device))
 
     def _suspect(
         self, optimizer: Optimizer, parameters: dict[str, Tensor], *, with_state: bool
@@ -173,7 +178,7 @@ class DamageWatch:
     def _note_masks(self, parameters: dict[str, Tensor]) -> None:
         """Excuse infinities that the step itself has put into weights before their first update."""
         dense = {n: p for n, p in parameters.items() if p.grad is not None and not p.grad.is_sparse}
-        self._deliberate.update(non_finite(dense, self._module.device))
+        self._deliberate.update(non_finite(dense, self._device))
 
     def _weights(self) -> dict[str, Tensor]:
         if self._is_blind:
@@ -182,41 +187,30 @@ class DamageWatch:
         return {name: p for name, p in parameters if not is_lazy(p) and is_inexact(p)}
 
     def _damaged(self, suspects: Mapping[str, Suspect]) -> list[str]:
-        return non_finite(
-            tensors_to_scan(suspects, optimizers_of(self._module)), self._module.device
-        )
+        return non_finite(tensors_to_scan(suspects, self._host.optimizers), self._device)
 
     def _report(
         self,
         labels: list[str],
         suspects: Mapping[str, Suspect],
-        spike: Finding | None,
+        spike: Fault | None,
         since: int | None = None,
     ) -> None:
-        if not self._is_open or self.last_update is None:
+        # The host may still ask about a checkpoint while an exception unwinds.
+        if not self._reporter.is_running or self.last_update is None:
             return
         own = None
         if labels:
             name = parameter_of(labels[0])
-            optimizers = optimizers_of(self._module)
-            own = explain_damage(self.last_update, name, suspects[name], optimizers)
-        finding = next(filter(None, self.ranks.gather(own)), None)
-        if finding is None or self._is_reported:
+            own = explain_damage(
+                self.last_update, name, suspects[name], self._host.optimizers, since, spike
+            )
+        fault = next(filter(None, self.ranks.gather(own)), None)
+        if fault is None or self._is_reported:
             return
-        self._is_reported = True
-        if since is not None:
-            finding.evidence["facts"]["Clean"] = f"The last full scan was at global step {since}."
-        decision = self._policy.decide(_with_culprits(finding, spike), NO_SYMPTOM, 1, None, False)
-        self._is_state_excused = decision is None or decision[1] == "warn"
-        self.is_known |= not self._is_state_excused
+        decision = self._policy.decide(fault, NO_SYMPTOM, 1, None, False)
+        is_tolerated = decision is None or decision[1] == "warn"
+        self._harm = _Harm.TOLERATED if is_tolerated else _Harm.FATAL
+        self.is_known |= not is_tolerated
         if decision is not None:
             self._respond(*decision)
-
-
-def _with_culprits(finding: Finding, spike: Finding | None) -> Finding:
-    if spike is None:
-        return finding
-    evidence = finding.evidence | {k: v for k, v in spike.evidence.items() if k in _CULPRIT_KEYS}
-    rows = {k: v for k, v in spike.evidence["facts"].items() if k == "Rows"}
-    evidence["facts"] = rows | evidence["facts"] | {"Before": spike.summary}
-    return replace(finding, samples=spike.samples, rank=spike.rank, evidence=evidence)

@@ -1,126 +1,115 @@
-"""From a symptom to a finding: trace a rerun, blame one origin, and find its samples."""
+"""From a symptom to a fault: trace a rerun, blame one origin, and find its samples."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from lightning_guard.checks.anomaly import messages as wording
-from lightning_guard.checks.anomaly.explain.classify import describe
-from lightning_guard.checks.anomaly.explain.observer import Outcome, Sink
-from lightning_guard.checks.anomaly.explain.origins import Origin, Trail, by_axis, distinct_origins
+from lightning_guard.checks.anomaly.explain.observer import Observation
+from lightning_guard.checks.anomaly.explain.origins import (
+    Origin,
+    Taint,
+    Trail,
+    by_axis,
+    distinct_origins,
+    path_of,
+)
 from lightning_guard.checks.anomaly.explain.taint import Tracer
-from lightning_guard.checks.anomaly.messages import Symptom
+from lightning_guard.checks.anomaly.fault import (
+    Fault,
+    Located,
+    NotReproduced,
+    Sink,
+    Symptom,
+)
+from lightning_guard.compat.dispatch import has_compiled_code
 from lightning_guard.compat.patching import do_nothing
-from lightning_guard.compat.tensors import has_compiled_code
 from lightning_guard.engine.batches.bisect import SampleSearch, sample_layout
 from lightning_guard.engine.batches.layout import Layout
 from lightning_guard.engine.batches.tree import clone_batch, tensor_leaves
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.refusals import CannotRerun
-from lightning_guard.engine.rerun.rerun import Reenactment
+from lightning_guard.engine.rerun.rerun import Rerun
 from lightning_guard.engine.rerun.step_record import StepRecord
-from lightning_guard.engine.tensors.finite import exact_values, is_finite
-from lightning_guard.findings.finding import Finding
+from lightning_guard.engine.tensors.finite import is_finite
+from lightning_guard.engine.tensors.norms import exact_values
+from lightning_guard.findings.finding import Stage
 
 MOST_HEALED = 3
 _SINK_ORDER = ("error", "loss", "output", "buffer", "gradient")
 # Uninitialised memory comes late: the step may have overwritten it, piece by piece.
 _KIND_ORDER = ("input", "state", "op", "constant", "outside", "uninitialised", "remote")
+_CAUSES = {"input": "bad_input", "state": "bad_state", "constant": "domain"}
+_CAUSES |= {"uninitialised": "not_reproducible", "outside": "unknown", "remote": "unknown"}
 _COPYING_OPS = frozenset({"clone", "to", "cat", "stack", "index", "index_select", "copy", "gather"})
 
 
 def diagnose(
-    reenactment: Reenactment,
+    rerun: Rerun[Observation],
     symptom: Symptom,
     loader_size: int | None = None,
-    on_located: Callable[[Finding], None] = do_nothing,
-) -> Finding | None:
+    on_located: Callable[[Fault], None] = do_nothing,
+) -> Fault | None:
     """Return the fault, or `None` if every bad value turns out to be deliberate.
 
     Args:
-        on_located: Gets the finding before the search for its samples, which may be cut short.
+        on_located: Gets the fault before the search for its samples, which may be cut short.
     """
-    record, raised = reenactment.record, reenactment.script.error is not None
-    outcome = reenactment.run(mode=Tracer(reenactment.module, watch_reads=raised))
-    if not outcome.sinks:
-        compiled_only = not raised and _fails_compiled(reenactment)
-        return wording.not_reproduced(
-            record.position, symptom, reenactment.not_rewound, compiled_only=compiled_only
-        )
-    harmful = [sink for sink in outcome.sinks if not _is_deliberate(sink)]
-    if not harmful:
+    record, raised = rerun.record, rerun.options.error is not None
+    sinks = rerun.run(mode=Tracer(rerun.module, watch_reads=raised)).sinks
+    if not sinks:
+        detail = NotReproduced(symptom, compiled_only=not raised and _fails_compiled(rerun))
+        fault = Fault(record.position, "not_reproducible", symptom.stage, detail)
+        return replace(fault, not_rewound=rerun.not_rewound)
+    harmful = [sink for sink, taint in sinks.items() if not _is_deliberate(sink, taint)]
+    sink = min(harmful, key=lambda sink: _SINK_ORDER.index(sink.kind), default=None)
+    if sink is None or (origin := _blame(rerun, sink, sinks[sink])) is None:
         return None
-    sink = min(harmful, key=lambda sink: _SINK_ORDER.index(sink.kind))
-
-    def still_fails(outcome: Outcome) -> bool:
-        return any(other.kind == sink.kind for other in outcome.sinks)
-
-    origin = _blame(reenactment, sink, still_fails)
-    if origin is None:
-        return None
-    finding = wording.located(record.position, sink, origin)
-    if origin.kind == "input":
-        finding = _with_transfer_verdict(finding, record, origin)
-    if reenactment.not_rewound:
-        finding.evidence["facts"]["Inexact"] = wording.inexact(reenactment.not_rewound)
-    on_located(finding)
+    fault = replace(_located(record, sink, sinks[sink], origin), not_rewound=rerun.not_rewound)
+    on_located(fault)
     layout = sample_layout(record.batch, loader_size)
     if layout is None or origin.kind in ("state", "remote"):
-        return finding
-    guesses = _input_guesses(record, sink, layout) if origin.kind == "input" else []
+        return fault
+    guesses = _input_guesses(record, sinks[sink], layout) if origin.kind == "input" else []
     if len(guesses) == 1:
-        samples: list[int] | None = guesses[0]
-    else:
-        search = SampleSearch(record.batch, layout, lambda b: still_fails(reenactment.run(b)))
-        samples = search.find(origin.bad, guesses)
-        if samples and search.is_guess:
-            finding.evidence["follows_data"] = False
-            finding.evidence["facts"]["Caveat"] = (
-                "Replacing these samples did not remove the fault: it may follow their position "
-                "or a random draw."
-            )
-    return replace(
-        finding, samples=samples, evidence=finding.evidence | {"batch_size": layout.size}
-    )
+        return replace(fault, samples=guesses[0], batch_size=layout.size)
+    search = SampleSearch(record.batch, layout, lambda batch: rerun.run(batch).has(sink.kind))
+    samples = search.find(origin.bad, guesses)
+    follows_data = not (samples and search.is_guess)
+    return replace(fault, samples=samples, batch_size=layout.size, follows_data=follows_data)
 
 
-def describe_without_rerun(
-    record: StepRecord, batch: Any, symptom: Symptom, reason: str
-) -> Finding:
-    bad = {place: t for place, t in tensor_leaves(batch).items() if not is_finite(t)}
-    listing = "; ".join(f"{place}: {describe(tensor)}" for place, tensor in list(bad.items())[:3])
-    facts = {"Batch": listing or "Every tensor in it is finite."} if batch is not None else {}
-    return wording.not_located(record.position, symptom, reason, facts)
-
-
-def most_telling(findings: list[tuple[Finding | None, Symptom]]) -> Finding | None:
+def most_telling(diagnoses: list[tuple[Fault | None, Symptom]]) -> Fault | None:
     """Choose among the ranks' diagnoses. A fault spreads, so most ranks see only its effects."""
 
-    def distance_from_origin(entry: tuple[Finding, Symptom]) -> tuple[bool, ...]:
-        finding, symptom = entry
-        is_located = "reached" in finding.evidence and not finding.evidence.get("from_another_rank")
+    def distance_from_origin(entry: tuple[Fault, Symptom]) -> tuple[bool, ...]:
+        fault, symptom = entry
         return (
-            not is_located,
-            finding.cause == "not_reproducible",  # a collective receives into uninitialised memory
+            not isinstance(fault.detail, Located) or fault.detail.kind == "remote",
+            fault.cause == "not_reproducible",  # a collective receives into uninitialised memory
             not (symptom.loss or symptom.results),
-            finding.stage == "backward",
+            fault.stage == "backward",
         )
 
-    entries = [(finding, symptom) for finding, symptom in findings if finding is not None]
+    entries = [(fault, symptom) for fault, symptom in diagnoses if fault is not None]
     return min(entries, key=distance_from_origin)[0] if entries else None
 
 
-def fault_key(finding: Finding) -> str:
-    """Return what makes two findings the same fault."""
-    place = re.sub(r"\[\d+\](?=.)", "[]", finding.evidence.get("place") or "")
-    parts = (finding.phase, finding.cause, finding.stage, finding.op, finding.file, finding.line)
-    return "|".join(map(str, (*parts, finding.module, place)))
+def _located(record: StepRecord, sink: Sink, taint: Taint, origin: Origin) -> Fault:
+    kind, site = origin.kind, origin.site
+    detail = Located(kind, site, origin.description, origin.op_fault, sink, path_of(taint[origin]))
+    cause = origin.op_fault.cause if origin.op_fault else _CAUSES[kind]
+    if kind != "input" and kind != "state":
+        stage: Stage = "backward" if site and site.backward else "forward"
+        return Fault(record.position, cause, stage, detail, site=site)
+    # Users ask whether the transfer is at fault.
+    on_cpu = record.cpu_batch.get(origin.place or "")
+    if kind == "input" and on_cpu is not None and on_cpu.is_cpu:
+        detail = detail._replace(finite_on_cpu=is_finite(on_cpu))
+    return Fault(record.position, cause, kind, detail, place=origin.place)
 
 
-def _is_deliberate(sink: Sink) -> bool:
+def _is_deliberate(sink: Sink, taint: Taint) -> bool:
     """A buffer or an output may hold a mask, a sentinel, or a missing target passed along."""
     if sink.kind not in ("buffer", "output"):
         return False
@@ -131,13 +120,13 @@ def _is_deliberate(sink: Sink) -> bool:
         or origin.kind in ("constant", "uninitialised")
         or (origin.kind == "state" and sink.kind == "buffer")
         or (origin.kind in ("input", "state") and _only_copied(trail))
-        for origin, trail in sink.taint.items()
+        for origin, trail in taint.items()
     )
 
 
 def _is_log_of_zero(origin: Origin) -> bool:
-    verdict = origin.verdict
-    return verdict is not None and (verdict.cause, verdict.result) == ("domain", "-inf")
+    fault = origin.op_fault
+    return fault is not None and (fault.cause, fault.result) == ("domain", "-inf")
 
 
 def _only_copied(trail: Trail | None, birth: Site | None = None) -> bool:
@@ -146,18 +135,16 @@ def _only_copied(trail: Trail | None, birth: Site | None = None) -> bool:
     return trail is None
 
 
-def _blame(
-    reenactment: Reenactment, sink: Sink, still_fails: Callable[[Outcome], bool]
-) -> Origin | None:
+def _blame(rerun: Rerun[Observation], sink: Sink, taint: Taint) -> Origin | None:
     """Pick the origin that the fault needs. Others, such as masked targets, only ride along."""
-    ranked = sorted(distinct_origins(sink.taint), key=lambda o: _KIND_ORDER.index(o.kind))
+    ranked = sorted(distinct_origins(taint), key=lambda o: _KIND_ORDER.index(o.kind))
     candidates = [origin for origin in ranked if not origin.is_mask] or ranked[::-1]
     # An exception has many possible causes, so a bad value near it is blamed only on proof.
     needs_proof = sink.kind == "error"
     if len(candidates) == 1 and not needs_proof:
         return candidates[0]
     for origin in [o for o in candidates if o.kind in ("input", "op", "constant")][:MOST_HEALED]:
-        if not still_fails(_run_healed(reenactment, origin)):
+        if not _run_healed(rerun, origin).has(sink.kind):
             return origin
     state = next((origin for origin in candidates if origin.kind == "state"), None)
     if needs_proof:
@@ -165,29 +152,29 @@ def _blame(
     return state or next(iter(candidates), None)
 
 
-def _run_healed(reenactment: Reenactment, origin: Origin) -> Outcome:
+def _run_healed(rerun: Rerun[Observation], origin: Origin) -> Observation:
     if origin.kind != "input":
-        return reenactment.run(mode=Tracer(reenactment.module, heal=origin))
-    batch = clone_batch(reenactment.record.batch)
+        return rerun.run(mode=Tracer(rerun.module, heal=origin))
+    batch = clone_batch(rerun.record.batch)
     exact_values(tensor_leaves(batch)[str(origin.place)]).nan_to_num_(1, 1, 1)
-    return reenactment.run(batch)
+    return rerun.run(batch)
 
 
-def _fails_compiled(reenactment: Reenactment) -> bool:
+def _fails_compiled(rerun: Rerun[Observation]) -> bool:
     try:
-        return has_compiled_code() and bool(reenactment.run(compiled=True).sinks)
+        return has_compiled_code() and bool(rerun.run(compiled=True).sinks)
     except CannotRerun:
         return False
 
 
-def _input_guesses(record: StepRecord, sink: Sink, layout: Layout) -> list[list[int]]:
+def _input_guesses(record: StepRecord, taint: Taint, layout: Layout) -> list[list[int]]:
     """Return the samples that arrived bad: by member and kind of value, and all together.
 
     More than one group needs an experiment, since a member may hold masked NaNs and a harmful Inf.
     """
     leaves = tensor_leaves(record.batch)
     groups = []
-    for leaf in (leaves[o.place or ""] for o in sink.taint if o.kind == "input" and not o.is_mask):
+    for leaf in (leaves[o.place or ""] for o in taint if o.kind == "input" and not o.is_mask):
         axis = layout.axis_within(record.batch, leaf)
         if axis is None or leaf.layout != torch.strided:
             return []
@@ -196,25 +183,3 @@ def _input_guesses(record: StepRecord, sink: Sink, layout: Layout) -> list[list[
         ]
     groups.append(sorted({sample for group in groups for sample in group}))
     return [list(group) for group in dict.fromkeys(map(tuple, groups)) if group]
-
-
-def _with_transfer_verdict(finding: Finding, record: StepRecord, origin: Origin) -> Finding:
-    """Compare with the batch as it was on the host: users ask whether the transfer is at fault."""
-    on_host = record.host_batch.get(origin.place or "")
-    if on_host is None or on_host.device.type != "cpu":
-        return finding
-    finite = is_finite(on_host)
-    evidence: dict[str, Any] = finding.evidence | {"finite_on_host": finite}
-    if not finite:
-        evidence["facts"]["Transfer"] = "Not at fault: the values were bad on the host already."
-        return replace(finding, evidence=evidence)
-    return replace(
-        finding,
-        summary=f"{origin.place} was finite on the host and holds NaN or Inf on the device.",
-        hint=(
-            "Check on_after_batch_transfer and transfer_batch_to_device if you define them, and "
-            "any cast to half precision; otherwise suspect the copy: a pinned buffer reused "
-            "during a non_blocking transfer, or faulty device memory."
-        ),
-        evidence=evidence,
-    )

@@ -1,7 +1,6 @@
 """Why one op turned its operands into NaN or Inf."""
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,16 +11,12 @@ import torch
 from torch import Tensor
 
 from lightning_guard.compat.devices import RandomState, widest_dtype
-from lightning_guard.compat.tensors import Op, named_arguments, tensors_in
+from lightning_guard.compat.dispatch import Op, argument_defaults, tensors_in
 from lightning_guard.engine.ops.source_location import Site, display_name
 from lightning_guard.engine.rerun.budget import SHARE_FOR_COPIES, free_on
-from lightning_guard.engine.tensors.finite import (
-    exact_values,
-    has_nan,
-    is_finite,
-    is_inexact,
-    pieces,
-)
+from lightning_guard.engine.tensors.describe import describe_tensor, spell, spell_dtype
+from lightning_guard.engine.tensors.finite import has_nan, is_finite, is_inexact, pieces
+from lightning_guard.engine.tensors.norms import exact_values
 
 SOFTMAX_LIKE = frozenset(
     {"softmax", "log_softmax", "masked_softmax", "scaled_dot_product_attention"}
@@ -45,7 +40,7 @@ _WIDER = (torch.float32, torch.float64)
 
 
 @dataclass
-class Call:
+class Birth:
     """One op's operands as they were before it ran, and which of its results went bad."""
 
     op: Op
@@ -59,7 +54,7 @@ class Call:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return named_arguments(self.op, self.args, self.kwargs)
+        return dict(zip(argument_defaults(self.op), self.args, strict=False)) | self.kwargs
 
     def value_at_fault(self, operand: Any) -> Any:
         """Return the element of an operand that gave the first bad element of a pointwise op."""
@@ -72,7 +67,7 @@ class Call:
         position = self.bad.reshape(-1).view(torch.uint8).argmax().cpu()
         return tuple(map(int, torch.unravel_index(position, self.bad.shape)))
 
-    def at_bad_elements(self) -> "Call":
+    def at_bad_elements(self) -> "Birth":
         """Return a pointwise call on some of the bad elements alone, which is cheap to repeat."""
         tensors = tensors_in([*self.args, *self.kwargs.values()])
         is_dense = all(t.layout == torch.strided and not t.is_nested for t in tensors)
@@ -92,7 +87,7 @@ class Call:
 
 
 @dataclass
-class Verdict:
+class OpFault:
     """A cause, with the numbers behind it.
 
     Attributes:
@@ -116,161 +111,132 @@ def is_pointwise(op: Op) -> bool:
     return torch.Tag.pointwise in op.tags
 
 
-def judge(call: Call, site: Site) -> Verdict:
+def classify(birth: Birth, site: Site) -> OpFault:
     """Classify a birth. Where several causes fit, the order of the tests decides."""
-    values = exact_values(call.result)
+    values = exact_values(birth.result)
     # Code often masks the infinities that it expects, such as 0 ** -0.5, but seldom a NaN.
-    if is_pointwise(call.op) and has_nan(values):
-        nans = values.isnan().logical_and_(call.bad)
-        call = replace(call, bad=nans) if nans.any() else call
-    verdict = Verdict(
+    if is_pointwise(birth.op) and has_nan(values):
+        nans = values.isnan().logical_and_(birth.bad)
+        birth = replace(birth, bad=nans) if nans.any() else birth
+    fault = OpFault(
         cause="unknown",
-        result=spell(values[call.first_bad].item()),
+        result=spell(values[birth.first_bad].item()),
         dtype=spell_dtype(values.dtype),
-        op=display_name(call.op),
-        elements=sum(int(piece.sum()) for piece in pieces(call.bad))
-        if is_pointwise(call.op)
+        op=display_name(birth.op),
+        elements=sum(int(piece.sum()) for piece in pieces(birth.bad))
+        if is_pointwise(birth.op)
         else 1,
-        operands=_operands(call),
+        operands=_operands(birth),
     )
-    name = verdict.op
-    call = call.at_bad_elements()
-    inputs = [t for t in tensors_in([*call.args, *call.kwargs.values()]) if is_inexact(t)]
-    from_finite = all(map(is_finite, inputs)) or _finite_at_fault(call, inputs)
-    if _has_too_few_elements(call, name):
-        verdict.cause = "empty_reduction"
-    elif from_finite and (true := _true_magnitude(call)) is not None:
-        verdict.true_magnitude = true
-        if true > torch.finfo(values.dtype).max or _fails_again(call):
-            verdict.cause, verdict.wider = "overflow", _narrowest_wider(call, true)
+    name = fault.op
+    birth = birth.at_bad_elements()
+    inputs = [t for t in tensors_in([*birth.args, *birth.kwargs.values()]) if is_inexact(t)]
+    from_finite = all(map(is_finite, inputs)) or _finite_at_fault(birth, inputs)
+    if _has_too_few_elements(birth, name):
+        fault.cause = "empty_reduction"
+    elif from_finite and (true := _true_magnitude(birth)) is not None:
+        fault.true_magnitude = true
+        if true > torch.finfo(values.dtype).max or _fails_again(birth):
+            fault.cause, fault.wider = "overflow", _narrowest_wider(birth, true)
         else:
-            verdict.finite_on_repeat = True
-    elif from_finite and _outgrows_every_dtype(call, name, inputs):
-        verdict.cause = "overflow"
+            fault.finite_on_repeat = True
+    elif from_finite and _outgrows_every_dtype(birth, name, inputs):
+        fault.cause = "overflow"
     elif site.backward:
-        verdict.cause = "singular_gradient"
-    elif _divides_by_zero(call, name):
-        verdict.cause = "division_by_zero"
+        fault.cause = "singular_gradient"
+    elif _divides_by_zero(birth, name):
+        fault.cause = "division_by_zero"
     elif not from_finite or name.startswith(("pow", *_PARTIAL_FUNCTIONS)):
-        verdict.cause = "domain"
-    return verdict
+        fault.cause = "domain"
+    return fault
 
 
-def spell(value: Any) -> str:
-    if isinstance(value, float):
-        return "NaN" if math.isnan(value) else f"{value:.6g}"
-    return str(value)
-
-
-def spell_dtype(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def describe(tensor: Tensor) -> str:
-    """Return a tensor's dtype, shape and range.
-
-    >>> describe(torch.tensor([0.5, float("nan"), -2.0]))
-    'float32[3] from -2 to 0.5, 1 NaN'
-    """
-    text = f"{spell_dtype(tensor.dtype)}{list(tensor.shape)}"
-    values = exact_values(tensor)
-    low, high, counts = math.inf, -math.inf, Counter[str]()
-    for piece in pieces(values):
-        piece = piece.abs() if piece.is_complex() else piece
-        if (finite := piece.flatten()[piece.isfinite().flatten()]).numel():
-            low, high = min(finite.min().item(), low), max(finite.max().item(), high)
-        masks = {"NaN": piece.isnan(), "inf": piece == math.inf, "-inf": piece == -math.inf}
-        counts.update({label: int(mask.sum()) for label, mask in masks.items()})
-    if low <= high:
-        first, last = spell(low), spell(high)
-        text += f" all {first}" if first == last else f" from {first} to {last}"
-    return text + "".join(f", {count} {label}" for label, count in counts.items() if count)
-
-
-def _operands(call: Call) -> dict[str, str]:
+def _operands(birth: Birth) -> dict[str, str]:
     operands = {}
-    is_linear = display_name(call.op) == "linear" and "mat1" in call.arguments
+    is_linear = display_name(birth.op) == "linear" and "mat1" in birth.arguments
     familiar = _LINEAR_OPERANDS if is_linear else {"self": "input"}
-    for name, value in call.arguments.items():
+    for name, value in birth.arguments.items():
         name = familiar.get(name, name)
-        if is_pointwise(call.op) and isinstance(value, (Tensor, float, int)):
-            operands[name] = spell(call.value_at_fault(value))
+        if is_pointwise(birth.op) and isinstance(value, (Tensor, float, int)):
+            operands[name] = spell(birth.value_at_fault(value))
         elif isinstance(value, Tensor):
-            operands[name] = describe(value)
+            operands[name] = describe_tensor(value)
     return operands
 
 
-def _finite_at_fault(call: Call, inputs: list[Tensor]) -> bool:
-    return is_pointwise(call.op) and all(math.isfinite(abs(call.value_at_fault(t))) for t in inputs)
+def _finite_at_fault(birth: Birth, inputs: list[Tensor]) -> bool:
+    return is_pointwise(birth.op) and all(
+        math.isfinite(abs(birth.value_at_fault(t))) for t in inputs
+    )
 
 
-def _has_too_few_elements(call: Call, name: str) -> bool:
-    arguments = call.arguments
+def _has_too_few_elements(birth: Birth, name: str) -> bool:
+    arguments = birth.arguments
     first = next(iter(arguments.values()), None)
     if not isinstance(first, Tensor):
         return False
     if first.numel() == 0:
         return True
-    if name in EXTREMES and not is_pointwise(call.op):
+    if name in EXTREMES and not is_pointwise(birth.op):
         return not is_finite(first)
     if name in SOFTMAX_LIKE:
         scores = (t for t in tensors_in(list(arguments.values())) if is_inexact(t) and t.ndim)
         return any(bool((t == -math.inf).all(arguments.get("dim", -1)).any()) for t in scores)
     if name in _SPREADS:
         correction = arguments.get("correction")
-        return first.numel() // call.result.numel() <= (1 if correction is None else correction)
+        return first.numel() // birth.result.numel() <= (1 if correction is None else correction)
     if name.startswith("nll_loss") and "backward" not in name:
         target, weight = arguments["target"], arguments.get("weight")
         counted = target[target != arguments.get("ignore_index", -100)]
         return counted.numel() == 0 or (weight is not None and not weight[counted].any())
     # A hand-written softmax subtracts the row's maximum, which is -inf if all of it is masked.
-    return name == "sub" and all(call.value_at_fault(t) == -math.inf for t in call.args[:2])
+    return name == "sub" and all(birth.value_at_fault(t) == -math.inf for t in birth.args[:2])
 
 
-def _divides_by_zero(call: Call, name: str) -> bool:
-    arguments = call.arguments
-    if name in _DIVISORS and is_pointwise(call.op):
-        return call.value_at_fault(arguments.get(_DIVISORS[name])) == 0
+def _divides_by_zero(birth: Birth, name: str) -> bool:
+    arguments = birth.arguments
+    if name in _DIVISORS and is_pointwise(birth.op):
+        return birth.value_at_fault(arguments.get(_DIVISORS[name])) == 0
     return name.startswith("weight_norm") or (name.endswith("_norm") and arguments.get("eps") == 0)
 
 
-def _outgrows_every_dtype(call: Call, name: str, inputs: list[Tensor]) -> bool:
+def _outgrows_every_dtype(birth: Birth, name: str, inputs: list[Tensor]) -> bool:
     """Say whether an op that has no pole here produced Inf, or had operands that square to it."""
-    if name.startswith(_PARTIAL_FUNCTIONS) or _divides_by_zero(call, name):
+    if name.startswith(_PARTIAL_FUNCTIONS) or _divides_by_zero(birth, name):
         return False
-    if exact_values(call.result)[call.bad].isinf().any():
+    if exact_values(birth.result)[birth.bad].isinf().any():
         return True
-    limit = math.sqrt(torch.finfo(call.result.dtype).max)
+    limit = math.sqrt(torch.finfo(birth.result.dtype).max)
     return name != "pow" and any(t.numel() and exact_values(t).abs().max() > limit for t in inputs)
 
 
-def _true_magnitude(call: Call) -> float | None:
+def _true_magnitude(birth: Birth) -> float | None:
     """Return the size of the bad elements in the widest dtype, if they are finite there."""
-    for device in dict.fromkeys((torch.device("cpu"), call.result.device)):
-        values = _repeated(call, device, widest_dtype(device))
+    for device in dict.fromkeys((torch.device("cpu"), birth.result.device)):
+        values = _repeated(birth, device, widest_dtype(device))
         if values is not None:
             return float(values.abs().max()) if values.isfinite().all() else None
     return None
 
 
-def _fails_again(call: Call) -> bool:
+def _fails_again(birth: Birth) -> bool:
     """Tell an overflow inside an op from a kernel that computes wrongly."""
-    values = _repeated(call, torch.device("cpu"), None)
+    values = _repeated(birth, torch.device("cpu"), None)
     return values is None or not values.isfinite().all()
 
 
-def _narrowest_wider(call: Call, magnitude: float) -> str | None:
-    largest = torch.finfo(call.result.dtype).max
+def _narrowest_wider(birth: Birth, magnitude: float) -> str | None:
+    largest = torch.finfo(birth.result.dtype).max
     for dtype in _WIDER:
         # float32 has about the range of bfloat16, so it rescues nothing there.
         if torch.finfo(dtype).max > max(2 * largest, magnitude):
-            values = _repeated(call, torch.device("cpu"), dtype)
+            values = _repeated(birth, torch.device("cpu"), dtype)
             if values is None or values.isfinite().all():
                 return spell_dtype(dtype)
     return None
 
 
-def _repeated(call: Call, device: torch.device, dtype: torch.dtype | None) -> Tensor | None:
+def _repeated(birth: Birth, device: torch.device, dtype: torch.dtype | None) -> Tensor | None:
     """Run the op again on copies. Return the elements that were bad, or `None` if it cannot run."""
 
     def convert(value: Any) -> Any:
@@ -285,15 +251,15 @@ def _repeated(call: Call, device: torch.device, dtype: torch.dtype | None) -> Te
             return None
         return device if isinstance(value, torch.device) else value
 
-    operands = tensors_in([*call.args, *call.kwargs.values(), call.result])
-    width = (dtype or call.result.dtype).itemsize
+    operands = tensors_in([*birth.args, *birth.kwargs.values(), birth.result])
+    width = (dtype or birth.result.dtype).itemsize
     if sum(exact_values(t).numel() for t in operands) * width > SHARE_FOR_COPIES * free_on(device):
         return None
-    random_state = RandomState.capture(call.result.device)
+    random_state = RandomState.capture(birth.result.device)
     try:
-        kwargs = {name: convert(value) for name, value in call.kwargs.items()}
-        result = call.repeat(tuple(map(convert, call.args)), kwargs)[call.position]
-        return exact_values(result).cpu()[call.bad.cpu()]
+        kwargs = {name: convert(value) for name, value in birth.kwargs.items()}
+        result = birth.repeat(tuple(map(convert, birth.args)), kwargs)[birth.position]
+        return exact_values(result).cpu()[birth.bad.cpu()]
     except (RuntimeError, IndexError, TypeError):  # no such kernel
         return None
     finally:

@@ -1,239 +1,214 @@
-"""Runs a diagnosis inside a Trainer: on all ranks, within a time limit, and without failing."""
+"""Run a diagnosis inside a training run: on all ranks, within a time limit, and without failing."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-from lightning.pytorch import LightningModule, Trainer
-
-from lightning_guard.checks.anomaly.detect.spikes import Spike
-from lightning_guard.checks.anomaly.explain.blame import (
-    describe_without_rerun,
-    diagnose,
-    fault_key,
-    most_telling,
-)
-from lightning_guard.checks.anomaly.explain.observer import Script
-from lightning_guard.checks.anomaly.explain.spike import describe_spike, locate_spike
-from lightning_guard.checks.anomaly.fault_counts import Ledger
-from lightning_guard.checks.anomaly.messages import Symptom, not_located
+from lightning_guard.checks.anomaly import messages
+from lightning_guard.checks.anomaly.explain.blame import diagnose, most_telling
+from lightning_guard.checks.anomaly.explain.observer import Observation, observe
+from lightning_guard.checks.anomaly.explain.spike import locate_spike, spike_fault
+from lightning_guard.checks.anomaly.fault import Fault, Located, NotRerun, Spiked, Symptom
+from lightning_guard.checks.anomaly.fault_counts import FaultCounts
 from lightning_guard.checks.anomaly.policy import Respond
 from lightning_guard.engine.batches.dataset_rows import RowFinder
+from lightning_guard.engine.batches.tree import tensor_leaves
+from lightning_guard.engine.monitor import Reporter
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun
-from lightning_guard.engine.rerun import bundle
-from lightning_guard.engine.rerun.rerun import Reenactment, reenacting
+from lightning_guard.engine.rerun.bundle import pack_bundle, plain_attributes, write_bundle
+from lightning_guard.engine.rerun.rerun import Attempt, Rerun, RerunOptions
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.signals import HandlerRaised
+from lightning_guard.engine.step import Step
+from lightning_guard.engine.tensors.describe import describe_tensor
+from lightning_guard.engine.tensors.finite import is_finite
 from lightning_guard.findings import terminal
-from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.outputs import Run
-from lightning_guard.hosts.trainer.host import is_sharded
-from lightning_guard.hosts.trainer.private import last_drawn_batch
-from lightning_guard.hosts.trainer.step import draws_batches_itself
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Limits:
-    rerun: bool
-    max_snapshot_bytes: float
+class Limits(NamedTuple):
     max_bundles: int
     max_bundle_bytes: float
     timeout_seconds: float
-    ignore: tuple[str, ...]
 
 
-class Investigator:
+class Explainer:
     def __init__(
         self,
-        trainer: Trainer,
-        module: LightningModule,
-        ranks: Ranks,
-        ledger: Ledger,
+        reporter: Reporter,
+        rows: RowFinder,
+        counts: FaultCounts,
         limits: Limits,
         respond: Respond,
     ) -> None:
-        self._ranks, self._respond = ranks, respond
-        self._located: Finding | None = None
-        self.rows = RowFinder(trainer)
-        self._trainer = trainer
-        self._module = module
-        self._run = Run.of(trainer)
-        self._ledger = ledger
-        self._limits = limits
-        self._initial_attributes = bundle.plain_attributes(module)
+        self._reporter, self._host, self._ranks = reporter, reporter.host, reporter.ranks
+        self._rows, self._counts, self._limits, self._respond = rows, counts, limits, respond
+        self._known: Fault | None = None
+        self._initial_attributes = plain_attributes(self._host.module)
 
     def training_fault(
-        self, record: StepRecord, script: Script, symptom: Symptom, shared: Symptom
-    ) -> Finding | None:
-        """Return the one finding that all ranks share, or `None` if the values are deliberate.
+        self, record: StepRecord, options: RerunOptions, own: Symptom, shared: Symptom
+    ) -> Fault | None:
+        """Return the one fault that all ranks share, or `None` if the values are deliberate.
 
         Args:
-            symptom: What this rank saw; `shared` is what any rank saw.
+            own: What this rank saw; `shared` is what any rank saw.
         """
         ranks = self._ranks
-        with self._interruptible(record, shared), self._time_limited(record, script, shared):
-            own = self._diagnose(record, script, symptom or shared, ranks)
-            finding = most_telling(ranks.gather((own, symptom)))
-            if finding is None or not self._deserves_bundle(finding):
-                return finding
-            if finding.rank == ranks.rank:
-                finding = self._with_bundle(finding, record, script)
-            self._ledger.bundles += 1
-            return ranks.gather(finding)[finding.rank or 0]
+        with self._interruptible(record, shared), self._time_limited(record, options, shared):
+            diagnosis = self._diagnose(record, options, own or shared, ranks)
+            fault = most_telling(ranks.gather((diagnosis, own)))
+            if fault is None or not self._deserves_bundle(fault):
+                return fault
+            rank = fault.position["rank"] or 0
+            if rank == ranks.rank:
+                fault = self._with_bundle(fault, record, options)
+            self._counts.bundles += 1
+            return ranks.gather(fault)[rank]
 
     def evaluation_fault(
-        self, record: StepRecord, results: list[str], dataloader_idx: int
-    ) -> Finding | None:
+        self, record: StepRecord, results: list[str], loader_idx: int
+    ) -> Fault | None:
         """Diagnose on this rank alone, since ranks may evaluate different numbers of batches."""
-        if is_sharded(self._trainer):
-            record.obstacle = "one rank cannot run a sharded model alone"
-        symptom = Symptom(results=results)
-        with self._interruptible(record, symptom):
-            return self._diagnose(record, Script(results), symptom, Ranks(), dataloader_idx)
+        if record.step.is_sharded:
+            record.obstacle = messages.SHARDED
+        with self._interruptible(record, symptom := Symptom(results=results)):
+            return self._diagnose(record, RerunOptions(results), symptom, Ranks(), loader_idx)
 
     def exception_fault(
-        self, record: StepRecord, script: Script, error: Exception
-    ) -> Finding | None:
+        self, record: StepRecord, options: RerunOptions, error: Exception
+    ) -> Fault | None:
         """Return the bad value that made a step raise, if that is what happened."""
-        script = replace(script, error=type(error))
         try:
-            with reenacting(self._module, record, script, Ranks()) as reenactment:
-                finding = diagnose(reenactment, Symptom(loss=True), self.rows.batch_size(None))
+            with Rerun(
+                record, replace(options, error=type(error)), Ranks(), observe
+            ).opened() as rerun:
+                fault = diagnose(rerun, Symptom(loss=True), self._rows.batch_size(None))
         except (Exception, CannotRerun):  # the user's own exception matters more than ours
             return None
-        if finding is None or "reached" not in finding.evidence:
-            return None
-        return self.rows.with_rows(finding, None)
+        return self._with_rows(fault) if fault and isinstance(fault.detail, Located) else None
 
     def spike(
         self,
         record: StepRecord,
-        script: Script,
-        spike: Spike,
-        layer_norms: dict[str, float],
-        calm_arguments: tuple[Any, ...] | None,
-    ) -> Finding:
-        ranks = self._ranks
-        finding = describe_spike(record.position, spike, layer_norms)
+        options: RerunOptions,
+        spiked: Spiked,
+        calm: tuple[Step, Any] | None,
+    ) -> Fault:
+        ranks, fault = self._ranks, spike_fault(record.position, spiked)
+        # Another batch may have another shape, which the other ranks' collectives would not.
+        calm = calm if ranks.world_size == 1 else None
 
-        def locate(reenactment: Reenactment) -> Finding:
-            # Another batch may have another shape, which the other ranks' collectives would not.
-            calm = calm_arguments if ranks.world_size == 1 else None
-            return locate_spike(reenactment, finding, spike, calm, self.rows.batch_size(None))
+        def locate(rerun: Rerun[Observation]) -> Fault:
+            return self._with_rows(locate_spike(rerun, spiked, calm, self._rows.batch_size(None)))
 
-        with self._interruptible(record, Symptom(loss=True), finding):
-            own = self._attempt(locate, record, replace(script, measure=True), ranks)
-            if isinstance(own, Finding):
-                finding = self.rows.with_rows(own, None)
-            else:
-                finding.evidence["facts"]["No rerun"] = f"The step could not be rerun: {own}."
-            return max(ranks.gather(finding), key=lambda f: float(f.evidence.get("on_rerun", 0)))
+        with self._interruptible(record, Symptom(loss=True), fault):
+            own = self._attempt(locate, record, options, ranks, partial(observe, measure=True))
+            if isinstance(own, str):
+                own = replace(fault, detail=spiked._replace(not_rerun=own))
+            return max(ranks.gather(own), key=lambda each: getattr(each.detail, "on_rerun", 0) or 0)
 
     def _diagnose(
         self,
         record: StepRecord,
-        script: Script,
+        options: RerunOptions,
         symptom: Symptom,
         ranks: Ranks,
-        dataloader_idx: int | None = None,
-    ) -> Finding | None:
-        def locate(reenactment: Reenactment) -> Finding | None:
-            size = self.rows.batch_size(dataloader_idx)
-            return diagnose(reenactment, symptom, size, partial(setattr, self, "_located"))
+        loader_idx: int | None = None,
+    ) -> Fault | None:
+        def locate(rerun: Rerun[Observation]) -> Fault | None:
+            size = self._rows.batch_size(loader_idx)
+            return diagnose(rerun, symptom, size, partial(setattr, self, "_known"))
 
-        result = self._attempt(locate, record, script, ranks)
-        if isinstance(result, str) and self._located is not None:
-            self._located.evidence["facts"]["Cut short"] = f"No samples were sought: {result}."
-            return self._located
+        result = self._attempt(locate, record, options, ranks, observe)
         if not isinstance(result, str):
-            return result and self.rows.with_rows(result, dataloader_idx)
-        batch = record.batch
-        if draws_batches_itself(self._module, record.hook):
-            batch = last_drawn_batch(self._trainer) if record.hook == "training_step" else None
-        try:
-            return describe_without_rerun(record, batch, symptom, result)
-        except RuntimeError:  # after a sticky device error, no tensor can be read
-            return not_located(record.position, symptom, result, {})
+            return result and self._with_rows(result, loader_idx)
+        if self._known is not None:
+            return replace(self._known, cut_short=result)
+        batch = record.step.last_drawn_batch() if record.step.draws_batches else record.batch
+        bad_inputs = None
+        with suppress(RuntimeError):  # after a sticky device error, no tensor can be read
+            tensors = tensor_leaves(batch).items()
+            bad = {place: describe_tensor(each) for place, each in tensors if not is_finite(each)}
+            bad_inputs = None if batch is None else bad
+        return Fault.not_rerun(record.position, NotRerun(symptom, result, bad_inputs))
 
     def _attempt(
         self,
-        work: Callable[[Reenactment], Finding | None],
+        locate: Callable[[Rerun[Observation]], T],
         record: StepRecord,
-        script: Script,
+        options: RerunOptions,
         ranks: Ranks,
-    ) -> Finding | str | None:
+        work: Callable[[Attempt], Observation],
+    ) -> T | str:
         """Return the result, or the reason why there is none."""
-        alone = ranks.world_size < self._trainer.world_size
-        reason = "the rerun failed"
-        with self._run.tolerating("could not rerun a step"):
+        alone, reason = ranks.world_size < self._host.world_size, ""
+        with self._host.outputs.tolerating("could not rerun a step"):
             try:
-                with reenacting(self._module, record, script, ranks, alone) as reenactment:
-                    return work(reenactment)
+                with Rerun(record, options, ranks, work, alone=alone).opened() as rerun:
+                    return locate(rerun)
             except CannotRerun as obstacle:
                 reason = str(obstacle)
             except Exception as error:
-                reason = f"the rerun raised {type(error).__name__}: {error}".splitlines()[0]
+                reason = messages.raised(error)
                 raise
         return reason
 
-    def _deserves_bundle(self, finding: Finding) -> bool:
+    def _with_rows(self, fault: Fault, loader_idx: int | None = None) -> Fault:
+        if not (fault.samples and fault.follows_data):
+            return fault
+        rows = self._rows.rows_of(fault.samples, fault.batch_size, fault.place or "", loader_idx)
+        return replace(fault, rows=rows)
+
+    def _deserves_bundle(self, fault: Fault) -> bool:
         return (
-            self._ledger.bundles < self._limits.max_bundles
-            and finding.stage in ("input", "forward", "backward")
-            and "not_rerun" not in finding.evidence
-            and finding.cause not in self._limits.ignore
-            and fault_key(finding) not in self._ledger.faults
+            self._counts.bundles < self._limits.max_bundles
+            and fault.stage in ("input", "forward", "backward")
+            and fault.was_rerun
+            and not self._reporter.check.ignores(fault.cause)
+            and fault.key not in self._counts.faults
         )
 
-    def _with_bundle(self, finding: Finding, record: StepRecord, script: Script) -> Finding:
-        name = f"guard/bundles/{self._run.id}-batch{finding.total_batch_idx}.pt"
-        evidence = dict(finding.evidence)
-        fact = "Not saved: it could not be written."
-        with self._run.tolerating("could not save a replay bundle"):
+    def _with_bundle(self, fault: Fault, record: StepRecord, options: RerunOptions) -> Fault:
+        outputs, most = self._host.outputs, self._limits.max_bundle_bytes
+        name = f"guard/bundles/{outputs.run_id}-batch{fault.position['total_batch_idx']}.pt"
+        with outputs.tolerating("could not save a replay bundle"):
             try:
-                content = bundle.pack(
-                    self._module,
-                    record,
-                    script,
-                    finding,
-                    self._limits.max_bundle_bytes,
-                    self._initial_attributes,
-                )
-                fact = evidence["bundle"] = bundle.write(content, self._run.log_dir, name)
+                finding = messages.describe(fault)
+                content = pack_bundle(record, options, finding, most, self._initial_attributes)
+                return replace(fault, bundle=write_bundle(content, outputs.log_dir, name))
             except CannotRerun as obstacle:
-                fact = f"Not saved: {obstacle}."
-        evidence["facts"] = evidence.get("facts", {}) | {"Bundle": fact}
-        return replace(finding, evidence=evidence)
+                return replace(fault, not_bundled=str(obstacle))
+        return replace(fault, not_bundled=messages.UNWRITABLE)
 
     @contextmanager
     def _interruptible(
-        self, record: StepRecord, symptom: Symptom, known: Finding | None = None
+        self, record: StepRecord, symptom: Symptom, known: Fault | None = None
     ) -> Iterator[None]:
         """Report what is known if Ctrl-C or a signal's handler ends the run meanwhile."""
-        self._located = known
+        self._known = known
         try:
-            with terminal.progress("rerunning an anomalous step"):
+            with terminal.progress(messages.IN_PROGRESS):
                 yield
         except (KeyboardInterrupt, SystemExit, HandlerRaised):
-            self._ranks.fail("the run was interrupted")
-            unlocated = not_located(record.position, symptom, "the run was interrupted", {})
-            self._respond(self._located or unlocated, "warn", shared=False)
+            self._ranks.fail(messages.INTERRUPTED)
+            unlocated = Fault.not_rerun(record.position, NotRerun(symptom, messages.INTERRUPTED))
+            self._respond(self._known or unlocated, "warn", shared=False)
             raise
         finally:
-            self._located = None
+            self._known = None
 
     def _time_limited(
-        self, record: StepRecord, script: Script, symptom: Symptom
+        self, record: StepRecord, options: RerunOptions, symptom: Symptom
     ) -> AbstractContextManager[None]:
         seconds = self._limits.timeout_seconds
 
         def leave_word() -> None:
-            reason = f"the ranks' reruns did not finish in {seconds:g} s"
-            finding = not_located(record.position, symptom, reason, {})
-            self._run.store(replace(finding, run_id=self._run.id))
-            terminal.show(finding)
+            fault = Fault.not_rerun(record.position, NotRerun(symptom, messages.timed_out(seconds)))
+            self._reporter.report(messages.describe(fault), shared=False)
 
-        return self._ranks.watchdog(seconds, leave_word) if script.is_broken else nullcontext()
+        return self._ranks.watchdog(seconds, leave_word) if options.is_broken else nullcontext()

@@ -7,12 +7,15 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from lightning_guard.checks.anomaly.explain import classify as causes
+from lightning_guard.checks.anomaly.explain.classify import OpFault
 from lightning_guard.engine.ops.source_location import Site
-from lightning_guard.engine.tensors.finite import exact_values, non_finite_mask, pieces
+from lightning_guard.engine.tensors.describe import describe_tensor
+from lightning_guard.engine.tensors.finite import non_finite_mask, pieces
+from lightning_guard.engine.tensors.norms import exact_values
 
 Kind = Literal["input", "state", "op", "outside", "constant", "uninitialised", "remote"]
 MOST_ORIGINS = 12
+LONGEST_PATH = 24
 
 
 @dataclass(eq=False)
@@ -32,7 +35,7 @@ class Origin:
     place: str | None = None
     bad: Sequence[Tensor] = ()
     description: str = ""
-    verdict: causes.Verdict | None = None
+    op_fault: OpFault | None = None
     is_mask: bool = False
     could_be_mask: bool = False
 
@@ -56,7 +59,7 @@ Taint = dict[Origin, Trail | None]
 
 def found(kind: Kind, place: str | None, tensor: Tensor, reader: Site | None) -> Origin:
     values = exact_values(tensor)
-    description = causes.describe(tensor)
+    description = describe_tensor(tensor)
     return Origin(
         kind,
         reader,
@@ -97,3 +100,17 @@ def most_relevant(taint: Taint) -> Taint:
         return taint
     kept = sorted(distinct_origins(taint), key=lambda origin: origin.is_mask)
     return {origin: taint[origin] for origin in kept[:MOST_ORIGINS]}
+
+
+def path_of(trail: Trail | None) -> list[Site]:
+    """Return one site for each source line that the value passed, from its origin on."""
+    sites: list[Site] = []
+    while trail is not None:
+        site, trail = trail
+        if sites and sites[-1][1:] == site[1:]:
+            sites[-1] = site
+        elif site.file:
+            sites.append(site)
+    sites.reverse()
+    half = LONGEST_PATH // 2
+    return sites if len(sites) <= LONGEST_PATH else sites[:half] + sites[-half:]

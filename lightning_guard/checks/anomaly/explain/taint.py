@@ -1,8 +1,7 @@
 """Follow non-finite values through a rerun: each inherits its inputs' origin, or is born here."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,7 +9,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from lightning_guard.checks.anomaly.explain import classify as causes
+from lightning_guard.checks.anomaly.explain.classify import (
+    EXTREMES,
+    SOFTMAX_LIKE,
+    Birth,
+    classify,
+    is_pointwise,
+)
 from lightning_guard.checks.anomaly.explain.origins import (
     Kind,
     Origin,
@@ -22,30 +27,30 @@ from lightning_guard.checks.anomaly.explain.origins import (
     most_relevant,
     only_masks,
 )
-from lightning_guard.compat.tensors import (
+from lightning_guard.compat.dispatch import (
     Op,
-    TorchDispatchMode,
-    decomposed,
     is_collective,
-    stored_values,
+    only_reshapes,
     tensors_in,
     written_tensors,
 )
-from lightning_guard.engine.ops.source_location import Site, SiteFinder, display_name
+from lightning_guard.compat.tensors import stored_values
+from lightning_guard.engine.ops.mode import OpCall, OpMode
+from lightning_guard.engine.ops.source_location import Site, display_name
+from lightning_guard.engine.tensors.describe import describe_tensor
 from lightning_guard.engine.tensors.finite import (
-    exact_values,
     has_nan,
     is_finite,
     is_inexact,
     non_finite_mask,
     pieces,
 )
+from lightning_guard.engine.tensors.norms import exact_values
 
-_NORMALISING = causes.SOFTMAX_LIKE | {"sub"}  # a hand-written softmax subtracts the maximum
-_OVERWRITING = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli"})
+_NORMALISING = SOFTMAX_LIKE | {"sub"}  # a hand-written softmax subtracts the maximum
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(OpMode):
     """Tracks origins per storage, so that views and in-place edits need no rules of their own.
 
     Args:
@@ -56,30 +61,20 @@ class Tracer(TorchDispatchMode):
     def __init__(
         self, module: nn.Module, *, heal: Origin | None = None, watch_reads: bool = False
     ) -> None:
-        super().__init__()
+        super().__init__(module)
         self.last_read: Taint = {}
         self.last_extracted: Taint = {}
-        self._find_site = SiteFinder(module)
         self._heal = heal.identity if heal else None
         self._watch_reads = watch_reads
         self._taints: WeakKeyDictionary[Any, Taint] = WeakKeyDictionary()
         self._named: WeakKeyDictionary[Any, list[tuple[Kind, str, Tensor]]] = WeakKeyDictionary()
         self._exchanged: Taint = {}
-        self._paused = False
 
     def name(self, kind: Kind, tensors: Mapping[str, Tensor]) -> None:
         """Introduce tensors that exist before the step. They are read only if something fails."""
         for place, tensor in tensors.items():
             if is_inexact(tensor):
                 self._named.setdefault(_storage(tensor), []).append((kind, place, tensor))
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        paused, self._paused = self._paused, True
-        try:
-            yield
-        finally:
-            self._paused = paused
 
     def taint_of(self, tensor: Tensor, reader: Site | None = None) -> Taint:
         """Return the origins of a tensor that is known to hold a non-finite value."""
@@ -92,45 +87,29 @@ class Tracer(TorchDispatchMode):
             self._taints[storage] = dict.fromkeys(origins) or unknown
         return self._taints[storage]
 
-    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self._paused:
-            return op(*args, **kwargs)
-        if torch.is_inference_mode_enabled():  # where composite ops arrive whole
-            with self:
-                result = decomposed(op, args, kwargs)
-            if result is not NotImplemented:
-                return result
-        site = self._find_site(op)
+    def on_op(self, call: OpCall) -> Any:
+        op, args, kwargs, site = call
         if is_collective(op):
             return self._communicate(op, args, kwargs, site)
         if self._watch_reads:
-            self.last_read = self._inherited(_inputs(op, args, kwargs), site) or self.last_read
-        written = written_tensors(op, args, kwargs) if not _only_reshapes(op) else []
+            self.last_read = self._inherited(_inputs(call), site) or self.last_read
+        written = call.writes
         before = {id(tensor): tensor.clone() for tensor in written if is_inexact(tensor)}
         result = op(*args, **kwargs)
         if isinstance(result, float) and not math.isfinite(result):
-            self.last_extracted = self._inherited(_inputs(op, args, kwargs), site)
+            self.last_extracted = self._inherited(_inputs(call), site)
         for position, output in enumerate(_outputs(result, written)):
             if not is_inexact(output) or _is_view(op, output, args):
                 continue
             if not is_finite(output):
-                self._mark(op, args, kwargs, before, output, position, site)
+                self._mark(call, before, output, position)
             elif id(output) in before and _fills_storage(output):
                 self._taints.pop(_storage(output), None)
         return result
 
-    def _mark(
-        self,
-        op: Op,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        before: dict[int, Tensor],
-        output: Tensor,
-        position: int,
-        site: Site,
-    ) -> None:
-        inputs = _inputs(op, args, kwargs)
+    def _mark(self, call: OpCall, before: dict[int, Tensor], output: Tensor, position: int) -> None:
+        op, args, kwargs, site = call
+        inputs = _inputs(call)
         carriers = [t for t in inputs if not is_finite(before.get(id(t), t))]
         taint = self._inherited(carriers, site, before)
         values = exact_values(output)
@@ -141,7 +120,7 @@ class Tracer(TorchDispatchMode):
             born = Origin("uninitialised", site, bad=by_axis(bad))
         elif name == "lift_fresh" or (_has_constant(args, kwargs) and not _has_nan(carriers)):
             is_mask = not has_nan(values)
-            description = causes.describe(output)
+            description = describe_tensor(output)
             born = Origin("constant", site, None, by_axis(bad), description, is_mask=is_mask)
             taint = {} if name == "lift_fresh" else taint
         else:
@@ -149,13 +128,13 @@ class Tracer(TorchDispatchMode):
             new = _newly_bad(op, values, bad, earlier, taint)
             if new is not None:
                 old_args = tuple(before.get(id(arg), arg) for arg in args)
-                call = causes.Call(op, old_args, kwargs, output, position, new, partial(_run, op))
-                verdict, bad = causes.judge(call, site), new
-                like_mask = is_mask_like(values) or name in causes.EXTREMES
+                birth = Birth(op, old_args, kwargs, output, position, new, partial(_run, op))
+                op_fault, bad = classify(birth, site), new
+                like_mask = is_mask_like(values) or name in EXTREMES
                 born = Origin(
-                    "op", site, bad=by_axis(bad), verdict=verdict, could_be_mask=like_mask
+                    "op", site, bad=by_axis(bad), op_fault=op_fault, could_be_mask=like_mask
                 )
-                if name in _NORMALISING and verdict.cause == "empty_reduction":
+                if name in _NORMALISING and op_fault.cause == "empty_reduction":
                     taint = {o: trail for o, trail in taint.items() if not only_masks(o)}
         if born is not None and born.identity == self._heal:
             values.masked_fill_(bad, 1)
@@ -196,7 +175,7 @@ def _newly_bad(
     if not carriers:
         return bad
     masks_only = all(origin.is_mask for origin in taint)
-    if masks_only and display_name(op) in causes.EXTREMES and not causes.is_pointwise(op):
+    if masks_only and display_name(op) in EXTREMES and not is_pointwise(op):
         return bad
     if masks_only or display_name(op) in _NORMALISING:
         nans = values.isnan()
@@ -206,7 +185,7 @@ def _newly_bad(
         # A masked class that is then chosen as the target gives a loss of +inf.
         if masks_only and "loss" in display_name(op):
             return bad
-    if causes.is_pointwise(op) and all(t.layout == torch.strided for t in carriers):
+    if is_pointwise(op) and all(t.layout == torch.strided for t in carriers):
         new = bad.clone()
         for carrier in carriers:
             spread = exact_values(carrier).expand(bad.shape)
@@ -216,14 +195,11 @@ def _newly_bad(
     return None
 
 
-def _inputs(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+def _inputs(call: OpCall) -> list[Tensor]:
     """Return the floating-point arguments whose values the result depends on."""
-    name = display_name(op)
-    if name.endswith("_like") or name.startswith("new_"):
-        return []
-    args = args[1:] if name in _OVERWRITING else args
-    others = [value for key, value in kwargs.items() if key != "out"]
-    return [tensor for tensor in tensors_in([*args, *others]) if is_inexact(tensor)]
+    name = display_name(call.op)
+    takes_only_a_shape = name.endswith("_like") or name.startswith("new_")
+    return [] if takes_only_a_shape else list(filter(is_inexact, call.reads))
 
 
 def _outputs(result: Any, written: list[Tensor]) -> list[Tensor]:
@@ -234,12 +210,8 @@ def _run(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     return _outputs(op(*args, **kwargs), written_tensors(op, args, kwargs))
 
 
-def _only_reshapes(op: Op) -> bool:
-    return torch.Tag.inplace_view in op.tags
-
-
 def _is_view(op: Op, output: Tensor, args: tuple[Any, ...]) -> bool:
-    if _only_reshapes(op):
+    if only_reshapes(op):
         return True
     is_alias = op.is_view or display_name(op) == "unsafe_view"
     return is_alias and display_name(op) != "lift_fresh" and _storage(output) is _storage(args[0])

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
+from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.averaging.divisors import loss_terms, terms_of
 from lightning_guard.checks.gradient.compare.projection import gradient_norm
 from lightning_guard.checks.gradient.explain.locate import traced
@@ -17,9 +18,11 @@ from lightning_guard.engine.ops.float32 import HALVES, in_float32
 from lightning_guard.engine.ops.graph_diff import ancestors
 from lightning_guard.engine.ops.source_location import Site
 
+# A finite difference moves the loss or the weights by this share: above rounding, still linear.
 _CHANGE_OF_LOSS = 0.01
 _CHANGE_OF_WEIGHTS = 0.01
 _NOTICEABLE = 0.15
+"""Of the predicted change. Less is within a finite difference's error."""
 
 
 def lost_in_gather(prober: Prober) -> Verdict | None:
@@ -37,7 +40,7 @@ def lost_in_gather(prober: Prober) -> Verdict | None:
     if prober.agreed(any(math.isclose(factor, ranks.world_size) for factor in factors)):
         return None  # the usual remedy
 
-    loss, direction = prober.run(samples, STEADY, in_float32(module), scale=1.0, keep=whole)
+    loss, direction = prober.run(samples, STEADY, in_float32(prober.step), scale=1.0, keep=whole)
     slope, level = prober.agreed((gradient_norm(direction), abs(loss.item())))
     if not 0 < slope < math.inf:
         return None
@@ -46,23 +49,13 @@ def lost_in_gather(prober: Prober) -> Verdict | None:
     losses = []
     for signed_step in (step, -step):
         moved = _moved(module, direction if ranks.rank == 0 else {}, signed_step)
-        losses.append(prober.run(samples, STEADY, in_float32(module), moved).loss.item())
+        losses.append(prober.run(samples, STEADY, in_float32(prober.step), moved).loss.item())
     # In units of what rank zero's gradient predicts for the sum of all ranks' losses.
     own, *others = ranks.gather((losses[0] - losses[1]) / (2 * step * slope**2))
     missed = own + sum(others) - 1
     if abs(sum(others)) < _NOTICEABLE or abs(missed) < abs(sum(others)) / 2:
         return None
-    return Verdict(
-        "wrong_scale",
-        "The loss uses values from other ranks, but no gradient flows back to them, so "
-        "DDP's average is not the gradient of the combined batch.",
-        "Gather with `self.all_gather(x, sync_grads=True)`; if every rank computes the same "
-        "loss, multiplying it by the world size does as well.",
-        site=site,
-        facts={
-            "Measured": f"The loss changes {1 + missed:.3g} times as fast as the gradient says."
-        },
-    )
+    return messages.LOST_IN_GATHER(site, factor=1 + missed)
 
 
 def divided_by_all_ranks(prober: Prober) -> Verdict | None:
@@ -86,13 +79,7 @@ def divided_by_all_ranks(prober: Prober) -> Verdict | None:
     # A rank with nothing to count would make a local count look like the total.
     if not all(prober.ranks.gather(bool(sites) and all(counts))):
         return None
-    return Verdict(
-        "wrong_scale",
-        "Each rank divides its own sum by the count of all ranks, and DDP then averages, so the "
-        f"gradient is {world_size} times too small.",
-        "Multiply the loss by `self.trainer.world_size`, or divide by the ranks' mean count.",
-        site=sites[0],
-    )
+    return messages.GLOBAL_COUNT(sites[0], ranks=world_size)
 
 
 def _learned_gather(prober: Prober) -> Site | None:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.probe.conditions import Conditions, Context
 from lightning_guard.checks.gradient.probe.prober import Prober
-from lightning_guard.checks.gradient.verdict import Verdict
+from lightning_guard.checks.gradient.verdict import Reason, Verdict
 from lightning_guard.engine.ops.graph import Call, Key, Trace, Value
 from lightning_guard.engine.ops.source_location import Site
 
@@ -46,7 +47,7 @@ def terms_of(loss: Value) -> list[Term]:
     return _terms(loss, _DEEPEST)
 
 
-def uneven_weighting(batches: Sequence[list[Term]], averager: str) -> Verdict | None:
+def uneven_weighting(batches: Sequence[list[Term]], ranks: int) -> Verdict | None:
     """Return an alarm if batches that are averaged were divided by different counts."""
     first, *others = ({tuple(f.key for f in term): term for term in terms} for terms in batches)
     for keys, term in first.items():
@@ -54,18 +55,16 @@ def uneven_weighting(batches: Sequence[list[Term]], averager: str) -> Verdict | 
         if _vary([math.prod(factor.value for factor in twin) for twin in twins]):
             for factors in zip(*twins, strict=True):
                 if factors[0].is_count and _vary([factor.value for factor in factors]):
-                    counts = ", ".join(f"{1 / factor.value:.6g}" for factor in factors)
-                    return Verdict(
-                        "uneven_weighting",
-                        f"Each batch divides its loss by a count of its own, and {averager} "
-                        "averages those means, so the update is not that of the combined batch.",
-                        site=factors[0].site,
-                        facts={"Counts": f"{counts} in the batches of one optimizer step."},
+                    return messages.UNEVEN_COUNTS(
+                        factors[0].site,
+                        counts=[1 / factor.value for factor in factors],
+                        accumulates=len(batches) > ranks,
+                        has_ranks=ranks > 1,
                     )
     return None
 
 
-def divided_again(real: list[Term], alone: list[Term], by: int, averager: str) -> Verdict | None:
+def divided_again(real: list[Term], alone: list[Term], by: int, reason: Reason) -> Verdict | None:
     """Return an alarm if the loss is `by` times smaller than when it is not averaged."""
 
     def weights(terms: list[Term]) -> list[float]:
@@ -75,14 +74,7 @@ def divided_again(real: list[Term], alone: list[Term], by: int, averager: str) -
     if len(real) != len(alone) or any(_vary([by * ours, theirs]) for ours, theirs in pairs):
         return None
     changed = (factor for term in real for factor in term if all(factor not in t for t in alone))
-    if (factor := next(changed, None)) is None:
-        return None
-    return Verdict(
-        "wrong_scale",
-        f"The step divides its loss by {by}, and {averager} does so again.",
-        "Return the plain mean over the batch; Lightning averages over batches and ranks.",
-        site=factor.site,
-    )
+    return next((reason(factor.site, count=by) for factor in changed), None)
 
 
 def _vary(values: Sequence[float]) -> bool:

@@ -1,17 +1,18 @@
 """Watch one real optimizer step: is its gradient the mean over its batches and ranks?"""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.compare.projection import Sketch, Sketcher
 from lightning_guard.checks.gradient.compare.tolerance import Rounding
 from lightning_guard.checks.gradient.verdict import Verdict, owner_of
 from lightning_guard.engine.ranks import Ranks
-from lightning_guard.findings.render import listed
 
 # Wide enough for gradients that are compressed to half precision on their way between ranks.
 _MATCH = 0.03
@@ -23,7 +24,7 @@ class Overflowed(Exception):
     """The gradient is not finite, as in a loss scaler's first steps. Raised on every rank."""
 
 
-class Window:
+class RealUpdate:
     """Sketches what each backward pass adds, as it happens, so nothing has to run again."""
 
     def __init__(self, module: nn.Module, ranks: Ranks) -> None:
@@ -60,18 +61,10 @@ class Window:
         if _matches(actual, expected):
             return None
         if _matches(actual, latest):
-            return Verdict(
-                "wrong_scale",
-                "Only the last of the accumulated batches reaches the optimizer.",
-                "Do not call `zero_grad` yourself: Lightning does, once for each optimizer step.",
-            )
+            return messages.CLEARED_IN_WINDOW()
         factor = float(np.vdot(actual, expected) / max(np.vdot(expected, expected), 1e-300))
         if self._ranks.world_size > 1 and factor > 1 and _matches(actual, factor * expected):
-            return Verdict(
-                "wrong_scale",
-                f"The ranks' gradient is {factor:.3g} times that of their combined batch.",
-                "Divide by the world size in your communication hook.",
-            )
+            return messages.SUMMED_OVER_RANKS(factor=factor)
         return None
 
     def _add(self, name: str, gradient: Tensor | None) -> None:
@@ -95,16 +88,8 @@ def rank_mismatch(module: nn.Module, compared: list[str], ranks: Ranks) -> Verdi
         differences = Rounding().differences(first, other)
         names = [sketcher.names[row] for row in np.flatnonzero(differences > _SAME_ON_ALL_RANKS)]
         if names:
-            return Verdict(
-                "rank_mismatch",
-                f"Ranks 0 and {rank} end the step with different gradients, so their copies of the "
-                "model drift apart.",
-                module=_covering_module(module, names),
-                facts={
-                    "Differs": f"{listed(names)}, by up to {differences.max():.3g} of the norm."
-                },
-                rank=rank,
-            )
+            verdict = messages.RANKS_DIFFER(rank=rank, names=names, error=differences.max())
+            return replace(verdict, module=_covering_module(module, names), rank=rank)
     return None
 
 

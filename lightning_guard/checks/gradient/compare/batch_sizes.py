@@ -14,8 +14,12 @@ from lightning_guard.checks.gradient.probe.conditions import NATURAL, STEADY, Co
 from lightning_guard.checks.gradient.probe.prober import Probe, ProbeFailed, Prober, Samples
 
 _MARGIN = 4.0
+"""Rounding explains an error of up to this many times what one disturbance does."""
 _BEYOND_ROUNDING = 10.0
+"""An error of many times the gradient is not worth that experiment."""
 _ATOMICS = 1e-2
+_LEAST_COUNT = -0.05
+"""A fitted weight is no count if it is negative by more than the fit's own error."""
 
 
 def doubling(smallest: int, largest: int) -> list[int]:
@@ -212,4 +216,6 @@ class Ladder:
         target = ((whole - parts[-1]) / scales).ravel()
         free = np.linalg.lstsq(offsets @ offsets.T, offsets @ target, rcond=None)[0]
         weights = np.append(free, 1 - free.sum())
-        return weights if weights.min() > -0.05 and self.loss_is_mean(size, weights) else None
+        return (
+            weights if weights.min() > _LEAST_COUNT and self.loss_is_mean(size, weights) else None
+        )

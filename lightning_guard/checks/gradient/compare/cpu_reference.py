@@ -4,12 +4,13 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any
 
+from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.compare.batch_sizes import Ladder
 from lightning_guard.checks.gradient.explain import locate
 from lightning_guard.checks.gradient.explain.classify import located
 from lightning_guard.checks.gradient.probe.conditions import Conditions
 from lightning_guard.checks.gradient.probe.prober import ProbeFailed
-from lightning_guard.checks.gradient.verdict import Verdict, owner_of
+from lightning_guard.checks.gradient.verdict import CpuComparison, Verdict
 from lightning_guard.compat.limits import free_memory
 from lightning_guard.engine.refusals import OutOfMemory, OutOfTime, OverBudget
 
@@ -17,7 +18,8 @@ _ON_DEVICE = Conditions(frozen=False)
 _ON_CPU = Conditions(frozen=False, on_cpu=True)
 # Other kernels sum in another order in every op, not only where the batch is summed.
 _OTHER_KERNELS = 5.0
-_OUT_OF_TIME = "; more needs a larger `cpu_seconds`"
+_COPIES_OF_WEIGHTS = 4
+"""The CPU needs the weights and their gradients, and as much again to work in."""
 
 
 def with_cpu_reference(ladder: Ladder, verdict: Verdict, seconds: float) -> Verdict:
@@ -27,41 +29,33 @@ def with_cpu_reference(ladder: Ladder, verdict: Verdict, seconds: float) -> Verd
         return verdict
     weights = sum(parameter.nbytes for parameter in prober.step.module.parameters())
     if prober.together:
-        outcome = "Not compared, because the step communicates with other ranks."
-    elif kernel := prober.sandbox.unknown_kernel:  # it may take host memory for the device's
-        outcome = f"Not compared, because the step runs code outside torch ({kernel})."
-    elif 4 * weights > free_memory():
-        outcome = "Not compared, because the model does not fit in memory."
-    else:
-        sizes = [verdict.size] if verdict.size else [row["size"] for row in verdict.table]
-        with prober.sandbox.budget.limited_to(seconds) as deadline:
-            agreeing, mismatch, obstacle = _compare(ladder, sizes, deadline)
-        try:
-            with prober.sandbox.budget.limited_to(seconds):
-                if mismatch is not None and _is_device_at_fault(ladder, verdict, mismatch):
-                    return _mismatch(ladder, mismatch, verdict)
-        except OverBudget:
-            mismatch, agreeing, obstacle = None, 0, _OUT_OF_TIME
-        if mismatch is not None:
-            outcome = "The fault shows on the CPU too, or comes from reduced precision."
-        elif agreeing:
-            outcome = f"The CPU gives the same gradient at batch size {agreeing}{obstacle}."
-        else:
-            outcome = f"Not compared{obstacle}."
-    verdict.facts["CPU"] = outcome
-    if verdict.passed:
-        verdict.summary += f" {outcome.replace('Not compared', 'The CPU was not compared')}"
-    return verdict
+        return replace(verdict, cpu=CpuComparison(obstacle="collectives"))
+    if kernel := prober.sandbox.unknown_kernel:  # it may take the CPU's memory for the device's
+        return replace(verdict, cpu=CpuComparison(obstacle="kernel", detail=kernel))
+    if _COPIES_OF_WEIGHTS * weights > free_memory():
+        return replace(verdict, cpu=CpuComparison(obstacle="model"))
+    sizes = [verdict.size] if verdict.size else [row["size"] for row in verdict.table]
+    with prober.sandbox.budget.limited_to(seconds) as deadline:
+        result = _compare(ladder, sizes, deadline)
+    if isinstance(result, CpuComparison):
+        return replace(verdict, cpu=result)
+    try:
+        with prober.sandbox.budget.limited_to(seconds):
+            if _is_device_at_fault(ladder, verdict, result):
+                return _mismatch(ladder, result, verdict)
+    except OverBudget:
+        return replace(verdict, cpu=CpuComparison(obstacle="time"))
+    return replace(verdict, cpu=CpuComparison(shares_fault=True))
 
 
-def _compare(ladder: Ladder, sizes: list[int], deadline: float) -> tuple[int, int | None, str]:
-    """Return the largest size that agrees, the first that does not, and what stood in the way."""
+def _compare(ladder: Ladder, sizes: list[int], deadline: float) -> CpuComparison | int:
+    """Return the first size that disagrees, or else how far the CPU agreed."""
     prober, agreeing, per_sample = ladder.prober, 0, 0.0
     try:
         for size in sizes:
             left = deadline - monotonic()
             if per_sample * size > left:
-                return agreeing, None, _OUT_OF_TIME
+                return CpuComparison(agreeing, "time")
             # Faulty kernels depend on the size, so save the time for the real one.
             needed = per_sample * sizes[-1]
             if size < sizes[-1] and needed <= left < needed + per_sample * size:
@@ -74,14 +68,14 @@ def _compare(ladder: Ladder, sizes: list[int], deadline: float) -> tuple[int, in
             if ladder.is_rounding(_differences(ladder, size).max() / _OTHER_KERNELS, size, _ON_CPU):
                 agreeing = size
             elif is_finite or len(sizes) == 1:
-                return agreeing, size, ""
+                return size
     except OutOfMemory:
-        return agreeing, None, "; more does not fit in memory"
+        return CpuComparison(agreeing, "memory")
     except OutOfTime:
-        return agreeing, None, _OUT_OF_TIME
+        return CpuComparison(agreeing, "time")
     except ProbeFailed as error:
-        return agreeing, None, f"; there, {error}"
-    return agreeing, None, ""
+        return CpuComparison(agreeing, "error", str(error))
+    return CpuComparison(agreeing)
 
 
 def _differences(ladder: Ladder, size: int) -> Any:
@@ -102,17 +96,6 @@ def _mismatch(ladder: Ladder, size: int, earlier: Verdict) -> Verdict:
     prober, differences = ladder.prober, _differences(ladder, size)
     parameter = prober.sketcher.names[int(differences.argmax())]
     site = located(lambda: locate.device_site(prober, size, _ON_DEVICE, _ON_CPU, parameter))
-    facts = {
-        "Worst": f"The gradient of {parameter} differs by {differences.max():.3g} of its norm."
-    }
-    if earlier.is_alarm:
-        facts["Symptom"] = earlier.summary
-    return Verdict(
-        "device_mismatch",
-        f"At batch size {size}, {prober.device.type} gives another gradient than the CPU.",
-        size=size,
-        site=site or earlier.site,
-        module=owner_of(parameter),
-        facts=facts,
-        table=earlier.table,
-    )
+    verdict = messages.DEVICE_DIFFERS(site or earlier.site, device=prober.device.type)
+    verdict.table, verdict.symptom = earlier.table, earlier if earlier.is_alarm else None
+    return verdict.at(size, parameter, differences.max())

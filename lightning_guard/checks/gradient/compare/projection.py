@@ -32,7 +32,7 @@ class Sketcher:
         self._weights: dict[torch.device, Tensor] = {}
 
     def __call__(self, gradients: Mapping[str, Tensor]) -> Sketch:
-        """Return the sketch on the host. A missing gradient counts as zero."""
+        """Return the sketch on the CPU. A missing gradient counts as zero."""
         return self.collect({name: self.project(g) for name, g in gradients.items()})
 
     def project(self, gradient: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class Sketcher:
         return torch.cat([self.project(gradient), norms([values])[0].float().view(1)])
 
     def collect(self, rows: Mapping[str, Tensor], width: int = WIDTH) -> Sketch:
-        """Bring projected rows to the host, with one sync."""
+        """Bring projected rows to the CPU, with one sync."""
         sketch = np.zeros((len(self.names), width))
         if known := [name for name in rows if name in self._rows]:
             device = rows[known[0]].device

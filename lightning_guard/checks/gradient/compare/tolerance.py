@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_guard.checks.gradient.compare.projection import Sketch, lengths
-from lightning_guard.compat.tensors import Op, TorchDispatchMode, op_name, tensors_in
+from lightning_guard.compat.dispatch import Op, TorchDispatchMode, op_name, tensors_in
 
 _FLOAT32 = 2.0**-23
 _TF32 = 2.0**-10

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
+from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.compare.batch_sizes import Ladder
 from lightning_guard.checks.gradient.compare.tolerance import Rounding
 from lightning_guard.checks.gradient.explain import locate
 from lightning_guard.checks.gradient.explain.sample_mixing import Coupling, find_coupling
 from lightning_guard.checks.gradient.probe.conditions import STEADY
 from lightning_guard.checks.gradient.probe.prober import ProbeFailed
-from lightning_guard.checks.gradient.verdict import Verdict, not_checked, owner_of
+from lightning_guard.checks.gradient.verdict import Verdict
 from lightning_guard.engine.ops.float32 import in_float32
 from lightning_guard.engine.refusals import OverBudget
 
@@ -40,24 +42,14 @@ def explain(ladder: Ladder, size: int) -> Verdict:
     try:
         coupling = _coupling(ladder, size, is_ordered)
     except (ProbeFailed, OverBudget) as error:
-        return not_checked(
-            f"at batch size {size} it is not the mean of its parts, but the trace that tells a "
-            f"fault from a design failed ({error})",
-            "Call `verify_gradients` with smaller inputs.",
-        )
+        return messages.NO_TRACE(size=size, error=str(error))
     if coupling:
         verdict = _coupled(coupling)
     elif failing := _first_size_changed_by_repeats(ladder, size):
         verdict = _size_dependent(ladder, failing, parameter)
     else:
         verdict = _size_independent(ladder, size, parameter, is_ordered)
-    if verdict.is_alarm:
-        verdict.size, verdict.module = size, owner_of(parameter)
-        verdict.facts["Worst"] = (
-            f"At batch size {size}, the gradient of {parameter} misses the mean of its parts by "
-            f"{errors.max():.3g} of their norm."
-        )
-    return verdict
+    return verdict.at(size, parameter, errors.max()) if verdict.is_alarm else verdict
 
 
 def order_matters(ladder: Ladder, size: int) -> bool:
@@ -82,16 +74,9 @@ def _coupling(ladder: Ladder, size: int, is_ordered: bool) -> Coupling | None:
 
 
 def _coupled(coupling: Coupling) -> Verdict:
-    site = coupling.site
     if coupling.is_intended:
-        summary = (
-            f"The gradient is repeatable and finite; `{site.op}` couples the samples in a way that "
-            "looks intended, so it is no mean of its parts."
-        )
-        return Verdict("batch_coupled", summary, site=site)
-    how = "pairs every sample with every other" if coupling.is_pairwise else "mixes the samples"
-    summary = f"One sample's loss depends on the others in its batch: `{site.op}` {how}."
-    return Verdict("sample_mixing", summary, site=site)
+        return messages.COUPLED(coupling.site)
+    return (messages.PAIRED if coupling.is_pairwise else messages.MIXED)(coupling.site)
 
 
 def _first_size_changed_by_repeats(ladder: Ladder, first_bad: int) -> int | None:
@@ -130,16 +115,8 @@ def _size_dependent(ladder: Ladder, size: int, parameter: str) -> Verdict:
     if not scaling.changes_loss:
         return _wrong_backward(ladder, half, parameter)
     growth = np.linalg.norm(twice.sketch) / max(float(np.linalg.norm(once.sketch)), 1e-300)
-    facts = {
-        "Repeated": f"With each of {len(half)} samples taken twice, the loss goes from "
-        f"{once.loss:.4g} to {twice.loss:.4g} and the gradient's norm changes by a factor of "
-        f"{growth:.3g}; a mean would stay the same."
-    }
-    if scaling.is_sum:
-        summary = "The loss, or a term of it, is a sum over the batch and grows with its size."
-        return Verdict("sum_reduction", summary, site=scaling.site, facts=facts)
-    summary = "The scale of the loss depends on the batch size."
-    return Verdict("wrong_scale", summary, site=scaling.site, facts=facts)
+    reason = messages.SUMMED if scaling.is_sum else messages.SCALED
+    return reason(scaling.site, count=len(half), once=once.loss, twice=twice.loss, growth=growth)
 
 
 def _size_independent(ladder: Ladder, size: int, parameter: str, is_ordered: bool) -> Verdict:
@@ -150,25 +127,18 @@ def _size_independent(ladder: Ladder, size: int, parameter: str, is_ordered: boo
         if (is_mean and is_ordered) or verdict.site is not None:
             return verdict
     if is_ordered:
-        summary = "A sample's weight in the gradient depends on its position in the batch."
-        site = located(lambda: locate.loss_site(ladder.prober, size))
-        hint = "Give every sample the same weight; look for an index or a loop that drops some."
-        return Verdict("wrong_scale", summary, hint, site=site)
-    summary = (
-        "The gradient is repeatable, finite and independent of the batch size; the loss combines "
-        "several batch-wide averages, so it is no plain mean of its parts."
-    )
-    return Verdict("batch_coupled", summary, is_weighted=True, has_fixed_weights=True)
+        return messages.BY_POSITION(located(lambda: locate.loss_site(ladder.prober, size)))
+    return replace(messages.BATCH_AVERAGES(), is_weighted=True, has_fixed_weights=True)
 
 
 def _loss_is_exactly_mean(ladder: Ladder, size: int) -> bool:
     """Compare in float32: in less, an untrained model has the same loss for any weighting."""
-    prober, module = ladder.prober, ladder.prober.step.module
+    prober = ladder.prober
 
     def loss(samples: range) -> float:
         if not prober.traits.has_halves:
             return prober.measure(samples).loss
-        return prober.read(prober.run(samples, STEADY, in_float32(module)).loss)
+        return prober.read(prober.run(samples, STEADY, in_float32(prober.step)).loss)
 
     shares = located(lambda: [loss(part) * len(part) / size for part in ladder.parts(size)])
     if shares is None:
@@ -179,5 +149,4 @@ def _loss_is_exactly_mean(ladder: Ladder, size: int) -> bool:
 def _wrong_backward(ladder: Ladder, half: list[int], parameter: str) -> Verdict:
     prober = ladder.prober
     site = located(lambda: locate.backward_site(prober, half, parameter, ladder.tolerance))
-    summary = "The loss is the mean over the batch, but its gradient is not: backward is wrong."
-    return Verdict("wrong_backward", summary, site=prober.agreed(site))
+    return messages.WRONG_BACKWARD(prober.agreed(site))

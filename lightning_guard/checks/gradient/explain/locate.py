@@ -53,7 +53,7 @@ def traced(
     module = prober.step.module
     trace = Trace(module, **options)
     widened = widened and prober.traits.has_halves
-    precision = in_float32(module) if widened else nullcontext()
+    precision = in_float32(prober.step) if widened else nullcontext()
 
     def keep(name: str, gradient: Tensor) -> Tensor | None:
         return gradient.clone() if name == parameter else None

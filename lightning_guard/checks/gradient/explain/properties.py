@@ -8,16 +8,18 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.compare.batch_sizes import Ladder
 from lightning_guard.checks.gradient.compare.tolerance import Rounding
 from lightning_guard.checks.gradient.explain import locate
 from lightning_guard.checks.gradient.explain.classify import explain, located, order_matters
 from lightning_guard.checks.gradient.probe.conditions import NATURAL, STEADY
-from lightning_guard.checks.gradient.probe.fixed_randomness import HostStreams
+from lightning_guard.checks.gradient.probe.fixed_randomness import PythonStreams
 from lightning_guard.checks.gradient.probe.prober import ProbeFailed
-from lightning_guard.checks.gradient.verdict import Verdict, not_checked, owner_of
+from lightning_guard.checks.gradient.verdict import Verdict
 
 _LOOSEST_USEFUL_TOLERANCE = 0.5
+"""Summing two samples is off by this much, so a looser pass would say nothing."""
 
 
 def diagnose(ladder: Ladder) -> Verdict:
@@ -27,7 +29,7 @@ def diagnose(ladder: Ladder) -> Verdict:
         ProbeFailed: The step does not run on parts of the batch.
     """
     if _is_never_finite(ladder):
-        return _left_to_the_locator()
+        return messages.NEVER_FINITE()
     verdict = _repeatability(ladder) or _finiteness(ladder)
     if verdict is not None:
         verdict.table = ladder.table(NATURAL)
@@ -53,20 +55,9 @@ def _repeatability(ladder: Ladder) -> Verdict | None:
     differences = ladder.rounding.differences(first.sketch, second.sketch)
     parameter = prober.sketcher.names[int(differences.argmax())]
     same_loss = abs(first.loss - second.loss) <= ladder.rounding.values * abs(first.loss)
-    return Verdict(
-        "not_repeatable",
-        f"The same batch and seed give different gradients, from batch size {size} on.",
-        size=size,
-        site=located(lambda: locate.unrepeatable_site(prober, size, conditions, parameter)),
-        module=owner_of(parameter),
-        facts={
-            "Worst": f"The gradient of {parameter} differs by {differences.max():.3g} of its norm.",
-            "Loss": "The same in both runs, so the fault is in the backward pass."
-            if same_loss
-            else f"{first.loss:.6g} in one run and {second.loss:.6g} in the other.",
-            "Cleared": "The optimizer and the data loader: neither takes part in a probe.",
-        },
-    )
+    reason = messages.BACKWARD_NOT_REPEATED if same_loss else messages.LOSS_NOT_REPEATED
+    site = located(lambda: locate.unrepeatable_site(prober, size, conditions, parameter))
+    return reason(site, first=first.loss, second=second.loss).at(size, parameter, differences.max())
 
 
 def _finiteness(ladder: Ladder) -> Verdict | None:
@@ -76,7 +67,7 @@ def _finiteness(ladder: Ladder) -> Verdict | None:
         if probe and not probe.is_finite and (group := _too_many(ladder, range(size))):
             return _nonfinite(ladder, group)
     if not prober.measure(range(ladder.top), NATURAL).is_finite:
-        return _left_to_the_locator()
+        return messages.NEVER_FINITE()
     return None
 
 
@@ -84,14 +75,6 @@ def _is_never_finite(ladder: Ladder) -> bool:
     """Say whether the loss is NaN or Inf for single samples too, which no size can explain."""
     probes = (ladder.attempt(s, NATURAL) for s in (range(ladder.top), [0], [ladder.top - 1]))
     return all(probe is not None and not math.isfinite(probe.loss) for probe in probes)
-
-
-def _left_to_the_locator() -> Verdict:
-    return not_checked(
-        "it is not finite, and the batch size is not the reason",
-        "AnomalyLocator finds where such a value comes from.",
-        may_retry=True,
-    )
 
 
 def _too_many(ladder: Ladder, samples: range) -> range | None:
@@ -111,37 +94,24 @@ def _nonfinite(ladder: Ladder, samples: range) -> Verdict:
     prober, size = ladder.prober, len(samples)
     probe = prober.measure(samples)
     parameter = prober.sketcher.names[int(np.isfinite(probe.sketch).all(axis=1).argmin())]
-    what = "gradient" if np.isfinite(probe.loss) else "loss"
-    return Verdict(
-        "nonfinite",
-        f"The {what} is not finite at batch size {size}, although it is for each half of those "
-        "samples.",
-        size=size,
-        site=located(lambda: locate.nonfinite_site(prober, samples, parameter)),
-        module=owner_of(parameter),
-        facts={"Cleared": "The optimizer and the data: smaller batches of these samples work."},
-    )
+    reason = messages.GRADIENT_NOT_FINITE if np.isfinite(probe.loss) else messages.LOSS_NOT_FINITE
+    site = located(lambda: locate.nonfinite_site(prober, samples, parameter))
+    return reason(site).at(size, parameter)
 
 
 def _mean(ladder: Ladder) -> Verdict:
     if not ladder.prober.measure(range(ladder.top)).sketch.any():
-        return not_checked("it is zero", "Check that the loss uses the model.", may_retry=True)
+        return messages.ZERO()
     size = _first_bad_size(ladder)
-    if size is not None and _level_host_noise(ladder):
+    if size is not None and _level_python_noise(ladder):
         size = _first_bad_size(ladder)
     if size is None:
         return _passing(ladder)
     if _is_still_noisy(ladder):
-        return not_checked(
-            "it is repeatable and finite, but the step draws noise that cannot be held still",
-            "Draw the noise with torch, or call `verify_gradients` with the noise switched off.",
-        )
+        return messages.NOISY()
     verdict = explain(ladder, size)
     if verdict.is_alarm and verdict.cause != "sum_reduction" and _draws_by_sample(ladder):
-        return not_checked(
-            "it is repeatable and finite, but each sample moves a sequence on that the step reads",
-            "Call `verify_gradients` with that sequence, such as quasi-random noise, switched off.",
-        )
+        return messages.SEQUENCE()
     return verdict
 
 
@@ -177,15 +147,15 @@ def _first_bad_size(ladder: Ladder) -> int | None:
     return size
 
 
-def _level_host_noise(ladder: Ladder) -> bool:
+def _level_python_noise(ladder: Ladder) -> bool:
     """Level noise from NumPy or Python too, if the step draws more of it for more samples."""
     prober = ladder.prober
-    streams, positions = HostStreams(prober.sandbox.generators), set()
+    streams, positions = PythonStreams(prober.sandbox.generators), set()
     for size in (ladder.smallest, 2 * ladder.smallest):
         prober.run(range(size), STEADY, _around(after=lambda: positions.add(streams.position())))
     if not prober.agreed(len(positions) > 1):
         return False
-    prober.traits.host_noise = streams
+    prober.traits.python_noise = streams
     prober.forget(lambda conditions: conditions.quiet)
     ladder.restart()
     return True
@@ -193,7 +163,7 @@ def _level_host_noise(ladder: Ladder) -> bool:
 
 def _is_still_noisy(ladder: Ladder) -> bool:
     prober, samples = ladder.prober, range(2 * ladder.smallest)
-    streams = prober.traits.host_noise
+    streams = prober.traits.python_noise
     if streams is None and not prober.traits.draws:
         return False
 
@@ -222,17 +192,7 @@ def _around(
 
 def _passing(ladder: Ladder) -> Verdict:
     if ladder.tolerance > _LOOSEST_USEFUL_TOLERANCE:
-        return not_checked(
-            f"it is repeatable and finite, but rounding alone moves it by {ladder.tolerance:.0%}",
-            "Call `verify_gradients` on the model in float32 or float64.",
-        )
-    sizes = [size for size in ladder.sizes if size >= ladder.smallest]
-    span = f"sizes {sizes[0]} to {sizes[-1]}" if len(sizes) > 1 else f"size {sizes[0]}"
-    mean = "a count-weighted mean" if ladder.is_weighted else "the mean"
-    claim = f"gradient is repeatable, finite and {mean} of its parts at batch {span}."
-    verdict = Verdict("verified", f"The {claim}", has_fixed_weights=True)
-    if ladder.prober.traits.statistics:
-        verdict.cause = "batch_coupled"
-        verdict.summary = f"BatchNorm couples the samples by design; apart from that, the {claim}"
-    verdict.is_weighted = ladder.is_weighted
-    return verdict
+        return messages.TOO_COARSE(tolerance=ladder.tolerance)
+    reason = messages.BATCH_NORM if ladder.prober.traits.statistics else messages.VERIFIED
+    verdict = reason(sizes=[size for size in ladder.sizes if size >= ladder.smallest])
+    return replace(verdict, is_weighted=ladder.is_weighted, has_fixed_weights=True)

@@ -72,9 +72,13 @@ def _couplings(
     compares_pairs = any(start.relation is Relation.PAIRWISE for start in starts)
     couplings = []
     for start in starts:
-        name, is_pairwise = start.call.name, start.relation is Relation.PAIRWISE
+        is_pairwise = start.relation is Relation.PAIRWISE
         in_loss = not any(map(_is_layer, start.downstream()[1:]))
-        if "batch_norm" in name or (start in reordered and is_mixup):
+        if (
+            start.call.keeps_statistics
+            or "batch_norm" in start.call.name
+            or (start in reordered and is_mixup)
+        ):
             couplings.append(Coupling(start.call.site, True, False))
         elif is_pairwise:
             rolls = _suspect_operands(start, compare)

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from lightning_guard.checks.gradient.compare.tolerance import Jitter, Rounding
-from lightning_guard.checks.gradient.probe import frozen_batch_norm as batch_norm
+from lightning_guard.checks.gradient.probe import frozen_batch_norm
 from lightning_guard.checks.gradient.probe.fixed_randomness import (
     QUANTILES,
-    ConstantHostNoise,
     ConstantNoise,
-    HostStreams,
+    ConstantPythonNoise,
+    PythonStreams,
     draws_noise,
     switch_off_dropout,
 )
-from lightning_guard.checks.gradient.probe.relocation import swap_in_host_copies
 from lightning_guard.compat.autograd import without_gradient_hooks
-from lightning_guard.compat.tensors import Op, TorchDispatchMode
+from lightning_guard.compat.dispatch import Op, TorchDispatchMode
 from lightning_guard.engine.ops.float32 import in_float32
+from lightning_guard.engine.step import Step
 
 Context = AbstractContextManager[Any]
 
@@ -63,30 +63,31 @@ class Traits:
     draws: int = 0
     quantile: float | None = QUANTILES[0]
     collectives: list[str] = field(default_factory=list)
-    statistics: batch_norm.Statistics = field(default_factory=dict)
+    statistics: frozen_batch_norm.Statistics = field(default_factory=dict)
     has_halves: bool = False
     is_widened: bool = False
     float16_scale: float | None = None
-    host_noise: HostStreams | None = None
+    python_noise: PythonStreams | None = None
 
     def effective(self, conditions: Conditions, together: bool) -> Conditions:
         """Drop the conditions that change nothing for this step, so that probes are shared.
 
         Ranks that probe `together` must share the same ones, even if only some of them draw.
         """
-        has_noise = self.draws > 0 or self.host_noise is not None or together
+        has_noise = self.draws > 0 or self.python_noise is not None or together
         frozen = conditions.frozen and bool(self.statistics)
         return replace(conditions, quiet=conditions.quiet and has_noise, frozen=frozen)
 
     @contextmanager
-    def imposing(self, conditions: Conditions, module: nn.Module, share: float) -> Iterator[None]:
+    def imposing(self, conditions: Conditions, step: Step, share: float) -> Iterator[None]:
         """Impose conditions, inside a sandbox, on a run of `share` times the real batch size."""
+        module = step.module
         if conditions.quiet:
             switch_off_dropout(module)
         if conditions.frozen:
-            batch_norm.freeze(self.statistics)
+            frozen_batch_norm.freeze(self.statistics)
         if conditions.on_cpu:
-            swap_in_host_copies(module)
+            _swap_in_cpu_copies(module)
         with ExitStack() as stack:
             # They clip or mask the finished gradient, which is no part of the question.
             stack.enter_context(without_gradient_hooks(module.parameters()))
@@ -97,12 +98,12 @@ class Traits:
             if conditions.quiet and self.quantile is not None:
                 most_draws = 100 + 10 * self.draws * math.ceil(share)
                 stack.enter_context(ConstantNoise(self.quantile, most_draws))
-            if conditions.quiet and self.host_noise is not None:
-                stack.enter_context(ConstantHostNoise(self.host_noise))
+            if conditions.quiet and self.python_noise is not None:
+                stack.enter_context(ConstantPythonNoise(self.python_noise))
             if conditions.jitter:
                 stack.enter_context(Jitter(conditions.jitter))
             if self.is_widened:
-                stack.enter_context(in_float32(module))
+                stack.enter_context(in_float32(step))
             yield
 
 
@@ -120,3 +121,22 @@ class Survey(TorchDispatchMode):
         if isinstance(result, Tensor):
             self.dtypes.add(result.dtype)
         return result
+
+
+def _swap_in_cpu_copies(root: nn.Module) -> None:
+    """Replace a model's tensors with copies on the CPU. Only a sandbox can undo this."""
+    copies: dict[int, Tensor] = {}
+
+    def on_cpu(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            copy = tensor.detach().cpu()
+            is_parameter = isinstance(tensor, nn.Parameter)
+            copies[id(tensor)] = nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy
+        return copies[id(tensor)]
+
+    for module in root.modules():
+        attributes = vars(module)
+        for holder in (attributes, attributes["_parameters"], attributes["_buffers"]):
+            holder.update({k: on_cpu(v) for k, v in holder.items() if isinstance(v, Tensor)})
+        if "_device" in attributes:  # behind `.device` of a LightningModule or a metric
+            attributes["_device"] = torch.device("cpu")

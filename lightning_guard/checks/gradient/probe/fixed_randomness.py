@@ -16,8 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_guard.compat.dispatch import all_arguments, argument_defaults, call_with
-from lightning_guard.compat.tensors import Op, TorchDispatchMode, op_name
+from lightning_guard.compat.dispatch import (
+    Op,
+    TorchDispatchMode,
+    all_arguments,
+    argument_defaults,
+    call_with,
+    op_name,
+)
 
 QUANTILES = (0.6, 0.04, 0.96)
 """Where in its distribution every draw lands. The later ones are for masks that came out empty."""
@@ -138,7 +144,7 @@ class ConstantNoise(TorchDispatchMode):
         return result.copy_(value) if isinstance(value, Tensor) else result.fill_(value)
 
 
-class HostStreams:
+class PythonStreams:
     """The generators of Python and NumPy that a model can reach. No dispatch mode sees them."""
 
     def __init__(self, generators: Sequence[Any]) -> None:
@@ -166,10 +172,10 @@ class HostStreams:
         return torch.empty_like(drawn).copy_(first)
 
 
-class ConstantHostNoise(TorchDispatchMode):
+class ConstantPythonNoise(TorchDispatchMode):
     """Takes a tensor that is made from host data right after a draw for noise, and levels it."""
 
-    def __init__(self, streams: HostStreams) -> None:
+    def __init__(self, streams: PythonStreams) -> None:
         super().__init__()
         self._streams = streams
         self._position: bytes | None = None

@@ -1,27 +1,13 @@
-"""The user's step, forward and backward, in the forms that it comes in."""
+"""Take the loss and the gradients from one rerun."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_guard.engine.refusals import CannotRerun
-from lightning_guard.hosts.trainer.private import attached_trainer
-from lightning_guard.hosts.trainer.step import (
-    call_step,
-    loss_of,
-    manual_optimization_intercepted,
-    training_arguments,
-)
-
-
-class NoLoss(Exception):
-    """The step skipped the batch."""
-
+from lightning_guard.engine.step import Observer, Step
 
 Keep = Callable[[str, Tensor], Tensor | None]
 """Takes what is wanted of a parameter's gradient, which the step may go on to overwrite."""
@@ -35,95 +21,49 @@ def whole(name: str, gradient: Tensor) -> Tensor:
     return gradient.clone()
 
 
+class NoLoss(Exception):
+    """The step skipped the batch."""
+
+
 class Outcome(NamedTuple):
-    """The loss, and what was kept of each gradient."""
+    """The sum of the losses, and what was kept of the gradients that the optimizers would use."""
 
     loss: Tensor
     gradients: dict[str, Tensor]
 
 
-class Step(Protocol):
-    """Runs inside a sandbox. `scale` multiplies the loss for backward; `None` may skip backward."""
-
-    @property
-    def module(self) -> nn.Module: ...
-
-    def __call__(self, batch: Any, scale: float | None, keep: Keep) -> Outcome: ...
-
-
-@dataclass
-class LossFunction:
-    """A plain module with a `loss_fn(module, batch)`."""
-
-    module: nn.Module
-    loss_fn: Callable[[Any, Any], Any]
-
-    def __call__(self, batch: Any, scale: float | None, keep: Keep) -> Outcome:
-        return _finish(self.module, self.loss_fn(self.module, batch), scale, Tensor.backward, keep)
+def run_step(step: Step, batch: Any, scale: float | None, keep: Keep) -> Outcome:
+    """Run inside a sandbox. `scale` multiplies the loss for backward; `None` may skip backward."""
+    step.run(batch, seen := _Gradients(step.module, scale, keep))
+    if not seen.losses:
+        missing = "did not call `manual_backward`" if step.updates_itself else "returned no loss"
+        raise NoLoss(f"the step {missing}")
+    first, *others = seen.losses
+    total = sum((loss.sum() for loss in others), first.sum()) if step.updates_itself else first
+    return Outcome(total, seen.used or seen.fresh)
 
 
-@dataclass
-class TrainingStep:
-    module: LightningModule
-    batch_idx: int
+class _Gradients(Observer):
+    def __init__(self, module: nn.Module, scale: float | None, keep: Keep) -> None:
+        self.losses: list[Tensor] = []
+        self.fresh: dict[str, Tensor] = {}
+        self.used: dict[str, Tensor] = {}
+        self._module, self._scale, self._keep = module, scale, keep
 
-    def __call__(self, batch: Any, scale: float | None, keep: Keep) -> Outcome:
-        arguments = training_arguments(self.module, batch, self.batch_idx)
-        if not self.module.automatic_optimization:
-            return self._manually(arguments, scale or 1.0, keep)
-        output = call_step(self.module, "training_step", *arguments)
-        return _finish(self.module, output, scale, self.module.backward, keep)
+    def on_loss(self, loss: Tensor) -> float | None:
+        self.losses.append(loss.detach())
+        return self._scale
 
-    def _manually(self, arguments: tuple[Any, ...], scale: float, keep: Keep) -> Outcome:
-        """Return the sum of the losses, and the gradients that the optimizers would have used."""
-        if attached_trainer(self.module) is None:
-            raise CannotRerun("manual optimization needs a Trainer")
-        names: dict[Tensor, str] = {p: name for name, p in self.module.named_parameters()}
-        losses: list[Tensor] = []
-        used: dict[str, Tensor] = {}
-        fresh: dict[str, Tensor] = {}
+    @torch.no_grad()
+    def on_gradients(self) -> None:
+        # Taken now: the step may go on to clip them, and a clipped gradient is no mean.
+        gradients = ((n, p.grad) for n, p in self._module.named_parameters() if p.grad is not None)
+        self.fresh = {n: kept for n, g in gradients if (kept := self._keep(n, g)) is not None}
 
-        def on_backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
-            losses.append(loss.detach())
-            _scaled(loss, scale).backward(*args, **kwargs)
-            # Taken now: the step may go on to clip them, and a clipped gradient is no mean.
-            fresh.clear()
-            fresh.update(_gradients(self.module, keep))
-
-        def on_step(optimizer: Optimizer) -> None:
-            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-                if (name := names.get(parameter, "")) in fresh:
-                    used[name] = fresh.pop(name)
-                parameter.grad = None
-
-        with manual_optimization_intercepted(self.module, on_backward=on_backward, on_step=on_step):
-            call_step(self.module, "training_step", *arguments)
-        if not losses:
-            raise NoLoss("the step did not call `manual_backward`")
-        total = sum((loss.sum() for loss in losses[1:]), losses[0].sum())
-        return Outcome(total, used or fresh)
-
-
-def _finish(
-    module: nn.Module,
-    output: Any,
-    scale: float | None,
-    backward: Callable[[Tensor], None],
-    keep: Keep,
-) -> Outcome:
-    loss = loss_of(output)
-    if loss is None:
-        raise NoLoss("the step returned no loss")
-    if scale is not None:
-        backward(_scaled(loss, scale))
-    return Outcome(loss.detach(), _gradients(module, keep))
-
-
-def _scaled(loss: Tensor, scale: float) -> Tensor:
-    return loss if scale == 1 else loss * scale
-
-
-def _gradients(module: nn.Module, keep: Keep) -> dict[str, Tensor]:
-    gradients = ((name, p.grad) for name, p in module.named_parameters() if p.grad is not None)
-    with torch.no_grad():
-        return {name: kept for name, g in gradients if (kept := keep(name, g)) is not None}
+    def on_update(self, optimizer: Optimizer | None) -> None:
+        if optimizer is not None:
+            updated = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            for name, parameter in self._module.named_parameters():
+                if id(parameter) in updated:
+                    parameter.grad = None
+                    self.used |= {name: self.fresh.pop(name)} if name in self.fresh else {}

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from lightning.fabric.utilities.apply_func import move_data_to_device
 from torch import Tensor
 
 from lightning_guard.checks.gradient.compare.projection import WIDTH, Sketch, Sketcher
 from lightning_guard.checks.gradient.compare.tolerance import Rounding
-from lightning_guard.checks.gradient.probe import frozen_batch_norm as batch_norm
+from lightning_guard.checks.gradient.probe import frozen_batch_norm
 from lightning_guard.checks.gradient.probe.conditions import (
     NATURAL,
     STEADY,
@@ -27,16 +26,17 @@ from lightning_guard.checks.gradient.probe.conditions import (
 from lightning_guard.checks.gradient.probe.fixed_randomness import (
     QUANTILES,
 )
-from lightning_guard.checks.gradient.probe.observer import Keep, NoLoss, Outcome, Step, nothing
-from lightning_guard.compat.tensors import without_modes
-from lightning_guard.engine.batches.tree import clone_batch
+from lightning_guard.checks.gradient.probe.observer import Keep, NoLoss, Outcome, nothing, run_step
+from lightning_guard.compat.dispatch import without_modes
+from lightning_guard.engine.batches.tree import clone_batch, to_device
 from lightning_guard.engine.ops.float32 import HALVES
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun, OutOfMemory
-from lightning_guard.engine.rerun.collectives import Lockstep, NoCollectives, OutOfStep
+from lightning_guard.engine.rerun.collectives import NoCollectives, OutOfStep, in_lockstep
 from lightning_guard.engine.rerun.sandbox import Sandbox
 from lightning_guard.engine.state.snapshot import Snapshot
-from lightning_guard.findings.errors import is_ours
+from lightning_guard.engine.step import Step
+from lightning_guard.findings.errors import is_ours, is_out_of_memory
 
 T = TypeVar("T")
 Samples = Sequence[int]
@@ -85,7 +85,7 @@ class Prober:
     def survey(self, samples: Samples, loss_scale: float) -> None:
         """Run the step as it is, twice, and learn its traits."""
         traits, survey = self.traits, Survey()
-        recording = batch_norm.recording(self.step.module, self.device, traits.statistics)
+        recording = frozen_batch_norm.recording(self.step.module, self.device, traits.statistics)
         self.measure(samples, NATURAL, recording, survey)
         traits.draws, traits.rounding = survey.draws, Rounding.of(survey.dtypes, self.device)
         traits.has_halves = not survey.dtypes.isdisjoint(HALVES)
@@ -191,13 +191,12 @@ class Prober:
         if not self.together:
             alone = [NoCollectives()] if self.ranks.world_size > 1 else []
             return self._attempt(samples, conditions, alone, also, scale, keep)
-        lockstep = Lockstep(self.ranks)
         failure: BaseException | None = None
         try:
-            outcome = self._attempt(samples, conditions, [lockstep], also, scale, keep)
+            with in_lockstep(self.ranks) as lockstep:
+                outcome = self._attempt(samples, conditions, [lockstep], also, scale, keep)
         except (ProbeFailed, CannotRerun) as error:
             failure = error
-        lockstep.finish()
         failures = [error for error in self.ranks.gather(failure) if error is not None]
         if failures:
             causes = (error for error in failures if not isinstance(error, OutOfStep))
@@ -220,28 +219,22 @@ class Prober:
             if list(samples) != list(range(self.size)):
                 batch = self.select(batch, [sample % self.size for sample in samples])
             if conditions.on_cpu:
-                batch = move_data_to_device(clone_batch(batch), torch.device("cpu"))
+                batch = to_device(batch, torch.device("cpu"))
             batch = clone_batch(batch)
-            imposed = traits.imposing(conditions, self.step.module, len(samples) / self.size)
+            imposed = traits.imposing(conditions, self.step, len(samples) / self.size)
             with (
                 torch.inference_mode(False),
                 torch.enable_grad(),
                 self.sandbox.attempt(*below, imposed, *above),
             ):
-                return self.step(batch, scale, keep)
+                return run_step(self.step, batch, scale, keep)
         except NoLoss as error:
             raise ProbeFailed(str(error), raised=False) from None
         except Exception as error:
             if not is_ours(error):
                 raise
             traceback.clear_frames(error.__traceback__)  # they hold the activations
-            if _is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise OutOfMemory(f"a probe of {len(samples)} samples ran out of memory") from None
             text = str(error).strip().partition("\n")[0][:200]
             raise ProbeFailed(f"the step raised {type(error).__name__}: {text}") from error
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
-    is_typed = isinstance(error, (MemoryError, torch.OutOfMemoryError))
-    return is_typed or any(phrase in str(error) for phrase in phrases)

@@ -31,7 +31,7 @@ class _Row:
     growth: Counter[str] = field(default_factory=Counter)
 
 
-class Ledger:
+class GrowthByPhase:
     """How much each gauge grew in each phase of the last few epochs."""
 
     def __init__(self) -> None:

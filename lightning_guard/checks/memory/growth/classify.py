@@ -4,17 +4,26 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from lightning_guard.checks.memory.growth.trend import MB, PRIVATE, RESIDENT, Rise
-from lightning_guard.checks.memory.holders import capacity as bounds
+from lightning_guard.checks.memory.holders import capacity
 from lightning_guard.checks.memory.holders.capacity import Circumstances
 from lightning_guard.checks.memory.holders.diff import Grower, Holding, Measure, compare, merged
 from lightning_guard.checks.memory.sample.worker_channel import Look
-from lightning_guard.compat.retention import SAVED_TENSORS_ARE_VISIBLE
-from lightning_guard.findings.finding import MemoryCause
+from lightning_guard.checks.memory.verdict import MemoryCause
+from lightning_guard.compat.autograd import SAVED_TENSORS_ARE_VISIBLE
 
 Looks = Mapping[int, Look]
 
 LEAST_COPIED = 64 * MB
+"""Less copy-on-write than this is lost among what every forked worker touches."""
 WORKER_OVERHEAD = 16 * MB
+"""What a worker copies of the interpreter itself, whatever its dataset."""
+# Shares of a rise. A census samples large containers, so its sums are good to tens of percent.
+_MOST = 0.5
+_ENOUGH_TO_BLAME = 0.3
+_TRACE_OF_A_GRAPH = 0.1  # autograd hides the rest of what it keeps
+_NOISE = 0.002
+_NEWLY_MADE = 0.3
+"""A holder that had less than this share of its gain before was not growing then."""
 
 
 class Explanation(NamedTuple):
@@ -56,23 +65,24 @@ def explain(
         gain = grower.gain[measure]
         # A leak was growing before the first look too; a thing that has just appeared was not.
         is_new = (
-            grower is not unseen and grower.before.total[measure] < 0.3 * gain / grower.processes
+            grower is not unseen
+            and grower.before.total[measure] < _NEWLY_MADE * gain / grower.processes
         )
-        if gain < 0.002 * grown or is_new:
+        if gain < _NOISE * grown or is_new:
             continue
         given = circumstances(grower)
-        to_come = bounds.growth_to_come(grower, measure, given)
-        if bounds.fits(grower, to_come, given):
+        to_come = capacity.growth_to_come(grower, measure, given)
+        if capacity.fits(grower, to_come, given):
             bounded += gain
         else:
             loose.append((grower, to_come))
     held = sum(grower.gain[measure] for grower, _ in loose)
-    matters = held / grown * rise.amount >= 0.5 * rise.floor or not bounded
-    if loose and matters and held >= 0.3 * (grown - bounded):
+    matters = held / grown * rise.amount >= _MOST * rise.floor or not bounded
+    if loose and matters and held >= _ENOUGH_TO_BLAME * (grown - bounded):
         top, to_come = loose[0]
         cause = _cause_of(top, measure)
         return Explanation(cause, top.after, held, bounded, to_come, top is unseen)
-    if bounded >= 0.5 * grown:
+    if bounded >= _MOST * grown:
         return Explanation(None, bounded=bounded)
     lengthening = [grower for grower in growers if grower.new_items > 0]
     bystander = max(lengthening, key=lambda grower: grower.new_items, default=None)
@@ -85,7 +95,7 @@ def copied_container(look: Look) -> Holding | None:
     """Return the container of Python objects that a forked worker has the most to copy of."""
     containers = (holding for holding in look.census.values() if holding.count)
     largest = max(containers, key=lambda holding: holding.own["pages"], default=None)
-    return largest if look.copied and largest and largest.own["pages"] >= 16 * MB else None
+    return largest if look.copied and largest and largest.own["pages"] >= WORKER_OVERHEAD else None
 
 
 def copyable_bytes(look: Look) -> int:
@@ -101,13 +111,13 @@ def copied_bytes(look: Look, private: int) -> int:
 def _credit_unseen(growers: list[Grower], grown: float) -> Grower | None:
     """Give growth that no census saw to a holder that gathers objects of unknown size."""
     missing = grown - sum(grower.gain["bytes"] for grower in growers)
-    least_graph = 0.1 * grown if SAVED_TENSORS_ARE_VISIBLE else 1
+    least_graph = _TRACE_OF_A_GRAPH * grown if SAVED_TENSORS_ARE_VISIBLE else 1
     candidates = [
         grower
         for grower in growers
         if (grower.gain["opaque"] and grower.new_items > 0) or grower.gain["graph"] >= least_graph
     ]
-    if missing < 0.5 * grown or not candidates:
+    if missing < _MOST * grown or not candidates:
         return None
     top = max(candidates, key=lambda grower: (grower.gain["graph"], grower.gain["opaque"]))
     top.gain["bytes"] += round(missing)
@@ -118,7 +128,7 @@ def _credit_unseen(growers: list[Grower], grown: float) -> Grower | None:
 def _cause_of(grower: Grower, measure: Measure) -> MemoryCause:
     if measure == "files":
         return "open_files"
-    in_graph = grower.gain["graph"] >= 0.5 * (grower.gain["bytes"] + grower.gain["device"]) > 0
+    in_graph = grower.gain["graph"] >= _MOST * (grower.gain["bytes"] + grower.gain["device"]) > 0
     return "retained_graph" if in_graph else "retained_objects"
 
 
@@ -131,7 +141,7 @@ def _without_holder(rise: Rise, grown: float, before: Looks, after: Looks) -> Ex
 
     def grew(level: Callable[[Look], int]) -> bool:
         changes = (level(after[pid]) - level(before[pid]) for pid in after if pid in before)
-        return sum(changes) >= 0.5 * grown
+        return sum(changes) >= _MOST * grown
 
     if grew(lambda look: look.heap.used if look.heap else 0):
         return Explanation("native" if gauge is PRIVATE else None)  # or it is for HELD to judge

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
-from lightning_guard.checks.memory.growth import classify as causes
-from lightning_guard.checks.memory.growth import rates
-from lightning_guard.checks.memory.growth.by_phase import Ledger
+from lightning_guard.checks.memory.growth import classify, rates
+from lightning_guard.checks.memory.growth.by_phase import GrowthByPhase
 from lightning_guard.checks.memory.growth.classify import Explanation, Looks
 from lightning_guard.checks.memory.growth.trend import (
     FILES,
@@ -25,7 +24,7 @@ from lightning_guard.checks.memory.growth.trend import (
 from lightning_guard.checks.memory.holders.capacity import Circumstances
 from lightning_guard.checks.memory.holders.diff import Grower
 from lightning_guard.checks.memory.sample.process_tree import Budget, Reading
-from lightning_guard.checks.memory.sample.surroundings import Scene
+from lightning_guard.checks.memory.sample.surroundings import Surroundings
 from lightning_guard.checks.memory.verdict import Verdict
 from lightning_guard.findings.finding import Phase
 
@@ -61,16 +60,16 @@ class _Inquiry:
         return level < max(gauge.level(self.reading) - 0.6 * self.amount, self.peak - self.amount)
 
     def end_stage(self, looks: Looks, phase: Phase | None, gauge: Gauge) -> None:
-        for grower in causes.growers_between(self.latest, looks):
+        for grower in classify.growers_between(self.latest, looks):
             self.by_phase[grower.after.path][phase] += grower.gain[gauge.measure]
         self.latest, self.stages = looks, self.stages + 1
 
 
-class Judge:
+class GrowthDetector:
     """Follows one trend."""
 
-    def __init__(self, trend: Trend, ledger: Ledger, budget: Budget) -> None:
-        self.trend, self._ledger, self._budget = trend, ledger, budget
+    def __init__(self, trend: Trend, by_phase: GrowthByPhase, budget: Budget) -> None:
+        self.trend, self._by_phase, self._budget = trend, by_phase, budget
         self.inquiries: dict[Gauge, _Inquiry] = {}
         self._quiet: dict[Gauge, tuple[float, float]] = {}  # from and up to which level
 
@@ -89,11 +88,14 @@ class Judge:
                     inquiry.end_stage(look(), phase, gauge)
 
     def consider(
-        self, reading: Reading, scene: Scene, reread: Callable[[], Reading]
+        self, reading: Reading, surroundings: Surroundings, reread: Callable[[], Reading]
     ) -> Iterator[Verdict]:
         """Add a reading to the trend, and yield what can now be concluded."""
         scales = self.trend.add(reading)
-        in_main, in_workers = cache(scene.look), cache(lambda: scene.loaders.look(reading.workers))
+        in_main, in_workers = (
+            cache(surroundings.look),
+            cache(lambda: surroundings.loaders.look(reading.workers)),
+        )
         rising: dict[Gauge, Rise] = {}
         for gauge in GAUGES:
             inquiry = self.inquiries.get(gauge)
@@ -112,7 +114,7 @@ class Judge:
                 if inquiry is None and self._budget.affords():
                     self.inquiries[gauge] = _Inquiry(scale, reading, look(), rise.amount, look())
                 elif inquiry is not None and rise.ripe:
-                    verdict = self._conclude(rise, inquiry, look(), scene, reread)
+                    verdict = self._conclude(rise, inquiry, look(), surroundings, reread)
                     if verdict is not None:
                         verdict.window = self.window_name(scale)
                         yield verdict
@@ -140,7 +142,7 @@ class Judge:
         rise: Rise,
         inquiry: _Inquiry,
         looks: Looks,
-        scene: Scene,
+        surroundings: Surroundings,
         reread: Callable[[], Reading],
     ) -> Verdict | None:
         gauge, first, last = rise.gauge, inquiry.reading, rise.readings[-1]
@@ -157,21 +159,21 @@ class Judge:
 
         def phase_of(path: str | None) -> Phase | None:
             if gauge.process == "worker":
-                return rates.phase_of_workers(rise, scene.loaders.workers)
+                return rates.phase_of_workers(rise, surroundings.loaders.workers)
             gains = inquiry.by_phase.get(path or "")
             if gains and (most := gains.most_common(1)[0])[1] >= grown / (4 * MOST_STAGES):
                 return most[0]
-            return self._ledger.phase_that_grew(gauge, rise.readings[0])
+            return self._by_phase.phase_that_grew(gauge, rise.readings[0])
 
-        emptied = scene.emptied() if self.trend.unit == "step" else frozenset()
+        emptied = surroundings.emptied() if self.trend.unit == "step" else frozenset()
 
         def circumstances(grower: Grower) -> Circumstances:
             phase = phase_of(grower.after.path) or self.trend.phase
-            return rates.circumstances(self.trend, rise, first, phase, scene, emptied)
+            return rates.circumstances(self.trend, rise, first, phase, surroundings, emptied)
 
-        explanation = causes.explain(rise, grown, inquiry.looks, looks, circumstances)
+        explanation = classify.explain(rise, grown, inquiry.looks, looks, circumstances)
         phase = phase_of(explanation.holder.path if explanation.holder else None)
-        facts = {}
+        garbage = 0
         if explanation.cause in ("native", "fragmentation"):
             if not _is_beyond_doubt(rise, explanation) or phase is None:
                 self.inquiries[gauge] = _Inquiry(inquiry.scale, last, looks, rise.amount, looks)
@@ -186,12 +188,12 @@ class Judge:
                         self._dismiss(rise, at_least=MOST_GARBAGE)
                         return None
                     explanation = Explanation("retained_objects")
-                    facts["Garbage"] = f"gc.collect() freed {freed / MB:,.0f} MB."
+                    garbage = freed
         self._dismiss(rise)
         if explanation.cause is None:
             return None
-        verdict = rates.verdict(self.trend, rise, first, explanation, phase, scene)
-        verdict.facts |= facts
+        verdict = rates.verdict(self.trend, rise, first, explanation, phase, surroundings)
+        verdict.garbage_bytes = garbage
         return verdict
 
     def _dismiss(self, rise: Rise, at_least: float = 0) -> None:

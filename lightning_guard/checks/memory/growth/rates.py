@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from statistics import median
 
-from lightning_guard.checks.memory.growth import classify as causes
+from lightning_guard.checks.memory.growth import classify
 from lightning_guard.checks.memory.growth.classify import Explanation
 from lightning_guard.checks.memory.growth.trend import (
     FILES,
@@ -19,7 +19,7 @@ from lightning_guard.checks.memory.growth.trend import (
 from lightning_guard.checks.memory.holders.capacity import Circumstances
 from lightning_guard.checks.memory.holders.diff import Measure
 from lightning_guard.checks.memory.sample.process_tree import Reading
-from lightning_guard.checks.memory.sample.surroundings import Scene
+from lightning_guard.checks.memory.sample.surroundings import Surroundings
 from lightning_guard.checks.memory.sample.workers import Worker
 from lightning_guard.checks.memory.verdict import Verdict
 from lightning_guard.compat.limits import Resource
@@ -36,7 +36,7 @@ def verdict(
     first: Reading,
     explanation: Explanation,
     phase: Phase | None,
-    scene: Scene,
+    surroundings: Surroundings,
 ) -> Verdict:
     """Return the verdict on a rise whose part since `first` has been explained."""
     assert explanation.cause is not None
@@ -67,7 +67,7 @@ def verdict(
         steps = last.steps.get(stepping, 0) - start.steps.get(stepping, 0)
         per_epoch, per_step = 1.0, rise.span / steps if steps else None
     else:
-        per_epoch, per_step = scene.epoch_length(trend.phase), 1.0  # type: ignore[assignment]
+        per_epoch, per_step = surroundings.host.epoch_length(trend.phase), 1.0  # type: ignore[assignment]
     per_second = rise.span / (last.seconds - start.seconds)
     in_memory: Resource = "device" if gauge.process == "device" else "memory"
     paces: dict[Resource, float] = {in_memory: growth["bytes"]}
@@ -77,11 +77,6 @@ def verdict(
         paces["files"] = own / (len(readings[-1].workers) if gauge.process == "worker" else 1)
 
     trained = last.steps.get("train", 0) - start.steps.get("train", 0)
-    facts = {}
-    if explanation.unseen:
-        facts["Size"] = "Python cannot see how large these objects are; nothing else grew."
-    if explanation.bystander and not explanation.holder:
-        facts["Also grew"] = f"{explanation.bystander}, far too small to be the growth itself."
     return Verdict(
         cause=explanation.cause,
         process=gauge.process,
@@ -92,31 +87,32 @@ def verdict(
         per_step={name: n * per_step for name, n in growth.items()} if per_step else {},
         per_second={name: n * per_second for name, n in paces.items() if n > 0},
         to_come=explanation.to_come if gauge.measure != "files" else None,
-        facts=facts,
+        is_unseen=explanation.unseen,
+        bystander=None if explanation.holder else explanation.bystander,
         seconds_per_epoch=per_epoch / per_second if per_epoch else None,
         seconds_per_step=(last.seconds - start.seconds) / trained if trained else None,
     )
 
 
-def copying(reading: Reading, scene: Scene) -> Verdict | None:
+def copying(reading: Reading, surroundings: Surroundings) -> Verdict | None:
     """Look for a dataset that forked workers have copied much of, however quickly."""
-    known = {pid: w for pid, w in scene.loaders.workers.items() if pid in reading.workers}
+    known = {pid: w for pid, w in surroundings.loaders.workers.items() if pid in reading.workers}
     if not known:
         return None
     pid = max(known, key=lambda pid: reading.workers[pid].private)
     phase, worker = known[pid].phase, reading.workers[pid]
-    look = scene.loaders.look([pid]).get(pid)
-    if look is None or (holder := causes.copied_container(look)) is None:
+    look = surroundings.loaders.look([pid]).get(pid)
+    if look is None or (holder := classify.copied_container(look)) is None:
         return None
     siblings = [reading.workers[p] for p, each in known.items() if each.phase == phase]
-    copied = sum(causes.copied_bytes(look, sibling.private) for sibling in siblings)
-    to_come = max(causes.copyable_bytes(look) * len(siblings) - copied, 0)
+    copied = sum(classify.copied_bytes(look, sibling.private) for sibling in siblings)
+    to_come = max(classify.copyable_bytes(look) * len(siblings) - copied, 0)
     is_under_way = copied >= 24 * MB * len(siblings) and to_come >= 2 * MUCH_COPIED
     if copied < MUCH_COPIED and not is_under_way:
         return None
     born, now = worker.first_seen, reading.when
     steps = max(now.steps.get(phase, 0) - born.steps.get(phase, 0), 1)
-    length = scene.epoch_length(phase)
+    length = surroundings.host.epoch_length(phase)
     return Verdict(
         cause="copy_on_write",
         process="worker",
@@ -141,23 +137,28 @@ def phase_of_workers(rise: Rise, known: Mapping[int, Worker]) -> Phase | None:
 
 
 def circumstances(
-    trend: Trend, rise: Rise, first: Reading, phase: Phase, scene: Scene, emptied: frozenset[str]
+    trend: Trend,
+    rise: Rise,
+    first: Reading,
+    phase: Phase,
+    surroundings: Surroundings,
+    emptied: frozenset[str],
 ) -> Circumstances:
     then, now = first.when, rise.readings[-1].when
     within_epoch = trend.unit == "step"
     done = trend.position(rise.readings[-1]) - trend.origin
-    length = scene.epoch_length(trend.phase)
+    length = surroundings.host.epoch_length(trend.phase)
     # An epoch of unknown length that is expected to end is taken to be halfway.
-    unknown = done if scene.expects_an_end(trend.phase) else None
+    unknown = done if surroundings.host.expects_an_end(trend.phase) else None
     return Circumstances(
-        room=scene.room(_RESOURCES.get(rise.gauge.measure, "memory")),
+        room=surroundings.room(_RESOURCES.get(rise.gauge.measure, "memory")),
         steps=now.steps.get(phase, 0) - then.steps.get(phase, 0),
         epochs=now.epochs.get(trend.phase, 0) - then.epochs.get(trend.phase, 0),
         within_epoch=within_epoch,
         steps_left=max(length - done, 0) if length else unknown,
         passes=now.epochs.get(trend.phase, 0),
-        samples=scene.loaders.samples(phase),
-        all_samples=scene.loaders.samples(),
+        samples=surroundings.loaders.samples(phase),
+        all_samples=surroundings.loaders.samples(),
         emptied=emptied,
     )
 

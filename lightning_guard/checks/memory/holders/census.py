@@ -17,21 +17,26 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from lightning_guard.checks.memory.holders import containers as contents
-from lightning_guard.checks.memory.holders import source_caps as caps
+from lightning_guard.checks.memory.holders import containers, source_caps
 from lightning_guard.checks.memory.holders.containers import ATOMS, Contents, Edge
 from lightning_guard.checks.memory.holders.diff import Census, Holding
 from lightning_guard.checks.memory.holders.labels import module_label
 from lightning_guard.checks.memory.holders.object_size import Scales
-from lightning_guard.compat import retention
+from lightning_guard.compat.autograd import tensor_hooks
 from lightning_guard.compat.frames import locals_of
+from lightning_guard.compat.tensors import unobserved
 from lightning_guard.engine.ops.code_owner import BUILT_IN, code_owner, names_in
 
 SMALLEST_LISTED = 8192
 _SMALLEST_CAPPED = 500_000
 _LONGEST_PATH = 300
 _HUBS = frozenset({"Trainer", "Logger", "RootLogger"})
-_KINDS = {"Tensor": "tensor", "ndarray": "array", "str": "string", contents.CACHE.__name__: "cache"}
+_KINDS = {
+    "Tensor": "tensor",
+    "ndarray": "array",
+    "str": "string",
+    containers.CACHE.__name__: "cache",
+}
 
 
 class Tier(IntEnum):
@@ -89,7 +94,7 @@ def take_census(roots: Iterable[tuple[str, Any, Tier]], effort: Effort = IN_MAIN
     walk = _Walk(effort)
     for path, value, tier in roots:
         walk.queues[tier].append(_Visit(value, path, None))
-    with retention.plain_tensors():
+    with unobserved():
         walk.run()
         census = _summed(walk.census)
         with suppress(Exception):  # another thread may be changing what the code names
@@ -123,7 +128,7 @@ class _Walk:
         sizes = {path: held.total["bytes"] + held.total["device"] for path, held in census.items()}
         large = [path for path, size in sizes.items() if size >= _SMALLEST_CAPPED]
         names = frozenset(name for path in large for name in re.findall(r"\w+", path)[-1:])
-        shares = caps.shares_filled(self._named.values(), names) if names else {}
+        shares = source_caps.shares_filled(self._named.values(), names) if names else {}
         for path in large:
             census[path].filled = shares.get(id(self._named[path]))
 
@@ -165,8 +170,8 @@ class _Walk:
         value, kind = visit.value, type(visit.value)
         if kind in ATOMS or (kind is dict and "__builtins__" in value):
             return
-        most = self._effort.sample if holding.path == visit.path else contents.MOST_NAMED
-        variables = contents.attributes(value)
+        most = self._effort.sample if holding.path == visit.path else containers.MOST_NAMED
+        variables = containers.attributes(value)
         edges: list[Edge] = []
         if kind is types.FunctionType:
             edges = self._enter_function(value)
@@ -174,13 +179,13 @@ class _Walk:
             variables = {"__self__": value.__self__, "__func__": value.__func__}
         elif kind is types.GeneratorType:
             variables = locals_of(value.gi_frame) if value.gi_frame else {}
-            edges = contents.hidden_parts(value, most) if value.gi_yieldfrom else []
-        elif kind is contents.CACHE:
-            self._enter_items(visit, holding, contents.cached(value, most))
-        elif base := next((b for b in contents.CONTAINERS if issubclass(kind, b)), None):
-            self._enter_items(visit, holding, contents.contents(value, base, most))
+            edges = containers.hidden_parts(value, most) if value.gi_yieldfrom else []
+        elif kind is containers.CACHE:
+            self._enter_items(visit, holding, containers.cached(value, most))
+        elif base := next((b for b in containers.CONTAINERS if issubclass(kind, b)), None):
+            self._enter_items(visit, holding, containers.contents(value, base, most))
         elif issubclass(kind, Tensor):
-            variables.update(retention.tensor_hooks(value))
+            variables.update(tensor_hooks(value))
         elif issubclass(kind, np.ndarray):
             edges = [(None, value.base)]
             if value.dtype == object and value.base is None and value.size:
@@ -188,20 +193,20 @@ class _Walk:
                 items = Contents(list(picked), value.size, value.size / len(picked))
                 self._enter_items(visit, holding, items)
         elif not variables or code_owner(kind.__module__) in BUILT_IN:
-            edges = [] if issubclass(kind, nn.Module) else contents.hidden_parts(value, most)
+            edges = [] if issubclass(kind, nn.Module) else containers.hidden_parts(value, most)
             named = {id(each) for each in variables.values()}
             edges = [edge for edge in edges if not _repeats(edge[1], variables, named)]
         if issubclass(kind, nn.Module):
             for registry in ("_modules", "_parameters", "_buffers"):
                 variables.update(variables.pop(registry, {}))
-        capacity = contents.declared_capacity(variables) or (visit.capacity if edges else None)
+        capacity = containers.declared_capacity(variables) or (visit.capacity if edges else None)
         if kind is types.GeneratorType and "self" in variables:
-            capacity = capacity or contents.declared_capacity(
-                contents.attributes(variables["self"])
+            capacity = capacity or containers.declared_capacity(
+                containers.attributes(variables["self"])
             )
         unbounded: list[Edge] = []
         for name in list(variables):
-            is_bounded = not capacity or caps.heeds_capacity(value, name)
+            is_bounded = not capacity or source_caps.heeds_capacity(value, name)
             (edges if is_bounded else unbounded).append((f".{name}", variables.pop(name)))
         self._follow(edges, visit, holding, visit.weight, capacity)
         self._follow(unbounded, visit, holding, visit.weight, None)
@@ -211,12 +216,12 @@ class _Walk:
             kind = type(visit.value)
             holding.count, holding.sampled = items.length, items.scale > 1
             holding.capacity, holding.hit_rate = items.capacity, items.hit_rate
-            if items.capacity is None and contents.MOST_NAMED < items.length <= (
+            if items.capacity is None and containers.MOST_NAMED < items.length <= (
                 visit.capacity or 0
             ):
                 holding.capacity = visit.capacity
-            holding.keyed = kind is contents.CACHE or issubclass(kind, (dict, set))
-            if items.edges and kind is not contents.CACHE:
+            holding.keyed = kind is containers.CACHE or issubclass(kind, (dict, set))
+            if items.edges and kind is not containers.CACHE:
                 name = type(items.edges[-1][1]).__name__
                 holding.items = _KINDS.get(name, name)
         self._follow(items.edges, visit, holding, visit.weight * items.scale, visit.capacity)
@@ -228,14 +233,14 @@ class _Walk:
         queue = self.queues[self._tier]
         for label, value in edges:
             kind = type(value)
-            if value is None or (kind in contents.CONTAINERS and not value):
+            if value is None or (kind in containers.CONTAINERS and not value):
                 continue
             page = id(value) // mmap.PAGESIZE
             cost = self._effort.neighbour_cost if page in self._pages else 1
             self._objects_left[self._tier] -= cost
             self._pages.add(page)
             # An object that many items share is there once, however many items are sampled.
-            share = max(weight / contents.references(value), 1) if weight > 1 else 1
+            share = max(weight / containers.references(value), 1) if weight > 1 else 1
             small = kind in ATOMS and value.__sizeof__() < SMALLEST_LISTED
             if small and id(value) not in self._seen:
                 self._seen[id(value)] = value

@@ -6,7 +6,7 @@ from typing import Literal
 
 Measure = Literal["bytes", "device", "graph", "pages", "files", "workers", "opaque"]
 """
-- `bytes`, `device`: memory on the host and on an accelerator; `graph`: the part in autograd.
+- `bytes`, `device`: memory on the CPU and on an accelerator; `graph`: the part in autograd.
 - `pages`: bytes that share a page with a reference count, which a forked reader copies.
 - `files`, `workers`: open descriptors and live child processes.
 - `opaque`: objects of extension types, whose size Python cannot see.

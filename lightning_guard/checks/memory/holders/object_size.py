@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_guard.checks.memory.holders import containers as contents
+from lightning_guard.checks.memory.holders import containers
 from lightning_guard.checks.memory.holders.diff import Measure
-from lightning_guard.compat import retention
-from lightning_guard.compat.tensors import stored_indices, stored_values
+from lightning_guard.compat.autograd import node_number, saved_by
+from lightning_guard.compat.tensors import storage_users, stored_indices, stored_values
 
 TENSOR_BYTES = 400
 NODE_BYTES = 600
@@ -37,13 +37,13 @@ class Scales:
     def weigh(self, value: Any, into: Counter[Measure], weight: float) -> None:
         """Add an object, which stands for `weight` like it, but not what it refers to."""
         kind = type(value)
-        size = TENSOR_BYTES if issubclass(kind, Tensor) else contents.shallow_size(value)
+        size = TENSOR_BYTES if issubclass(kind, Tensor) else containers.shallow_size(value)
         owns_data = issubclass(kind, np.ndarray) and value.flags.owndata
         if owns_data and not self._is_new("cpu", value.__array_interface__["data"][0]):
             size -= value.nbytes
         into["bytes"] += round(weight * size)
         into["pages"] += round(weight * min(size, mmap.PAGESIZE))
-        if kind in contents.ATOMS or kind in contents.CONTAINERS:
+        if kind in containers.ATOMS or kind in containers.CONTAINERS:
             return
         if issubclass(kind, Tensor):
             with suppress(RuntimeError):  # a wrapper subclass, whose attributes have the data
@@ -56,7 +56,7 @@ class Scales:
             into["files"] += round(weight * (not value.closed))
         elif issubclass(kind, socket.socket):
             into["files"] += round(weight * (value.fileno() >= 0))
-        elif contents.is_opaque(value):
+        elif containers.is_opaque(value):
             into["opaque"] += round(weight)
 
     def _weigh_storages(self, tensor: Tensor, into: Counter[Measure], weight: float) -> int:
@@ -66,7 +66,7 @@ class Scales:
             storage, place = part.untyped_storage(), part.device.type
             if place != "meta" and self._is_new(place, storage.data_ptr()):
                 # The items that a sample stands for may be views of this very storage.
-                copies = max(weight / retention.storage_users(part), 1) if weight > 1 else 1
+                copies = max(weight / storage_users(part), 1) if weight > 1 else 1
                 size = round(copies * storage.nbytes())
                 into["bytes" if place == "cpu" else "device"] += size
                 into["files"] += round(copies * (place == "cpu" and storage.is_shared()))
@@ -75,7 +75,7 @@ class Scales:
 
     def _weigh_graph(self, root: Any, into: Counter[Measure], weight: float) -> None:
         nodes, count, saved = deque([root]), 0, 0
-        oldest = newest = retention.node_number(root)
+        oldest = newest = node_number(root)
         while nodes and (len(self._nodes) < self._most_nodes or not count):
             node = nodes.popleft()
             # All graphs share the nodes of their leaves.
@@ -83,10 +83,10 @@ class Scales:
                 continue
             self._nodes[id(node)] = node
             count += 1
-            if (number := retention.node_number(node)) is not None:
+            if (number := node_number(node)) is not None:
                 oldest = min(oldest or number, number)
             nodes.extend(child for child, _ in node.next_functions)
-            for kept in (*retention.saved_by(node), *getattr(node, "__dict__", {}).values()):
+            for kept in (*saved_by(node), *getattr(node, "__dict__", {}).values()):
                 if issubclass(type(kept), Tensor) and not issubclass(type(kept), nn.Parameter):
                     saved += self._weigh_storages(kept, into, weight)
         size = round(weight * count * NODE_BYTES)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from lightning_guard.checks.memory.holders import containers as contents
+from lightning_guard.checks.memory.holders import containers
 from lightning_guard.compat.frames import locals_of
 from lightning_guard.engine.ops.code_owner import code_owner, names_in
 
@@ -55,7 +55,7 @@ def heeds_capacity(owner: object, name: str) -> bool:
     """Say whether an attribute such as `queue_size` may be meant for the container `name`."""
     methods = (method for method in _methods(type(owner)) if method.__name__ != "__init__")
     uses = [names for method in methods if name in (names := names_in(method.__code__))]
-    return not uses or any(contents.CAPACITY.search(each) for names in uses for each in names)
+    return not uses or any(containers.CAPACITY.search(each) for names in uses for each in names)
 
 
 def _methods(kind: type) -> Iterator[types.FunctionType]:
@@ -171,14 +171,14 @@ def _value(node: ast.AST, scope: Mapping[str, Any]) -> Any:
 def _member(owner: Any, name: str) -> Any:
     if issubclass(type(owner), dict):
         return dict.get(owner, name)
-    variables = contents.attributes(owner)
+    variables = containers.attributes(owner)
     # A property such as `hparams` usually returns a private twin.
     found = variables | variables.get("_buffers", {})
     return found.get(name, found.get(f"_{name}", inspect.getattr_static(owner, name, None)))
 
 
 def _length(value: Any) -> int | None:
-    for base in (*contents.CONTAINERS, Tensor, np.ndarray):
+    for base in (*containers.CONTAINERS, Tensor, np.ndarray):
         if issubclass(type(value), base):
             with suppress(TypeError):  # it has no axis
                 return base.__len__(value)

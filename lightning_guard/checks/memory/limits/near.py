@@ -7,19 +7,23 @@ from lightning_guard.checks.memory.growth.trend import STEPS_APART, Process
 from lightning_guard.checks.memory.holders.diff import Measure
 from lightning_guard.checks.memory.limits.pressure import Pressure
 from lightning_guard.checks.memory.sample.process_tree import Reading
-from lightning_guard.checks.memory.sample.surroundings import Scene
+from lightning_guard.checks.memory.sample.surroundings import Surroundings
 from lightning_guard.checks.memory.verdict import Verdict
 from lightning_guard.compat.limits import Usage, find_limits
 from lightning_guard.compat.os_counters import UNREADABLE
 
 SECONDS_APART = 1.0
+_NOTICEABLE = 0.01
+"""A rise by this share of the room calls for a new reading of the limits."""
+_WORTH_NAMING = 0.02
+"""A holder of less than this share of what is used would mislead."""
 
 
-class Lookout:
+class LimitReader:
     """Reads the limits, and gives a `near_limit` verdict once for each."""
 
-    def __init__(self, scene: Scene) -> None:
-        self.scene = scene
+    def __init__(self, surroundings: Surroundings) -> None:
+        self.surroundings = surroundings
         self._limits = find_limits()
         self._near: set[object] = set()
         self._last: Reading | None = None
@@ -27,7 +31,7 @@ class Lookout:
     @property
     def safe_steps(self) -> int:
         """Return how many steps may pass before the limits are read again."""
-        pressures = self.scene.pressures
+        pressures = self.surroundings.pressures
         left = min(
             (p.steps_left for k, p in pressures.items() if k not in self._near), default=math.inf
         )
@@ -48,9 +52,9 @@ class Lookout:
         verdicts = []
         moment = reading.when.seconds, sum(reading.when.steps.values())
         for key, usage in usages.items():
-            if key not in self.scene.pressures:
-                self.scene.pressures[key] = Pressure(usage, *moment)
-            pressure = self.scene.pressures[key]
+            if key not in self.surroundings.pressures:
+                self.surroundings.pressures[key] = Pressure(usage, *moment)
+            pressure = self.surroundings.pressures[key]
             pressure.update(usage, *moment)
             # Before the first step there is nothing to save, and no step to stop at.
             is_near = moment[1] and pressure.is_near(self._own_part(usage, reading))
@@ -60,18 +64,18 @@ class Lookout:
         return verdicts
 
     def end_epoch(self) -> None:
-        for pressure in self.scene.pressures.values():
+        for pressure in self.surroundings.pressures.values():
             pressure.end_epoch()
 
     def _has_changed(self, last: Reading, now: Reading) -> bool:
-        room = self.scene.room
+        room = self.surroundings.room
         return (
             now.when.seconds - last.when.seconds >= SECONDS_APART
             or self.safe_steps < STEPS_APART
-            or now.total - last.total > 0.01 * room("memory")
-            or now.footprint.mapped - last.footprint.mapped > 0.01 * room("memory")
-            or now.shared - last.shared > 0.01 * room("shared")
-            or now.files - last.files > 0.01 * room("files")
+            or now.total - last.total > _NOTICEABLE * room("memory")
+            or now.footprint.mapped - last.footprint.mapped > _NOTICEABLE * room("memory")
+            or now.shared - last.shared > _NOTICEABLE * room("shared")
+            or now.files - last.files > _NOTICEABLE * room("files")
             or bool(now.device and last.device and now.device.allocated > last.device.allocated)
         )
 
@@ -80,7 +84,7 @@ class Lookout:
             return math.inf
         if usage.resource == "shared":
             return math.inf if reading.workers else reading.shared
-        return reading.total * self.scene.trainer.num_devices
+        return reading.total * self.surroundings.host.ranks_per_machine
 
     def _verdict(self, pressure: Pressure, reading: Reading) -> Verdict:
         usage = pressure.usage
@@ -90,19 +94,19 @@ class Lookout:
             process = measure = "device"
         elif usage.scope and usage.resource == "memory" and reading.in_workers > reading.main:
             process = "worker"
-        facts = {}
+        largest = None
         with suppress(MemoryError, *UNREADABLE):
             if process == "worker":
                 pid = max(reading.workers, key=lambda pid: reading.workers[pid].private)
-                looks = self.scene.loaders.look([pid])
+                looks = self.surroundings.loaders.look([pid])
             else:
-                looks = self.scene.look()
+                looks = self.surroundings.look()
             holdings = [holding for look in looks.values() for holding in look.census.values()]
             largest = max(holdings, key=lambda holding: holding.own[measure], default=None)
-            if largest and largest.own[measure] >= 0.02 * usage.used:
-                facts["Largest"] = str(largest)
+        if largest and largest.own[measure] < _WORTH_NAMING * usage.used:
+            largest = None
         per_step = pressure.per_step
-        length = self.scene.epoch_length(reading.when.phase)
+        length = self.surroundings.host.epoch_length(reading.when.phase)
         unit: Measure = "files" if measure == "files" else "bytes"
         return Verdict(
             cause="near_limit",
@@ -112,6 +116,6 @@ class Lookout:
             per_epoch={unit: per_step * length} if length and per_step > 0 else {},
             per_step={unit: per_step} if per_step > 0 else {},
             per_second={usage.resource: pressure.per_second},
-            facts=facts,
+            largest=largest,
             usages=[usage],
         )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from time import perf_counter, thread_time
 from typing import Literal, NamedTuple
 
-from lightning_guard.compat import os_counters as counters
+from lightning_guard.compat import os_counters
 from lightning_guard.compat.devices import DeviceMemory
 from lightning_guard.compat.os_counters import UNREADABLE, Footprint, Heap
 from lightning_guard.findings.finding import Phase
@@ -130,8 +130,8 @@ class Meter:
     ) -> Reading | None:
         """Return a reading, or `None` if the system denies it."""
         try:
-            own, heap = counters.footprint(os.getpid()), counters.heap()
-            files = counters.open_files(os.getpid())
+            own, heap = os_counters.footprint(os.getpid()), os_counters.heap()
+            files = os_counters.open_files(os.getpid())
             shared = max(own.shared, self._shared_segments(own) if families or own.shared else 0)
         except UNREADABLE:
             return None
@@ -145,7 +145,9 @@ class Meter:
                 self._update_walk(family, own, walk)
             for pid in family:
                 with suppress(*UNREADABLE, KeyError):  # its last reading stands
-                    private = max(counters.footprint(pid).resident - self._walks[pid].inherited, 0)
+                    private = max(
+                        os_counters.footprint(pid).resident - self._walks[pid].inherited, 0
+                    )
                     seen = workers[pid].first_seen if pid in workers else when
                     workers[pid] = WorkerReading(private, _files(pid), seen)
         self._last = workers
@@ -157,9 +159,9 @@ class Meter:
         pid = family[0]
         if pid in self._walks and walk == "no":
             return
-        resident, faulted = counters.footprint(pid).resident, counters.faulted_bytes(pid)
+        resident, faulted = os_counters.footprint(pid).resident, os_counters.faulted_bytes(pid)
         if pid not in self._walks:
-            guess = min(parent.resident, resident) if counters.is_fork(pid) else 0
+            guess = min(parent.resident, resident) if os_counters.is_fork(pid) else 0
             self._walks |= dict.fromkeys(family, _Sharing(guess))
         last, now = self._walks[pid], perf_counter()
         # The dearer the walk, the more pages must have been touched since the last one.
@@ -170,7 +172,7 @@ class Meter:
         price = -CREDIT_SECONDS if walk == "on_credit" else resident * SECONDS_PER_BYTE
         if self.page_walks.affords(price):
             with self.page_walks.spending():
-                private = counters.private_bytes(pid)
+                private = os_counters.private_bytes(pid)
             inherited = resident - private
             has_settled = last.taken and abs(inherited - last.inherited) < 1e6
             rest = 3 * (now - last.taken) if has_settled else 0.0
@@ -180,7 +182,7 @@ class Meter:
         """Parse the map of the address space only when its shared part may have changed much."""
         not_private = own.mapped - own.data
         if abs(not_private - self._segments[0]) >= 1e6:
-            self._segments = not_private, counters.shared_segments()
+            self._segments = not_private, os_counters.shared_segments()
         return self._segments[1]
 
     def _small_objects(self, own: Footprint, heap: Heap | None) -> int:
@@ -192,6 +194,6 @@ class Meter:
 
 def _files(pid: int) -> int:
     try:
-        return counters.open_files(pid)
+        return os_counters.open_files(pid)
     except UNREADABLE:
         return 0

@@ -8,19 +8,18 @@ from functools import cache
 from time import perf_counter
 
 from lightning_guard.checks.memory.growth import rates
-from lightning_guard.checks.memory.growth.by_phase import Ledger
+from lightning_guard.checks.memory.growth.by_phase import GrowthByPhase
 from lightning_guard.checks.memory.growth.classify import LEAST_COPIED
-from lightning_guard.checks.memory.growth.detector import Judge
+from lightning_guard.checks.memory.growth.detector import GrowthDetector
 from lightning_guard.checks.memory.growth.trend import MB, STEPS_APART, Trend, Unit
-from lightning_guard.checks.memory.limits.near import Lookout
+from lightning_guard.checks.memory.limits.near import LimitReader
 from lightning_guard.checks.memory.sample.process_tree import Budget, Meter, Moment, Reading, Walk
-from lightning_guard.checks.memory.sample.surroundings import Scene
+from lightning_guard.checks.memory.sample.surroundings import Surroundings
 from lightning_guard.checks.memory.verdict import Verdict
 from lightning_guard.compat.devices import device_memory
 from lightning_guard.compat.limits import Resource
 from lightning_guard.compat.os_counters import UNREADABLE
-from lightning_guard.findings.finding import Phase
-from lightning_guard.findings.outputs import Position, position_of
+from lightning_guard.findings.finding import Phase, Position
 
 SECONDS_APART = 3.0
 STEPS_APART_IN_DOUBT = 7
@@ -38,17 +37,17 @@ class Pace:
         self.due = self.deadline = math.inf
 
 
-class Watch:
+class Sampler:
     """Lasts across Trainer calls, and between them holds nothing of the user's."""
 
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.pace = Pace()
         self.budget = Budget(0.05, 0.0005)
-        self.ledger = Ledger()
+        self.by_phase = GrowthByPhase()
         self.latest: Reading | None = None
         self.verdicts: list[Verdict] = []
-        self._lookout: Lookout | None = None
+        self._limit_reader: LimitReader | None = None
         self._meter = Meter()
         self._began = perf_counter()
         self._phase: Phase | None = None
@@ -56,7 +55,7 @@ class Watch:
         self._epochs: Counter[Phase] = Counter()
         self._epoch_began: dict[Phase, int] = {}
         self._epoch_lengths: dict[Phase, int] = {}
-        self._judges: dict[tuple[Unit, Phase], Judge] = {}
+        self._detectors: dict[tuple[Unit, Phase], GrowthDetector] = {}
         self._census_budgets: dict[Unit, Budget] = defaultdict(lambda: Budget(0.4, 0.0005))
         self._attentive, self._boundaries = True, 0
         self._first_step = self._last_read = 0
@@ -64,20 +63,20 @@ class Watch:
 
     @property
     def is_active(self) -> bool:
-        return self._lookout is not None
+        return self._limit_reader is not None
 
     @property
-    def lookout(self) -> Lookout:
-        assert self._lookout is not None
-        return self._lookout
+    def limits(self) -> LimitReader:
+        assert self._limit_reader is not None
+        return self._limit_reader
 
     @property
-    def scene(self) -> Scene:
-        return self.lookout.scene
+    def surroundings(self) -> Surroundings:
+        return self.limits.surroundings
 
-    def begin(self, scene: Scene, phase: Phase) -> None:
+    def begin(self, surroundings: Surroundings, phase: Phase) -> None:
         """Start a Trainer call."""
-        self._lookout, self._first_step = Lookout(scene), self.pace.steps
+        self._limit_reader, self._first_step = LimitReader(surroundings), self.pace.steps
         self._attentive, self._boundaries = True, 0
         self.enter(phase)
         self.begin_epoch(phase)
@@ -85,33 +84,33 @@ class Watch:
     def end(self) -> None:
         """End a Trainer call, and let go of its objects."""
         self._count_steps()
-        self._lookout = self._phase = None
+        self._limit_reader = self._phase = None
         self.verdicts.clear()
         self.pace.due = self.pace.deadline = math.inf
 
     def enter(self, phase: Phase | None) -> None:
         """Close the running phase and open another; `None` is the time between Trainer calls."""
         self._count_steps()
-        self.scene.loaders.settle()
+        self.surroundings.loaders.settle()
         self._boundaries += 1
         if self._attentive and (
             self._boundaries <= BOUNDARIES_ALWAYS_READ or self.budget.affords()
         ):
             self._read(phase or "train")
         else:
-            self.ledger.lose_track()
-        look = cache(self.scene.look)
+            self.by_phase.lose_track()
+        look = cache(self.surroundings.look)
         with suppress(*UNREADABLE):
-            for judge in self._judges.values():
-                judge.end_phase(self._phase, look)
+            for detector in self._detectors.values():
+                detector.end_phase(self._phase, look)
         self._phase = phase
         self._schedule()
 
     def begin_epoch(self, phase: Phase) -> None:
         self._count_steps()
-        self.scene.loaders.settle()
+        self.surroundings.loaders.settle()
         self._epoch_began[phase] = self._steps[phase]
-        self._judges.pop(("step", phase), None)
+        self._detectors.pop(("step", phase), None)
         self._schedule()
 
     def end_epoch(self, phase: Phase) -> None:
@@ -119,13 +118,13 @@ class Watch:
         self._count_steps()
         self._epochs[phase] += 1
         self._epoch_lengths[phase] = self._steps[phase] - self._epoch_began[phase]
-        judge = self._judge("epoch", phase)
+        detector = self._detector("epoch", phase)
         if self._attentive and (reading := self._read(phase, exact=True)):
-            self._consider(judge, reading)
-            self.lookout.end_epoch()
+            self._consider(detector, reading)
+            self.limits.end_epoch()
         # Epochs of a few milliseconds are read only now and then.
         is_early = self._epochs[phase] < EPOCHS_ALWAYS_READ
-        self._attentive = is_early or bool(judge.inquiries) or self.budget.affords()
+        self._attentive = is_early or bool(detector.inquiries) or self.budget.affords()
         self._boundaries = 0
         self._schedule()
 
@@ -137,10 +136,10 @@ class Watch:
             is_point = done % STEPS_APART == 0 or (done == 1 and self._attentive)
             exact = (is_point and done > 1) or self.pace.steps - self._first_step == 32
             if reading := self._read(phase, exact=exact, routine=True):
-                for judge in self._judges.values():
-                    judge.glance(reading)
-                if is_point and not self.scene.trainer.sanity_checking:
-                    self._consider(self._judge("step", phase), reading)
+                for detector in self._detectors.values():
+                    detector.glance(reading)
+                if is_point and not self.surroundings.host.is_rehearsing:
+                    self._consider(self._detector("step", phase), reading)
                 elif exact:
                     self._check_copies(reading)
         self._schedule()
@@ -148,20 +147,20 @@ class Watch:
     def paces(self) -> dict[str, dict[Resource, float]]:
         """Return this rank's growth over each window, for a forecast that another rank makes."""
         return {
-            judge.window_name(scale): rates.paces(list(window))
-            for judge in self._judges.values()
-            for scale, window in enumerate(judge.trend.windows)
+            detector.window_name(scale): rates.paces(list(window))
+            for detector in self._detectors.values()
+            for scale, window in enumerate(detector.trend.windows)
         }
 
     @property
     def _may_copy(self) -> bool:
-        return self.scene.loaders.copyable >= LEAST_COPIED and not self._copying_found
+        return self.surroundings.loaders.copyable >= LEAST_COPIED and not self._copying_found
 
-    def _judge(self, unit: Unit, phase: Phase) -> Judge:
-        if (unit, phase) not in self._judges:
+    def _detector(self, unit: Unit, phase: Phase) -> GrowthDetector:
+        if (unit, phase) not in self._detectors:
             budget = self._census_budgets[unit]
-            self._judges[unit, phase] = Judge(Trend(unit, phase), self.ledger, budget)
-        return self._judges[unit, phase]
+            self._detectors[unit, phase] = GrowthDetector(Trend(unit, phase), self.by_phase, budget)
+        return self._detectors[unit, phase]
 
     def _count_steps(self) -> None:
         if self._phase is not None:
@@ -173,66 +172,68 @@ class Watch:
             return
         done = self._steps[phase] - self._epoch_began.setdefault(phase, self._steps[phase])
         waits = [STEPS_APART - done % STEPS_APART]
-        waits.append(max(self._last_read + self.lookout.safe_steps - pace.steps, 1))
+        waits.append(max(self._last_read + self.limits.safe_steps - pace.steps, 1))
         if done == 0 and self._attentive and self._boundaries <= BOUNDARIES_ALWAYS_READ:
             waits.append(1)
         if (age := pace.steps - self._first_step) < 64:  # 1, 2, 4...: a fast leak leaves no time
             waits.append(2 ** age.bit_length() - age)
-        if self.verdicts and self.scene.trainer.world_size == 1:  # the next step hands them over
+        if (
+            self.verdicts and self.surroundings.host.world_size == 1
+        ):  # the next step hands them over
             waits.append(1)
-        judge = self._judges.get(("step", phase))
-        if judge and judge.inquiries:
+        detector = self._detectors.get(("step", phase))
+        if detector and detector.inquiries:
             waits.append(STEPS_APART_IN_DOUBT)
         pace.due, pace.idle_since = pace.steps + min(waits), perf_counter()
         pace.deadline = pace.idle_since + SECONDS_APART
 
     def _measure(self, phase: Phase, exact: bool) -> Reading | None:
         when = Moment(perf_counter() - self._began, phase, dict(self._steps), dict(self._epochs))
-        device = device_memory(self.scene.trainer.strategy.root_device)
+        device = device_memory(self.surroundings.host.device)
         # Copy-on-write shows in nothing but a page walk.
         walk: Walk = "no" if not exact else "on_credit" if self._may_copy else "if_cheap"
-        return self._meter.read(when, self.scene.loaders.families(), device, walk=walk)
+        return self._meter.read(when, self.surroundings.loaders.families(), device, walk=walk)
 
     def _read(self, phase: Phase, *, exact: bool = False, routine: bool = False) -> Reading | None:
         self._last_read = self.pace.steps
         with self.budget.spending(apart_from=self._meter.page_walks):
             reading = self._measure(self._phase or phase, exact)
             if reading is None:
-                self.ledger.lose_track()
+                self.by_phase.lose_track()
                 return None
             self.latest = reading
-            self.ledger.add(reading, self.scene.trainer.current_epoch, self._phase)
-            verdicts = self.lookout.update(reading, if_changed=routine)
+            self.by_phase.add(reading, self.surroundings.host.epoch, self._phase)
+            verdicts = self.limits.update(reading, if_changed=routine)
         for verdict in verdicts:
-            self._pronounce(verdict, reading)
+            self._add_verdict(verdict, reading)
         return reading
 
-    def _consider(self, judge: Judge, reading: Reading) -> None:
+    def _consider(self, detector: GrowthDetector, reading: Reading) -> None:
         def reread() -> Reading:
             return self._measure(reading.when.phase, exact=False) or reading
 
         with suppress(*UNREADABLE):
-            for verdict in judge.consider(reading, self.scene, reread):
-                self._pronounce(verdict, reading)
+            for verdict in detector.consider(reading, self.surroundings, reread):
+                self._add_verdict(verdict, reading)
         self._check_copies(reading)
 
     def _check_copies(self, reading: Reading) -> None:
         if self._may_copy and reading.in_workers >= 1.1 * self._copies_checked + 8 * MB:
             self._copies_checked = reading.in_workers
-            if verdict := rates.copying(reading, self.scene):
-                self._pronounce(verdict, reading)
+            if verdict := rates.copying(reading, self.surroundings):
+                self._add_verdict(verdict, reading)
 
-    def _pronounce(self, verdict: Verdict, reading: Reading) -> None:
-        scene, when = self.scene, reading.when
-        trainer = scene.trainer
-        is_training = trainer.training and trainer.fit_loop.total_batch_idx >= 0
-        verdict.position = position_of(trainer, trainer.fit_loop.batch_idx if is_training else None)
+    def _add_verdict(self, verdict: Verdict, reading: Reading) -> None:
+        surroundings, when = self.surroundings, reading.when
+        host = surroundings.host
+        is_training = host.phase == "train" and host.total_batch_idx >= 0
+        verdict.position = host.position(host.batch_idx if is_training else None)
         if verdict.phase != verdict.position["phase"]:
             verdict.position |= Position(phase=verdict.phase, batch_idx=None)
-        verdict.table, verdict.reading = self.ledger.table(), reading
-        verdict.usages = verdict.usages or scene.usages()
-        length = scene.epoch_length("train") or self._epoch_lengths.get("train")
+        verdict.table, verdict.reading = self.by_phase.table(), reading
+        verdict.usages = verdict.usages or surroundings.usages()
+        length = surroundings.host.epoch_length("train") or self._epoch_lengths.get("train")
         per_step = verdict.seconds_per_step or when.seconds / max(when.steps.get("train", 0), 1)
-        verdict.seconds_left = scene.seconds_left(per_step, length)
+        verdict.seconds_left = surroundings.host.seconds_left(per_step, length)
         self.verdicts.append(verdict)
         self._copying_found |= verdict.cause == "copy_on_write"

@@ -18,10 +18,10 @@ from torch.utils.data import get_worker_info
 
 from lightning_guard.checks.memory.holders.census import IN_WORKER, Tier, take_census
 from lightning_guard.checks.memory.holders.diff import Census
-from lightning_guard.compat import os_counters as counters
+from lightning_guard.compat import os_counters
+from lightning_guard.compat.dataloader import WORKER_LOOP
 from lightning_guard.compat.frames import locals_of
 from lightning_guard.compat.os_counters import Footprint, Heap
-from lightning_guard.compat.retention import WORKER_LOOP
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
@@ -44,7 +44,7 @@ class Look(NamedTuple):
     allocated: int = 0
 
 
-class Probe:
+class Channel:
     """The main process's end of the line to one worker."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class Probe:
         self._line.close()
 
 
-class StartProbe:
+class StartChannel:
     """A `worker_init_fn` that calls the user's own and starts the answering thread."""
 
     def __init__(
@@ -85,7 +85,7 @@ class StartProbe:
 
     def __call__(self, worker_id: int) -> None:
         with suppress(Exception):  # no thread, no answers; the worker itself is unaffected
-            self._born = counters.footprint(os.getpid()), counters.heap()
+            self._born = os_counters.footprint(os.getpid()), os_counters.heap()
             line = self._lines[worker_id]
             threading.Thread(target=self._serve, args=(line,), daemon=True).start()
         if self.original is not None:
@@ -105,11 +105,11 @@ class StartProbe:
                 line.send((question, look))
 
     def _look(self) -> Look:
-        footprint, heap = counters.footprint(os.getpid()), counters.heap()
+        footprint, heap = os_counters.footprint(os.getpid()), os_counters.heap()
         allocated = footprint.resident - self._born[0].resident
         if heap and self._born[1]:
             allocated = max(allocated, heap.used - self._born[1].used)
-        copied = (counters.faulted_bytes(os.getpid()) or 0) if self._forked else 0
+        copied = (os_counters.faulted_bytes(os.getpid()) or 0) if self._forked else 0
         census = take_census(self._roots(), IN_WORKER)
         return Look(census, footprint, heap, copied, max(allocated, 0))
 

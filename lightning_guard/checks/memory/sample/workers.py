@@ -1,4 +1,4 @@
-"""Follow a run's DataLoaders: their workers, their probes and their prefetch queues."""
+"""Follow a run's DataLoaders: their workers, their channels and their prefetch queues."""
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,7 +8,6 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
-from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -16,16 +15,16 @@ from lightning_guard.checks.memory.holders.census import IN_WORKER, Tier, take_c
 from lightning_guard.checks.memory.holders.containers import attributes
 from lightning_guard.checks.memory.sample.worker_channel import (
     PATIENCE_SECONDS,
+    Channel,
     Look,
-    Probe,
-    StartProbe,
+    StartChannel,
 )
+from lightning_guard.compat.dataloader import around_new_iterators
 from lightning_guard.compat.patching import replaced
 from lightning_guard.compat.tensors import stored_values
 from lightning_guard.engine.batches.tree import leaves
+from lightning_guard.engine.host import Host
 from lightning_guard.findings.finding import Phase
-from lightning_guard.findings.outputs import phase_of
-from lightning_guard.hosts.trainer.feeding import around_new_iterators
 
 _NAMES: dict[Phase, str] = {
     "train": "train_dataloader",
@@ -40,7 +39,7 @@ class Worker(NamedTuple):
 
     phase: Phase
     family: object
-    probe: Probe
+    channel: Channel
 
 
 class Loaders:
@@ -95,50 +94,52 @@ class Loaders:
 
     def look(self, pids: Iterable[int]) -> dict[int, Look]:
         """Ask workers for a census. Those that do not answer are left out."""
-        probes = {pid: self.workers[pid].probe for pid in pids if pid in self.workers}
-        for probe in probes.values():
-            probe.ask()
+        channels = {pid: self.workers[pid].channel for pid in pids if pid in self.workers}
+        for channel in channels.values():
+            channel.ask()
         deadline = monotonic() + PATIENCE_SECONDS
-        return {pid: look for pid, probe in probes.items() if (look := probe.answer(deadline))}
+        return {
+            pid: look for pid, channel in channels.items() if (look := channel.answer(deadline))
+        }
 
     def samples(self, phase: Phase | None = None) -> int | None:
         """Return how many samples one phase's datasets have, or all; `None` if none is finite."""
         loaders = (x for p, some in self._loaders.items() if phase in (p, None) for x in some)
         return sum(_length(getattr(x, "dataset", None)) for x in loaders) or None
 
-    def queued_bytes(self, trainer: Trainer, batch: Any, index: int) -> int:
+    def queued_bytes(self, host: Host, batch: Any, index: int) -> int:
         """Return workers x prefetch x batch bytes for the loaders that gave this batch."""
-        phase = phase_of(trainer)
+        phase = host.phase
         loaders = self._loaders.get(phase, [])
         if not any(getattr(loader, "num_workers", 0) for loader in loaders):
             return 0
         if phase == "train":
-            return _queued(trainer.train_dataloader, batch)
+            return _queued(host.loaders(phase), batch)
         return _queued(loaders[index], batch)
 
     def _start_workers(
         self, loader: DataLoader[Any], phase: Phase, name: str, make_iterator: Callable[[], Any]
     ) -> Any:
         self.settle()
-        if isinstance(loader.worker_init_fn, StartProbe):  # one loader serves two phases
+        if isinstance(loader.worker_init_fn, StartChannel):  # one loader serves two phases
             return make_iterator()
         earlier = {pid for family in self.families() for pid in family}
         try:
-            probes = [Probe() for _ in range(loader.num_workers)]
+            channels = [Channel() for _ in range(loader.num_workers)]
         except OSError:  # out of descriptors: the loader needs the last ones more than we do
             return make_iterator()
-        start = StartProbe(loader.worker_init_fn, name, [probe.far_end for probe in probes])
+        start = StartChannel(loader.worker_init_fn, name, [channel.far_end for channel in channels])
         try:
             with replaced(loader, "worker_init_fn", start):
                 return make_iterator()
         finally:
-            for probe in probes:
-                probe.far_end.close()
+            for channel in channels:
+                channel.far_end.close()
             new = [p for p in multiprocessing.active_children() if p.pid not in earlier]
             # Names end in a running number, which gives the order in which they were made.
             new.sort(key=lambda process: (len(process.name), process.name))
-            for process, probe in zip(new, probes, strict=False):
-                self.workers[process.pid or 0] = Worker(phase, start, probe)
+            for process, channel in zip(new, channels, strict=False):
+                self.workers[process.pid or 0] = Worker(phase, start, channel)
 
     def _release(self, phase: Phase) -> None:
         self._loaders.pop(phase, None)
@@ -146,7 +147,7 @@ class Loaders:
 
     def _forget(self, pids: set[int]) -> None:
         for pid in pids:
-            self.workers.pop(pid).probe.close()
+            self.workers.pop(pid).channel.close()
 
 
 def _name(phase: Phase, index: int) -> str:

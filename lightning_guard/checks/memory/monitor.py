@@ -1,0 +1,193 @@
+"""Take readings as a run goes on, and report what the ranks conclude from them."""
+
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from os import getpid
+from time import perf_counter
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from lightning_guard.checks.memory import messages
+from lightning_guard.checks.memory.limits.forecast import Share, forecasts, neighbours
+from lightning_guard.checks.memory.metrics import Metrics
+from lightning_guard.checks.memory.oom import add_note, lacks_readings
+from lightning_guard.checks.memory.sample.schedule import Sampler
+from lightning_guard.checks.memory.sample.surroundings import Surroundings
+from lightning_guard.checks.memory.sample.workers import Loaders
+from lightning_guard.checks.memory.verdict import Verdict
+from lightning_guard.engine.monitor import Monitor, Reporter, contained
+from lightning_guard.findings.finding import Finding, Phase
+
+CHECKPOINT = "guard/memory-stop.ckpt"
+_FIRST_AGREEMENT = 4
+# A loop that makes a new Trainer and a new tracker for each round is still one story.
+_SAMPLERS: "WeakKeyDictionary[nn.Module, Sampler]" = WeakKeyDictionary()
+
+
+@dataclass
+class History:
+    """What one tracker keeps from one run to the next."""
+
+    reported: set[tuple[str, str]] = field(default_factory=set)
+    metrics: Metrics | None = None
+
+
+class MemoryMonitor(Monitor):
+    def __init__(self, reporter: Reporter, history: History) -> None:
+        super().__init__(reporter)
+        host, self._reported = self.host, history.reported
+        earlier = history.metrics
+        known = (earlier and earlier.sampler, _SAMPLERS.get(host.module))
+        idle = (each for each in known if each and each.pid == getpid() and not each.is_active)
+        self._sampler = _SAMPLERS[host.module] = sampler = next(idle, None) or Sampler()
+        is_same = earlier is not None and earlier.sampler is sampler
+        self._metrics = history.metrics = earlier if earlier and is_same else Metrics(sampler)
+        self._pace, self._loaders = sampler.pace, Loaders()
+        self._stops = reporter.check.on_finding == "stop"
+        if reporter.check.on_finding != "warn":  # this run is just as close to the limit
+            self._reported -= {key for key in self._reported if key[0] == "near_limit"}
+        # Counting down from -1 never reaches an agreement, which one process does not need.
+        self._steps_agreed = _FIRST_AGREEMENT
+        self._steps_to_agreement = _FIRST_AGREEMENT if self.ranks.world_size > 1 else -1
+        self._is_near_limit = False
+        reporter.cleanup.callback(self._loaders.close)
+        reporter.cleanup.callback(sampler.end)
+        sampler.begin(Surroundings(host, self._loaders), host.first_phase)
+
+    @contained
+    def loader_opened(self, loader: Any) -> None:
+        self._loaders.adopt(self.host.phase, loader)
+
+    @contained
+    def phase_changed(self, phase: Phase) -> None:
+        if self.host.first_phase == "train":
+            self._sampler.enter(phase)
+            if phase == "validation":
+                self._sampler.begin_epoch(phase)
+            self._metrics.note()
+
+    @contained
+    def epoch_started(self) -> None:
+        self._sampler.begin_epoch("train")
+
+    def batch_started(self, batch: Any, batch_idx: int) -> None:
+        pace = self._pace
+        pace.waited += perf_counter() - pace.idle_since
+
+    def evaluation_batch_started(self, batch_idx: int, loader_idx: int) -> None:
+        self.batch_started(None, batch_idx)
+
+    def batch_ended(self, batch: Any) -> None:
+        is_urgent = self._count_step(batch, 0)
+        self._steps_to_agreement -= 1
+        if is_urgent or self._steps_to_agreement == 0:
+            self._agree()
+
+    def evaluation_batch_ended(self, batch: Any, loader_idx: int) -> None:
+        if self._count_step(batch, loader_idx):
+            self._agree()
+            if self._stops and self._is_near_limit:
+                self.host.end_evaluation()
+
+    def evaluation_ended(self) -> None:
+        if self.host.first_phase != "train":
+            self.epoch_ended()
+
+    @contained
+    def epoch_ended(self) -> None:
+        self._sampler.end_epoch(self.host.phase)
+        self._metrics.note(log=True, record=self.host.epoch == 0)
+        self._agree()
+
+    def run_raised(self, error: BaseException) -> None:
+        with suppress(Exception):  # never bury the user's error under one of ours
+            sampler = self._sampler
+            if sampler.latest and lacks_readings(error):
+                usages, table = sampler.surroundings.usages(), sampler.by_phase.table()
+                add_note(error, messages.last_readings(sampler.latest, usages, table))
+            self._metrics.note(record=True)
+
+    @contained
+    def run_ended(self) -> None:
+        self._metrics.note(record=True)
+        self._sampler.enter(None)
+
+    def _count_step(self, batch: Any, loader_idx: int) -> bool:
+        """Return whether there is a verdict, and no other rank to wait for."""
+        pace = self._pace
+        pace.steps += 1
+        pace.idle_since = now = perf_counter()
+        if pace.steps < pace.due and now < pace.deadline:
+            return False
+        self._attend(batch, loader_idx)
+        return self._steps_to_agreement < 0 and bool(self._sampler.verdicts)
+
+    @contained
+    def _attend(self, batch: Any, loader_idx: int) -> None:
+        self._sampler.attend()
+        self._metrics.queued[self.host.phase] = self._loaders.queued_bytes(
+            self.host, batch, loader_idx
+        )
+        self._metrics.note()
+
+    @contained
+    def _agree(self) -> None:
+        """Report the ranks' new verdicts and react to them."""
+        ranks, host = self.ranks, self.host
+        if ranks.world_size == 1 and not self._sampler.verdicts:
+            return
+        shares = ranks.gather(self._share())
+        if ranks.world_size > 1:
+            self._steps_agreed = min(2 * self._steps_agreed, *(each.patience for each in shares))
+            self._steps_to_agreement = self._steps_agreed
+        self._metrics.neighbours = neighbours(shares, ranks.rank)
+        news = [(n, v) for n, each in enumerate(shares) for v in each.verdicts if self._is_news(v)]
+        self._is_near_limit = any(verdict.cause == "near_limit" for _, verdict in news)
+        must_stop = self._stops and any(verdict.cause != "not_checked" for _, verdict in news)
+        has_work_to_lose = must_stop and host.first_phase == "train"
+        checkpoint = f"{host.outputs.log_dir}/{CHECKPOINT}" if has_work_to_lose else None
+        findings = []
+        for rank, verdict in news:
+            with host.outputs.tolerating("could not report on memory"):
+                findings.append(self._announce(verdict, shares, rank, checkpoint))
+        if checkpoint:
+            with host.outputs.tolerating(f"could not save a checkpoint to {checkpoint}"):
+                host.save_checkpoint(checkpoint)
+        for finding in findings:
+            self.reporter.react(finding)
+
+    def _announce(
+        self, verdict: Verdict, shares: Sequence[Share], rank: int, checkpoint: str | None
+    ) -> Finding | None:
+        alike = [n for n, s in enumerate(shares) if verdict.key in (v.key for v in s.verdicts)]
+        outlook = forecasts(verdict, neighbours(shares, rank))
+        in_ram = (f for f in outlook if f.usage.resource == "memory" and not f.levels_off)
+        self._metrics.forecast = next(in_ram, self._metrics.forecast)
+        self._metrics.note(record=True)
+        soonest, ranks = next(iter(outlook), None), alike if len(shares) > 1 else []
+        earlier = self.reporter.check.findings
+        return self.reporter.report(messages.describe(verdict, soonest, ranks, checkpoint, earlier))
+
+    def _share(self) -> Share:
+        sampler, machine = self._sampler, socket.gethostname()
+        if sampler.latest is None:
+            return Share(machine)
+        verdicts, sampler.verdicts = sampler.verdicts, []
+        scopes = frozenset(usage.scope for usage in sampler.surroundings.usages())
+        sizes = sampler.latest.main, sampler.latest.in_workers
+        return Share(machine, verdicts, *sizes, scopes, sampler.paces(), sampler.limits.safe_steps)
+
+    def _is_news(self, verdict: Verdict) -> bool:
+        """Note a verdict, and say whether it is the first of its kind and not ignored."""
+        explained = (verdict.process, f"<{verdict.measure}>")
+        is_vague = verdict.holder is None and verdict.cause != "near_limit"
+        if verdict.key in self._reported or (is_vague and explained in self._reported):
+            return False
+        self._reported.add(verdict.key)
+        if verdict.cause not in ("near_limit", "not_checked"):
+            self._reported.add(explained)
+        return not self.reporter.check.ignores(verdict.cause)

@@ -1,0 +1,99 @@
+"""Guess how a batch can be taken apart. Only running the step on the parts confirms a guess."""
+
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, default_collate
+
+from lightning_guard.engine.batches.layout import Layout, layouts
+from lightning_guard.engine.batches.ragged import (
+    Splitter,
+    bag_splitter,
+    flattened_splitters,
+    has_cross_references,
+    has_owners,
+)
+
+_MOST_GUESSES = 6
+_MOST_OTHER_SIZES = 2
+
+
+class Loader(NamedTuple):
+    """What the data loader says about its batches. `stacks`: the samples are along axis 0."""
+
+    size: int | None = None
+    stacks: bool = False
+
+    @classmethod
+    def of(cls, loaders: Any) -> "Loader":
+        """Read a loader, or the first of a collection."""
+        if isinstance(loaders, (dict, list, tuple)) and loaders:
+            loaders = next(iter(loaders.values() if isinstance(loaders, dict) else loaders))
+        if not isinstance(loaders, DataLoader):
+            return cls()
+        size = loaders.batch_size or getattr(loaders.batch_sampler, "batch_size", None)
+        return cls(size if isinstance(size, int) else None, loaders.collate_fn is default_collate)
+
+
+class SplitGuess(NamedTuple):
+    """That a batch has `size` samples, from which `select` makes other batches.
+
+    Attributes:
+        is_rival: It is as plausible as the first guess, so it may overrule that one's alarm.
+        may_alarm: If not, only a pass confirms it.
+    """
+
+    size: int
+    select: Splitter
+    is_rival: bool = False
+    may_alarm: bool = True
+
+
+def guess_splits(batch: Any, loader: Loader) -> list[SplitGuess]:
+    """Return the guesses, the likeliest first."""
+    found = layouts(batch, loader.size)
+    if not found:
+        return []
+    best, is_confirmed = found[0], found[0].size == loader.size
+    if has_cross_references(batch, best):
+        split = bag_splitter(batch, best)
+        return [SplitGuess(best.size, split)] if split else []
+    if not is_confirmed and has_owners(batch):
+        return []  # the likeliest layout would take points or nodes for samples
+    guesses = [
+        SplitGuess(best.size, best.select),
+        *_along_the_other_axis(batch, best, loader),
+        *([] if is_confirmed else _of_other_sizes(batch, found)),
+        *_with_flattened_members(batch, found[: 1 if is_confirmed else 1 + _MOST_OTHER_SIZES]),
+        *(SplitGuess(best.size, other.select) for other in best.with_one_shared(batch)),
+    ]
+    return guesses[:_MOST_GUESSES]
+
+
+def guess_size(batch: Any, loader: Loader, stated: int) -> int:
+    """Return the size of a batch that the user's function splits, or 0 if nothing tells."""
+    has_length = isinstance(batch, Sized) and not isinstance(batch, (Mapping, list, tuple))
+    guessed = next((layout.size for layout in layouts(batch)), 0)
+    return loader.size or (len(batch) if has_length else stated or guessed)
+
+
+def _along_the_other_axis(batch: Any, best: Layout, loader: Loader) -> Iterator[SplitGuess]:
+    if best.is_ambiguous(batch):
+        crosswise = Layout(best.size, 1 - best.axis)
+        yield SplitGuess(best.size, crosswise.select, is_rival=not loader.stacks)
+
+
+def _of_other_sizes(batch: Any, found: list[Layout]) -> list[SplitGuess]:
+    best, *others = found
+    others = [
+        o for o in others if o.size not in (1, best.size) and not has_cross_references(batch, o)
+    ]
+    most = best.count_batched(batch)
+    guesses = [SplitGuess(o.size, o.select, o.count_batched(batch) >= most) for o in others]
+    return guesses[:_MOST_OTHER_SIZES]
+
+
+def _with_flattened_members(batch: Any, found: list[Layout]) -> Iterator[SplitGuess]:
+    for layout in found:
+        for split in flattened_splitters(batch, layout):
+            yield SplitGuess(layout.size, split, may_alarm=False)

@@ -1,0 +1,161 @@
+"""What a check may know of the training loop that it runs in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_guard.engine.ranks import Ranks
+from lightning_guard.engine.readback import Readback
+from lightning_guard.engine.step import Step
+from lightning_guard.findings.finding import Phase, Position
+from lightning_guard.findings.outputs import Outputs
+
+
+class Parallelism(NamedTuple):
+    """How the model is spread over the ranks.
+
+    Attributes:
+        is_replicated: DDP averages the gradients.
+        unaveraged: The parameters that are declared as each rank's own.
+        is_sharded: A forward pass gathers parameters, so no rank can run it alone.
+        opaque_engine: Names one that keeps the gradients to itself, and allows no rerun.
+    """
+
+    is_replicated: bool = False
+    is_sharded: bool = False
+    opaque_engine: str | None = None
+    unaveraged: Container[str] = ()
+
+
+class Damage(Protocol):
+    """Whether a checkpoint would hold NaN or Inf: as all ranks know, and as one can find out."""
+
+    @property
+    def is_known(self) -> bool: ...
+
+    def is_found_here(self) -> bool: ...
+
+
+class Host(ABC):
+    """A training loop. It also sends the events of `Monitor`.
+
+    Attributes:
+        optimizers: Those that update the module, including any that it keeps for itself.
+        accumulation: How many batches make one update. Each loss is divided by it.
+        updates_in_step: The step runs backward and the optimizers itself.
+        first_phase: "train" in a run that trains, even while it validates.
+        batch_idx: Of the latest training batch in its epoch; `total_batch_idx` is in the run.
+        is_accumulating: This training batch ends without an update.
+        is_rehearsing: A few evaluation batches run before training, to see that they do.
+        is_trial: The whole run is only a few batches long, for the same purpose.
+        logger_step: The step under which loggers file this batch.
+    """
+
+    outputs: Outputs
+    readback: Readback
+    module: nn.Module
+    device: torch.device
+    optimizers: list[Optimizer]
+    scaler: torch.amp.GradScaler | None
+    parallelism: Parallelism
+    rank: int
+    local_rank: int
+    world_size: int
+    ranks_per_machine: int
+    accumulation: int
+    updates_in_step: bool
+    first_phase: Phase
+    phase: Phase
+    epoch: int
+    global_step: int
+    batch_idx: int
+    total_batch_idx: int
+    is_accumulating: bool
+    is_last_batch: bool
+    is_rehearsing: bool
+    is_trial: bool
+    saves_checkpoints: bool
+    has_loggers: bool
+    logger_step: int
+    is_logging_step: bool
+
+    def position(self, batch_idx: int | None = None) -> Position:
+        phase = self.phase
+        is_training_batch = phase == "train" and batch_idx is not None
+        return {
+            "phase": phase,
+            "epoch": self.epoch,
+            "batch_idx": batch_idx,
+            "total_batch_idx": self.total_batch_idx if is_training_batch else None,
+            "global_step": self.global_step,
+            "rank": self.rank,
+        }
+
+    @abstractmethod
+    def new_ranks(self, check: str) -> Ranks:
+        """Return a check's line to the other ranks. All of them must ask equally often."""
+
+    @abstractmethod
+    def training_step(self, batch_idx: int) -> Step:
+        """Return the step that is about to run."""
+
+    @abstractmethod
+    def loaders(self, phase: Phase) -> Any:
+        """Return a phase's loader, or its collection of loaders."""
+
+    @abstractmethod
+    def epoch_length(self, phase: Phase) -> int | None:
+        """Return the batches in an epoch of a phase, if its loaders tell."""
+
+    @abstractmethod
+    def expects_an_end(self, phase: Phase) -> bool:
+        """Say whether the run is set up as if epochs of unknown length do end."""
+
+    @abstractmethod
+    def seconds_left(self, per_step: float, epoch_length: int | None) -> float | None:
+        """Return how long training will go on, or `None` if nothing says when it ends."""
+
+    @abstractmethod
+    def users_objects(self) -> Iterator[tuple[str, Any]]:
+        """Yield by name what the user has handed to the loop, apart from the loaders."""
+
+    @abstractmethod
+    def own_objects(self) -> Iterator[tuple[str, Any]]:
+        """Yield by name what the loop itself keeps."""
+
+    @abstractmethod
+    def log(self, scalars: Mapping[str, float], *, urgent: bool = False) -> None:
+        """Take `guard/<part>/<name_with_unit>` values. `urgent` ones leave with this batch."""
+
+    @abstractmethod
+    def remember_metrics(self) -> Callable[[], None]:
+        """Return a function that takes back what the user logs from now on."""
+
+    @abstractmethod
+    def stopping(self) -> AbstractContextManager[None]:
+        """End training after this batch. Stay in the context until it has ended."""
+
+    @abstractmethod
+    def end_evaluation(self) -> None:
+        """End the running evaluation, from `evaluation_batch_ended`. This may raise."""
+
+    @abstractmethod
+    def save_checkpoint(self, path: str) -> None:
+        """Save on all ranks together."""
+
+    @abstractmethod
+    def checkpoints_guarded(self, damage: Damage) -> AbstractContextManager[None]:
+        """Keep a checkpoint with damage from replacing a good one."""
+
+    @abstractmethod
+    def without_accumulation(self) -> AbstractContextManager[None]:
+        """Let a rerun believe that `accumulation` is 1."""
+
+    @abstractmethod
+    def as_only_rank(self) -> AbstractContextManager[None]:
+        """Let a rerun believe that `world_size` is 1."""

@@ -1,0 +1,207 @@
+"""A check during one run of a host: the events that it gets, and how it reports."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import wraps
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_guard.engine.host import Host
+from lightning_guard.engine.ranks import OtherRankFailed
+from lightning_guard.engine.signals import HandlerRaised
+from lightning_guard.engine.step import Step
+from lightning_guard.findings import terminal
+from lightning_guard.findings.errors import GuardError, GuardWarning, disown, is_ours, warn
+from lightning_guard.findings.finding import Finding, Phase
+from lightning_guard.findings.render import render_line
+
+if TYPE_CHECKING:
+    from lightning_guard.engine.check import Check
+
+Handler = TypeVar("Handler", bound=Callable[..., None])
+
+
+class DropUpdate(BaseException):
+    """Raised from `before_update` or `after_clipping`, so that the optimizer changes nothing."""
+
+
+class Reporter:
+    """Where a check's findings and failures go during one run.
+
+    Attributes:
+        cleanup: Is closed when the run ends or the check is switched off.
+        leave: Takes the check down after a failure.
+    """
+
+    def __init__(self, check: "Check", host: Host) -> None:
+        self.check, self.host = check, host
+        self.ranks = host.new_ranks(check.check)
+        self.cleanup = ExitStack()
+        self.is_running = True
+        self.leave: Callable[[BaseException], None] = lambda error: self.close()
+
+    def safely(self, work: Callable[..., None], *args: Any) -> None:
+        """Keep a failure of ours from ending the run: it switches the check off, on every rank."""
+        if self.is_running:
+            try:
+                work(*args)
+            except HandlerRaised as carrier:
+                raise disown(carrier.error) from None
+            except (Exception, OtherRankFailed) as error:
+                if not is_ours(error):
+                    raise
+                self._give_up(error)
+
+    def report(self, finding: Finding, *, shared: bool = True) -> Finding | None:
+        """Keep, store and print a finding. Return it with its run's id, unless it is ignored.
+
+        Args:
+            shared: Every rank makes this call with the same finding, and rank zero writes it.
+        """
+        if self.check.ignores(finding.cause):
+            return None
+        is_writer = self.host.rank == 0 or not shared
+        finding = self._keep(finding, is_writer)
+        if is_writer:
+            terminal.show(finding)
+        return finding
+
+    def react(self, finding: Finding | None, action: str | None = None) -> None:
+        """Raise, stop or warn. With several ranks, all must call this for `raise` and `stop`."""
+        if finding is None or finding.severity == "note":
+            return
+        action = action or self.check.on_finding
+        if action == "raise":
+            raise GuardError(finding)
+        if action == "stop":
+            self.cleanup.enter_context(self.host.stopping())
+        if self.host.rank == 0 and finding.severity == "warning":  # the run may well be healthy
+            warn(render_line(finding), GuardWarning)
+        elif self.host.rank == 0:
+            with suppress(OSError, ValueError):  # stderr is closed
+                warnings.warn(render_line(finding), GuardWarning, stacklevel=2)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Take down what the check has set up. `error` is what ends the run, if anything."""
+        self.is_running = False
+        with self.host.outputs.tolerating(f"could not take down {type(self.check).__name__}"):
+            self.cleanup.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
+
+    def _keep(self, finding: Finding, is_writer: bool) -> Finding:
+        finding = replace(finding, run_id=self.host.outputs.run_id)
+        self.check._add(finding, is_writer)
+        if is_writer:
+            self.host.outputs.store(finding)
+        return finding
+
+    def _give_up(self, error: BaseException) -> None:
+        is_own = not isinstance(error, OtherRankFailed)
+        reason = f"{type(error).__name__}: {error}" if is_own else str(error)
+        self.is_running = False
+        self.ranks.fail(reason)
+        note = Finding(
+            check=self.check.check,
+            severity="note",
+            cause="not_checked",
+            summary=f"{type(self.check).__name__} failed and is off: {reason}",
+            hint="Training goes on without this check; please report this as a bug.",
+            **self.host.position(),
+        )
+        self._keep(note, is_own)
+        if is_own:
+            warn(f"{note.summary}. {note.hint}")
+        self.leave(error)
+
+
+def contained(handler: Handler) -> Handler:
+    """Run a monitor's method through `Reporter.safely`."""
+
+    @wraps(handler)
+    def contained_handler(self: "Monitor", *args: Any) -> None:
+        self.reporter.safely(handler, self, *args)
+
+    return cast(Handler, contained_handler)
+
+
+class Monitor:
+    """The events of a run, in about the order in which they come.
+
+    A host sends only those that a subclass defines, and goes on sending them after a failure.
+    Mark a handler `@contained` unless it cannot fail.
+
+    Attributes:
+        drops_updates: It may raise `DropUpdate`.
+    """
+
+    drops_updates = False
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.reporter, self.host, self.ranks = reporter, reporter.host, reporter.ranks
+
+    def handles(self, *events: str) -> bool:
+        return any(getattr(type(self), name) is not getattr(Monitor, name) for name in events)
+
+    def loader_opened(self, loader: Any) -> None: ...
+
+    def phase_changed(self, phase: Phase) -> None:
+        """Training pauses for validation, or goes on. The phase's loaders have not started yet."""
+
+    def training_started(self) -> None: ...
+
+    def epoch_started(self) -> None: ...
+
+    def batch_moving(self, batch: Any) -> None:
+        """A batch is about to leave the CPU."""
+
+    def batch_started(self, batch: Any, batch_idx: int) -> None: ...
+
+    def step_started(self, step: Step, batch: Any) -> None:
+        """A step of any phase is next. LBFGS runs several for one batch."""
+
+    def own_backward_started(self, loss: Tensor) -> None:
+        """The step runs backward itself, on a loss that is not scaled yet."""
+
+    def before_backward(self) -> None: ...
+
+    def after_backward(self) -> None: ...
+
+    def own_backward_ended(self) -> None: ...
+
+    def value_logged(self, name: str, value: Any) -> None:
+        """An evaluation step has logged a value."""
+
+    def step_raised(self, step: Step, error: Exception) -> None: ...
+
+    def step_ended(self, step: Step, output: Any) -> None: ...
+
+    def gradients_ready(self, optimizer: Optimizer) -> None:
+        """An update is next, but the user's hooks may still edit its gradients."""
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """Only clipping is still to come."""
+
+    def after_clipping(self, optimizer: Optimizer) -> None:
+        """The user's own clipping has run."""
+
+    def batch_ended(self, batch: Any) -> None: ...
+
+    def evaluation_started(self) -> None: ...
+
+    def evaluation_batch_started(self, batch_idx: int, loader_idx: int) -> None: ...
+
+    def evaluation_batch_ended(self, batch: Any, loader_idx: int) -> None: ...
+
+    def evaluation_ended(self) -> None: ...
+
+    def epoch_ended(self) -> None: ...
+
+    def training_ended(self) -> None: ...
+
+    def run_raised(self, error: BaseException) -> None:
+        """This may come twice for one error."""
+
+    def run_ended(self) -> None: ...

@@ -1,0 +1,91 @@
+"""Run a saved bad step again, in any process."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from importlib import import_module
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+
+from lightning_guard.checks.anomaly.replay import diagnose_again
+from lightning_guard.engine.batches.serialize import decode
+from lightning_guard.engine.rerun.bundle import read_bundle
+from lightning_guard.engine.rerun.bundle_state import loaded
+from lightning_guard.findings.finding import Finding
+from lightning_guard.findings.store import Location, from_record
+from lightning_guard.hosts.trainer.namespaces import NAMESPACES
+from lightning_guard.hosts.trainer.private import set_progress
+from lightning_guard.hosts.trainer.step import TrainerStep
+
+
+def replay(
+    bundle: Location,
+    module: LightningModule,
+    *,
+    rebuild_batch: Callable[[Any], Any] | None = None,
+) -> Finding:
+    """Run the step that a bundle holds with `module`'s code, on `module`'s device.
+
+    The weights, buffers, random numbers and precision come from the bundle. The module is left as
+    it was. Opening a bundle runs no code from it.
+
+    Args:
+        bundle: The path or URL in `finding.evidence["bundle"]`.
+        module: The same model, perhaps with a fix.
+        rebuild_batch: Turns the stored batch into your own type. Custom mappings and objects
+            arrive as dicts whose items are also attributes.
+
+    Returns:
+        The finding again, or a `resolved` note if the step is finite now.
+
+    Raises:
+        ValueError: The file is damaged, is no bundle, or belongs to a different model.
+    """
+    content = read_bundle(bundle)
+    original = from_record(content["finding"])
+    _, *others = decode(content["arguments"])
+    hooks: Any = "before_update" if content["reaches_update"] else "after_backward"
+    step = TrainerStep(module, others=tuple(others), hooks=hooks)
+    with loaded(content, module, module.device), torch.enable_grad():
+        _attach_trainer(module, content, original)
+        return diagnose_again(content, original, step, module.device, rebuild_batch)
+
+
+def _attach_trainer(module: LightningModule, content: dict[str, Any], original: Finding) -> None:
+    precision = content["precision"]
+    packages = map(import_module, NAMESPACES)
+    package = next(p for p in packages if isinstance(module, p.LightningModule))
+    options: dict[str, Any] = {"precision": precision}
+    if precision.endswith("-mixed"):  # on a CPU, Lightning would turn 16-mixed into bf16-mixed
+        scaler = torch.GradScaler(enabled=False) if precision == "16-mixed" else None
+        options = {"plugins": package.plugins.MixedPrecision(precision, module.device.type, scaler)}
+    with _quiet():
+        trainer = package.Trainer(
+            accelerator="cpu",  # it moves nothing: the module stays where it is
+            devices=1,
+            logger=package.loggers.logger.DummyLogger(),
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **options,
+            **content["trainer"],
+        )
+    trainer.strategy.connect(module)
+    module.trainer = trainer
+    set_progress(trainer, original.epoch or 0, original.global_step or 0)
+    # Most steps never ask for them, and configuring them may need the data.
+    with suppress(Exception) if module.automatic_optimization else nullcontext():
+        trainer.strategy.setup_optimizers(trainer)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hold back a new Trainer's announcements, which would describe a run that never starts."""
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.INFO))
+    try:
+        yield
+    finally:
+        logging.disable(disabled)

@@ -1,0 +1,128 @@
+"""The checks as Lightning callbacks."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import wraps
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_guard.checks.anomaly.check import AnomalyCheck
+from lightning_guard.checks.gradient.check import GradientCheck
+from lightning_guard.checks.memory.check import MemoryCheck
+from lightning_guard.engine.check import Check
+from lightning_guard.engine.monitor import Monitor, Reporter
+from lightning_guard.findings.finding import Finding
+from lightning_guard.findings.store import to_record
+from lightning_guard.hosts.trainer.events import HOOKS, TrainerEvents
+from lightning_guard.hosts.trainer.host import TrainerHost
+from lightning_guard.hosts.trainer.namespaces import Callback
+from lightning_guard.hosts.trainer.spawned_findings import SpawnedFindings
+
+# Lightning gives every callback these methods of the module, and with them the whole model.
+_LENT = ("log", "log_dict")
+
+
+class CheckCallback(Check, Callback):
+    """Makes the Trainer a check's host."""
+
+    _reporter: Reporter | None
+    _active: Monitor | None
+    _handlers: dict[str, Callable[..., None]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Keep the options and what a checkpoint would, as builtins, and leave the run behind."""
+        blank = object.__new__(type(self))
+        blank._reset()
+        state = self.state_dict() | {"findings": list(map(to_record, self.findings))}
+        address = self._spawned.address if get_spawning_popen() is not None else None
+        return {"options": own_attributes(self, but=vars(blank)), "state": state, "file": address}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state["options"])
+        self._reset()
+        self._spawned = SpawnedFindings(state["file"])
+        self.load_state_dict(state["state"])
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Everything found so far, oldest first, by any rank that reported to this process."""
+        self._merge(self._spawned.collect())
+        return super().findings
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._end()
+        self._reporter = reporter = Reporter(self, host := TrainerHost.join(trainer))
+
+        def start() -> None:
+            reporter.cleanup.enter_context(host.scalars.opened())
+            self._active = self._monitor(reporter)
+            self._handlers = TrainerEvents(trainer, pl_module, self._active).handlers
+
+        reporter.safely(start)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        try:
+            if self._active is not None:
+                self._active.run_ended()
+        finally:
+            self._end()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if self._active is not None:
+            self._active.run_raised(exception)
+        self._end(exception)
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._spawned = SpawnedFindings()
+        self._reporter, self._active, self._handlers = None, None, {}
+
+    def _add(self, finding: Finding, is_writer: bool) -> None:
+        super()._add(finding, is_writer)
+        if is_writer:
+            with suppress(OSError):
+                self._spawned.post(finding)
+
+    def _end(self, error: BaseException | None = None) -> None:
+        reporter, self._reporter, self._active, self._handlers = self._reporter, None, None, {}
+        if reporter is not None:
+            reporter.close(error)
+
+    def _listener(self, hook: str) -> Callable[..., None] | None:
+        """Return what has to be called for a hook in this run, by the shortest way."""
+        is_stock = getattr(type(self), hook) is getattr(CheckCallback, hook)
+        return self._handlers.get(hook) if is_stock else getattr(self, hook)
+
+
+def _handling(hook: str) -> Callable[..., None]:
+    @wraps(getattr(Callback, hook))
+    def handle(self: CheckCallback, *args: Any, **kwargs: Any) -> None:
+        if handler := self._handlers.get(hook):
+            handler(*args, **kwargs)
+
+    return handle
+
+
+for _hook in HOOKS:
+    setattr(CheckCallback, _hook, _handling(_hook))
+
+
+def own_attributes(callback: Callback, *, but: Iterable[str]) -> dict[str, Any]:
+    excluded = {*_LENT, *but}
+    return {name: value for name, value in vars(callback).items() if name not in excluded}
+
+
+class AnomalyLocator(AnomalyCheck, CheckCallback):
+    __doc__ = AnomalyCheck.__doc__
+
+
+class GradientMeanCheck(GradientCheck, CheckCallback):
+    __doc__ = GradientCheck.__doc__
+
+
+class MemoryTracker(MemoryCheck, CheckCallback):
+    __doc__ = MemoryCheck.__doc__

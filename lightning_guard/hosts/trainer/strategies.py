@@ -1,0 +1,20 @@
+"""What a Lightning strategy does to parameters and gradients."""
+
+from lightning.pytorch import Trainer
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_guard.engine.host import Parallelism
+
+_OPAQUE = {"FSDPStrategy": "FSDP1", "DeepSpeedStrategy": "DeepSpeed", "XLAStrategy": "XLA"}
+_OPAQUE |= {"XLAFSDPStrategy": "XLA", "SingleDeviceXLAStrategy": "XLA"}
+
+
+def parallelism_of(trainer: Trainer) -> Parallelism:
+    strategy = trainer.strategy
+    names = [kind.__name__ for kind in type(strategy).__mro__]
+    return Parallelism(
+        is_replicated=isinstance(strategy.model, DistributedDataParallel),
+        is_sharded="ModelParallelStrategy" in names,
+        opaque_engine=next(filter(None, map(_OPAQUE.get, names)), None),
+        unaveraged=getattr(strategy.model, "parameters_to_ignore", ()),
+    )

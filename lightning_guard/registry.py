@@ -1,0 +1,18 @@
+"""The checks. `Guard`, the command line, the reports and the tab all follow from this table."""
+
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    """A check's public class in `hosts/trainer/callbacks.py`, and its title in the tab."""
+
+    callback: str
+    title: str
+
+
+# In the order in which they get an event. The gradient is probed before a NaN can end the batch.
+CHECKS = {
+    "gradient": Entry("GradientMeanCheck", "Gradient mean"),
+    "anomaly": Entry("AnomalyLocator", "Anomalies"),
+    "memory": Entry("MemoryTracker", "Memory"),
+}
