@@ -66,8 +66,8 @@ class Step(ABC):
 
     @property
     @abstractmethod
-    def is_first(self) -> bool:
-        """Whether no real training step has run yet."""
+    def real_steps(self) -> int | None:
+        """How many training steps the host has run, if there is a host."""
 
     @property
     @abstractmethod

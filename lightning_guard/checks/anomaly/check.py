@@ -29,8 +29,8 @@ AnomalyCause = Literal[
 class AnomalyCheck(Check):
     """Tests every step for NaN, Inf and spikes, and reruns a bad one to name its cause and line.
 
-    A healthy step costs one fused pass over the gradients, one sync with the device and a copy of the
-    batch and the buffers.
+    A healthy step costs one fused pass over the gradients, one sync with the device and a copy
+    of the batch and the buffers.
 
     Args:
         on_finding: What a NaN or Inf in training does. "raise" raises `GuardError` and "stop"

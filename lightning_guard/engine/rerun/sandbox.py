@@ -34,6 +34,7 @@ from lightning_guard.engine.step import Step
 # A sandbox changes process-wide things for a while: the streams, the audit hook, the generators.
 _ONE_AT_A_TIME = threading.RLock()
 _EDITED_BY_US = ("_modules", "_parameters", "_buffers", "param_groups")
+_PROFILED_STEPS = 3  # TorchScript profiles the forward pass, and then the backward pass
 _TORCHS_OWN_OPS = ("aten", "prim", "prims", "profiler")
 
 
@@ -74,9 +75,19 @@ class Sandbox:
         tensors = (*self.module.parameters(), *self.module.buffers())
         if any(map(nn.parameter.is_lazy, tensors)):
             raise CannotRerun("the model has lazy parameters that no step has initialised yet")
-        has_run = self.start is not None or not self._step.is_first
+        has_run = self.start is not None or bool(self._step.real_steps)
         if self._strict and has_run and any(map(_keeps_dropout_state, self.module.modules())):
             raise CannotRerun("cuDNN keeps the state of an RNN's dropout, which cannot be put back")
+        is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in self.module.modules())
+        if (
+            self._strict
+            and self.start is None
+            and is_scripted
+            and self._step.real_steps in range(_PROFILED_STEPS)
+        ):
+            raise CannotRerun(
+                "TorchScript optimises after its first runs, which changes its rounding"
+            )
         with ExitStack() as stack:
             stack.enter_context(_ONE_AT_A_TIME)
             stack.enter_context(signals.held())
@@ -215,8 +226,6 @@ class Sandbox:
             parameter.grad = None
         # On this thread, so that it is watched, and frames and sequence numbers line up.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        # TorchScript optimises after its first runs, and rounds differently from then on.
-        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         if not compiled:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         return parameters

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import ScriptModule, Tensor, nn
 
 from lightning_guard.engine.ops.code_owner import code_owner
 from lightning_guard.engine.state.parts import ATOMS, per_class, save
@@ -115,7 +115,8 @@ def nearby(root: nn.Module) -> dict[int, tuple[Link, list[Saved]]]:
 @per_class
 def is_data(kind: type) -> bool:
     """Leave out namespaces, and the machinery of training: Trainers, loggers, datasets."""
-    if issubclass(kind, (nn.Module, Tensor, dict, *Generator.KINDS)) or kind.__module__ == "numpy":
+    kinds = (nn.Module, ScriptModule, Tensor, dict, *Generator.KINDS)
+    if issubclass(kind, kinds) or kind.__module__ == "numpy":
         return True
     is_machinery = any(code_owner(base.__module__) == "framework" for base in kind.__mro__)
     return not (is_machinery or issubclass(kind, (type, ModuleType)))

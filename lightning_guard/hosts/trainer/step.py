@@ -59,8 +59,8 @@ class TrainerStep(Step):
         return bool(trainer := self._trainer) and parallelism_of(trainer).is_sharded
 
     @property
-    def is_first(self) -> bool:
-        return not (trainer := self._trainer) or trainer.fit_loop.total_batch_idx <= 0
+    def real_steps(self) -> int | None:
+        return max(trainer.fit_loop.total_batch_idx, 0) if (trainer := self._trainer) else None
 
     @property
     def is_stopping(self) -> bool:
