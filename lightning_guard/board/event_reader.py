@@ -12,7 +12,7 @@ from tensorboard.context import RequestContext
 from tensorboard.data.provider import RunTagFilter, ScalarDatum
 from tensorboard.plugins.base_plugin import TBContext
 
-from lightning_guard.findings.events import PLUGIN_NAME
+from lightning_guard.findings.tensorboard_events import PLUGIN_NAME
 
 Record = dict[str, Any]
 MOST_POINTS = 1000

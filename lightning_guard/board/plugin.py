@@ -14,9 +14,9 @@ from werkzeug.http import generate_etag
 
 from lightning_guard.board import views
 from lightning_guard.board.event_reader import Source
-from lightning_guard.findings.events import PLUGIN_NAME
 from lightning_guard.findings.finding import json_safe
 from lightning_guard.findings.store import NewerFormatError
+from lightning_guard.findings.tensorboard_events import PLUGIN_NAME
 from lightning_guard.registry import CHECKS
 
 STATIC = Path(__file__).with_name("static")

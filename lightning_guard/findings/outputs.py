@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from lightning_guard.findings import events, store
+from lightning_guard.findings import store, tensorboard_events
 from lightning_guard.findings.errors import is_ours, warn
 from lightning_guard.findings.finding import Finding, utc_now
 
@@ -42,12 +42,14 @@ class Outputs:
     def store(self, finding: Finding) -> None:
         with self.tolerating(f"could not store findings in {self.log_dir}"):
             store.append_finding(self.log_dir, finding)
-        self._write_event(lambda: events.finding_summary(finding))
+        self._write_event(lambda: tensorboard_events.finding_summary(finding))
         self.flush()
 
     def record(self, name: str, record: Mapping[str, Any]) -> None:
         """Hand JSON to the Guard tab. A later record replaces an earlier one of the same name."""
-        self._write_event(lambda: events.record_summary(name, {"run_id": self.run_id, **record}))
+        self._write_event(
+            lambda: tensorboard_events.record_summary(name, {"run_id": self.run_id, **record})
+        )
 
     def flush(self) -> None:
         with self.tolerating("could not write to TensorBoard"):

@@ -17,7 +17,7 @@ from lightning_guard.checks.anomaly.fault import (
     Spiked,
     Symptom,
 )
-from lightning_guard.checks.anomaly.fixes import INSIDE_A_LIBRARY, LEAKED_THROUGH_BACKWARD, hint_for
+from lightning_guard.checks.anomaly.hints import INSIDE_A_LIBRARY, LEAKED_THROUGH_BACKWARD, hint_for
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.tensors.describe import spell
 from lightning_guard.findings.finding import Finding, Position

@@ -7,7 +7,7 @@ from typing import Any
 from lightning_guard.checks.anomaly.detect.spikes import HUGE_GRADIENT
 from lightning_guard.checks.anomaly.detect.weight_scan import WeightScanner
 from lightning_guard.checks.anomaly.explain.explainer import Explainer
-from lightning_guard.checks.anomaly.explain.optimizer import Suspect, explain_damage
+from lightning_guard.checks.anomaly.explain.update_damage import Suspect, explain_damage
 from lightning_guard.checks.anomaly.fault import NO_SYMPTOM, Fault, Outcome, Spiked, Symptom
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts
 from lightning_guard.checks.anomaly.policy import Action, Decision, Policy, Respond

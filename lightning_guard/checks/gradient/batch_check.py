@@ -18,7 +18,7 @@ from lightning_guard.checks.gradient.averaging.divisors import loss_terms
 from lightning_guard.checks.gradient.compare.batch_sizes import Ladder, doubling
 from lightning_guard.checks.gradient.compare.cpu_reference import with_cpu_reference
 from lightning_guard.checks.gradient.explain.classify import located
-from lightning_guard.checks.gradient.explain.properties import diagnose
+from lightning_guard.checks.gradient.explain.diagnose import diagnose
 from lightning_guard.checks.gradient.probe.conditions import Traits
 from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober
 from lightning_guard.checks.gradient.verdict import Verdict

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_guard.engine.batches.tree import leaves
 from lightning_guard.engine.ops.code_owner import code_owner, is_compiler
 from lightning_guard.engine.refusals import CannotRerun, current, refuse
-from lightning_guard.engine.rerun.effects import (
+from lightning_guard.engine.rerun.outside_effects import (
     UNAUDITED_BUILTINS,
     UNAUDITED_FUNCTIONS,
     refuse_effect,

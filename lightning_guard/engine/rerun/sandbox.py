@@ -21,7 +21,7 @@ from lightning_guard.engine.ops.code_owner import code_owner
 from lightning_guard.engine.refusals import CannotRerun, current, refuse, running
 from lightning_guard.engine.rerun.budget import SHARE_FOR_COPIES, Budget
 from lightning_guard.engine.rerun.calls import CallWatcher
-from lightning_guard.engine.rerun.effects import effects_refused
+from lightning_guard.engine.rerun.outside_effects import effects_refused
 from lightning_guard.engine.state.mutable_state import MutableState
 from lightning_guard.engine.state.parts import SMALL_BYTES
 from lightning_guard.engine.state.saved import Attributes, Binding, Cache, Generator, Saved

@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_guard.checks.anomaly.detect.spikes import HUGE_GRADIENT
-from lightning_guard.checks.anomaly.explain.optimizer import (
+from lightning_guard.checks.anomaly.explain.update_damage import (
     Suspect,
     explain_damage,
     parameter_of,
