@@ -25,7 +25,7 @@ from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.rerun import Rerun, RerunOptions
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.state.parts import ATOMS, SMALL_BYTES, save
-from lightning_guard.engine.state.saved import Generator
+from lightning_guard.engine.state.saved_native import Generator
 from lightning_guard.engine.state.snapshot import Snapshot
 from lightning_guard.engine.state.walk import REGISTRIES, is_data
 from lightning_guard.findings import store

@@ -12,7 +12,8 @@ from lightning_guard.compat.tensors import buffer_registry
 from lightning_guard.engine.batches.serialize import decode
 from lightning_guard.engine.rerun.bundle import own_generators, plain_name
 from lightning_guard.engine.rerun.rerun import RerunOptions
-from lightning_guard.engine.state.saved import Attributes, Generator, Items
+from lightning_guard.engine.state.saved import Attributes, Items
+from lightning_guard.engine.state.saved_native import Generator
 from lightning_guard.findings.render import listed
 
 

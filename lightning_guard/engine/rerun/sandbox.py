@@ -24,7 +24,8 @@ from lightning_guard.engine.rerun.calls import CallWatcher
 from lightning_guard.engine.rerun.outside_effects import effects_refused
 from lightning_guard.engine.state.mutable_state import MutableState
 from lightning_guard.engine.state.parts import SMALL_BYTES
-from lightning_guard.engine.state.saved import Attributes, Binding, Cache, Generator, Saved
+from lightning_guard.engine.state.saved import Attributes, Saved
+from lightning_guard.engine.state.saved_native import Binding, Cache, Generator
 from lightning_guard.engine.state.snapshot import Snapshot, plain_tensors
 from lightning_guard.engine.state.stand_ins import output_muted
 from lightning_guard.engine.state.undo_writes import WriteJournal

@@ -10,15 +10,8 @@ from torch import Tensor, nn
 from lightning_guard.compat.dispatch import without_modes
 from lightning_guard.engine.refusals import OutOfMemory, refuse
 from lightning_guard.engine.state.parts import copy_size, form_of, is_large, save
-from lightning_guard.engine.state.saved import (
-    Attributes,
-    Cache,
-    Elements,
-    Generator,
-    Globals,
-    Length,
-    Saved,
-)
+from lightning_guard.engine.state.saved import Attributes, Elements, Globals, Length, Saved
+from lightning_guard.engine.state.saved_native import Cache, Generator
 from lightning_guard.engine.state.stand_ins import is_iterator, refuse_use, stand_in_for
 from lightning_guard.engine.state.threads import OtherThreads, assigned_by
 from lightning_guard.engine.state.walk import Link, Walk, mentioned_in, nearby

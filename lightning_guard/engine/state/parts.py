@@ -16,7 +16,7 @@ import numpy as np
 from torch import ScriptModule, Tensor, nn
 
 from lightning_guard.engine.ops.code_owner import code_owner, is_compiler, is_within
-from lightning_guard.engine.state import saved
+from lightning_guard.engine.state import saved, saved_native
 from lightning_guard.engine.state.saved import Saved
 
 T = TypeVar("T")
@@ -37,12 +37,12 @@ _CONTENTS: dict[Any, type[Saved]] = {
     (list, deque, set): saved.Elements,
     (tuple, frozenset): saved.References,
     (CellType, ContextVar): saved.Variable,
-    (bytearray, array.array): saved.Bytes,
-    np.ndarray: saved.Array,
-    Tensor: saved.Binding,
-    ScriptModule: saved.ScriptAttributes,
-    saved.Generator.KINDS: saved.Generator,
-    type(cache(len)): saved.Cache,
+    (bytearray, array.array): saved_native.Bytes,
+    np.ndarray: saved_native.Array,
+    Tensor: saved_native.Binding,
+    ScriptModule: saved_native.ScriptAttributes,
+    saved_native.Generator.KINDS: saved_native.Generator,
+    type(cache(len)): saved_native.Cache,
 }
 
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from lightning_guard.compat.devices import RandomState
 from lightning_guard.compat.tensors import clones, local_part
-from lightning_guard.engine.state.saved import Generator, Saved
+from lightning_guard.engine.state.saved import Saved
+from lightning_guard.engine.state.saved_native import Generator
 from lightning_guard.engine.state.threads import OtherThreads
 from lightning_guard.engine.state.undo_writes import overwrite
 

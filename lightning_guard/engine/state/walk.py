@@ -9,7 +9,8 @@ from torch import ScriptModule, Tensor, nn
 
 from lightning_guard.engine.ops.code_owner import code_owner
 from lightning_guard.engine.state.parts import ATOMS, per_class, save
-from lightning_guard.engine.state.saved import Generator, Saved
+from lightning_guard.engine.state.saved import Saved
+from lightning_guard.engine.state.saved_native import Generator
 
 MOST_NEARBY = 4000
 """How many objects `nearby` saves besides its roots. That takes about 20 ms."""

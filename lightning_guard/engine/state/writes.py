@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from lightning_guard.compat.tensors import buffer_registry, version_of
 from lightning_guard.engine.ops.code_owner import is_within
 from lightning_guard.engine.state.parts import SMALL_BYTES, save
-from lightning_guard.engine.state.saved import Attributes, Generator, Items, Saved
+from lightning_guard.engine.state.saved import Attributes, Items, Saved
+from lightning_guard.engine.state.saved_native import Generator
 from lightning_guard.engine.state.snapshot import plain_tensors
 from lightning_guard.engine.state.walk import nearby
 
