@@ -24,9 +24,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-wheel: $(READY)
+test-wheel:
 	rm -rf dist
-	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
 	tests/check_install.sh $(PYTHON) dist/*.whl
 
 test-git:

@@ -11,7 +11,7 @@ STATE_VERSION = 1
 MOST_FINDINGS_SAVED = 200
 """A checkpoint keeps the earliest and the latest, and alarms before notes."""
 
-Policy = Literal["raise", "stop", "warn"]
+Reaction = Literal["raise", "stop", "warn"]
 
 
 class Check:

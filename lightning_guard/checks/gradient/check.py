@@ -8,7 +8,7 @@ from lightning_guard.checks.gradient.compare.batch_sizes import NoiseEstimate
 from lightning_guard.checks.gradient.metrics import Metrics
 from lightning_guard.checks.gradient.monitor import GradientMonitor
 from lightning_guard.checks.gradient.verdict import GradientCause
-from lightning_guard.engine.check import Check, Policy
+from lightning_guard.engine.check import Check, Reaction
 from lightning_guard.engine.monitor import Monitor, Reporter
 from lightning_guard.engine.options import at_least, one_of, some_of
 
@@ -40,7 +40,7 @@ class GradientCheck(Check):
     def __init__(
         self,
         *,
-        on_finding: Policy = "warn",
+        on_finding: Reaction = "warn",
         ignore: Sequence[GradientCause] = (),
         batch_sizes: Sequence[int] | None = None,
         every_n_steps: int | None = None,
@@ -49,7 +49,7 @@ class GradientCheck(Check):
         max_seconds: float | None = 60.0,
     ) -> None:
         super().__init__(
-            on_finding=one_of("on_finding", on_finding, Policy),
+            on_finding=one_of("on_finding", on_finding, Reaction),
             ignore=some_of("ignore", ignore, GradientCause),
         )
         settings = Settings.checked(batch_sizes, split_batch, cpu_seconds, max_seconds)

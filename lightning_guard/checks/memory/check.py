@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lightning_guard.checks.memory.monitor import History, MemoryMonitor
 from lightning_guard.checks.memory.verdict import MemoryCause
-from lightning_guard.engine.check import Check, Policy
+from lightning_guard.engine.check import Check, Reaction
 from lightning_guard.engine.monitor import Monitor, Reporter
 from lightning_guard.engine.options import one_of, some_of
 
@@ -22,9 +22,11 @@ class MemoryCheck(Check):
 
     check = "memory"
 
-    def __init__(self, *, on_finding: Policy = "warn", ignore: Sequence[MemoryCause] = ()) -> None:
+    def __init__(
+        self, *, on_finding: Reaction = "warn", ignore: Sequence[MemoryCause] = ()
+    ) -> None:
         super().__init__(
-            on_finding=one_of("on_finding", on_finding, Policy),
+            on_finding=one_of("on_finding", on_finding, Reaction),
             ignore=some_of("ignore", ignore, MemoryCause),
         )
 

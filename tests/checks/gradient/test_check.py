@@ -314,7 +314,7 @@ def test_a_hook_that_clips_a_parameters_gradient_is_no_alarm_and_stays():
 def test_a_scripted_submodule():
     model = Model("sum")
     model.net = torch.jit.script(model.net)
-    assert causes(model, max_steps=1) == ["sum_reduction"]
+    assert causes(model, max_steps=4) == ["sum_reduction"]
 
 
 @pytest.mark.parametrize("precision", ["16-true", "bf16-true", "64-true", "bf16-mixed", "scaler"])
