@@ -77,19 +77,18 @@ def save(value: Any, *, whole: bool = True) -> list[Saved]:
 
 
 def is_large(value: Any) -> bool:
-    has_pointers = issubclass(type(value), (dict, list, deque, set, tuple, frozenset))
-    return copy_size(value) > (SMALL_LENGTH * _POINTER if has_pointers else SMALL_BYTES)
+    if base := _pointer_base(type(value)):
+        return base.__len__(value) > SMALL_LENGTH
+    return copy_size(value) > SMALL_BYTES
 
 
 def copy_size(value: Any) -> int:
     """Return about how many bytes `save` would take."""
     kind = type(value)
+    if base := _pointer_base(kind):
+        return _POINTER * base.__len__(value)
     if issubclass(kind, np.ndarray):
         return value.nbytes if value.flags.writeable or value.dtype == object else 0
-    bases: tuple[type[Sized], ...] = (dict, list, tuple, deque, set, frozenset)
-    for base in bases:
-        if issubclass(kind, base):
-            return _POINTER * base.__len__(value)
     return memoryview(value).nbytes if issubclass(kind, (bytearray, array.array)) else 0
 
 
@@ -122,6 +121,12 @@ def form_of(kind: type) -> Form:
     if code_owner(native.__module__) == "framework":  # dtypes, streams, graph nodes
         return Form(tuple(parts))
     return Form((*parts, saved.References)) if _is_fixed(native) else Form(is_opaque=True)
+
+
+@per_class
+def _pointer_base(kind: type) -> type[Sized] | None:
+    bases: tuple[type[Sized], ...] = (dict, list, tuple, deque, set, frozenset)
+    return next((base for base in bases if issubclass(kind, base)), None)
 
 
 def _save_namespace(value: Any) -> list[Saved]:
