@@ -118,7 +118,8 @@ def form_of(kind: type) -> Form:
         return Form(tuple(parts))
     if hasattr(kind, "__next__"):
         return Form(is_opaque=True)
-    if code_owner(native.__module__) == "framework":  # dtypes, streams, graph nodes
+    # Dtypes, streams, graph nodes, and the handles of threads.
+    if code_owner(native.__module__) == "framework" or native.__module__ == "_thread":
         return Form(tuple(parts))
     return Form((*parts, saved.References)) if _is_fixed(native) else Form(is_opaque=True)
 
