@@ -24,6 +24,10 @@ _RELIED_ON = {
 }
 
 
+SCRIPT_CORES = (torch.ScriptModule,) if hasattr(torch, "ScriptModule") else ()
+"""The C++ side of a TorchScript module, which torch is removing."""
+
+
 class Unsupported(RuntimeError):
     """This version of torch or Lightning lacks a private name that we use."""
 
@@ -65,6 +69,10 @@ def own_store(prefix: str) -> Any:
 def event_writer(writer: Any) -> Any:
     """Return what takes `Summary` protos for a `SummaryWriter`, which has no public method."""
     return writer._get_file_writer()
+
+
+def is_scripted(module: torch.nn.Module) -> bool:
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
 @private

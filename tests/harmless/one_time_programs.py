@@ -112,8 +112,9 @@ class WarmUp(nn.Module):
         return x * min(1.0, self.calls / 10)
 
 
-@program
 class ScriptedWarmUp(Regression):
+    is_program = hasattr(torch.jit, "script")
+
     def __init__(self):
         super().__init__()
         self.net = torch.jit.script(nn.Sequential(WarmUp(), *self.net))

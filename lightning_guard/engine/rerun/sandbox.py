@@ -14,6 +14,7 @@ from lightning_guard.compat.autograd import without_accumulation_hooks
 from lightning_guard.compat.devices import RandomState
 from lightning_guard.compat.dispatch import Op
 from lightning_guard.compat.patching import observed
+from lightning_guard.compat.private import is_scripted
 from lightning_guard.compat.tensors import local_part
 from lightning_guard.engine import signals
 from lightning_guard.engine.batches.tree import leaves
@@ -79,13 +80,8 @@ class Sandbox:
         has_run = self.start is not None or bool(self._step.real_steps)
         if self._strict and has_run and any(map(_keeps_dropout_state, self.module.modules())):
             raise CannotRerun("cuDNN keeps the state of an RNN's dropout, which cannot be put back")
-        is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in self.module.modules())
-        if (
-            self._strict
-            and self.start is None
-            and is_scripted
-            and self._step.real_steps in range(_PROFILED_STEPS)
-        ):
+        is_early = self.start is None and self._step.real_steps in range(_PROFILED_STEPS)
+        if self._strict and is_early and any(map(is_scripted, self.module.modules())):
             raise CannotRerun(
                 "TorchScript optimises after its first runs, which changes its rounding"
             )

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 from weakref import ProxyTypes
 
 import numpy as np
-from torch import ScriptModule, Tensor, nn
+from torch import Tensor, nn
 
+from lightning_guard.compat.private import SCRIPT_CORES
 from lightning_guard.engine.ops.code_owner import code_owner, is_compiler, is_within
 from lightning_guard.engine.state import saved, saved_native
 from lightning_guard.engine.state.saved import Saved
@@ -40,7 +41,7 @@ _CONTENTS: dict[Any, type[Saved]] = {
     (bytearray, array.array): saved_native.Bytes,
     np.ndarray: saved_native.Array,
     Tensor: saved_native.Binding,
-    ScriptModule: saved_native.ScriptAttributes,
+    SCRIPT_CORES: saved_native.ScriptAttributes,
     saved_native.Generator.KINDS: saved_native.Generator,
     type(cache(len)): saved_native.Cache,
 }

@@ -151,7 +151,7 @@ class Binding(Saved):
 class ScriptAttributes(Saved):
     """The plain attributes of a TorchScript module, which live in C++."""
 
-    def __init__(self, owner: torch.ScriptModule) -> None:
+    def __init__(self, owner: Any) -> None:
         self.owner, self._copy = owner, plain_script_attributes(owner)
 
     def has_changed(self) -> bool:

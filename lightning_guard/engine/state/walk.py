@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from torch import ScriptModule, Tensor, nn
+from torch import Tensor, nn
 
+from lightning_guard.compat.private import SCRIPT_CORES
 from lightning_guard.engine.ops.code_owner import code_owner
 from lightning_guard.engine.state.parts import ATOMS, per_class, save
 from lightning_guard.engine.state.saved import Saved
@@ -116,7 +117,7 @@ def nearby(root: nn.Module) -> dict[int, tuple[Link, list[Saved]]]:
 @per_class
 def is_data(kind: type) -> bool:
     """Leave out namespaces, and the machinery of training: Trainers, loggers, datasets."""
-    kinds = (nn.Module, ScriptModule, Tensor, dict, *Generator.KINDS)
+    kinds = (nn.Module, Tensor, dict, *SCRIPT_CORES, *Generator.KINDS)
     if issubclass(kind, kinds) or kind.__module__ == "numpy":
         return True
     is_machinery = any(code_owner(base.__module__) == "framework" for base in kind.__mro__)
