@@ -86,7 +86,7 @@ def test_whether_the_transfer_is_at_fault(corrupted):
     finding = on_simulated_device(scenario)
     assert (finding.cause, finding.samples) == ("bad_input", [1])
     assert finding.evidence["finite_on_host"] is corrupted
-    assert ("finite on the host" in finding.summary) is corrupted
+    assert ("finite on the CPU" in finding.summary) is corrupted
 
 
 def test_a_kernel_that_makes_nan_is_not_called_an_overflow():

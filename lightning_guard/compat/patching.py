@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+Method = Callable[..., Any]
+
 _ABSENT = object()
 _observer: ContextVar[Callable[[object], None] | None] = ContextVar("observer", default=None)
 

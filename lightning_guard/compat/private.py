@@ -24,10 +24,6 @@ _RELIED_ON = {
 }
 
 
-SCRIPT_CORES = (torch.ScriptModule,) if hasattr(torch, "ScriptModule") else ()
-"""The C++ side of a TorchScript module, which torch is removing."""
-
-
 class Unsupported(RuntimeError):
     """This version of torch or Lightning lacks a private name that we use."""
 
@@ -69,20 +65,3 @@ def own_store(prefix: str) -> Any:
 def event_writer(writer: Any) -> Any:
     """Return what takes `Summary` protos for a `SummaryWriter`, which has no public method."""
     return writer._get_file_writer()
-
-
-def is_scripted(module: torch.nn.Module) -> bool:
-    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
-
-
-@private
-def plain_script_attributes(module: Any) -> dict[str, Any]:
-    """Return the numbers and strings that the C++ side of a TorchScript module holds."""
-    described: Any = torch._C.ConcreteModuleType.from_jit_type(module._type())
-    values = {name: module.getattr(name) for name in described.get_attributes()}
-    return {name: value for name, value in values.items() if isinstance(value, (int, float, str))}
-
-
-def set_script_attributes(module: Any, values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        module.setattr(name, value)

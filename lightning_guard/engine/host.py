@@ -97,6 +97,10 @@ class Host(ABC):
         }
 
     @abstractmethod
+    def training_position(self) -> Position:
+        """Return the position of the latest training batch. This is asked on every step."""
+
+    @abstractmethod
     def new_ranks(self, check: str) -> Ranks:
         """Return a check's line to the other ranks. All of them must ask equally often."""
 

@@ -1,4 +1,4 @@
-"""Every sentence of the anomaly check. `fixes.py` has the advice by cause and op."""
+"""Every sentence of the anomaly check. `hints.py` has the advice by cause and op."""
 
 import re
 from collections.abc import Iterator
@@ -249,10 +249,10 @@ def _already_there(origin: Located, place: str | None, sink: str) -> _Words:
             "any cast to half precision; otherwise suspect the copy: a pinned buffer reused "
             "during a non_blocking transfer, or faulty device memory."
         )
-        summary = f"{place} was finite on the host and holds NaN or Inf on the device."
+        summary = f"{place} was finite on the CPU and holds NaN or Inf on the device."
         return _Words(summary, evidence, facts, hint)
     if origin.finite_on_cpu is False:
-        facts["Transfer"] = "Not at fault: the values were bad on the host already."
+        facts["Transfer"] = "Not at fault: the values were bad on the CPU already."
     when = "when it arrived" if origin.kind == "input" else "before the step"
     return _Words(f"{place} already held NaN or Inf {when}, which reached {sink}.", evidence, facts)
 

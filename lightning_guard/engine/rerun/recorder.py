@@ -57,9 +57,10 @@ class Recorder:
         self._knows_writes = True
         parts, tensors = self._writes.capture(learn=learn)
         tensors += self._edited.values()
-        small = [tensor for tensor in tensors if tensor.nbytes <= SMALL_BYTES]
+        small = tensors and [tensor for tensor in tensors if tensor.nbytes <= SMALL_BYTES]
         snapshot = Snapshot(parts, small, RandomState.capture(self._device, quick=True))
-        record = StepRecord(position, step, batch, self._device, snapshot, self._all_buffers())
+        buffers = self._all_buffers() if self._buffer_slots else {}
+        record = StepRecord(position, step, batch, self._device, snapshot, buffers)
         record.obstacle = self._obstacle(step)
         record.spare_bytes = self._budget
         record.is_reversible = not self._has_lazy_buffers

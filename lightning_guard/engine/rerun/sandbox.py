@@ -14,8 +14,8 @@ from lightning_guard.compat.autograd import without_accumulation_hooks
 from lightning_guard.compat.devices import RandomState
 from lightning_guard.compat.dispatch import Op
 from lightning_guard.compat.patching import observed
-from lightning_guard.compat.private import is_scripted
 from lightning_guard.compat.tensors import local_part
+from lightning_guard.compat.torchscript import is_scripted
 from lightning_guard.engine import signals
 from lightning_guard.engine.batches.tree import leaves
 from lightning_guard.engine.ops.code_owner import code_owner

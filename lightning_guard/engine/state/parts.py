@@ -15,7 +15,7 @@ from weakref import ProxyTypes
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_guard.compat.private import SCRIPT_CORES
+from lightning_guard.compat.torchscript import SCRIPT_CORES
 from lightning_guard.engine.ops.code_owner import code_owner, is_compiler, is_within
 from lightning_guard.engine.state import saved, saved_native
 from lightning_guard.engine.state.saved import Saved
@@ -45,6 +45,7 @@ _CONTENTS: dict[Any, type[Saved]] = {
     saved_native.Generator.KINDS: saved_native.Generator,
     type(cache(len)): saved_native.Cache,
 }
+_PLAIN: dict[type, type[Saved]] = {dict: saved.Items, list: saved.Elements, set: saved.Elements}
 
 
 def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
@@ -66,6 +67,8 @@ class Form(NamedTuple):
 def save(value: Any, *, whole: bool = True) -> list[Saved]:
     """Copy an object's parts. Unless `whole`, large contents are left out."""
     kind = type(value)
+    if kind in _PLAIN and len(value) <= SMALL_LENGTH:  # on every step
+        return [_PLAIN[kind](value)]
     if issubclass(kind, (type, ModuleType)):
         return _save_namespace(value)
     parts = form_of(kind).parts

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_guard.compat.autograd import hook_registries
-from lightning_guard.compat.private import plain_script_attributes, set_script_attributes
 from lightning_guard.compat.tensors import memory_of
+from lightning_guard.compat.torchscript import plain_script_attributes, set_script_attributes
 from lightning_guard.engine.state.saved import Member, References, Saved
 
 _COMPARED_AT_ONCE = 2**22

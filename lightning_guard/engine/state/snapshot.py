@@ -22,7 +22,9 @@ class Snapshot:
     ) -> None:
         self.parts, self.random = parts, random
         self.tensors = list(tensors)
-        self._copies = list(clones([t.detach() if t.requires_grad else t for t in tensors]))
+        self._copies: list[Tensor] = []
+        if tensors:
+            self._copies += clones([t.detach() if t.requires_grad else t for t in tensors])
 
     def __bool__(self) -> bool:
         return bool(self.parts or self.tensors or self.random)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from lightning_guard.compat.private import SCRIPT_CORES
+from lightning_guard.compat.torchscript import SCRIPT_CORES
 from lightning_guard.engine.ops.code_owner import code_owner
 from lightning_guard.engine.state.parts import ATOMS, per_class, save
 from lightning_guard.engine.state.saved import Saved

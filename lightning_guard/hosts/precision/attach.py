@@ -6,10 +6,10 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_guard.compat.patching import replaced, wrapped
+from lightning_guard.compat.patching import Method, replaced, wrapped
 from lightning_guard.engine.ops.code_owner import is_overridden
 from lightning_guard.findings.errors import GuardWarning, warn
-from lightning_guard.hosts.precision.clipper import Clipper, Method
+from lightning_guard.hosts.precision.clipper import Clipper
 from lightning_guard.hosts.precision.plugin import GuardPrecision
 from lightning_guard.hosts.trainer.strategies import parallelism_of
 from lightning_guard.remedies.clipping.unscale import active_scaler

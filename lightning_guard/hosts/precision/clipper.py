@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
+from lightning_guard.compat.patching import Method
 from lightning_guard.compat.tensors import stored_values
 from lightning_guard.engine.ops.code_owner import is_overridden
 from lightning_guard.engine.options import at_least
@@ -32,7 +33,6 @@ from lightning_guard.remedies.clipping.sparse import (
 )
 from lightning_guard.remedies.clipping.unscale import active_scaler, scale_left_in, unscaled
 
-Method = Callable[..., Any]
 Function = TypeVar("Function", bound=Method)
 
 

@@ -5,7 +5,6 @@ steps many times a batch, and an exception skips them. So the strategy's methods
 but only those whose events the monitor handles: each wrapper costs a small model half a percent.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.compat.patching import kept_out_of_copies, replaced, wrapped
+from lightning_guard.compat.patching import Method, kept_out_of_copies, replaced, wrapped
 from lightning_guard.engine.monitor import DropUpdate, Monitor
 from lightning_guard.engine.ops.code_owner import is_overridden
 from lightning_guard.hosts.trainer.private import RUNS_ALL_LOOPS, keeping_hook_name, logging_tapped
@@ -35,8 +34,6 @@ HOOKS = (
     *(f"on_{phase}_batch_{end}" for phase in ("train", *_EVALUATIONS) for end in ("start", "end")),
 )
 _STEP_EVENTS = ("step_started", "step_ended", "step_raised")
-
-Method = Callable[..., Any]
 
 
 class TrainerEvents:

@@ -19,7 +19,7 @@ from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.readback import Readback
 from lightning_guard.engine.step import Step
 from lightning_guard.findings import store
-from lightning_guard.findings.finding import Phase
+from lightning_guard.findings.finding import Phase, Position
 from lightning_guard.findings.outputs import Outputs
 from lightning_guard.hosts.trainer.checkpoint_gate import CheckpointGate
 from lightning_guard.hosts.trainer.namespaces import lightning_classes
@@ -113,6 +113,18 @@ class TrainerHost(Host):
     def of(cls, trainer: Trainer) -> "TrainerHost":
         """Return the host that `join` made, from any hook and on any single rank."""
         return _HOSTS[trainer]
+
+    def training_position(self) -> Position:
+        trainer = self._trainer()
+        loop = trainer.fit_loop.epoch_loop
+        return {
+            "phase": "train",
+            "epoch": trainer.current_epoch,
+            "batch_idx": loop.batch_idx,
+            "total_batch_idx": loop.total_batch_idx,
+            "global_step": loop.global_step,
+            "rank": self.rank,
+        }
 
     def new_ranks(self, check: str) -> Ranks:
         self._lines[check] += 1

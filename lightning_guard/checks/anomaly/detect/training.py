@@ -57,7 +57,7 @@ class TrainingDetector:
 
     def begin_batch(self) -> None:
         self._unpoison_logged_values()
-        self.batch = BatchState(self._host.position(self._host.batch_idx))
+        self.batch = BatchState(self._host.training_position())
 
     def before_step(self, step: Step, inputs: Any, cpu_batch: dict[str, Tensor]) -> None:
         batch = self._open_batch()

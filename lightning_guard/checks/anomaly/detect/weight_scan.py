@@ -81,7 +81,7 @@ class WeightScanner:
             untried = dict(parameters)
             self._untried[optimizer] = parameters, untried
             self._is_half[optimizer] = any(p.dtype == torch.float16 for p in parameters.values())
-        first = {name: p for name, p in untried.items() if p.grad is not None}
+        first = untried and {name: p for name, p in untried.items() if p.grad is not None}
         if first:
             self._note_masks(first)
             for name in first:
