@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from lightning_guard.checks.anomaly.detect.spikes import Spike
 from lightning_guard.checks.anomaly.explain.classify import OpFault
-from lightning_guard.checks.anomaly.explain.origins import Kind
+from lightning_guard.checks.anomaly.trace.origins import Kind
 from lightning_guard.engine.batches.dataset_rows import Rows
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.findings.finding import Position, Severity, Stage, utc_now

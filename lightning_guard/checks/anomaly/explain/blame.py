@@ -6,15 +6,6 @@ from dataclasses import replace
 import torch
 
 from lightning_guard.checks.anomaly.explain.observer import Observation
-from lightning_guard.checks.anomaly.explain.origins import (
-    Origin,
-    Taint,
-    Trail,
-    by_axis,
-    distinct_origins,
-    path_of,
-)
-from lightning_guard.checks.anomaly.explain.taint import Tracer
 from lightning_guard.checks.anomaly.fault import (
     Fault,
     Located,
@@ -22,6 +13,15 @@ from lightning_guard.checks.anomaly.fault import (
     Sink,
     Symptom,
 )
+from lightning_guard.checks.anomaly.trace.origins import (
+    Origin,
+    Taint,
+    Trail,
+    by_axis,
+    distinct_origins,
+    path_of,
+)
+from lightning_guard.checks.anomaly.trace.taint import Tracer
 from lightning_guard.compat.dispatch import has_compiled_code
 from lightning_guard.compat.patching import do_nothing
 from lightning_guard.engine.batches.bisect import SampleSearch, sample_layout

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_guard.checks.anomaly import messages
-from lightning_guard.checks.anomaly.explain.origins import Taint
-from lightning_guard.checks.anomaly.explain.taint import Tracer
 from lightning_guard.checks.anomaly.fault import Sink
+from lightning_guard.checks.anomaly.trace.origins import Taint
+from lightning_guard.checks.anomaly.trace.taint import Tracer
 from lightning_guard.engine.batches.tree import leaves, tensor_leaves
 from lightning_guard.engine.rerun.rerun import Attempt, load_weights
 from lightning_guard.engine.step import Observer, loss_of

@@ -16,7 +16,7 @@ from lightning_guard.checks.anomaly.explain.classify import (
     classify,
     is_pointwise,
 )
-from lightning_guard.checks.anomaly.explain.origins import (
+from lightning_guard.checks.anomaly.trace.origins import (
     Kind,
     Origin,
     Taint,

@@ -1,0 +1,1 @@
+"""Follow values through a rerun."""
