@@ -34,7 +34,7 @@ def fit(case, root, **monitor):
         warnings.simplefilter("always")
         try:
             bare_trainer(root, **({"max_epochs": None} | options | monitor)).fit(module, **data)
-        except RuntimeError:
+        except Exception:
             traceback.print_exc()
     return output.getvalue()
 

@@ -33,7 +33,8 @@ def shape_of(report):
     """Keep what every machine prints alike: rounding decides when and where a run goes NaN."""
     report = re.sub(r"\S*/(examples|guard)/", r"\1/", report)
     report = re.sub(r" \(the first of \d+ elements\)|bundles/\S+", "", report)
-    return re.sub(r"(?m)^(  (When|Samples|Rows) ).*", r"\1", report).strip()
+    report = re.sub(r"index \[.*?\]|loss is [^ \n]+", "", report)
+    return re.sub(r"(?m)^(  (When|Samples?|Rows) ).*", r"\1", report).strip()
 
 
 def check_find_a_nan(main, request):
@@ -42,7 +43,15 @@ def check_find_a_nan(main, request):
         r"```text\n(lightning_guard error.*?)```", (ROOT / "README.md").read_text(), re.S
     )
     assert shape_of(shown[1]) == shape_of(str(finding))
+    assert finding.evidence["fix_verified"] is True
     assert accuracy > 0.95
+
+
+def check_too_high_a_rate(main, request):
+    error, locator, accuracy = main()
+    assert error.finding.cause == "divergence"
+    assert locator.rollbacks >= 1
+    assert accuracy > 0.9
 
 
 def test_the_demo_asks_torchvision_for_cifar_and_vgg(monkeypatch):

@@ -1,8 +1,9 @@
 """Private torch names for hooks on tensors, and for autograd's graph."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -49,6 +50,23 @@ def _suspended(parameters: Iterable[Tensor], registry: str) -> Iterator[None]:
     finally:
         for hooks, content in saved:
             hooks.update(content)
+
+
+@contextmanager
+def backward_under(mode: AbstractContextManager[Any]) -> Iterator[None]:
+    """Enter a function mode again for this thread's engine: `backward` has left it by then."""
+    namespace, name, thread = vars(torch.autograd), "_engine_run_backward", get_ident()
+    run = namespace[name]
+
+    def run_under_mode(*args: Any, **kwargs: Any) -> Any:
+        with mode if get_ident() == thread else nullcontext():
+            return run(*args, **kwargs)
+
+    namespace[name] = run_under_mode
+    try:
+        yield
+    finally:
+        namespace[name] = run
 
 
 @private

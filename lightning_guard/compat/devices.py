@@ -49,6 +49,13 @@ class RandomState(NamedTuple):
             write(self.on_device, self.device)
 
 
+def seed_streams(seed: int, device: torch.device) -> None:
+    """Seed torch's streams in `RandomState`. `torch.manual_seed` would seed every device."""
+    torch.default_generator.manual_seed(seed)
+    if seed_device := _backend_function(device, "manual_seed"):
+        seed_device(seed)
+
+
 class DeviceMemory(NamedTuple):
     """Bytes on an accelerator; `None` where its back end does not tell."""
 

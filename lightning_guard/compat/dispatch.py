@@ -15,24 +15,34 @@ Op = Any
 """An operator overload such as `aten.log.default`, as a dispatch mode receives it."""
 
 if TYPE_CHECKING:
-    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+    from torch.utils._python_dispatch import TorchDispatchMode as _Base
 else:
     try:
-        from torch.utils._python_dispatch import TorchDispatchMode
+        from torch.utils._python_dispatch import TorchDispatchMode as _Base
     except ImportError:
 
-        class TorchDispatchMode:
+        class _Base:
             def __enter__(self) -> None:
                 raise Unsupported("this version of torch has no TorchDispatchMode")
 
             def __exit__(self, *exception: object) -> None: ...
 
 
-@cache
+class TorchDispatchMode(_Base):
+    """Takes a higher-order op, such as `flex_attention`, whole. It has no schema and no tags."""
+
+    supports_higher_order_operators = True
+
+
 @private
+def _schema(op: Op, part: str) -> list[Any]:
+    return [] if op.namespace == "higher_order" else getattr(op._schema, part)
+
+
+@cache
 def argument_defaults(op: Op) -> dict[str, Any]:
     """Return every argument's default, in order. A dispatch mode does not receive defaults."""
-    return {argument.name: argument.default_value for argument in op._schema.arguments}
+    return {argument.name: argument.default_value for argument in _schema(op, "arguments")}
 
 
 def all_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -49,10 +59,16 @@ def call_with(op: Op, args: Sequence[Any], kwargs: dict[str, Any], **changes: An
     return op(*positional, **(kwargs | changes))
 
 
+@cache
+def result_names(op: Op) -> list[str]:
+    return [result.name for result in _schema(op, "returns")]
+
+
+@cache
 @private
 def op_name(op: Op) -> str:
     """Return `"log"` for `aten.log.default`."""
-    return op._schema.name.partition("::")[2]
+    return op.name() if op.namespace == "higher_order" else op._schema.name.partition("::")[2]
 
 
 def written_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -75,7 +91,7 @@ def _written_names(op: Op) -> tuple[str, ...]:
     undeclared = ("running_mean", "running_var") if "backward" not in op_name(op) else ()
     return tuple(
         argument.name
-        for argument in op._schema.arguments
+        for argument in _schema(op, "arguments")
         if (argument.alias_info and argument.alias_info.is_write) or argument.name in undeclared
     )
 
@@ -93,8 +109,17 @@ def is_collective(op: Op) -> bool:
     return "c10d" in op.namespace
 
 
+@cache
+def has_tag(op: Op, tag: str) -> bool:
+    return getattr(torch.Tag, tag) in getattr(op, "tags", ())
+
+
+def is_view(op: Op) -> bool:
+    return getattr(op, "is_view", False)
+
+
 def only_reshapes(op: Op) -> bool:
-    return torch.Tag.inplace_view in op.tags
+    return has_tag(op, "inplace_view")
 
 
 def decomposed(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -117,4 +142,10 @@ def without_modes() -> AbstractContextManager[Any]:
 
 @cache
 def keeps_statistics(op: Op) -> bool:
-    return any(argument.name.startswith("running_") for argument in op._schema.arguments)
+    return any(argument.name.startswith("running_") for argument in _schema(op, "arguments"))
+
+
+@private
+def is_tracing() -> bool:
+    """Say whether ops run on fake tensors, as when a higher-order op derives its backward."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

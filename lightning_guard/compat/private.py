@@ -17,6 +17,7 @@ _RELIED_ON = {
     "torch._C:DisableTorchFunction": "a census runs the code of tensor subclasses",
     "torch:Tensor._backward_hooks": "hooks on parameters are not set aside in a rerun",
     "torch:Tensor._post_accumulate_grad_hooks": "an optimizer in backward steps in a rerun",
+    "torch.autograd:_engine_run_backward": "no fix is tried, and backward's lines may be wrong",
     "torch._ops:OpOverload.decompose": "a NaN in evaluation gets a coarser op",
     "torch._dynamo.utils:counters": "a fault of compiled code is not told apart",
     "torch.utils.data:DataLoader._get_iterator": "findings name no dataset rows",

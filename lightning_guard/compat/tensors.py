@@ -39,6 +39,11 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def storage_key(tensor: Tensor) -> Any:
+    """Return an object that views share, and that lives as long as their memory does."""
+    return stored_values(tensor).untyped_storage()
+
+
 def storage_of(tensor: Tensor) -> int:
     """Like `storage_id`, for a tensor of any layout."""
     return id(tensor) if tensor.is_mkldnn else storage_id(stored_values(tensor))

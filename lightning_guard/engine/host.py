@@ -46,6 +46,7 @@ class Host(ABC):
 
     Attributes:
         optimizers: Those that update the module, including any that it keeps for itself.
+        schedulers: Those of the learning rates. Each has an `optimizer`.
         accumulation: How many batches make one update. Each loss is divided by it.
         updates_in_step: The step runs backward and the optimizers itself.
         first_phase: "train" in a run that trains, even while it validates.
@@ -53,6 +54,7 @@ class Host(ABC):
         is_accumulating: This training batch ends without an update.
         is_rehearsing: A few evaluation batches run before training, to see that they do.
         is_trial: The whole run is only a few batches long, for the same purpose.
+        is_resumed: The run goes on from a checkpoint.
         logger_step: The step under which loggers file this batch.
     """
 
@@ -61,6 +63,7 @@ class Host(ABC):
     module: nn.Module
     device: torch.device
     optimizers: list[Optimizer]
+    schedulers: list[Any]
     scaler: torch.amp.GradScaler | None
     parallelism: Parallelism
     rank: int
@@ -79,6 +82,7 @@ class Host(ABC):
     is_last_batch: bool
     is_rehearsing: bool
     is_trial: bool
+    is_resumed: bool
     saves_checkpoints: bool
     has_loggers: bool
     logger_step: int
@@ -127,6 +131,10 @@ class Host(ABC):
     @abstractmethod
     def users_objects(self) -> Iterator[tuple[str, Any]]:
         """Yield by name what the user has handed to the loop, apart from the loaders."""
+
+    @abstractmethod
+    def hooks_between_steps(self, *, across_epochs: bool) -> Iterator[Callable[..., Any]]:
+        """Yield the user's methods that run between two training steps."""
 
     @abstractmethod
     def own_objects(self) -> Iterator[tuple[str, Any]]:

@@ -32,6 +32,13 @@ def at_least(name: str, value: Number, minimum: float, *, whole: bool = False) -
     return value
 
 
+def share(name: str, value: float) -> float:
+    is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
+    if not (is_number and 0 < value <= 1):
+        raise ValueError(f"`{name}` must be a number above 0 and at most 1; got {value!r}.")
+    return value
+
+
 def flag(name: str, value: bool) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"`{name}` must be True or False; got {value!r}.")

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic, sleep
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -80,6 +80,10 @@ class Ranks:
         values = self._collect(keys)
         self._stale += [outcome] * (self.rank == 0)
         return values
+
+    def first(self, value: T) -> T:
+        """Return rank zero's value."""
+        return cast(T, self.gather(value if self.rank == 0 else None)[0])
 
     def any(self, flag: bool) -> bool:
         return any(self.gather(flag))

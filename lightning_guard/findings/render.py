@@ -21,6 +21,8 @@ MOST_LISTED = 12
 MOST_ROWS = 14
 OWN_LINE = "Your line"
 """The fact that leads from a line in a library back to the user's code."""
+CALLER = "Caller"
+"""Takes its place where the step itself is a library's."""
 _LABEL_WIDTH = 10
 
 
@@ -30,10 +32,12 @@ def render(finding: "Finding") -> str:
     lines += _row("When", _when(finding))
     lines += _where(finding)
     facts = dict(finding.evidence.get("facts", {}))
-    if own_line := facts.pop(OWN_LINE, None):
-        lines.append(_label(OWN_LINE) + printable(own_line))  # code is not wrapped
+    for label in (OWN_LINE, CALLER):
+        if code := facts.pop(label, None):
+            lines.append(_label(label) + printable(code))  # code is not wrapped
     if finding.samples is not None:
-        lines += _row("Samples", f"{listed(finding.samples)} of the batch")
+        s = "s" * (len(finding.samples) != 1)
+        lines += _row(f"Sample{s}", f"at position{s} {listed(finding.samples)} in the batch")
     for label, text in facts.items():
         lines += _row(label, str(text))
     if table := finding.evidence.get("table"):

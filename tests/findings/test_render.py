@@ -10,7 +10,7 @@ lightning_guard error: anomaly/domain
             /project/model.py:12
                 11 | p = x.softmax(1)
             >   12 | return p.log()
-  Samples   3, 5 of the batch
+  Samples   at positions 3, 5 in the batch
   Operands  input = 0
   Fix       Use log_softmax.
   Silence   AnomalyLocator(ignore=["domain"])"""

@@ -20,6 +20,7 @@ AnomalyCause = Literal[
     "domain",
     "not_reproducible",
     "spike",
+    "divergence",
     "unknown",
     "resolved",
     "not_checked",
@@ -35,10 +36,14 @@ class AnomalyCheck(Check):
     Args:
         on_finding: What a NaN or Inf in training does. "raise" raises `GuardError` and "stop"
             ends the run cleanly, both before the update; "skip" drops the batch and goes on;
+            "rollback" does so too, and goes back to an earlier state where that is not enough;
             "warn" only reports, and the update is applied.
-        on_spike: The same for a finite loss or gradient norm far outside its recent range.
+        on_spike: The same for a finite loss or gradient norm far outside its recent range, and
+            for divergence while the loss is finite.
         ignore: Causes that are neither reported nor acted on.
         patience: How many bad batches in a row may be skipped, by "skip" or by a GradScaler.
+        max_rollbacks: How often one `fit` may go back to an earlier state.
+        lr_backoff: What each rollback after divergence multiplies the learning rates by.
         rerun: Whether a bad step may run again. A step that has gone NaN may repeat its effects
             outside the process, such as writing a file. Without a rerun, findings have no line.
         max_snapshot_mb: The most memory to spend on copies for a rerun or a skip: of the batch,
@@ -49,6 +54,7 @@ class AnomalyCheck(Check):
     """
 
     check = "anomaly"
+    max_rollbacks, lr_backoff = 5, 0.5  # for a callback that was pickled without them
 
     def __init__(
         self,
@@ -57,6 +63,8 @@ class AnomalyCheck(Check):
         on_spike: Action = "warn",
         ignore: Sequence[AnomalyCause] = (),
         patience: int = 10,
+        max_rollbacks: int = 5,
+        lr_backoff: float = 0.5,
         rerun: bool = True,
         max_snapshot_mb: float = 1000.0,
         max_bundles: int = 3,
@@ -69,6 +77,8 @@ class AnomalyCheck(Check):
         )
         self.on_spike = options.one_of("on_spike", on_spike, Action)
         self.patience = options.at_least("patience", patience, 1, whole=True)
+        self.max_rollbacks = options.at_least("max_rollbacks", max_rollbacks, 0, whole=True)
+        self.lr_backoff = options.share("lr_backoff", lr_backoff)
         self.rerun = options.flag("rerun", rerun)
         self.max_snapshot_mb = options.at_least("max_snapshot_mb", max_snapshot_mb, 0)
         self.max_bundles = options.at_least("max_bundles", max_bundles, 0, whole=True)
@@ -83,6 +93,11 @@ class AnomalyCheck(Check):
     def skipped_batches(self) -> int:
         """How many batches were dropped."""
         return self._counts.skipped_batches
+
+    @property
+    def rollbacks(self) -> int:
+        """How often the run went back to an earlier state."""
+        return self._counts.rollbacks
 
     @property
     def dataset_indices(self) -> dict[str, list[int | str]]:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from lightning_guard.checks.anomaly.detect.curve import Point
 from lightning_guard.checks.anomaly.detect.spikes import Spike
 from lightning_guard.checks.anomaly.explain.classify import OpFault
+from lightning_guard.checks.anomaly.fix.changes import Change
 from lightning_guard.checks.anomaly.trace.origins import Kind
 from lightning_guard.engine.batches.dataset_rows import Rows
 from lightning_guard.engine.ops.source_location import Site
@@ -40,10 +42,26 @@ NO_SYMPTOM = Symptom()
 
 
 class Sink(NamedTuple):
-    """A non-finite result of a step."""
+    """A non-finite result of a step, or what the step did in place of returning one."""
 
-    kind: Literal["loss", "buffer", "gradient", "output", "error"]
+    kind: Literal["loss", "buffer", "gradient", "output", "error", "stand_in"]
     name: str
+
+
+class Fix(NamedTuple):
+    """A rerun with some changes made, and the loss that it gave."""
+
+    changes: list[Change]
+    is_verified: bool
+    loss: float | None
+
+
+class Trait(NamedTuple):
+    """What sets the guilty samples apart in one member of the batch, with an example."""
+
+    place: str
+    kind: str
+    value: float
 
 
 class Located(NamedTuple):
@@ -53,6 +71,8 @@ class Located(NamedTuple):
         site: The op that made the value, or else the first that read it.
         path: One site for each line that it passed.
         finite_on_cpu: For an input on a device, whether it was sound before its transfer.
+        element: The index of the first bad value: in the named tensor, or in the op's result.
+        underflow: The op's operand had vanished, and in this dtype the step is finite.
     """
 
     kind: Kind
@@ -61,12 +81,18 @@ class Located(NamedTuple):
     op_fault: OpFault | None
     sink: Sink
     path: list[Site]
+    element: tuple[int, ...] = ()
     finite_on_cpu: bool | None = None
+    traits: Sequence[Trait] = ()
+    fix: Fix | None = None
+    underflow: str | None = None
 
 
 class NotReproduced(NamedTuple):
+    """`follows` is set if the compiled step fails again."""
+
     symptom: Symptom
-    compiled_only: bool
+    follows: Literal["compiler", "draw"] | None
 
 
 class NotRerun(NamedTuple):
@@ -96,6 +122,28 @@ class Spiked(NamedTuple):
     leap: Leap | None = None
 
 
+class Diverged(NamedTuple):
+    """The weights have run away.
+
+    Attributes:
+        foot: Where the climb began; `course` has the run's first point, and some from there on.
+        first_to_grow: A module, and how many times larger its weights have become.
+        scaled_back: This batch's loss with the weights at their earlier size.
+        leap_at: The step of a batch whose loss leapt while the weights were still ordinary.
+        learning_rate: The present one.
+        has_ended: In a NaN or an Inf.
+    """
+
+    foot: Point
+    course: list[Point]
+    schedulers: list[str]
+    first_to_grow: tuple[str, float] | None
+    scaled_back: float | None
+    leap_at: int | None
+    learning_rate: float
+    has_ended: bool
+
+
 class Damaged(NamedTuple):
     """An update has left a parameter non-finite, or its state.
 
@@ -116,14 +164,34 @@ class Damaged(NamedTuple):
     after: Spiked | None = None
 
 
+class Hook(NamedTuple):
+    """A hook of the user's. `names_it` if its code mentions the tensor that went bad."""
+
+    name: str
+    file: str
+    line: int
+    names_it: bool
+
+
 class Outcome(NamedTuple):
     """Why a policy has acted as it did."""
 
     kind: Literal[
-        "scale_fell", "scaler_skips", "skipped", "in_state", "impatient", "irreversible", "no_undo"
+        "scale_fell",
+        "scaler_skips",
+        "skipped",
+        "in_state",
+        "impatient",
+        "irreversible",
+        "no_undo",
+        "rolled_back",
+        "backed_off",
+        "exhausted",
+        "no_state",
     ]
-    streak: int = 0
+    times: int = 0
     scale: float = 0.0
+    step: int = 0
     error: str = ""
 
 
@@ -135,15 +203,20 @@ class Fault:
         place: The name of the tensor that was bad: a batch's member, a parameter or a buffer.
         site: The op at fault. `module` is its module, or the one that holds the parameter.
         follows_data: Replacing the samples removes the fault.
+        identifiers: What the batch calls them, by the place of those names.
+        sound_at: For bad state, the last step that found it sound. That becomes the `position`,
+            and `noticed_at` the step that it spoiled. `hooks` have run in between.
+        has_other_draws: The rerun drew other random numbers than the compiled step.
         not_rewound: What the step writes that its rerun did not start from.
         cut_short: Why the search for samples did not take place.
+        checkpoint: The path of the last good state, and its global step.
         bundle: Its path; `not_bundled` says why there is none, although one was due.
     """
 
     position: Position
     cause: str
     stage: Stage
-    detail: Located | NotReproduced | NotRerun | Spiked | Damaged
+    detail: Located | NotReproduced | NotRerun | Spiked | Diverged | Damaged
     severity: Severity = "error"
     place: str | None = None
     site: Site | None = None
@@ -152,9 +225,15 @@ class Fault:
     batch_size: int | None = None
     follows_data: bool = True
     rows: Rows | None = None
+    identifiers: dict[str, list[int | str]] = field(default_factory=dict)
+    sound_at: Position | None = None
+    noticed_at: Position | None = None
+    hooks: Sequence[Hook] = ()
+    has_other_draws: bool = False
     dataloader_idx: int | None = None
     not_rewound: Sequence[str] = ()
     cut_short: str | None = None
+    checkpoint: tuple[str, int] | None = None
     bundle: str | None = None
     not_bundled: str | None = None
     outcomes: tuple[Outcome, ...] = ()
@@ -169,6 +248,17 @@ class Fault:
         return not isinstance(self.detail, NotRerun)
 
     @property
+    def is_handled(self) -> bool:
+        """Whether the step saw the value itself, and returned nothing or a stand-in."""
+        return isinstance(self.detail, Located) and self.detail.sink.kind == "stand_in"
+
+    @property
+    def is_in_state(self) -> bool:
+        """Whether the model itself has been harmed, so that dropping the batch is not enough."""
+        is_spiked = isinstance(self.detail, Spiked) and self.detail.is_in_weights
+        return is_spiked or self.stage in ("optimizer", "state")
+
+    @property
     def where(self) -> dict[str, Any]:
         """The fields of a finding that say where."""
         optimizer = self.detail.optimizer if isinstance(self.detail, Damaged) else None
@@ -181,9 +271,10 @@ class Fault:
         """The same for two sightings of one fault. Checkpoints hold it."""
         place = re.sub(r"\[\d+\](?=.)", "[]", self.place or "")
         where = map(self.where.get, ("op", "file", "line", "module"))
-        return "|".join(
-            map(str, (self.position.get("phase"), self.cause, self.stage, *where, place))
-        )
+        parts = [self.position.get("phase"), self.cause, self.stage, *where, place]
+        if isinstance(self.detail, Diverged):
+            parts += [self.detail.foot.step, self.detail.has_ended]
+        return "|".join(map(str, parts + ["handled"] * self.is_handled))
 
     def ending(self, severity: Severity, outcome: Outcome) -> "Fault":
         return replace(self, severity=severity, outcomes=(*self.outcomes, outcome))

@@ -16,6 +16,8 @@ class FaultCounts:
         self.faults: dict[str, dict[str, Any]] = {}
         self.rows: dict[str, set[int | str]] = {}
         self.skipped_batches = 0
+        self.rollbacks = 0
+        self.lr_factor = 1.0
         self.bundles = 0
         self.spikes = SpikeDetector()
 
@@ -51,6 +53,8 @@ class FaultCounts:
             "faults": {key: dict(fault) for key, fault in self.faults.items()},
             "rows": self.sorted_rows(),
             "skipped_batches": self.skipped_batches,
+            "rollbacks": self.rollbacks,
+            "lr_factor": self.lr_factor,
             "bundles": self.bundles,
             "spikes": self.spikes.state_dict(),
         }
@@ -59,5 +63,6 @@ class FaultCounts:
         self.faults = {key: dict(fault) for key, fault in state["faults"].items()}
         self.rows = {phase: set(rows) for phase, rows in state["rows"].items()}
         self.skipped_batches = state["skipped_batches"]
+        self.rollbacks, self.lr_factor = state.get("rollbacks", 0), state.get("lr_factor", 1.0)
         self.bundles = state["bundles"]
         self.spikes.load_state_dict(state["spikes"])

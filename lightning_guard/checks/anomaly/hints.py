@@ -4,11 +4,7 @@ _SAFE_WHERE = (
     "if torch.where or a mask discards these elements, make the input safe before the op too, "
     "since 0 times NaN is NaN in backward"
 )
-_LOG = (
-    "If the argument is a softmax or a sigmoid, use log_softmax or logsigmoid on the logits "
-    "(or cross_entropy, binary_cross_entropy_with_logits; for 1 - sigmoid, logsigmoid(-logits)); "
-    "otherwise use x.clamp_min(eps) first."
-)
+_LOG = "Keep the argument above 0 with x.clamp_min(eps), or shift or rescale what feeds it."
 _ARC = "Clamp the argument inside the domain first: x.clamp(-1 + eps, 1 - eps)."
 _MASKED_ROW = (
     "Leave at least one position unmasked in every row (a padded row can attend to itself), or "
@@ -26,7 +22,7 @@ _HINTS: dict[str, dict[str | None, str]] = {
     "domain": {
         **dict.fromkeys(("log", "log2", "log10"), _LOG),
         **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), _ARC),
-        "log1p": "Keep the argument above -1: x.clamp_min(-1 + eps), or use logsigmoid.",
+        "log1p": "Keep the argument above -1: x.clamp_min(-1 + eps), or use a signed logarithm.",
         "logit": "Pass eps to torch.logit, or clamp the probability into (0, 1).",
         "acosh": "Clamp the argument first: x.clamp_min(1 + eps).",
         "sqrt": "Use x.clamp_min(eps) first: rounding can make a variance negative.",
@@ -77,6 +73,7 @@ _HINTS: dict[str, dict[str | None, str]] = {
         **dict.fromkeys(("linalg_eigh", "linalg_eig", "linalg_svd"), _DEGENERATE),
         **dict.fromkeys(("std", "std_mean"), "The spread is 0 here: use (x.var() + eps).sqrt()."),
         **dict.fromkeys(("linalg_vector_norm", "norm", "hypot", "cdist"), _ZERO_NORM),
+        "angle": "The magnitude is next to 0 here: leave such bins out, or give them a floor.",
         "atan2": "Both arguments are 0 here: add an epsilon to one of them.",
         None: f"Keep the argument away from this point with a clamp or an epsilon; {_SAFE_WHERE}.",
     },
@@ -101,6 +98,10 @@ _HINTS: dict[str, dict[str | None, str]] = {
         None: "Inspect these samples for wrong labels or scales; if none stands out, lower the "
         "learning rate or set gradient_clip_val.",
     },
+    "divergence": {
+        None: "Lower the learning rate, warm up for longer or set gradient_clip_val, and go on "
+        'from a checkpoint from before the climb; on_spike="rollback" does that by itself.',
+    },
     "unknown": {
         None: "Run this batch with Trainer(detect_anomaly=True), or test the step's tensors with "
         "torch.isfinite.",
@@ -110,9 +111,39 @@ _HINTS: dict[str, dict[str | None, str]] = {
 LEAKED_THROUGH_BACKWARD = (
     f"The forward pass discarded the value but backward used it: {_SAFE_WHERE}."
 )
-INSIDE_A_LIBRARY = (
-    "The op is inside a library: change the data or the settings that your line gives it."
-)
+IN_THE_WEIGHTS = "Lower the learning rate or set gradient_clip_val: a recent update overshot."
+IN_A_LIBRARY = "The op is inside a library: change the data or the settings that reach it."
+
+_LOG_SPACE = "Stay in log space: the {} rounds to 0, although its logarithm is an ordinary number."
+FOR_CHANGE = {
+    "log_softmax": _LOG_SPACE.format("softmax"),
+    "logsigmoid": _LOG_SPACE.format("sigmoid"),
+    "logsigmoid_of_negative": _LOG_SPACE.format("value of 1 - sigmoid"),
+    "exponent": _LOG_SPACE.format("exponential"),
+}
+"""Advice that takes the place of the op's, now that it is known what fed it."""
+
+CHANGE_NAMES = {
+    "log_softmax": "log_softmax(logits) here",
+    "logsigmoid": "logsigmoid(logits) here",
+    "logsigmoid_of_negative": "logsigmoid(-logits) here",
+    "exponent": "the exponent in place of log(exp(x)) here",
+    "floor": "x.clamp_min({}) here",
+    "ceiling": "x.clamp_max({}) here",
+    "between": "x clamped to a size of {} here",
+    "divisor": "divisor.clamp_min({}) here",
+    "nonzero_divisor": "{} in place of a smaller divisor here",
+    "count": "sum / max(count, 1) here",
+    "correction": "correction=0 here",
+    "root": "(x.var() + {}).sqrt() here",
+    "away_from_zero": "{} in place of a smaller x here",
+    "eps": "eps={} here",
+    "finite_mask": "torch.finfo(dtype).min in place of -inf here",
+    "zero_infinity": "zero_infinity=True here",
+    "diagonal": "{} of the matrix's size added to its diagonal here",
+    "wider_from_here": "{} from this line on",
+    "wider": "the whole model in {}",
+}
 
 
 def hint_for(cause: str, op: str | None = None) -> str:

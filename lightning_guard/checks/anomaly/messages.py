@@ -1,5 +1,6 @@
 """Every sentence of the anomaly check. `hints.py` has the advice by cause and op."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,21 +8,30 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from lightning_guard.checks.anomaly.explain.classify import OpFault
+from lightning_guard.checks.anomaly.explain.classify import OpFault, Refused
 from lightning_guard.checks.anomaly.fault import (
     Damaged,
+    Diverged,
     Fault,
+    Fix,
     Located,
     NotReproduced,
     NotRerun,
     Spiked,
     Symptom,
 )
-from lightning_guard.checks.anomaly.hints import INSIDE_A_LIBRARY, LEAKED_THROUGH_BACKWARD, hint_for
+from lightning_guard.checks.anomaly.hints import (
+    CHANGE_NAMES,
+    FOR_CHANGE,
+    IN_A_LIBRARY,
+    IN_THE_WEIGHTS,
+    LEAKED_THROUGH_BACKWARD,
+    hint_for,
+)
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.tensors.describe import spell
 from lightning_guard.findings.finding import Finding, Position
-from lightning_guard.findings.render import OWN_LINE, listed
+from lightning_guard.findings.render import CALLER, OWN_LINE, listed
 
 if TYPE_CHECKING:
     from lightning_guard.checks.anomaly.fault_counts import FaultCounts
@@ -44,8 +54,16 @@ _SINKS = {
     "gradient": "the gradient of {}",
     "buffer": "the buffer {}",
     "output": "{}",
-    "error": "a {}",
+    "error": "the step's {}",
+    "stand_in": "a test in the step",
 }
+_TRAITS = {
+    "large": "`{place}` reaches {value:.3g}",
+    "negative": "`{place}` has negative values, such as {value:.3g}",
+    "constant": "`{place}` is {value:.3g} throughout a sample",
+    "zero": "`{place}` has zeros",
+}
+_MOST_NAMED = 3
 # What happened, and the fix.
 _DAMAGE = {
     "option": ("ran with {key} = {setting}", "Look at the scheduler or the code that sets {key}."),
@@ -71,7 +89,7 @@ _DAMAGE = {
 _OUTCOMES = {
     "scale_fell": (
         "Scaler",
-        "The loss scale has fallen to {scale:.3g}; {streak} batches in a row failed.",
+        "The loss scale has fallen to {scale:.3g}; {times} batches in a row failed.",
     ),
     "scaler_skips": (
         "Scaler",
@@ -79,9 +97,16 @@ _OUTCOMES = {
     ),
     "skipped": ("Skipped", "The batch was skipped; repeats are counted and not printed."),
     "in_state": ("No skip", "A skip cannot repair the model's state."),
-    "impatient": ("No skip", "{streak} batches in a row were bad, more than `patience`."),
+    "impatient": ("No skip", "{times} batches in a row were bad, more than `patience`."),
     "irreversible": ("No skip", "This batch had changed the model beyond undoing."),
-    "no_undo": ("No skip", "The rollback failed: {error}"),
+    "no_undo": ("No skip", "Undoing the batch failed: {error}"),
+    "rolled_back": (
+        "Rollback",
+        "Number {times}: the run goes on with the weights and the optimizer of global step {step}.",
+    ),
+    "backed_off": ("New rate", "The learning rate is now {scale:.3g} times the scheduled one."),
+    "exhausted": ("Rollback", "None is left: `max_rollbacks` is {times}."),
+    "no_state": ("Rollback", "No earlier state could be kept in memory."),
 }
 
 
@@ -100,13 +125,21 @@ def describe(fault: Fault) -> Finding:
     evidence, facts = code | words.evidence, words.facts
     if rows := fault.rows:
         doubt = ", if your collate_fn keeps the samples in order" * (rows.of_batch is not None)
-        facts = {"Rows": f"{listed(rows.indices)} of the dataset{doubt}"} | facts
+        beneath = f" ({listed(rows.underlying)} beneath its Subset)" if rows.underlying else ""
+        facts = {"Rows": f"{listed(rows.indices)} of the dataset{beneath}{doubt}"} | facts
+    if names := list(fault.identifiers.items())[:_MOST_NAMED]:
+        named = (f"{place} = {listed(values, _MOST_NAMED)}" for place, values in names)
+        facts = {"Named": "; ".join(named)} | facts
     optional = {
         "place": fault.place,
         "batch_size": fault.batch_size,
         "follows_data": None if fault.follows_data else False,
         "dataset_indices": rows and rows.indices,
         "batch_dataset_indices": rows and rows.of_batch,
+        "underlying_dataset_indices": rows and rows.underlying,
+        "sample_identifiers": fault.identifiers or None,
+        "handled_by_step": fault.is_handled or None,
+        "checkpoint": fault.checkpoint and fault.checkpoint[0],
         "dataloader_idx": fault.dataloader_idx,
         "bundle": fault.bundle,
     }
@@ -152,7 +185,8 @@ def finite_now(original: Finding, ran_on: str, runs_on: str) -> Finding:
 
 def summary_of(counts: "FaultCounts") -> list[str]:
     batches = "batch" if counts.total == 1 else "batches"
-    lines = [f"{counts.total} anomalous {batches}, {counts.skipped_batches} skipped."]
+    rollbacks = f", {counts.rollbacks} rolled back" if counts.rollbacks else ""
+    lines = [f"{counts.total} anomalous {batches}, {counts.skipped_batches} skipped{rollbacks}."]
     lines += [f"  {fault['count']} x {fault['label']}" for fault in counts.faults.values()]
     for phase, rows in counts.sorted_rows().items():
         lines.append(f"  Rows of the {phase} dataset: {', '.join(map(str, rows))}")
@@ -163,6 +197,8 @@ def label_of(fault: Fault | None) -> str:
     """Name a fault in a list. `None` is a spike that was only counted."""
     if fault is None:
         return "spike, not located"
+    if isinstance(fault.detail, Diverged):
+        return f"divergence since global step {fault.detail.foot.step}"
     if fault.site and fault.site.file:
         return f"{fault.cause} at {fault.site.file}:{fault.site.line}"
     return f"{fault.cause} in {fault.place or fault.where['module'] or fault.position['phase']}"
@@ -192,6 +228,9 @@ def _remarks(fault: Fault) -> Iterator[tuple[str, str]]:
     if not fault.follows_data:
         doubt = "it may follow their position or a random draw"
         yield "Caveat", f"Replacing these samples did not remove the fault: {doubt}."
+    if fault.has_other_draws:
+        cause = "Compiled code draws other random numbers than a rerun can"
+        yield "Caveat", f"{cause}; this is how the step fails on other, or extreme, draws."
     if fault.cut_short:
         yield "Cut short", f"No samples were sought: {fault.cut_short}."
     if fault.bundle or fault.not_bundled:
@@ -199,18 +238,23 @@ def _remarks(fault: Fault) -> Iterator[tuple[str, str]]:
     for outcome in fault.outcomes:
         label, text = _OUTCOMES[outcome.kind]
         yield label, text.format(**outcome._asdict())
+    if fault.checkpoint:
+        yield "Resume", "From {}, with the weights of global step {}.".format(*fault.checkpoint)
 
 
 def _words_for(fault: Fault) -> _Words:
     match detail := fault.detail:
         case Located():
-            return _located(detail, fault.place)
+            words = _located(detail, fault.place)
+            return _between_steps(fault, words) if fault.noticed_at else words
         case NotReproduced():
             return _not_reproduced(detail, is_exact=not fault.not_rewound)
         case NotRerun():
             return _not_rerun(detail)
         case Spiked():
             return _spiked(detail)
+        case Diverged():
+            return _diverged(detail)
         case Damaged():
             return _damaged(detail, str(fault.place), fault.cause)
 
@@ -220,7 +264,7 @@ def _located(origin: Located, place: str | None) -> _Words:
     if origin.kind in ("input", "state"):
         words = _already_there(origin, place, sink)
     elif origin.op_fault and origin.site:
-        words = _born(origin.site, origin.op_fault, sink, origin.sink.kind == "gradient")
+        words = _of_op(origin, origin.site, origin.op_fault, sink)
     else:
         words = _brought_in(origin, sink)
     names = [f"{site.op} ({site.module})" if site.module else site.op for site in origin.path]
@@ -228,17 +272,95 @@ def _located(origin: Located, place: str | None) -> _Words:
         shown = names if len(names) <= 5 else [*names[:3], "...", names[-1]]
         words.facts["Path"] = " -> ".join([*shown, sink])
     path = [s.fields() | {"stage": "backward" if s.backward else "forward"} for s in origin.path]
-    words.evidence.update(reached=sink, path=path, reproducible=True)
+    words.evidence.update(reached=sink, path=path, reproducible=True, element=origin.element)
+    if origin.sink.kind == "stand_in":
+        instead = f"a loss of {origin.sink.name}" if origin.sink.name else "no loss"
+        words = words._replace(summary=f"{words.summary} The step then gave {instead}.")
     return words
 
 
+def _between_steps(fault: Fault, words: _Words) -> _Words:
+    noticed = fault.noticed_at or {}
+    where = f"{noticed['phase']} batch {noticed['batch_idx']} of epoch {noticed['epoch']}"
+    reached = words.evidence["reached"]
+    summary = f"{fault.place} became NaN or Inf after this batch's step,"
+    summary += f" and reached {reached} in {where}."
+    hooks = [hook for hook in fault.hooks if hook.names_it] or fault.hooks
+    if not hooks:
+        return words._replace(summary=summary)
+    why = "mention it" if hooks[0].names_it else "ran in between"
+    places = [f"{hook.name} at {hook.file}:{hook.line}" for hook in hooks]
+    words.facts["Hooks"] = f"Those that {why}: {listed(places, _MOST_NAMED)}"
+    words.evidence["hooks"] = names = [hook.name for hook in hooks]
+    suspects = listed(names, _MOST_NAMED)
+    hint = f"Check what {suspects} may write to {fault.place}, such as a mean of nothing or 0/0."
+    return words._replace(summary=summary, hint=hint)
+
+
+def _of_op(origin: Located, site: Site, fault: OpFault, sink: str) -> _Words:
+    if fault.refused:
+        words = _refused(origin, site, fault, fault.refused)
+    else:
+        words = _born(site, fault, sink, origin)
+    fix, hint = origin.fix, words.hint
+    if fix:
+        hint = FOR_CHANGE.get(fix.changes[0].kind, hint)
+    if origin.underflow:
+        words.evidence["underflow"] = True
+        lost = f"The operand was lost to underflow or rounding in {fault.dtype}"
+        words.facts["Underflow"] = f"{lost}: in {origin.underflow} the step is finite."
+    traits = " and ".join(_TRAITS[each.kind].format(**each._asdict()) for each in origin.traits[:2])
+    if site.is_in_library:
+        hint = f"{IN_A_LIBRARY} Here {traits}." if traits else f"{IN_A_LIBRARY} {hint}"
+    elif traits:
+        words.facts["Data"] = f"{traits}."
+    if fix:
+        words.evidence["fix_verified"] = fix.is_verified
+        hint = f"{hint} {_proof(fix)}"
+    return words._replace(hint=hint)
+
+
+def _proof(fix: Fix) -> str:
+    names = (CHANGE_NAMES[kind].format(spell(setting)) for kind, setting in fix.changes)
+    changes = " and ".join(name.removesuffix(" here") for name in names)
+    changes += " here" * CHANGE_NAMES[fix.changes[0].kind].endswith(" here")
+    if not fix.is_verified:
+        return f"With {changes}, the step still fails, so that is not enough."
+    if fix.loss is None:
+        return f"With {changes}, this step's results are finite."
+    return f"With {changes}, this step's loss is {fix.loss:.3g} and every gradient is finite."
+
+
+def _refused(origin: Located, site: Site, fault: OpFault, refused: Refused) -> _Words:
+    source, index = refused.source, list(origin.element)
+    value = f"the value {fault.result}"
+    hint = "Keep this value valid where it is made: with a clamp, a softplus or an exp."
+    if refused.operand == "matrix":
+        value = f"a matrix whose least eigenvalue or singular value is {fault.result}"
+        hint = "Add a small multiple of the identity to the matrix, or compute it in float64."
+    facts = {"Operands": f"{refused.operand} = {fault.operands[refused.operand]}"}
+    facts["Operands"] += f", at index {index}" * bool(index)
+    if made := source.site:
+        facts["From"] = f"`{made.op}` at {made.file}:{made.line}"
+    elif source.place:
+        facts["From"], value = source.place, f"{value} in {source.place}"
+        hint = hint if source.uses_state else "Repair or drop these samples in the data pipeline."
+    summary = f"The step raised {origin.sink.name} after `{site.op}` had tested {value}."
+    if refused.by_op:
+        summary = f"`{site.op}` cannot take {value}, and the step raised {origin.sink.name}."
+    evidence = {"operands": fault.operands, "dtype": fault.dtype, "value": fault.value}
+    return _Words(
+        summary, evidence | {"place": source.place} if source.place else evidence, facts, hint
+    )
+
+
 def _already_there(origin: Located, place: str | None, sink: str) -> _Words:
-    facts, site = {"Values": f"{place}: {origin.values}"}, origin.site
+    facts, site = {"Values": f"{place}: {origin.values}{_first_at(origin)}"}, origin.site
     # The op that first read the value is innocent, so it is a fact and not the finding's place.
     evidence = site.evidence() if site else {}
     evidence.pop("source", None)
     if site and site.file:
-        caller = evidence["facts"].get(OWN_LINE)
+        caller = evidence["facts"].get(OWN_LINE) or evidence["facts"].get(CALLER)
         use = f"{site.op} at {site.file}:{site.line}"
         facts["First use"] = f"{use}, called from {caller}" if caller else use
     if origin.finite_on_cpu is not None:
@@ -257,13 +379,15 @@ def _already_there(origin: Located, place: str | None, sink: str) -> _Words:
     return _Words(f"{place} already held NaN or Inf {when}, which reached {sink}.", evidence, facts)
 
 
-def _born(site: Site, fault: OpFault, sink: str, is_in_gradient: bool) -> _Words:
+def _born(site: Site, fault: OpFault, sink: str, origin: Located) -> _Words:
     evidence: dict[str, Any] = {key: getattr(fault, key) for key in ("operands", "result", "dtype")}
     operands = "; ".join(f"{name} = {value}" for name, value in fault.operands.items())
     if site.derivative:
         operands = f"the derivative ran {fault.op} with {operands}"
     if fault.elements > 1:
         operands += f" (the first of {fault.elements:,} elements)"
+    if origin.element:
+        operands += f", for the result's index {list(origin.element)}"
     facts, hint = {"Operands": operands}, hint_for(fault.cause, site.op)
     if fault.cause == "overflow":
         evidence |= {"wider_dtype": fault.wider, "true_magnitude": fault.true_magnitude}
@@ -273,10 +397,8 @@ def _born(site: Site, fault: OpFault, sink: str, is_in_gradient: bool) -> _Words
     elif fault.finite_on_repeat:
         facts["Verdict"] = "The same op on the same operands is finite on the CPU: not overflow."
         hint = hint_for("not_reproducible")
-    if is_in_gradient and not site.backward:
+    if origin.sink.kind == "gradient" and not site.backward:
         hint = f"{hint} {LEAKED_THROUGH_BACKWARD}"
-    if site.own_line:
-        hint = f"{hint} {INSIDE_A_LIBRARY}"
     subject = f"The derivative of {site.op}" if site.derivative else f"`{site.op}`"
     how = _HOW[fault.cause]
     if site.backward and not site.derivative:
@@ -293,6 +415,11 @@ def _brought_in(origin: Located, sink: str) -> _Words:
         return _Words(
             f"Uninitialised memory held NaN or Inf, which reached {sink}.", {}, facts, hint
         )
+    if origin.kind == "kernel":
+        facts["Values"] += _first_at(origin)
+        hint = "Compare the kernel with a plain torch version of it on this batch."
+        summary = "Code outside torch wrote NaN or Inf to the tensor that this line allocates"
+        return _Words(f"{summary}, which reached {sink}.", {}, facts, hint)
     if origin.kind == "constant":
         hint = (
             "Keep this value out of the result; for a mask, use torch.finfo(dtype).min. If it "
@@ -307,7 +434,13 @@ def _brought_in(origin: Located, sink: str) -> _Words:
 
 def _not_reproduced(detail: NotReproduced, *, is_exact: bool) -> _Words:
     rerun, hint = "an exact rerun with the same batch, weights and random numbers was finite", None
-    if detail.compiled_only:
+    if detail.follows == "draw":
+        rerun = "only with the random numbers that compiled code drew: with others it is finite"
+        hint = (
+            "Look for an op that fails on a rare draw. With torch._inductor.config.fallback_random "
+            "= True, compiled code draws as a rerun does, and the line can be named."
+        )
+    elif detail.follows == "compiler":
         rerun = "only in compiled code: the same step is finite in eager mode"
         hint = (
             'Narrow it down with torch.compile(backend="aot_eager") and torch.compiler.disable on '
@@ -315,7 +448,7 @@ def _not_reproduced(detail: NotReproduced, *, is_exact: bool) -> _Words:
         )
     elif not is_exact:
         rerun, hint = "a rerun was finite", "Look at what the step does with that state."
-    evidence = dict.fromkeys(("reproducible", "compiled_only"), detail.compiled_only)
+    evidence = {"reproducible": bool(detail.follows), "compiled_only": detail.follows == "compiler"}
     return _Words(f"{_subject(detail.symptom)} was NaN or Inf, but {rerun}.", evidence, {}, hint)
 
 
@@ -348,7 +481,41 @@ def _spiked(detail: Spiked) -> _Words:
     if detail.not_rerun:
         facts["No rerun"] = f"The step could not be rerun: {detail.not_rerun}."
     again = {} if detail.on_rerun is None else {"on_rerun": detail.on_rerun}
-    return _Words(summary, spike._asdict() | again, facts)
+    hint = IN_THE_WEIGHTS if detail.is_in_weights else None
+    return _Words(summary, spike._asdict() | again, facts, hint)
+
+
+def _diverged(detail: Diverged) -> _Words:
+    foot, last = detail.foot, detail.course[-1]
+    began = f"from {foot.loss:.3g} at global step {foot.step}"
+    summary = f"Training is diverging: the loss has climbed {began} to {last.loss:.3g}."
+    if detail.has_ended:
+        by_way_of = f" to {last.loss:.3g}, and then" * (last != foot)
+        summary = f"Training has diverged: the loss went {began}{by_way_of} to NaN or Inf."
+    rate = detail.learning_rate if foot.learning_rate is None else foot.learning_rate
+    rates = f"was {rate:.3g} when the climb began, and is {detail.learning_rate:.3g} now"
+    if rate == detail.learning_rate:
+        rates = f"is {rate:.3g}"
+    schedule = f"set by {listed(detail.schedulers)}" if detail.schedulers else "with no scheduler"
+    facts, hint = {"Rate": f"The learning rate {rates}, {schedule}."}, hint_for("divergence")
+    if detail.first_to_grow:
+        module, growth = detail.first_to_grow
+        size = f"{growth:.3g} times what they were" if math.isfinite(growth) else "beyond measure"
+        facts["Grew"] = f"First the weights of {module or 'the model itself'}; now they are {size}."
+    if detail.scaled_back is not None:
+        loss = f"this batch's loss is {detail.scaled_back:.3g}"
+        facts["Verdict"] = f"With the weights scaled back to their earlier size, {loss}."
+    if detail.leap_at is not None:
+        leap = f"The loss leapt at global step {detail.leap_at}, before the weights had grown"
+        hint = f"{leap}: look at that batch too. {hint}"
+    table = [point._asdict() for point in detail.course]
+    return _Words(
+        summary, {"since_step": foot.step, "learning_rate": rate, "table": table}, facts, hint
+    )
+
+
+def _first_at(origin: Located) -> str:
+    return f", the first at index {list(origin.element)}" if origin.element else ""
 
 
 def _damaged(detail: Damaged, parameter: str, cause: str) -> _Words:

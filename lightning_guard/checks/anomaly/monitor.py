@@ -15,6 +15,7 @@ from lightning_guard.checks.anomaly.explain.explainer import Explainer, Limits
 from lightning_guard.checks.anomaly.fault import Fault
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts
 from lightning_guard.checks.anomaly.policy import Action, Policy
+from lightning_guard.checks.anomaly.recovery import Recovery, Rollbacks
 from lightning_guard.checks.anomaly.response import Response
 from lightning_guard.engine.batches.dataset_rows import RowFinder
 from lightning_guard.engine.batches.tree import tensor_leaves
@@ -30,9 +31,15 @@ from lightning_guard.findings.finding import Finding
 if TYPE_CHECKING:
     from lightning_guard.checks.anomaly.check import AnomalyCheck
 
-# What a step raises on meeting a NaN, as a distribution does for its arguments.
-_REFUSALS = (ValueError, RuntimeError, AssertionError, ArithmeticError)
-_NEVER_FROM_A_NAN = (GuardError, torch.OutOfMemoryError, RecursionError)
+_ENDINGS = ("raise", "stop")
+# Any other exception may be a step's answer to a bad value.
+_NEVER_FROM_A_VALUE = (
+    GuardError,
+    torch.OutOfMemoryError,
+    MemoryError,
+    RecursionError,
+    StopIteration,
+)
 
 
 class AnomalyMonitor(Monitor):
@@ -45,17 +52,27 @@ class AnomalyMonitor(Monitor):
     def __init__(self, reporter: Reporter, check: "AnomalyCheck", counts: FaultCounts) -> None:
         super().__init__(reporter)
         host, self._counts, self._safely = self.host, counts, reporter.safely
-        on_spike = None if check.ignores("spike") else check.on_spike
-        self._policy = Policy(
-            cast(Action, check.on_finding), on_spike, check.patience, check.ignores
+        on_spike, on_divergence = (
+            None if check.ignores(cause) else check.on_spike for cause in ("spike", "divergence")
+        )
+        on_finding = cast(Action, check.on_finding)
+        self._policy = Policy(on_finding, on_spike, on_divergence, check.patience, check.ignores)
+        self._rollbacks = Rollbacks(
+            self._policy.may_roll_back, check.max_rollbacks, check.lr_backoff
         )
         self.drops_updates = self._policy.drops_batches
         self._recorder = Recorder(host, budget_bytes=check.max_snapshot_mb * 1e6, rerun=check.rerun)
         self._rows = RowFinder(host)
-        limits = Limits(check.max_bundles, check.max_bundle_mb * 1e6, check.timeout_seconds)
+        limits = Limits(
+            check.max_bundles,
+            check.max_bundle_mb * 1e6,
+            check.timeout_seconds,
+            on_finding in _ENDINGS,
+        )
         self._explainer = Explainer(reporter, self._rows, counts, limits, self._respond)
         self._evaluation = EvaluationDetector(host, self._recorder, self._explainer)
         self._training: Any = None  # a `TrainingDetector`, once all ranks train
+        self._recovery: Recovery
         self._cpu_batch: dict[str, Tensor] = {}
         self._has_stepped = self._is_untested = self._owes_reduction = False
         self._has_ended_an_epoch = False
@@ -75,11 +92,15 @@ class AnomalyMonitor(Monitor):
         response = Response(
             host, self._explainer, weights, self._counts, self._policy, self._respond
         )
-        training = TrainingDetector(host, self._recorder, response)
+        weights.reconsider = response.after_divergence
+        self._recovery = Recovery(self.reporter, self._counts, self._rollbacks)
+        training = TrainingDetector(host, self._recorder, response, self._recovery)
         cleanup.enter_context(host.readback.on_every_step())
         cleanup.enter_context(host.checkpoints_guarded(training))
         self.ranks.gather(None)  # raises if some rank has not come this far
         self._training = training
+        if self._recovery.is_due(host.global_step):
+            training.keep_state()
 
     @contained
     def batch_moving(self, batch: Any) -> None:
@@ -109,9 +130,12 @@ class AnomalyMonitor(Monitor):
 
     @contained
     def step_raised(self, step: Step, error: Exception) -> None:
-        is_suspect = isinstance(error, _REFUSALS) and not isinstance(error, _NEVER_FROM_A_NAN)
-        if step.is_training and is_suspect:
+        if isinstance(error, _NEVER_FROM_A_VALUE):
+            return
+        if step.is_training:
             self._training.explain_exception(error)
+        elif fault := self._evaluation.explain_exception(error):
+            self._respond(fault, "warn", shared=False)
 
     def step_ended(self, step: Step, output: Any) -> None:
         if not step.is_training:
@@ -197,8 +221,15 @@ class AnomalyMonitor(Monitor):
         if fault.severity == "note":
             self._note(messages.describe(fault))
         elif not self._policy.ignores(fault.cause):
+            if fault.stage == "state" and self._training is not None:
+                fault = self._training.with_history(fault)
+            if action == "rollback":
+                fault, action = self._recovery.roll_back(fault)
+            if action == "raise":
+                is_damaged = self._training.weights.is_damaged_here
+                fault = self._recovery.with_checkpoint(fault, is_damaged)
             is_new = self._counts.enter(fault)
-            if is_new or action in ("raise", "stop"):
+            if is_new or action in (*_ENDINGS, "rollback"):
                 if self._training is not None:
                     self._training.metrics.flush()
                 finding = self.reporter.report(messages.describe(fault), shared=shared)

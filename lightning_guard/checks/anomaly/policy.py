@@ -7,12 +7,13 @@ from typing import Literal, Protocol
 
 from lightning_guard.checks.anomaly.fault import Fault, Outcome, Symptom
 
-Action = Literal["raise", "stop", "skip", "warn"]
+Action = Literal["raise", "stop", "skip", "rollback", "warn"]
 Decision = tuple[Fault, Action] | None
 """The fault with its severity, and the action. `None` lets the step be."""
 
 COLLAPSED_SCALE = 2.0**-14
 """Below this scale a gradient of 1 is no longer a normal float16."""
+SKIPPING = ("skip", "rollback")
 
 
 class Respond(Protocol):
@@ -21,10 +22,11 @@ class Respond(Protocol):
 
 @dataclass(frozen=True)
 class Policy:
-    """`on_spike` is `None` if spikes are ignored."""
+    """`on_spike` is `None` if spikes are ignored, and `on_divergence` likewise."""
 
     on_finding: Action
     on_spike: Action | None
+    on_divergence: Action | None
     patience: int
     ignores: Callable[[str], bool]
 
@@ -35,7 +37,11 @@ class Policy:
 
     @property
     def may_skip(self) -> bool:
-        return "skip" in (self.on_finding, self.on_spike)
+        return self.on_finding in SKIPPING or self.on_spike in SKIPPING
+
+    @property
+    def may_roll_back(self) -> bool:
+        return "rollback" in (self.on_finding, self.on_spike, self.on_divergence)
 
     @property
     def drops_spikes(self) -> bool:
@@ -43,7 +49,7 @@ class Policy:
 
     @cached_property
     def drops_batches(self) -> bool:
-        return bool({self.on_finding, self.on_spike} & {"skip", "stop"})
+        return bool({self.on_finding, self.on_spike, self.on_divergence} & {*SKIPPING, "stop"})
 
     def decide(
         self, fault: Fault, symptom: Symptom, streak: int, scale: float | None, reversible: bool
@@ -67,18 +73,31 @@ class Policy:
                 return fault.ending("error", Outcome("scale_fell", streak, scale)), self.last_resort
             if more_scaling_helps:
                 return None
-            if self.on_finding != "skip":
+            if self.on_finding not in SKIPPING:
                 return fault.ending("warning", Outcome("scaler_skips", streak, scale)), "warn"
         return self.apply(self.on_finding, fault, streak, reversible)
 
+    def decide_on_divergence(self, fault: Fault) -> Decision:
+        """Decide while the loss is finite."""
+        if self.on_divergence == "skip":
+            return fault.ending("warning", Outcome("in_state")), "warn"
+        return self.on_divergence and self._plainly(self.on_divergence, fault)
+
     def apply(self, action: Action, fault: Fault, streak: int, reversible: bool) -> Decision:
-        if action != "skip":
-            return fault if action == "warn" else replace(fault, severity="error"), action
+        if action not in SKIPPING:
+            return self._plainly(action, fault)
+        instead: Action = "raise" if action == "skip" else action
         if streak > self.patience:
-            return fault.ending("error", Outcome("impatient", streak)), "raise"
+            is_hopeless = fault.cause == "bad_input"  # no earlier state can use such batches
+            outcome = Outcome("impatient", streak)
+            return fault.ending("error", outcome), "raise" if is_hopeless else instead
         if not reversible:
-            return fault.ending("error", Outcome("irreversible")), "raise"
+            return fault.ending("error", Outcome("irreversible")), instead
         return fault.ending("warning", Outcome("skipped")), "skip"
+
+    @staticmethod
+    def _plainly(action: Action, fault: Fault) -> tuple[Fault, Action]:
+        return fault if action == "warn" else replace(fault, severity="error"), action
 
 
 def is_routine_overflow(symptom: Symptom, scale: float | None) -> bool:

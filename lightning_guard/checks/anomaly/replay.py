@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 
 from lightning_guard.checks.anomaly import messages
-from lightning_guard.checks.anomaly.explain.blame import diagnose
+from lightning_guard.checks.anomaly.explain.blame import Scope, diagnose
 from lightning_guard.checks.anomaly.explain.observer import observe
 from lightning_guard.checks.anomaly.fault import NotReproduced, Symptom
 from lightning_guard.engine.batches.dataset_rows import Rows
@@ -39,7 +39,7 @@ def diagnose_again(
     stored, options = original.evidence, rerun_options(content, step.module, device)
     try:
         with Rerun(record, options, Ranks(), observe).opened() as rerun:
-            fault = diagnose(rerun, Symptom(loss=True), stored.get("batch_size"))
+            fault = diagnose(rerun, Symptom(loss=True), Scope(stored.get("batch_size")))
     except CannotRerun as obstacle:
         return messages.not_replayed(original, str(obstacle))
     except (AttributeError, TypeError) as error:
@@ -49,9 +49,7 @@ def diagnose_again(
             f"The step failed on a stand-in for {listed(sorted(types))} ({error}). "
             "Pass `rebuild_batch=` to turn the stored fields into that type."
         ) from error
-    if fault is None or (
-        isinstance(fault.detail, NotReproduced) and not fault.detail.compiled_only
-    ):
+    if fault is None or (isinstance(fault.detail, NotReproduced) and not fault.detail.follows):
         return messages.finite_now(original, content["device"], device.type)
     if fault.samples == original.samples and "dataset_indices" in stored:
         fault = replace(fault, rows=Rows(stored["dataset_indices"]))

@@ -1,56 +1,50 @@
 """Diagnose a training batch that failed its test, and act on the finding."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from collections import deque
+from dataclasses import dataclass, field, replace
 
+from torch.optim import Optimizer
+
+from lightning_guard.checks.anomaly.detect.batch_state import BatchState
+from lightning_guard.checks.anomaly.detect.climb import Climb
 from lightning_guard.checks.anomaly.detect.spikes import HUGE_GRADIENT
 from lightning_guard.checks.anomaly.detect.weight_scan import WeightScanner
+from lightning_guard.checks.anomaly.explain.blame import Scope
+from lightning_guard.checks.anomaly.explain.divergence import continued, divergence_fault
 from lightning_guard.checks.anomaly.explain.explainer import Explainer
 from lightning_guard.checks.anomaly.explain.update_damage import Suspect, explain_damage
-from lightning_guard.checks.anomaly.fault import NO_SYMPTOM, Fault, Outcome, Spiked, Symptom
+from lightning_guard.checks.anomaly.fault import Fault, Outcome, Symptom
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts
 from lightning_guard.checks.anomaly.policy import Action, Decision, Policy, Respond
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.rerun.rerun import RerunOptions, weights_over_time
-from lightning_guard.engine.rerun.step_record import StepRecord
-from lightning_guard.engine.step import Step
+from lightning_guard.engine.rerun.step_record import EarlierStep, StepRecord
 from lightning_guard.engine.tensors.finite import has_nan
 from lightning_guard.findings.finding import Position
 from lightning_guard.remedies.skip import clear_gradients, undo_batch
 
-_SPIKES_LOCATED_AT_ONCE = 3
 _BATCHES_PER_SPIKE_LOCATED = 200
+_BATCHES_PER_STAND_IN_EXAMINED = 500
 _MOST_DIAGNOSED_IN_A_ROW = 50
 
 
 @dataclass
-class BatchState:
-    """One training batch, and what its tests have shown so far.
+class _Ration:
+    """Allows a few reruns at once and then one in so many batches, to keep a wild run quick."""
 
-    Attributes:
-        symptom: What awaits a diagnosis, on any rank; `own_symptom` is this rank's share.
-        spiked: Likewise; `spike_fault` is its diagnosis.
-        is_bad: It counts towards `patience`.
-    """
+    batches_each: int
+    at_once: int = 3
+    _used_until: float = 0
 
-    position: Position
-    record: StepRecord | None = None
-    restore_metrics: Callable[[], None] | None = None
-    evaluations: int = 0
-    has_backward: bool = False
-    symptom: Symptom = NO_SYMPTOM
-    own_symptom: Symptom = NO_SYMPTOM
-    spiked: Spiked | None = None
-    spike_fault: Fault | None = None
-    scale: float | None = None
-    is_bad: bool = False
-    is_dropped: bool = False
+    def take(self, now: int) -> bool:
+        until = max(self._used_until, now) + self.batches_each
+        if until > now + self.at_once * self.batches_each:
+            return False
+        self._used_until = until
+        return True
 
-    @property
-    def recorded(self) -> StepRecord:
-        assert self.record is not None
-        return self.record
+    def give_back(self) -> None:
+        self._used_until -= self.batches_each
 
 
 @dataclass
@@ -69,20 +63,28 @@ class Response:
     policy: Policy
     respond: Respond
     streak: int = 0
-    calm: tuple[Step, Any] | None = None
-    _spikes_located_until: float = 0
+    calm: EarlierStep | None = None
+    climbs: dict[Optimizer, Climb] = field(default_factory=dict)
+    _spikes: _Ration = field(default_factory=lambda: _Ration(_BATCHES_PER_SPIKE_LOCATED))
+    _stand_ins: _Ration = field(default_factory=lambda: _Ration(_BATCHES_PER_STAND_IN_EXAMINED))
+    _handled: deque[int] = field(default_factory=lambda: deque(maxlen=_MOST_DIAGNOSED_IN_A_ROW))
 
     def conclude(self, batch: BatchState) -> None:
-        """Deal with the batch's symptom or spike. All ranks must call this."""
-        record, symptom = batch.recorded, batch.symptom
-        decision = self._judge_fault(batch, record) if symptom else self._judge_spike(batch, record)
-        batch.symptom, batch.own_symptom, batch.spiked = NO_SYMPTOM, NO_SYMPTOM, None
+        """Deal with the batch's symptom, climb or spike. All ranks must call this."""
+        record, symptom, decision = batch.recorded, batch.symptom, None
+        if symptom:
+            decision = self._judge_fault(batch, record)
+        elif batch.climb and (fault := self._divergence(batch.climb, record, has_ended=False)):
+            decision = self.policy.decide_on_divergence(fault)
+        elif batch.spiked:
+            decision = self._judge_spike(batch, record)
+        batch.clear()
         if decision is None or decision[1] == "warn":
             is_applied = bool(symptom.gradients) and batch.scale is None
             self.weights.accept(weights=is_applied, buffers=symptom.results if decision else [])
         else:
             try:
-                self._roll_back(batch, record, decision[1])
+                self._undo(batch, record, decision[1])
             except RuntimeError as error:  # a sticky device error must not bury the finding
                 decision = (
                     decision[0].ending("error", Outcome("no_undo", error=str(error))),
@@ -92,11 +94,57 @@ class Response:
             self.respond(*decision)
 
     def explain_exception(self, record: StepRecord, error: Exception) -> None:
-        """Find the NaN behind an exception, such as a distribution's refusal of its arguments."""
-        if self.host.world_size == 1:  # other ranks are not here to rerun with us
+        """Find the value behind an exception. Other ranks may not have raised, and cannot help."""
+        is_alone = self.host.world_size == 1
+        if is_alone:
             self.weights.settle()
-            if fault := self.explainer.exception_fault(record, self._options(record), error):
-                self.respond(fault, "warn")
+        options = replace(self._options(record), error=type(error))
+        if fault := self.explainer.lone_fault(record, options, self.calm):
+            if fault.cause != "bad_input":
+                fault = self._ended_climb(record, is_alone) or fault
+            self.respond(fault, "warn", shared=False)
+
+    def explain_stand_in(self, batch: BatchState) -> None:
+        """Look for a NaN that the step has handled itself. Each rank does so alone."""
+        now, record, is_new = self.host.total_batch_idx, batch.recorded, not batch.is_examined
+        options = replace(self._options(record), stand_in=batch.stand_in)
+        batch.stand_in, batch.is_examined = None, True
+        if is_new and record.obstacle is None and self._stand_ins.take(now):
+            fault = self.explainer.lone_fault(record, options, self.calm)
+            if fault and fault.is_handled:
+                self._handled.append(now)
+                if now - self._handled[0] + 1 != _MOST_DIAGNOSED_IN_A_ROW:
+                    self._stand_ins.give_back()
+                if fault.cause != "bad_input":
+                    fault = self._ended_climb(record, self.host.world_size == 1) or fault
+                self.respond(replace(fault, severity="warning"), "warn", shared=False)
+
+    def after_divergence(self, fault: Fault) -> Fault:
+        """Give a fault the cause of a divergence that has been reported and has not ended."""
+        return self._reported_climb(fault.position) or fault
+
+    def _reported_climb(self, position: Position) -> Fault | None:
+        for climb in self.climbs.values():
+            if climb.diverged is not None and climb.curve.streak:
+                return divergence_fault(position, continued(climb, climb.diverged))
+        return None
+
+    def _ended_climb(self, record: StepRecord, may_rerun: bool = True) -> Fault | None:
+        """Return the divergence that a NaN is the end of, if there is one."""
+        fault = self._reported_climb(record.position)
+        if may_rerun and not self.policy.ignores("divergence"):
+            for climb in self.climbs.values():
+                fault = fault or self._divergence(climb, record, has_ended=True)
+        return fault
+
+    def _divergence(self, climb: Climb, record: StepRecord, *, has_ended: bool) -> Fault | None:
+        options = replace(self._options(record), is_broken=has_ended)
+        climb.diverged = self.explainer.divergence(record, options, climb)
+        if climb.diverged is not None:
+            return divergence_fault(record.position, climb.diverged)
+        if not has_ended:
+            climb.curve.acquit()
+        return None
 
     def _judge_fault(self, batch: BatchState, record: StepRecord) -> Decision:
         is_chronic = self.policy.on_finding == "warn" and self.streak >= _MOST_DIAGNOSED_IN_A_ROW
@@ -108,7 +156,11 @@ class Response:
         options.results = shared.results
         options.is_broken = bool(shared.loss or shared.gradients) or is_nan
         with record.buffers_rewound(own.results):  # a signal handler may save meanwhile
-            fault = self.explainer.training_fault(record, options, own, shared)
+            diverged = self._ended_climb(record) if options.is_broken else None
+            scope = Scope(is_about_data=diverged is None, calm=self.calm)
+            fault = self.explainer.training_fault(record, options, own, shared, scope)
+        if diverged and not (fault and fault.cause == "bad_input"):
+            fault = diverged
         if fault and not (fault.was_rerun or options.is_broken or self._never_reruns(record)):
             self.respond(replace(fault, severity="note"), "warn")
             fault = None
@@ -125,7 +177,11 @@ class Response:
         spiked, action = batch.spiked, self.policy.on_spike
         assert spiked is not None
         batch.is_bad = self.policy.drops_spikes
-        if not (batch.is_bad or spiked.spike.value >= HUGE_GRADIENT or self._may_locate_spike()):
+        if not (
+            batch.is_bad
+            or spiked.spike.value >= HUGE_GRADIENT
+            or self._spikes.take(self.host.total_batch_idx)
+        ):
             self.counts.count_unlocated_spike()
             return None
         # Located even if ignored: a huge gradient's samples explain the optimizer's overflow.
@@ -141,15 +197,6 @@ class Response:
     def _has_nan_buffer(self, symptom: Symptom) -> bool:
         state = dict(self.host.module.named_parameters()) | dict(self.host.module.named_buffers())
         return any(has_nan(state[name]) for name in symptom.results if name in state)
-
-    def _may_locate_spike(self) -> bool:
-        """Ration the reruns, so that a wild run is not also a slow one."""
-        now = self.host.total_batch_idx
-        until = max(self._spikes_located_until, now) + _BATCHES_PER_SPIKE_LOCATED
-        if until > now + _SPIKES_LOCATED_AT_ONCE * _BATCHES_PER_SPIKE_LOCATED:
-            return False
-        self._spikes_located_until = until
-        return True
 
     def _blame_own_update(self, fault: Fault, record: StepRecord) -> Fault:
         """With several optimizers, the bad state may come from an update earlier in this batch."""
@@ -167,10 +214,12 @@ class Response:
         factor = (scale or 1) / self.host.accumulation
         return RerunOptions(loss_factor=factor, weights=weights_over_time(record))
 
-    def _roll_back(self, batch: BatchState, record: StepRecord, action: Action) -> None:
+    def _undo(self, batch: BatchState, record: StepRecord, action: Action) -> None:
         if action == "skip":
             undo_batch(record)
             self.counts.skipped_batches += 1
+        elif action == "rollback":
+            undo_batch(record)
         else:
             record.restore_buffers()
         if action != "raise":  # after an exception the gradients are evidence

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Any, NamedTuple, get_args
 
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, default_collate
 
 from lightning_guard.compat.dataloader import IndexTap
 from lightning_guard.engine.batches.tree import leaves
@@ -15,10 +15,16 @@ _MOST_COMBINED = 64
 
 
 class Rows(NamedTuple):
-    """Indices of the dataset. `of_batch` has all the batch's, if a `collate_fn` may reorder it."""
+    """Indices of the loader's dataset.
+
+    Attributes:
+        of_batch: All the batch's, if a `collate_fn` may reorder it.
+        underlying: The same rows in the dataset beneath, if the loader's is a `Subset`.
+    """
 
     indices: list[Any]
     of_batch: list[Any] | None = None
+    underlying: list[Any] | None = None
 
 
 class RowFinder:
@@ -65,12 +71,13 @@ class RowFinder:
         if tap is None or (indices := json_safe(tap.latest_batch())) is None:
             return None
         if not isinstance(indices, list):  # the dataset's items are whole batches
-            return Rows([indices])
+            return Rows([indices], None, _through_subsets(tap.loader.dataset, [indices]))
         if len(indices) != batch_size:
             return None
         loader = tap.loader
         may_reorder = loader.batch_sampler is not None and loader.collate_fn is not default_collate
-        return Rows([indices[sample] for sample in samples], indices if may_reorder else None)
+        rows = [indices[sample] for sample in samples]
+        return Rows(rows, indices if may_reorder else None, _through_subsets(loader.dataset, rows))
 
     def _tap_behind(self, dataloader_idx: int | None, place: str) -> IndexTap | None:
         loaders = self._loaders(self._host.phase)
@@ -89,3 +96,10 @@ class RowFinder:
     def _release(self, keep: set[int]) -> None:
         for key in self._taps.keys() - keep:
             self._taps.pop(key)[1].close()
+
+
+def _through_subsets(dataset: Any, rows: list[Any]) -> list[Any] | None:
+    if not (isinstance(dataset, Subset) and all(type(row) is int for row in rows)):
+        return None
+    rows = json_safe([dataset.indices[row] for row in rows])
+    return _through_subsets(dataset.dataset, rows) or rows

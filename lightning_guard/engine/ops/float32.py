@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_guard.compat.dispatch import Op, TorchDispatchMode, only_reshapes, written_tensors
+from lightning_guard.compat.dispatch import (
+    Op,
+    TorchDispatchMode,
+    is_view,
+    only_reshapes,
+    written_tensors,
+)
 from lightning_guard.engine.step import Step
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -24,7 +30,7 @@ def in_float32(step: Step) -> Iterator[None]:
 class _Widening(TorchDispatchMode):
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.is_view or only_reshapes(op) or written_tensors(op, args, kwargs):
+        if is_view(op) or only_reshapes(op) or written_tensors(op, args, kwargs):
             return op(*args, **kwargs)
         return op(*map(_widened, args), **{name: _widened(v) for name, v in kwargs.items()})
 

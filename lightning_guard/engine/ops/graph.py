@@ -13,6 +13,7 @@ from lightning_guard.compat.autograd import running_node_number
 from lightning_guard.compat.dispatch import (
     all_arguments,
     is_collective,
+    is_view,
     keeps_statistics,
     only_reshapes,
     op_name,
@@ -147,7 +148,7 @@ class Trace(OpMode):
         node = running_node_number()
         crosses = communicates and ("gather" in name or any(t.requires_grad for t in read))
         call = Call(
-            len(self.calls), key, name, inputs, settings, node, op.is_view, crosses, communicates
+            len(self.calls), key, name, inputs, settings, node, is_view(op), crosses, communicates
         )
         call.keeps_statistics = keeps_statistics(op)
         self.calls.append(call)
@@ -155,7 +156,7 @@ class Trace(OpMode):
             self._before_write(tensor, call)
         result = op(*args, **kwargs)
         for tensor in tensors_in(result) or written:
-            is_new = not (written or op.is_view)
+            is_new = not (written or is_view(op))
             call.outputs.append(self._produced(tensor, call, len(call.outputs), is_new=is_new))
         return result
 

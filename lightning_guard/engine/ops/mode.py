@@ -11,6 +11,8 @@ from lightning_guard.compat.dispatch import (
     Op,
     TorchDispatchMode,
     decomposed,
+    is_tracing,
+    is_view,
     op_name,
     tensors_in,
     written_tensors,
@@ -38,6 +40,10 @@ class OpCall(NamedTuple):
     def writes(self) -> list[Tensor]:
         return written_tensors(self.op, self.args, self.kwargs)
 
+    @property
+    def is_view(self) -> bool:
+        return is_view(self.op)
+
     def run(self) -> Any:
         return self.op(*self.args, **self.kwargs)
 
@@ -64,7 +70,7 @@ class OpMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._is_paused:
+        if self._is_paused or is_tracing():
             return op(*args, **kwargs)
         if torch.is_inference_mode_enabled():  # where composite ops arrive whole
             with self:

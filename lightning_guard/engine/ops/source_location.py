@@ -13,7 +13,7 @@ from torch import nn
 from lightning_guard.compat.autograd import newest_node_number, running_node_number
 from lightning_guard.compat.dispatch import Op, op_name
 from lightning_guard.engine.ops.code_owner import code_owner, is_installed, is_within
-from lightning_guard.findings.render import OWN_LINE
+from lightning_guard.findings.render import CALLER, OWN_LINE
 
 _Kind = Literal["user", "library", "framework", "engine", "checkpoint", "ours"]
 # Hubs, such as torch's and Hugging Face's, download code into the cache.
@@ -26,7 +26,8 @@ class Site(NamedTuple):
 
     Attributes:
         op: For a derivative, the forward op: backward names mislead (`acos` shows as `rsqrt`).
-        own_line: The user's nearest `(file, line)`, when `file` is in an installed library.
+        own_line: The user's nearest `(file, line)`, when `file` is in a library. If the step itself
+            is a library's, this is its line.
         derivative: The op belongs to the derivative that torch supplies for `op`.
     """
 
@@ -37,6 +38,10 @@ class Site(NamedTuple):
     own_line: tuple[str, int] | None = None
     backward: bool = False
     derivative: bool = False
+
+    @property
+    def is_in_library(self) -> bool:
+        return bool(self.own_line) or _is_library_file(self.file or "")
 
     def fields(self) -> dict[str, Any]:
         """Return the fields of a finding that say where."""
@@ -51,8 +56,10 @@ class Site(NamedTuple):
             evidence["source"] = {"first_line": first, "lines": [text.rstrip() for text in lines]}
         if self.own_line:
             file, line = self.own_line
-            evidence["own_file"], evidence["own_line"] = file, line
-            evidence["facts"][OWN_LINE] = f"{file}:{line} {linecache.getline(file, line).strip()}"
+            label = CALLER if _is_library_file(file) else OWN_LINE
+            if label == OWN_LINE:
+                evidence["own_file"], evidence["own_line"] = file, line
+            evidence["facts"][label] = f"{file}:{line} {linecache.getline(file, line).strip()}"
         return evidence
 
 
@@ -112,9 +119,21 @@ class SiteFinder:
             frame = frame.f_back
         file, line = place or (None, None)
         lacks_user = in_library and own_line is None
-        if lacks_user and outermost and outermost[0] != file:  # the user's code is installed too
+        if lacks_user and outermost and outermost[0] != file:  # the step is a library's too
             own_line = outermost
         return Site(op, module, file, line, own_line), recomputing, lacks_user
+
+
+def calling_line() -> tuple[str, int] | None:
+    """Return the file and the line that a site would have here."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        kind = _classify(code.co_filename, code.co_name, frame.f_globals.get("__name__"))
+        if kind in ("user", "library"):
+            return code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return None
 
 
 @cache
@@ -140,9 +159,13 @@ def _classify(file: str, function: str, module: str | None) -> _Kind:
     # A line of a metric or of NumPy can be at fault, as a line of any other library can.
     if is_within(module, ("torchmetrics", "numpy")) or _is_generated(file, module):
         return "library"
-    if owner == "user" and (is_installed(file) or _HUB_FOLDER in file):
+    if owner == "user" and _is_library_file(file):
         return "library"
     return "framework" if owner == "python" else owner
+
+
+def _is_library_file(file: str) -> bool:
+    return is_installed(file) or _HUB_FOLDER in file
 
 
 def _is_generated(file: str, module: str | None) -> bool:

@@ -1,8 +1,8 @@
 """Run a recorded step again, with the recorded batch or another."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.collectives import NoCollectives, in_lockstep
 from lightning_guard.engine.rerun.sandbox import Sandbox
-from lightning_guard.engine.rerun.step_record import StepRecord
+from lightning_guard.engine.rerun.step_record import EarlierStep, StepRecord
 from lightning_guard.engine.step import Step
 
 T = TypeVar("T")
@@ -27,14 +27,18 @@ class RerunOptions:
         results: Names of the buffers, or of an evaluation step's outputs, that went bad.
         loss_factor: What the loss was multiplied by: the scaler's scale, over the accumulation.
         weights: Those that differ from the module's at the start, and after each manual update.
+        factors: By which some weights are multiplied first.
         error: The type of the exception that the step raised.
+        stand_in: The loss that the step returned in place of a real one; NaN for none at all.
         is_broken: The run has gone NaN, so a rerun may do what it may not to a healthy one.
     """
 
     results: Sequence[str] = ()
     loss_factor: float = 1.0
     weights: list[Weights] = field(default_factory=list)
+    factors: dict[str, float] = field(default_factory=dict)
     error: type[Exception] | None = None
+    stand_in: float | None = None
     is_broken: bool = False
 
 
@@ -58,6 +62,7 @@ class Rerun(Generic[T]):
 
     Attributes:
         not_rewound: What the step writes and its record does not hold. The first run tells.
+        condition: Makes a context that every further run is made in.
     """
 
     def __init__(
@@ -71,6 +76,7 @@ class Rerun(Generic[T]):
     ) -> None:
         self.record, self.options, self.module = record, options, record.step.module
         self.not_rewound: list[str] = []
+        self.condition: Callable[[], AbstractContextManager[Any]] | None = None
         self._ranks, self._work, self._alone = ranks, work, alone
 
     @contextmanager
@@ -105,12 +111,22 @@ class Rerun(Generic[T]):
         batch, step = self.record.batch if batch is None else batch, step or self.record.step
         return self._run(step, batch, mode, compiled, wishes)
 
+    def run_earlier(self, earlier: EarlierStep, mode: Any = None) -> T:
+        """Run an earlier batch from this step's start."""
+        return self.run(earlier.batch, replace(self.record.step, others=earlier.step.others), mode)
+
+    @property
+    def unknown_kernel(self) -> str | None:
+        return self._sandbox.unknown_kernel
+
     @contextmanager
     def at_start(self, *modes: Any, compiled: bool = False) -> Iterator[Mapping[str, Tensor]]:
         """Put the module as it was before the step."""
         with self._sandbox.attempt(*filter(None, modes), compiled=compiled) as parameters:
             for weights in self.options.weights[:1]:
                 load_weights(weights, parameters)
+            for name in self.options.factors.keys() & parameters.keys():
+                parameters[name].data = parameters[name].data * self.options.factors[name]
             yield parameters
 
     def _keep_company(self) -> None:
@@ -129,7 +145,8 @@ class Rerun(Generic[T]):
             if has_company and "compiled" not in wishes:
                 below = stack.enter_context(in_lockstep(self._ranks))
             batch = clone_batch(batch)
-            parameters = stack.enter_context(self.at_start(below, mode, compiled=compiled))
+            modes = below, self.condition and self.condition(), mode
+            parameters = stack.enter_context(self.at_start(*modes, compiled=compiled))
             return self._work(Attempt(step, batch, parameters, mode, self.options, has_company))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,14 @@ class Update:
     optimizer: Optimizer
     weights: dict[Tensor, Tensor]
     state: dict[Tensor, Any] | None
+
+
+class EarlierStep(NamedTuple):
+    """What is kept of a record, to run its batch again later."""
+
+    position: Position
+    step: Step
+    batch: Any
 
 
 @dataclass

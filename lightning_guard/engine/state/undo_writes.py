@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_guard.compat.dispatch import (
     Op,
     TorchDispatchMode,
+    is_view,
     tensors_in,
     without_modes,
     written_tensors,
@@ -48,7 +49,7 @@ class WriteJournal(TorchDispatchMode):
         for target in targets:
             self.protect(target)
         result = op(*args, **kwargs)
-        if not (targets or op.is_view):
+        if not (targets or is_view(op)):
             # Some ops hand back their input's memory without saying so.
             given = [storage_of(tensor) for tensor in tensors_in(args[:1])[:1]]
             for tensor in tensors_in(result):

@@ -14,7 +14,7 @@ from lightning_guard.engine.tensors.norms import exact_values
 def spell(value: Any) -> str:
     if isinstance(value, float):
         return "NaN" if math.isnan(value) else f"{value:.6g}"
-    return str(value)
+    return f"{value:.6g}" if isinstance(value, complex) else str(value)
 
 
 def spell_dtype(dtype: torch.dtype) -> str:

@@ -60,3 +60,9 @@ def non_finite_mask(values: Tensor) -> Tensor:
     for piece, target in zip(pieces(values), pieces(mask), strict=True):
         target.copy_(~piece.isfinite())
     return mask
+
+
+def first_index(mask: Tensor) -> tuple[int, ...]:
+    """Return the index of a mask's first true element."""
+    position = mask.reshape(-1).view(torch.uint8).argmax().cpu()
+    return tuple(map(int, torch.unravel_index(position, mask.shape)))

@@ -15,6 +15,7 @@ from lightning.pytorch import Trainer
 from lightning_guard.compat.patching import replaced
 from lightning_guard.compat.private import event_writer
 from lightning_guard.engine.host import Damage, Host
+from lightning_guard.engine.ops.code_owner import is_overridden
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.readback import Readback
 from lightning_guard.engine.step import Step
@@ -43,6 +44,15 @@ _LOADERS = {
     "test": "test_dataloaders",
     "predict": "predict_dataloaders",
 }
+_AROUND_UPDATES = (
+    *("on_before_optimizer_step", "optimizer_step", "on_before_zero_grad"),
+    *("on_train_batch_end", "on_train_batch_start"),
+)
+_AROUND_EPOCHS = ("on_train_epoch_end", "on_train_epoch_start")
+_AROUND_VALIDATION = (
+    *("on_validation_start", "on_validation_epoch_start", "validation_step"),
+    *("on_validation_batch_end", "on_validation_epoch_end", "on_validation_end"),
+)
 
 
 def _live(read: Callable[[Trainer], Any] | str) -> Any:
@@ -65,6 +75,7 @@ class TrainerHost(Host):
     module = _live("lightning_module")
     device = _live("strategy.root_device")
     optimizers = _live(lambda trainer: optimizers_of(trainer.lightning_module))
+    schedulers = _live(lambda trainer: [each.scheduler for each in trainer.lr_scheduler_configs])
     scaler = _live(lambda trainer: getattr(trainer.precision_plugin, "scaler", None))
     parallelism = _live(parallelism_of)
     local_rank = _live("local_rank")
@@ -82,6 +93,7 @@ class TrainerHost(Host):
     is_last_batch = _live("is_last_batch")
     is_rehearsing = _live(lambda trainer: trainer.sanity_checking)
     is_trial = _live(lambda trainer: bool(vars(trainer)["fast_dev_run"]))
+    is_resumed = _live(lambda trainer: trainer.ckpt_path is not None)
     saves_checkpoints = _live(lambda trainer: bool(trainer.checkpoint_callbacks))
     has_loggers = _live(lambda trainer: bool(trainer.loggers))
     logger_step = _live(logger_step)
@@ -171,6 +183,14 @@ class TrainerHost(Host):
             twins = seen[name := type(callback).__name__]
             yield f"callbacks.{name}{f'[{twins}]' if twins else ''}", callback
             seen[name] += 1
+
+    def hooks_between_steps(self, *, across_epochs: bool) -> Iterator[Callable[..., Any]]:
+        trainer = self._trainer()
+        may_validate = across_epochs or trainer.val_check_batch < trainer.num_training_batches
+        names = _AROUND_UPDATES + _AROUND_EPOCHS * across_epochs + _AROUND_VALIDATION * may_validate
+        for owner in (*trainer.callbacks, trainer.lightning_module):
+            own = (name for name in names if hasattr(owner, name) and is_overridden(owner, name))
+            yield from (getattr(owner, name) for name in own)
 
     def own_objects(self) -> Iterator[tuple[str, Any]]:
         for index, iterator in enumerate(running_iterators(self._trainer())):

@@ -1,29 +1,41 @@
+from contextlib import nullcontext
+
 import pytest
 
 from lightning_guard import AnomalyLocator, GuardError, read_findings, replay
 from tests.support import Case, alarms, assert_identical, quiet_trainer, run_state
 
+FOLLOW_THE_CPUS_DRAWS = ("random_timestep_zero_snr", "policy_std_goes_negative")
+TAKE_CPU_POINTERS = ("fused_decay_kernel", "raw_kernel_carries_nan")
+
 
 @pytest.mark.parametrize("case", Case.all("anomaly", healthy=False), ids=str)
 def test_fault_is_located_stored_and_replayed(case, accelerator, tmp_path):
     truth, module, data, options = case.load()
-    if accelerator != "cpu" and case.name == "random_timestep_zero_snr":
-        truth |= {"batch": None, "samples": None}  # they follow the CPU's random numbers
-    locator = AnomalyLocator()
-    with pytest.raises(GuardError) as caught:
+    if accelerator != "cpu" and case.name in TAKE_CPU_POINTERS:
+        pytest.skip("its kernel runs on the CPU")
+    if accelerator != "cpu" and case.name in FOLLOW_THE_CPUS_DRAWS:
+        truth |= {"batch": None, "samples": None}
+    locator, ends = AnomalyLocator(), truth.get("ends", "guard")
+    with nullcontext() if ends == "finishes" else pytest.raises(Exception) as caught:  # noqa: PT011
         quiet_trainer(locator, accelerator=accelerator, **options).fit(module, **data)
+    assert ends == "finishes" or isinstance(caught.value, GuardError) is (ends == "guard")
 
-    finding = caught.value.finding
+    finding = next(f for f in locator.findings if f.cause != "spike" or "spike" in truth["cause"])
     assert finding.cause in truth["cause"]
-    found = vars(finding) | {"batch": finding.total_batch_idx}
-    wanted = {key: truth[key] for key in ("batch", "stage", "module", "samples")}
+    found = vars(finding) | {"batch": finding.total_batch_idx, "samples": finding.samples or []}
+    wanted = {key: truth.get(key) for key in ("batch", "stage", "module", "samples")}
     wanted["line"] = case.culprit_line()
     stated = [key for key, value in wanted.items() if value is not None]
     assert {key: found[key] for key in stated} == {key: wanted[key] for key in stated}
+    words = f"{finding.summary} {finding.hint}".lower()
+    assert [text for text in truth.get("says", ()) if text not in words] == []
+    assert [text for text in truth.get("never_says", ()) if text in words] == []
+    assert finding.evidence.get("fix_verified") is not False
     assert read_findings(tmp_path) == locator.findings
-    assert len(str(finding).splitlines()) <= 26
+    assert len(str(finding).splitlines()) <= 30
 
-    if finding.stage not in ("optimizer", "state"):
+    if ends == "guard" and finding.stage not in ("optimizer", "state"):
         assert all(parameter.isfinite().all() for parameter in module.parameters())
         again = replay(finding.evidence["bundle"], case.load()[1].to(accelerator))
         for field in ("cause", "stage", "module", "op", "line", "samples", "total_batch_idx"):

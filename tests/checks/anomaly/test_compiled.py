@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from lightning_guard import AnomalyLocator
@@ -41,3 +42,30 @@ def test_a_fault_of_compiled_code_alone_is_reported_as_that():
     finding = fault(module, make_loader(bad=[2 * SIZE + 1], value=0))
     assert (finding.cause, finding.evidence["compiled_only"]) == ("not_reproducible", True)
     assert "only in compiled code" in finding.summary
+
+
+class OtherDraws(Backend):
+    """Takes other numbers from the same stream, as Inductor does."""
+
+    def __call__(self, graph, example_inputs):
+        def run(*inputs):
+            torch.rand(7)
+            return graph(*inputs)
+
+        return run
+
+
+@pytest.mark.parametrize(
+    ("draw", "op"),
+    [
+        (lambda y: y / torch.randint(200, y.shape), "div"),
+        (lambda y: y / (torch.randn_like(y) < 2.7), None),
+    ],
+)
+def test_a_fault_that_follows_a_draw_is_not_the_compilers(draw, op):
+    compiled = torch.compile(draw, backend=OtherDraws())
+    module = Model(lambda module, x, y: compiled(module.net(x)).mean())
+    finding = fault(module, make_loader(400))
+    assert (finding.op, finding.samples) == (op, None)
+    assert not finding.evidence.get("compiled_only")
+    assert "PyTorch" not in finding.hint

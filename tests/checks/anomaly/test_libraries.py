@@ -75,18 +75,21 @@ def test_code_that_a_library_generates_is_not_the_users(tmp_path, monkeypatch):
     assert finding.evidence["own_file"] == __file__
 
 
-def test_a_users_model_that_is_installed_too(tmp_path):
+def test_a_step_that_is_installed_too_is_not_called_the_users(tmp_path):
     source = "def step(self, batch):\n    return self.loss(self.net(batch[0]) * 0).mean()\n"
     project = tmp_path / "site-packages" / "project.py"
     installed = type("Installed", (Model,), {"training_step": load(project, source)["step"]})
     library = load(tmp_path / "site-packages" / "layers.py")
-    assert own_line(fault(installed(library["log"]), make_loader())) == (str(project), 2)
+    finding = fault(installed(library["log"]), make_loader())
+    assert f"Caller    {project}:2 return self.loss(" in str(finding)
+    assert "own_file" not in finding.evidence
+    assert "your" not in str(finding).lower()
 
 
 def test_the_report_and_the_exception_show_the_line_whole(tmp_path):
     finding, (file, line) = fault_in(load(tmp_path / "site-packages" / "layers.py")["log"])
     text = f"{file}:{line} return function(module.net(features).square() * features[:, :1]).mean()"
-    assert f"Your line {text}\n  Samples" in str(finding)
+    assert f"Your line {text}\n  Sample" in str(finding)
     assert text in str(GuardError(finding))
     assert "inside a library" in finding.hint
 

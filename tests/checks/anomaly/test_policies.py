@@ -63,7 +63,7 @@ def test_an_ignored_cause_is_silent(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"on_finding": "halt"}, "'raise', 'stop', 'skip', 'warn'"),
+        ({"on_finding": "halt"}, "'raise', 'stop', 'skip', 'rollback', 'warn'"),
         ({"ignore": ["nan"]}, "'bad_input'"),
         ({"patience": 0}, "at least 1"),
         ({"max_bundle_mb": math.nan}, "max_bundle_mb"),
@@ -160,7 +160,9 @@ def test_a_weight_that_a_hook_spoils_is_bad_state():
                 self.net[0].weight.data[0, 0] = math.nan
 
     finding = fault(Spoiling(), make_loader())
-    assert (finding.cause, finding.batch_idx) == ("bad_state", 3)
+    assert (finding.cause, finding.batch_idx) == ("bad_state", 2)
+    assert finding.evidence["hooks"] == [Spoiling.on_train_batch_start.__qualname__]
+    assert "train batch 3" in finding.summary
     assert finding.evidence["place"] == "net.0.weight"
 
 

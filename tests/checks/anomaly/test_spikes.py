@@ -124,3 +124,12 @@ def test_the_range_survives_a_checkpoint():
         first.judge("loss", 0, value)
     second.load_state_dict(first.state_dict())
     assert second.judge("loss", 0, 100.0) == first.judge("loss", 0, 100.0) is not None
+
+
+@pytest.mark.parametrize("first", [0, 7, 49])
+@pytest.mark.parametrize("size", [200, 1e30])
+def test_an_outlier_in_the_warm_up_does_not_hide_its_return(first, size):
+    detector = SpikeDetector()
+    losses = [size if step % 20 == first % 20 else 1 + step % 3 / 10 for step in range(120)]
+    spikes = [step for step, loss in enumerate(losses) if detector.judge("loss", 0, loss)]
+    assert spikes == [step for step in range(50, 120) if losses[step] == size]

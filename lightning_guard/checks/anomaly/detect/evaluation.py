@@ -12,6 +12,7 @@ from lightning_guard.checks.anomaly.explain.observer import outputs_of
 from lightning_guard.checks.anomaly.fault import Fault
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.rerun.recorder import Recorder
+from lightning_guard.engine.rerun.rerun import RerunOptions
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.step import Step
 from lightning_guard.engine.tensors.finite import is_finite, is_inexact
@@ -48,6 +49,14 @@ class EvaluationDetector:
     def keep(self, name: str, value: Any) -> None:
         if self._running is not None and isinstance(value, Tensor):
             self._results[name] = value
+
+    def explain_exception(self, error: Exception) -> Fault | None:
+        if self._running is None:
+            return None
+        (record, loader_idx), self._running = self._running, None
+        options = RerunOptions(error=type(error))
+        fault = self._explainer.lone_fault(record, options, loader_idx=loader_idx)
+        return fault and replace(fault, dataloader_idx=loader_idx)
 
     def after_step(self, output: Any) -> Fault | None:
         if self._running is None:

@@ -1,7 +1,7 @@
 """Tell a finite explosion from noise, from numbers that are on the CPU already."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Quantity = Literal["loss", "gradient norm"]
@@ -11,6 +11,9 @@ BLOCK_STEPS = 50
 HUGE_GRADIENT = 1e18
 """Its square is near float32's limit, which is where optimizers' second moments break."""
 _ACCEPTED_AFTER = 2
+_OUTLIER_GAP = 30
+"""Values of the warm-up that lie this many times above all the others are no part of its range."""
+_MOST_OUTLIERS = WARM_UP_STEPS // 5
 
 
 class _Margin(NamedTuple):
@@ -41,6 +44,7 @@ class _Series:
     earlier_low: float = math.inf
     earlier_high: float = -math.inf
     streak: int = 0
+    warm_up: list[float] = field(default_factory=list)
 
     @property
     def recent(self) -> tuple[float, float]:
@@ -58,11 +62,24 @@ class _Series:
         self.count += 1
         if self.count <= WARM_UP_STEPS:
             self.early_mean += (abs(value) - self.early_mean) / self.count
+            self.warm_up.append(value)
         if not self.low <= value <= self.high:
             self.low, self.high = min(self.low, value), max(self.high, value)
+        if self.count == WARM_UP_STEPS:
+            self._drop_outliers()
         if self.count % BLOCK_STEPS == 0:
             self.earlier_low, self.earlier_high = self.low, self.high
             self.low, self.high = math.inf, -math.inf
+
+    def _drop_outliers(self) -> None:
+        """They would widen the range, and so hide their own return for good."""
+        values, self.warm_up = sorted(self.warm_up, key=abs), []
+        for count in range(max(len(values) - _MOST_OUTLIERS, _MOST_OUTLIERS), len(values)):
+            if abs(values[count]) > _OUTLIER_GAP * abs(values[count - 1]) > 0:
+                usual = values[:count]
+                self.low, self.high = min(usual), max(usual)
+                self.early_mean = sum(map(abs, usual)) / count
+                return
 
 
 class SpikeDetector:

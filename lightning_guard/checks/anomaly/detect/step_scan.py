@@ -18,13 +18,14 @@ from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.tensors.finite import is_finite, suspects
 from lightning_guard.engine.tensors.norms import Norms, exact_norm, measure
+from lightning_guard.findings.finding import Position
 
 _NO_NORMS = Norms([], [])
 
 
 @dataclass
 class Scan:
-    """The result of one test. All but `own`, `names` and `norms` are the same on every rank.
+    """The result of one test. Only `own`, `names`, `norms` and `losses` differ between ranks.
 
     Attributes:
         symptom: What any rank found non-finite; `own` is what this rank did.
@@ -42,15 +43,22 @@ class Scan:
     scale: float | None
     trains_new: bool
     parameters: dict[str, Tensor]
+    losses: list[float]
     symptom: Symptom = NO_SYMPTOM
     own: Symptom = NO_SYMPTOM
 
 
 class StepScanner:
-    """Collects a step's losses and tests them with its gradients and buffers in one sync."""
+    """Collects a step's losses and tests them with its gradients and buffers in one sync.
+
+    Attributes:
+        sound_at: For each buffer that went bad outside a step, the last step that left it sound.
+    """
 
     def __init__(self, host: Host, ranks: Ranks, recorder: Recorder) -> None:
         self.losses: list[Tensor] = []
+        self.sound_at: dict[str, Position] = {}
+        self._tested: tuple[Position, list[str]] = {}, []
         self._host, self._ranks, self._recorder = host, ranks, recorder
         self._module, self._device, self._scaler = host.module, host.device, host.scaler
         self._are_gradients_hidden = host.parallelism.opaque_engine is not None
@@ -105,23 +113,24 @@ class StepScanner:
             sections, self._note_names(reading.names), device, self._ranks
         )
         result = self._unscaled(readings, stepping, parameters)
+        spoiled: list[str] = []
         if not readings.all_finite:
             values = readings.sections
             hidden = suspects(unclipped, values.get("unclipped", ()))
             large = suspects(reading.names, values["gradients"])
+            spoiled = suspects(buffer_reading.names, values["buffers"])
             result.own = Symptom(
                 loss=not all(map(math.isfinite, values["losses"])),
                 gradients=[name for name in large if not is_finite(gradients[name])] or hidden,
-                results=self._newly_bad(
-                    record,
-                    {n: buffers[n] for n in suspects(buffer_reading.names, values["buffers"])},
-                ),
+                results=self._newly_bad(record, {name: buffers[name] for name in spoiled}),
             )
             result.symptom = reduce(operator.or_, self._ranks.gather(result.own))
             if not result.symptom and not math.isfinite(result.gradient_norm):
                 self._measure_exactly(
                     result, gradients, self._gradient_factor(result.scale, stepping)
                 )
+        if buffers:
+            self._tested = record.position, [n for n in buffers if n not in spoiled]
         return result
 
     def _all_parameters(self) -> dict[str, Tensor]:
@@ -149,7 +158,15 @@ class StepScanner:
             factor = self._gradient_factor(scale, stepping)
             norm, norms = norm * factor, [value * factor for value in norms]
         return Scan(
-            readings.all_finite, loss, norm, self._names, norms, scale, readings.flag, parameters
+            readings.all_finite,
+            loss,
+            norm,
+            self._names,
+            norms,
+            scale,
+            readings.flag,
+            parameters,
+            readings.sections["losses"],
         )
 
     @staticmethod
@@ -158,7 +175,10 @@ class StepScanner:
 
     def _newly_bad(self, record: StepRecord, buffers: dict[str, Tensor]) -> list[str]:
         bad = [name for name, buffer in buffers.items() if not is_finite(buffer)]
-        self._deliberate_buffers.update(name for name in bad if not record.was_finite(name))
+        # A hook may have reset these on purpose, so they count only once they do harm.
+        arrived_bad, (position, tested) = {n for n in bad if not record.was_finite(n)}, self._tested
+        self.sound_at |= dict.fromkeys(arrived_bad.intersection(tested), position)
+        self._deliberate_buffers |= arrived_bad
         return [name for name in bad if name not in self._deliberate_buffers]
 
     def _measure_exactly(self, result: Scan, gradients: dict[str, Tensor], factor: float) -> None:

@@ -7,15 +7,20 @@ from typing import Any, Literal
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_guard.checks.anomaly.detect.batch_state import BatchState
+from lightning_guard.checks.anomaly.detect.climb import Climb
 from lightning_guard.checks.anomaly.detect.spikes import HUGE_GRADIENT
 from lightning_guard.checks.anomaly.detect.step_scan import Scan, StepScanner
-from lightning_guard.checks.anomaly.fault import Spiked
+from lightning_guard.checks.anomaly.explain.between_steps import between_steps
+from lightning_guard.checks.anomaly.fault import Fault, Spiked
 from lightning_guard.checks.anomaly.metrics import Metrics
-from lightning_guard.checks.anomaly.policy import is_routine_overflow
-from lightning_guard.checks.anomaly.response import BatchState, Response
+from lightning_guard.checks.anomaly.policy import SKIPPING, is_routine_overflow
+from lightning_guard.checks.anomaly.recovery import Recovery
+from lightning_guard.checks.anomaly.response import Response
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.monitor import DropUpdate
 from lightning_guard.engine.rerun.recorder import Recorder
+from lightning_guard.engine.rerun.step_record import EarlierStep
 from lightning_guard.engine.step import Step, loss_of
 from lightning_guard.engine.tensors.finite import non_finite
 
@@ -27,12 +32,15 @@ class TrainingDetector:
     are dropped and the diagnosis follows when the step has returned.
     """
 
-    def __init__(self, host: Host, recorder: Recorder, response: Response) -> None:
+    def __init__(
+        self, host: Host, recorder: Recorder, response: Response, recovery: Recovery
+    ) -> None:
         self.batch: BatchState | None = None
         self.response, self.weights = response, response.weights
         self.metrics = Metrics(host, response.counts)
         self._host, self._is_automatic = host, not host.updates_in_step
-        self._recorder = recorder
+        self._recorder, self._recovery = recorder, recovery
+        recovery.on_restored = self._start_afresh
         self._policy = response.policy
         self._scanner = StepScanner(host, self.weights.ranks, recorder)
         self._most_updates_per_batch = 0
@@ -69,7 +77,11 @@ class TrainingDetector:
 
     def after_step(self, output: Any) -> None:
         self._recorder.after_training_step()
-        self._scanner.add_loss(loss_of(output))
+        self._scanner.add_loss(loss := loss_of(output))
+        if loss is None or loss.grad_fn is None:  # now, since backward may fail on it
+            batch = self._open_batch()
+            batch.stand_in = math.nan if loss is None else float(loss.detach().sum())
+            self.response.explain_stand_in(batch)
 
     def after_own_updates(self, output: Any, needs_test: bool) -> None:
         batch = self._open_batch()
@@ -77,10 +89,17 @@ class TrainingDetector:
         if needs_test:
             self._scanner.add_loss(None if batch.has_backward else loss_of(output))
             self._test(batch, None)
+        if not (batch.has_backward or batch.recorded.updates):
+            batch.stand_in = math.nan
         self._conclude(batch)
 
     def explain_exception(self, error: Exception) -> None:
         self.response.explain_exception(self._open_batch().recorded, error)
+
+    def with_history(self, fault: Fault) -> Fault:
+        """Date bad state back to when it arose."""
+        sound_at = self._scanner.sound_at.get(fault.place or "") or fault.sound_at
+        return between_steps(fault, sound_at, self._host) if sound_at else fault
 
     def before_own_backward(self, loss: Tensor) -> None:
         if self.batch:
@@ -95,6 +114,9 @@ class TrainingDetector:
         batch = self._open_batch()
         result = self._test(batch, optimizer)
         self._window, batch.recorded.step.hooks = "clean", "before_update"
+        self._recovery.before_update(optimizer)
+        if batch.evaluations == 1:  # LBFGS's later ones are trials
+            self._follow_climb(batch, optimizer, result)
         if self._is_automatic:
             self._conclude(batch)
             if batch.is_dropped:
@@ -127,13 +149,20 @@ class TrainingDetector:
         if (record := batch.record) is not None:
             self._most_updates_per_batch = max(self._most_updates_per_batch, len(record.updates))
             if not (batch.is_bad or batch.spike_fault or record.obstacle):
-                self.response.calm = record.step, record.batch
+                self.response.calm = EarlierStep(record.position, record.step, record.batch)
         if batch.is_bad:
             self.response.streak += 1
         elif self._window != "non-finite":
             self.response.streak = 0
         self.weights.after_batch(batch.spike_fault)
         self.metrics.end_batch()
+        is_due = self._recovery.is_due(batch.position["global_step"] or 0)
+        if is_due and not (batch.is_bad or self._host.is_accumulating):
+            self.keep_state()
+
+    def keep_state(self) -> None:
+        curves = (climb.curve for climb in self.response.climbs.values())
+        self._recovery.keep(is_calm=not any(each.is_rising for each in curves))
 
     def pause(self) -> None:
         """Settle what is open, before validation or at the end of an epoch."""
@@ -151,6 +180,8 @@ class TrainingDetector:
             self.weights.dismiss()
         else:
             self.weights.settle()
+            if batch.is_dropped:  # by a rollback
+                return result
         series = 0 if self._is_automatic else self._series_of(optimizer)
         if result.trains_new and self.weights.updates:
             self.response.counts.spikes.restart(series)
@@ -159,7 +190,34 @@ class TrainingDetector:
             self._note_symptom(batch, result)
         elif self._window == "clean" and not batch.is_bad:
             self._look_for_spike(batch, result, series)
+            if result.losses and not (result.losses[-1] and result.gradient_norm):
+                batch.stand_in = result.losses[-1]
         return result
+
+    def _follow_climb(self, batch: BatchState, optimizer: Optimizer, result: Scan) -> None:
+        climbs = self.response.climbs
+        climb = climbs.get(optimizer) or climbs.setdefault(optimizer, Climb(self._host, optimizer))
+        if not (batch.is_dropped or result.symptom) and math.isfinite(result.loss):
+            step = batch.position["global_step"] or 0
+            if climb.add(step, result.loss, result.parameters) and self._policy.on_divergence:
+                batch.climb = batch.climb or climb
+            if climb.diverged is not None:
+                batch.spiked = None
+
+    def _start_afresh(self, step: int) -> None:
+        """Forget what a rollback has undone. The open batch was computed with the old weights."""
+        self.weights.start_afresh()
+        self._scanner.sound_at.clear()
+        self._scanner.watch_all_buffers_but(set())
+        self._window, self.response.streak = "clean", 0
+        for series in range(-1, len(self._host.optimizers)):
+            self.response.counts.spikes.restart(series)
+        for climb in self.response.climbs.values():
+            climb.go_back_to(step, self._host.global_step)
+        if (batch := self.batch) is not None:
+            batch.clear()
+            batch.is_dropped, batch.is_bad = True, False
+            self._before_dropped_batch = batch.restore_metrics
 
     def _series_of(self, optimizer: Optimizer | None) -> int:
         # Accumulating batches of a manual step have no optimizer, and a series of their own.
@@ -192,19 +250,22 @@ class TrainingDetector:
     def _hold_manual_update(self, batch: BatchState, optimizer: Optimizer) -> None:
         """Drop the update, or save what it changes if the rest of the batch may need that."""
         record, symptom, policy = batch.recorded, batch.symptom, self._policy
-        scaler_copes = batch.scale is not None and policy.on_finding != "skip"
+        scaler_copes = batch.scale is not None and policy.on_finding not in SKIPPING
         is_fatal = bool(symptom.loss or symptom.gradients) and not scaler_copes
-        if (is_fatal and policy.on_finding != "warn") or (batch.spiked and policy.drops_spikes):
+        is_fatal = (is_fatal and policy.on_finding != "warn") or batch.is_dropped
+        if is_fatal or (batch.spiked and policy.drops_spikes):
             record.updates.append(None)
             raise DropUpdate
         expected = max(len(self._host.optimizers), self._most_updates_per_batch)
-        if symptom or batch.spiked or len(record.updates) + 1 < expected:
+        if symptom or batch.spiked or batch.climb or len(record.updates) + 1 < expected:
             record.keep_update(optimizer, with_state=policy.may_skip)
         else:
             record.skip_update("the weights from before its last update were not kept")
 
     def _conclude(self, batch: BatchState) -> None:
-        if batch.symptom or batch.spiked:
+        if batch.stand_in is not None and not batch.symptom:
+            self.response.explain_stand_in(batch)
+        if batch.symptom or batch.spiked or batch.climb:
             self.response.conclude(batch)
             # DDP hands a poisoned buffer to the other ranks, where it must not count as new.
             self._scanner.watch_all_buffers_but(self.weights.poisoned_buffers)

@@ -1,7 +1,7 @@
 """Watch weights and optimizer state: when an update is at risk, and before a checkpoint."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 
 import torch
@@ -46,6 +46,7 @@ class WeightScanner:
         poisoned_buffers: Those that a reported fault has left non-finite.
         is_known: All ranks know that a checkpoint would hold damage.
         last_update: The batch whose update came last.
+        reconsider: May find an earlier cause for the damage that a scan has found.
     """
 
     def __init__(self, reporter: Reporter, policy: Policy, respond: Respond) -> None:
@@ -53,6 +54,7 @@ class WeightScanner:
         self.last_update: Position | None = None
         self.updates = 0
         self.is_known = False
+        self.reconsider: Callable[[Fault], Fault] = lambda fault: fault
         self.ranks, host = reporter.ranks, reporter.host
         self._reporter, self._host, self._policy, self._respond = reporter, host, policy, respond
         self._module, self._device = host.module, host.device
@@ -123,6 +125,13 @@ class WeightScanner:
             self._harm = _Harm.FATAL if self._harm is _Harm.NONE else _Harm.TOLERATED
         self.is_known |= weights or bool(buffers)
 
+    def start_afresh(self) -> None:
+        """Note that a rollback has undone all damage."""
+        self.dismiss()
+        self._suspects, self._harm, self.is_known = {}, _Harm.NONE, False
+        self.poisoned_buffers.clear()
+        self._last_clean_step = self._host.global_step
+
     def is_ruined(self) -> bool:
         """Say whether weights are still non-finite from damage that has been reported."""
         if not self._is_reported:
@@ -138,6 +147,7 @@ class WeightScanner:
         suspects = self._every_weight()
         labels = self._damaged(suspects)
         self._report(labels, suspects, None, since=self._last_clean_step)
+        labels = labels and self._damaged(suspects)  # a rollback may have mended them
         self.is_known = self.ranks.any(self._would_spoil_checkpoint(labels))
         if not self.is_known:
             self._last_clean_step = self._host.global_step
@@ -208,7 +218,7 @@ class WeightScanner:
         fault = next(filter(None, self.ranks.gather(own)), None)
         if fault is None or self._is_reported:
             return
-        decision = self._policy.decide(fault, NO_SYMPTOM, 1, None, False)
+        decision = self._policy.decide(self.reconsider(fault), NO_SYMPTOM, 1, None, False)
         is_tolerated = decision is None or decision[1] == "warn"
         self._harm = _Harm.TOLERATED if is_tolerated else _Harm.FATAL
         self.is_known |= not is_tolerated

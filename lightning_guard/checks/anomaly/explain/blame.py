@@ -1,82 +1,95 @@
-"""From a symptom to a fault: trace a rerun, blame one origin, and find its samples."""
+"""From a symptom to a fault: trace a rerun, blame one origin, find its samples and try a fix."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
-import torch
-
+from lightning_guard.checks.anomaly.explain.draws import blame_compiled_code
 from lightning_guard.checks.anomaly.explain.observer import Observation
-from lightning_guard.checks.anomaly.fault import (
-    Fault,
-    Located,
-    NotReproduced,
-    Sink,
-    Symptom,
-)
+from lightning_guard.checks.anomaly.explain.samples import with_samples
+from lightning_guard.checks.anomaly.fault import Fault, Located, NotReproduced, Sink, Symptom
+from lightning_guard.checks.anomaly.fix.proof import with_fix
+from lightning_guard.checks.anomaly.trace.decisions import DecisionTracer
 from lightning_guard.checks.anomaly.trace.origins import (
     Origin,
     Taint,
-    Trail,
-    by_axis,
     distinct_origins,
+    only_copied,
     path_of,
 )
 from lightning_guard.checks.anomaly.trace.taint import Tracer
-from lightning_guard.compat.dispatch import has_compiled_code
 from lightning_guard.compat.patching import do_nothing
-from lightning_guard.engine.batches.bisect import SampleSearch, sample_layout
-from lightning_guard.engine.batches.layout import Layout
+from lightning_guard.engine.batches.bisect import sample_layout
 from lightning_guard.engine.batches.tree import clone_batch, tensor_leaves
-from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.rerun import Rerun
-from lightning_guard.engine.rerun.step_record import StepRecord
+from lightning_guard.engine.rerun.step_record import EarlierStep, StepRecord
 from lightning_guard.engine.tensors.finite import is_finite
 from lightning_guard.engine.tensors.norms import exact_values
-from lightning_guard.findings.finding import Stage
+from lightning_guard.findings.finding import Position, Stage
 
 MOST_HEALED = 3
-_SINK_ORDER = ("error", "loss", "output", "buffer", "gradient")
+
+_SINK_ORDER = ("error", "stand_in", "loss", "output", "buffer", "gradient")
+# An exception or an early return has many possible causes, so a value is blamed only on proof.
+_NEEDS_PROOF = ("error", "stand_in")
 # Uninitialised memory comes late: the step may have overwritten it, piece by piece.
-_KIND_ORDER = ("input", "state", "op", "constant", "outside", "uninitialised", "remote")
+_KIND_ORDER = ("input", "state", "op", "constant", "kernel", "outside", "uninitialised", "remote")
 _CAUSES = {"input": "bad_input", "state": "bad_state", "constant": "domain"}
-_CAUSES |= {"uninitialised": "not_reproducible", "outside": "unknown", "remote": "unknown"}
-_COPYING_OPS = frozenset({"clone", "to", "cat", "stack", "index", "index_select", "copy", "gather"})
+_CAUSES |= {"uninitialised": "not_reproducible"}
 
 
-def diagnose(
-    rerun: Rerun[Observation],
-    symptom: Symptom,
-    loader_size: int | None = None,
-    on_located: Callable[[Fault], None] = do_nothing,
-) -> Fault | None:
-    """Return the fault, or `None` if every bad value turns out to be deliberate.
+class Scope(NamedTuple):
+    """How far a diagnosis goes once the origin is known.
 
-    Args:
-        on_located: Gets the fault before the search for its samples, which may be cut short.
+    Attributes:
+        loader_size: How many samples the loader says that the batch has.
+        is_about_data: False if the samples and the code are known to be innocent.
+        wants_fix: Says whether a fault will be reported, and not only counted.
+        calm: The latest ordinary step.
+        on_located: Gets the fault before the further reruns, which may be cut short.
     """
-    record, raised = rerun.record, rerun.options.error is not None
-    sinks = rerun.run(mode=Tracer(rerun.module, watch_reads=raised)).sinks
-    if not sinks:
-        detail = NotReproduced(symptom, compiled_only=not raised and _fails_compiled(rerun))
-        fault = Fault(record.position, "not_reproducible", symptom.stage, detail)
-        return replace(fault, not_rewound=rerun.not_rewound)
-    harmful = [sink for sink, taint in sinks.items() if not _is_deliberate(sink, taint)]
+
+    loader_size: int | None = None
+    is_about_data: bool = True
+    wants_fix: Callable[[Fault], bool] = lambda fault: True
+    calm: EarlierStep | None = None
+    on_located: Callable[[Fault], None] = do_nothing
+
+
+def diagnose(rerun: Rerun[Observation], symptom: Symptom, scope: Scope) -> Fault | None:
+    """Return the fault, or `None` if every bad value turns out to be deliberate."""
+    record, options = rerun.record, rerun.options
+    has_decided = options.error is not None or options.stand_in is not None
+    seen = rerun.run(mode=(DecisionTracer if has_decided else Tracer)(rerun.module))
+    if not seen.sinks:
+        follows = None if has_decided else blame_compiled_code(rerun)
+        if rerun.condition is None:
+            detail = NotReproduced(symptom, follows)
+            fault = Fault(record.position, "not_reproducible", symptom.stage, detail)
+            return replace(fault, not_rewound=rerun.not_rewound)
+        seen = rerun.run(mode=Tracer(rerun.module))
+
+    harmful = [sink for sink, taint in seen.sinks.items() if not _is_deliberate(sink, taint)]
     sink = min(harmful, key=lambda sink: _SINK_ORDER.index(sink.kind), default=None)
-    if sink is None or (origin := _blame(rerun, sink, sinks[sink])) is None:
+    if sink is None:
         return None
-    fault = replace(_located(record, sink, sinks[sink], origin), not_rewound=rerun.not_rewound)
-    on_located(fault)
-    layout = sample_layout(record.batch, loader_size)
-    if layout is None or origin.kind in ("state", "remote"):
+    taint = seen.sinks[sink]
+    origin = seen.refused_by_op or _blame(rerun, sink, taint) or _refused_by_code(rerun, seen)
+    if origin is None:
+        return None
+    fault = _located(record, sink, taint, origin)
+    fault = replace(fault, not_rewound=rerun.not_rewound, has_other_draws=bool(rerun.condition))
+    scope.on_located(fault)
+
+    if origin.kind == "state":
+        return replace(fault, sound_at=_last_sound(rerun, sink, scope.calm))
+    if origin.kind == "remote" or not (scope.is_about_data or origin.kind == "input"):
         return fault
-    guesses = _input_guesses(record, sinks[sink], layout) if origin.kind == "input" else []
-    if len(guesses) == 1:
-        return replace(fault, samples=guesses[0], batch_size=layout.size)
-    search = SampleSearch(record.batch, layout, lambda batch: rerun.run(batch).has(sink.kind))
-    samples = search.find(origin.bad, guesses)
-    follows_data = not (samples and search.is_guess)
-    return replace(fault, samples=samples, batch_size=layout.size, follows_data=follows_data)
+    if not rerun.condition and (layout := sample_layout(record.batch, scope.loader_size)):
+        scope.on_located(fault := with_samples(rerun, fault, origin, taint, layout))
+    return with_fix(rerun, fault) if scope.wants_fix(fault) else fault
 
 
 def most_telling(diagnoses: list[tuple[Fault | None, Symptom]]) -> Fault | None:
@@ -86,7 +99,8 @@ def most_telling(diagnoses: list[tuple[Fault | None, Symptom]]) -> Fault | None:
         fault, symptom = entry
         return (
             not isinstance(fault.detail, Located) or fault.detail.kind == "remote",
-            fault.cause == "not_reproducible",  # a collective receives into uninitialised memory
+            # A collective receives into uninitialised memory, as a kernel does.
+            isinstance(fault.detail, Located) and fault.detail.kind in ("uninitialised", "kernel"),
             not (symptom.loss or symptom.results),
             fault.stage == "backward",
         )
@@ -96,9 +110,9 @@ def most_telling(diagnoses: list[tuple[Fault | None, Symptom]]) -> Fault | None:
 
 
 def _located(record: StepRecord, sink: Sink, taint: Taint, origin: Origin) -> Fault:
-    kind, site = origin.kind, origin.site
-    detail = Located(kind, site, origin.description, origin.op_fault, sink, path_of(taint[origin]))
-    cause = origin.op_fault.cause if origin.op_fault else _CAUSES[kind]
+    kind, site, path = origin.kind, origin.site, path_of(taint.get(origin))
+    detail = Located(kind, site, origin.description, origin.op_fault, sink, path, origin.element)
+    cause = origin.op_fault.cause if origin.op_fault else _CAUSES.get(kind, "unknown")
     if kind != "input" and kind != "state":
         stage: Stage = "backward" if site and site.backward else "forward"
         return Fault(record.position, cause, stage, detail, site=site)
@@ -116,10 +130,10 @@ def _is_deliberate(sink: Sink, taint: Taint) -> bool:
     return all(
         origin.is_mask
         or origin.could_be_mask
-        or (sink.kind == "buffer" and _is_log_of_zero(origin) and _only_copied(trail, origin.site))
+        or (sink.kind == "buffer" and _is_log_of_zero(origin) and only_copied(trail, origin.site))
         or origin.kind in ("constant", "uninitialised")
         or (origin.kind == "state" and sink.kind == "buffer")
-        or (origin.kind in ("input", "state") and _only_copied(trail))
+        or (origin.kind in ("input", "state") and only_copied(trail))
         for origin, trail in taint.items()
     )
 
@@ -129,27 +143,21 @@ def _is_log_of_zero(origin: Origin) -> bool:
     return fault is not None and (fault.cause, fault.result) == ("domain", "-inf")
 
 
-def _only_copied(trail: Trail | None, birth: Site | None = None) -> bool:
-    while trail is not None and (trail.site.op in _COPYING_OPS or trail.site is birth):
-        trail = trail.earlier
-    return trail is None
-
-
 def _blame(rerun: Rerun[Observation], sink: Sink, taint: Taint) -> Origin | None:
     """Pick the origin that the fault needs. Others, such as masked targets, only ride along."""
     ranked = sorted(distinct_origins(taint), key=lambda o: _KIND_ORDER.index(o.kind))
     candidates = [origin for origin in ranked if not origin.is_mask] or ranked[::-1]
-    # An exception has many possible causes, so a bad value near it is blamed only on proof.
-    needs_proof = sink.kind == "error"
+    needs_proof = sink.kind in _NEEDS_PROOF
     if len(candidates) == 1 and not needs_proof:
         return candidates[0]
     for origin in [o for o in candidates if o.kind in ("input", "op", "constant")][:MOST_HEALED]:
         if not _run_healed(rerun, origin).has(sink.kind):
             return origin
-    state = next((origin for origin in candidates if origin.kind == "state"), None)
+    # These cannot be healed. What came before code that we cannot see into was only a guess.
+    rest = [o for o in candidates if o.kind in ("state", "kernel", "outside")]
     if needs_proof:
-        return state if state and not state.is_mask else None
-    return state or next(iter(candidates), None)
+        return next((origin for origin in rest if not origin.is_mask), None)
+    return next(iter(rest or candidates), None)
 
 
 def _run_healed(rerun: Rerun[Observation], origin: Origin) -> Observation:
@@ -160,26 +168,20 @@ def _run_healed(rerun: Rerun[Observation], origin: Origin) -> Observation:
     return rerun.run(batch)
 
 
-def _fails_compiled(rerun: Rerun[Observation]) -> bool:
-    try:
-        return has_compiled_code() and bool(rerun.run(compiled=True).sinks)
-    except CannotRerun:
-        return False
+def _refused_by_code(rerun: Rerun[Observation], seen: Observation) -> Origin | None:
+    """Blame the value that the step tested last, if the other answer gets past its `raise`."""
+    if seen.refused_by_code is None:
+        return None
+    with suppress(Exception):  # the value does harm further on
+        overruled = rerun.run(mode=DecisionTracer(rerun.module, overrule=seen.decisions))
+        if overruled.raised == seen.raised:
+            return None
+    return seen.refused_by_code
 
 
-def _input_guesses(record: StepRecord, taint: Taint, layout: Layout) -> list[list[int]]:
-    """Return the samples that arrived bad: by member and kind of value, and all together.
-
-    More than one group needs an experiment, since a member may hold masked NaNs and a harmful Inf.
-    """
-    leaves = tensor_leaves(record.batch)
-    groups = []
-    for leaf in (leaves[o.place or ""] for o in taint if o.kind == "input" and not o.is_mask):
-        axis = layout.axis_within(record.batch, leaf)
-        if axis is None or leaf.layout != torch.strided:
-            return []
-        groups += [
-            by_axis(bad)[axis].nonzero().flatten().tolist() for bad in (leaf.isnan(), leaf.isinf())
-        ]
-    groups.append(sorted({sample for group in groups for sample in group}))
-    return [list(group) for group in dict.fromkeys(map(tuple, groups)) if group]
+def _last_sound(rerun: Rerun[Observation], sink: Sink, calm: EarlierStep | None) -> Position | None:
+    """If the batch before passed then and fails now, the state has gone bad since."""
+    with suppress(Exception, CannotRerun):
+        if calm and rerun.run_earlier(calm).has(sink.kind):
+            return calm.position
+    return None

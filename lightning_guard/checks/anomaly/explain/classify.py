@@ -5,17 +5,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_guard.checks.anomaly.trace.sources import Source
 from lightning_guard.compat.devices import RandomState, widest_dtype
-from lightning_guard.compat.dispatch import Op, argument_defaults, tensors_in
+from lightning_guard.compat.dispatch import Op, argument_defaults, has_tag, tensors_in
 from lightning_guard.engine.ops.source_location import Site, display_name
 from lightning_guard.engine.rerun.budget import SHARE_FOR_COPIES, free_on
 from lightning_guard.engine.tensors.describe import describe_tensor, spell, spell_dtype
-from lightning_guard.engine.tensors.finite import has_nan, is_finite, is_inexact, pieces
+from lightning_guard.engine.tensors.finite import (
+    first_index,
+    has_nan,
+    is_finite,
+    is_inexact,
+    pieces,
+)
 from lightning_guard.engine.tensors.norms import exact_values
 
 SOFTMAX_LIKE = frozenset(
@@ -64,8 +71,7 @@ class Birth:
 
     @cached_property
     def first_bad(self) -> tuple[int, ...]:
-        position = self.bad.reshape(-1).view(torch.uint8).argmax().cpu()
-        return tuple(map(int, torch.unravel_index(position, self.bad.shape)))
+        return first_index(self.bad)
 
     def at_bad_elements(self) -> "Birth":
         """Return a pointwise call on some of the bad elements alone, which is cheap to repeat."""
@@ -86,6 +92,14 @@ class Birth:
         return replace(self, args=args, kwargs=kwargs, result=result, bad=bad)
 
 
+class Refused(NamedTuple):
+    """A finite operand for which an op raised, or the code did after testing it."""
+
+    operand: str
+    by_op: bool
+    source: Source
+
+
 @dataclass
 class OpFault:
     """A cause, with the numbers behind it.
@@ -94,6 +108,7 @@ class OpFault:
         op: The op that ran, which inside a derivative is not the forward op.
         elements: For a pointwise op, how many went bad; `operands` are the first one's.
         wider: For an overflow, the narrowest dtype that holds the true value, if one does.
+        value: The divisor or the first operand of that element; for a complex one, its size.
     """
 
     cause: str
@@ -105,10 +120,12 @@ class OpFault:
     true_magnitude: float | None = None
     wider: str | None = None
     finite_on_repeat: bool = False
+    value: float | None = None
+    refused: Refused | None = None
 
 
 def is_pointwise(op: Op) -> bool:
-    return torch.Tag.pointwise in op.tags
+    return has_tag(op, "pointwise")
 
 
 def classify(birth: Birth, site: Site) -> OpFault:
@@ -127,6 +144,7 @@ def classify(birth: Birth, site: Site) -> OpFault:
         if is_pointwise(birth.op)
         else 1,
         operands=_operands(birth),
+        value=_deciding_value(birth),
     )
     name = fault.op
     birth = birth.at_bad_elements()
@@ -134,6 +152,8 @@ def classify(birth: Birth, site: Site) -> OpFault:
     from_finite = all(map(is_finite, inputs)) or _finite_at_fault(birth, inputs)
     if _has_too_few_elements(birth, name):
         fault.cause = "empty_reduction"
+    elif name in _DIVISORS and fault.value and 0 < fault.value < _least_invertible(values.dtype):
+        fault.cause = "singular_gradient" if site.backward else "division_by_zero"
     elif from_finite and (true := _true_magnitude(birth)) is not None:
         fault.true_magnitude = true
         if true > torch.finfo(values.dtype).max or _fails_again(birth):
@@ -162,6 +182,19 @@ def _operands(birth: Birth) -> dict[str, str]:
         elif isinstance(value, Tensor):
             operands[name] = describe_tensor(value)
     return operands
+
+
+def _deciding_value(birth: Birth) -> float | None:
+    operand = birth.arguments.get(_DIVISORS.get(display_name(birth.op), "self"))
+    if not (is_pointwise(birth.op) and isinstance(operand, Tensor)):
+        return None
+    value = birth.value_at_fault(operand)
+    return abs(value) if isinstance(value, complex) else float(value)
+
+
+def _least_invertible(dtype: torch.dtype) -> float:
+    """Return the size below which a divisor has all but underflowed. In float16 it overflows."""
+    return 0 if dtype is torch.float16 else torch.finfo(dtype).tiny
 
 
 def _finite_at_fault(birth: Birth, inputs: list[Tensor]) -> bool:
@@ -242,7 +275,9 @@ def _repeated(birth: Birth, device: torch.device, dtype: torch.dtype | None) -> 
     def convert(value: Any) -> Any:
         if isinstance(value, Tensor):
             value = value.to(device, copy=True)
-            return value.to(dtype) if dtype and value.is_floating_point() else value
+            if dtype and is_inexact(value):
+                return value.to(dtype.to_complex() if value.is_complex() else dtype)
+            return value
         if isinstance(value, (list, tuple)):
             return [convert(item) for item in value]
         if isinstance(value, torch.dtype) and value.is_floating_point:
@@ -251,6 +286,8 @@ def _repeated(birth: Birth, device: torch.device, dtype: torch.dtype | None) -> 
             return None
         return device if isinstance(value, torch.device) else value
 
+    if birth.op.namespace not in ("aten", "higher_order"):
+        return None  # an extension may take CPU tensors, or wider ones, without looking
     operands = tensors_in([*birth.args, *birth.kwargs.values(), birth.result])
     width = (dtype or birth.result.dtype).itemsize
     if sum(exact_values(t).numel() for t in operands) * width > SHARE_FOR_COPIES * free_on(device):
@@ -260,7 +297,7 @@ def _repeated(birth: Birth, device: torch.device, dtype: torch.dtype | None) -> 
         kwargs = {name: convert(value) for name, value in birth.kwargs.items()}
         result = birth.repeat(tuple(map(convert, birth.args)), kwargs)[birth.position]
         return exact_values(result).cpu()[birth.bad.cpu()]
-    except (RuntimeError, IndexError, TypeError):  # no such kernel
+    except (RuntimeError, IndexError, TypeError, ValueError):  # no such kernel
         return None
     finally:
         random_state.restore()

@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from lightning_guard.checks.anomaly import messages
-from lightning_guard.checks.anomaly.explain.blame import diagnose, most_telling
+from lightning_guard.checks.anomaly.detect.climb import Climb
+from lightning_guard.checks.anomaly.explain.blame import Scope, diagnose, most_telling
+from lightning_guard.checks.anomaly.explain.divergence import explain_climb, loss_when_scaled
 from lightning_guard.checks.anomaly.explain.observer import Observation, observe
+from lightning_guard.checks.anomaly.explain.samples import identifiers
 from lightning_guard.checks.anomaly.explain.spike import locate_spike, spike_fault
-from lightning_guard.checks.anomaly.fault import Fault, Located, NotRerun, Spiked, Symptom
+from lightning_guard.checks.anomaly.fault import Diverged, Fault, Located, NotRerun, Spiked, Symptom
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts
 from lightning_guard.checks.anomaly.policy import Respond
 from lightning_guard.engine.batches.dataset_rows import RowFinder
@@ -20,12 +23,12 @@ from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.bundle import pack_bundle, plain_attributes, write_bundle
 from lightning_guard.engine.rerun.rerun import Attempt, Rerun, RerunOptions
-from lightning_guard.engine.rerun.step_record import StepRecord
+from lightning_guard.engine.rerun.step_record import EarlierStep, StepRecord
 from lightning_guard.engine.signals import HandlerRaised
-from lightning_guard.engine.step import Step
 from lightning_guard.engine.tensors.describe import describe_tensor
 from lightning_guard.engine.tensors.finite import is_finite
 from lightning_guard.findings import terminal
+from lightning_guard.findings.errors import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -34,6 +37,7 @@ class Limits(NamedTuple):
     max_bundles: int
     max_bundle_bytes: float
     timeout_seconds: float
+    reports_repeats: bool
 
 
 class Explainer:
@@ -51,7 +55,7 @@ class Explainer:
         self._initial_attributes = plain_attributes(self._host.module)
 
     def training_fault(
-        self, record: StepRecord, options: RerunOptions, own: Symptom, shared: Symptom
+        self, record: StepRecord, options: RerunOptions, own: Symptom, shared: Symptom, scope: Scope
     ) -> Fault | None:
         """Return the one fault that all ranks share, or `None` if the values are deliberate.
 
@@ -60,9 +64,9 @@ class Explainer:
         """
         ranks = self._ranks
         with self._interruptible(record, shared), self._time_limited(record, options, shared):
-            diagnosis = self._diagnose(record, options, own or shared, ranks)
+            diagnosis = self._diagnose(record, options, own or shared, ranks, scope)
             fault = most_telling(ranks.gather((diagnosis, own)))
-            if fault is None or not self._deserves_bundle(fault):
+            if fault is None or not scope.is_about_data or not self._deserves_bundle(fault):
                 return fault
             rank = fault.position["rank"] or 0
             if rank == ranks.rank:
@@ -77,34 +81,65 @@ class Explainer:
         if record.step.is_sharded:
             record.obstacle = messages.SHARDED
         with self._interruptible(record, symptom := Symptom(results=results)):
-            return self._diagnose(record, RerunOptions(results), symptom, Ranks(), loader_idx)
+            return self._diagnose(
+                record, RerunOptions(results), symptom, Ranks(), Scope(), loader_idx
+            )
 
-    def exception_fault(
-        self, record: StepRecord, options: RerunOptions, error: Exception
+    def lone_fault(
+        self,
+        record: StepRecord,
+        options: RerunOptions,
+        calm: EarlierStep | None = None,
+        loader_idx: int | None = None,
     ) -> Fault | None:
-        """Return the bad value that made a step raise, if that is what happened."""
-        try:
-            with Rerun(
-                record, replace(options, error=type(error)), Ranks(), observe
-            ).opened() as rerun:
-                fault = diagnose(rerun, Symptom(loss=True), self._rows.batch_size(None))
-        except (Exception, CannotRerun):  # the user's own exception matters more than ours
+        """Return the value that made this rank's step raise or give up, if there is one."""
+        alone = self._host.world_size > 1
+        if alone and record.step.is_sharded:
             return None
-        return self._with_rows(fault) if fault and isinstance(fault.detail, Located) else None
+        scope = Scope(self._rows.batch_size(loader_idx), wants_fix=self._is_new, calm=calm)
+        self._known = None
+        # The step has done as its author meant, or has an exception that matters more than ours.
+        with (
+            suppress(Exception, CannotRerun),
+            Rerun(record, options, Ranks(), observe, alone=alone).opened() as rerun,
+        ):
+            scope = scope._replace(on_located=partial(setattr, self, "_known"))
+            self._known = diagnose(rerun, Symptom(loss=True), scope)
+        fault, self._known = self._known, None
+        is_located = fault and isinstance(fault.detail, Located)
+        return self._with_rows(fault, record, loader_idx) if fault and is_located else None
+
+    def divergence(
+        self, record: StepRecord, options: RerunOptions, climb: Climb
+    ) -> Diverged | None:
+        """Diagnose a high loss, or of a NaN if the run `is_broken`."""
+        ranks, step = self._ranks, record.position["global_step"] or 0
+
+        def experiment(factors: dict[str, float]) -> float | None:
+            def scaled(rerun: Rerun[Observation]) -> float:
+                return loss_when_scaled(rerun, factors, climb.curve.points[-1].loss)
+
+            losses = ranks.gather(self._attempt(scaled, record, replace(options), ranks, observe))
+            numbers = [each for each in losses if not isinstance(each, str)]
+            return max(numbers) if len(numbers) == len(losses) else None
+
+        return explain_climb(climb, self._host, ranks, step, experiment, options.is_broken)
 
     def spike(
         self,
         record: StepRecord,
         options: RerunOptions,
         spiked: Spiked,
-        calm: tuple[Step, Any] | None,
+        calm: EarlierStep | None,
     ) -> Fault:
         ranks, fault = self._ranks, spike_fault(record.position, spiked)
         # Another batch may have another shape, which the other ranks' collectives would not.
         calm = calm if ranks.world_size == 1 else None
 
         def locate(rerun: Rerun[Observation]) -> Fault:
-            return self._with_rows(locate_spike(rerun, spiked, calm, self._rows.batch_size(None)))
+            return self._with_rows(
+                locate_spike(rerun, spiked, calm, self._rows.batch_size(None)), record
+            )
 
         with self._interruptible(record, Symptom(loss=True), fault):
             own = self._attempt(locate, record, options, ranks, partial(observe, measure=True))
@@ -118,15 +153,18 @@ class Explainer:
         options: RerunOptions,
         symptom: Symptom,
         ranks: Ranks,
+        scope: Scope,
         loader_idx: int | None = None,
     ) -> Fault | None:
-        def locate(rerun: Rerun[Observation]) -> Fault | None:
-            size = self._rows.batch_size(loader_idx)
-            return diagnose(rerun, symptom, size, partial(setattr, self, "_known"))
-
+        scope = scope._replace(
+            loader_size=self._rows.batch_size(loader_idx),
+            wants_fix=self._is_new,
+            on_located=partial(setattr, self, "_known"),
+        )
+        locate = partial(diagnose, symptom=symptom, scope=scope)
         result = self._attempt(locate, record, options, ranks, observe)
         if not isinstance(result, str):
-            return result and self._with_rows(result, loader_idx)
+            return result and self._with_rows(result, record, loader_idx)
         if self._known is not None:
             return replace(self._known, cut_short=result)
         batch = record.step.last_drawn_batch() if record.step.draws_batches else record.batch
@@ -155,14 +193,21 @@ class Explainer:
                 reason = str(obstacle)
             except Exception as error:
                 reason = messages.raised(error)
-                raise
+                if not is_out_of_memory(error):
+                    raise
         return reason
 
-    def _with_rows(self, fault: Fault, loader_idx: int | None = None) -> Fault:
+    def _with_rows(self, fault: Fault, record: StepRecord, loader_idx: int | None = None) -> Fault:
         if not (fault.samples and fault.follows_data):
             return fault
         rows = self._rows.rows_of(fault.samples, fault.batch_size, fault.place or "", loader_idx)
-        return replace(fault, rows=rows)
+        names = identifiers(record.batch, fault.samples, fault.batch_size or 0)
+        return replace(fault, rows=rows, identifiers=names)
+
+    def _is_new(self, fault: Fault) -> bool:
+        is_repeat = fault.key in self._counts.faults
+        is_reported = not is_repeat or (self._limits.reports_repeats and not fault.is_handled)
+        return is_reported and not self._reporter.check.ignores(fault.cause)
 
     def _deserves_bundle(self, fault: Fault) -> bool:
         return (

@@ -1,8 +1,8 @@
 """One rerun of a recorded step, and its non-finite results."""
 
 import math
+import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,25 +10,32 @@ from torch.optim import Optimizer
 
 from lightning_guard.checks.anomaly import messages
 from lightning_guard.checks.anomaly.fault import Sink
-from lightning_guard.checks.anomaly.trace.origins import Taint
+from lightning_guard.checks.anomaly.trace.decisions import DecisionTracer
+from lightning_guard.checks.anomaly.trace.origins import Origin, Taint
 from lightning_guard.checks.anomaly.trace.taint import Tracer
+from lightning_guard.compat.tensors import unobserved
 from lightning_guard.engine.batches.tree import leaves, tensor_leaves
+from lightning_guard.engine.refusals import CannotRerun, current
 from lightning_guard.engine.rerun.rerun import Attempt, load_weights
 from lightning_guard.engine.step import Observer, loss_of
+from lightning_guard.engine.tensors.describe import spell
 from lightning_guard.engine.tensors.finite import is_finite, is_inexact, non_finite
 from lightning_guard.engine.tensors.norms import exact_norm
 
 
 def observe(attempt: Attempt, *, measure: bool = False) -> "Observation":
-    """Run the step. With `measure`, also compute the loss and the gradient's norm."""
+    """Run the step. With `measure`, also compute the gradient's norm."""
     seen = Observation(attempt, measure)
     try:
         attempt.step.run(attempt.batch, seen)
     except Exception as error:
         if type(error) is not attempt.options.error:
             raise
-        taint = seen.tracer.last_read if seen.tracer else {}
-        seen.sinks = {Sink("error", type(error).__name__): taint} | seen.sinks
+        seen.on_error(error)
+    except CannotRerun as refusal:
+        if type(refusal) is not CannotRerun or not seen.on_refusal():
+            raise
+        current.refusal = None
     seen.let_go()
     return seen
 
@@ -38,15 +45,22 @@ class Observation(Observer):
 
     Attributes:
         sinks: The non-finite results, each with its origins if the run was traced.
+        raised: The lines of the traceback, if the step raised.
+        refused_by_op: A finite value that it raised for; `refused_by_code` needs proof.
+        decisions: How many tests of values it had made by then.
     """
 
     def __init__(self, attempt: Attempt, measure: bool) -> None:
         self.sinks: dict[Sink, Taint] = {}
         self.losses: list[float] = []
         self.gradient_norms: list[float] = []
+        self.raised: list[int] = []
+        self.refused_by_op: Origin | None = None
+        self.refused_by_code: Origin | None = None
+        self.decisions = 0
         self.tracer = attempt.mode if isinstance(attempt.mode, Tracer) else None
         self._attempt, self._measure = attempt, measure
-        self._aside: Callable[[], Any] = self.tracer.paused if self.tracer else nullcontext
+        self._aside: Callable[[], Any] = self.tracer.paused if self.tracer else unobserved
         self._updates = iter(attempt.options.weights[1:])
         if self.tracer:
             with self._aside():
@@ -59,9 +73,31 @@ class Observation(Observer):
     def let_go(self) -> None:
         del self._attempt, self._aside, self.tracer
 
+    def on_error(self, error: Exception) -> None:
+        taint: Taint = {}
+        self.raised = [line for _, line in traceback.walk_tb(error.__traceback__)]
+        if isinstance(tracer := self.tracer, DecisionTracer):
+            taint, self.decisions = tracer.tested | tracer.last_read, tracer.decisions
+            with self._aside():
+                self.refused_by_op = tracer.refused_by_op(error)
+                self.refused_by_code = tracer.refused_by_code(error)
+        self.sinks = {Sink("error", type(error).__name__.lstrip("_")): taint} | self.sinks
+
+    def on_refusal(self) -> bool:
+        """Take a refusal for the step's giving up, before which it often writes to a file.
+
+        That needs proof like any other: with the value healed, the step must not be refused.
+        """
+        error, stand_in = self._attempt.options.error, self._attempt.options.stand_in
+        if error is not None:
+            self.sinks[Sink("error", error.__name__.lstrip("_"))] = self._tested
+        elif stand_in is not None:
+            self._note_stand_in(stand_in)
+        return error is not None or stand_in is not None
+
     def on_loss(self, loss: Tensor) -> float | None:
         self._look_at(Sink("loss", "loss"), loss)
-        if self._measure:
+        with self._aside():
             self.losses.append(float(loss.detach().sum()))
         attempt = self._attempt
         is_needed = attempt.has_company or attempt.step.updates_itself or not self.has("loss")
@@ -98,6 +134,9 @@ class Observation(Observer):
             for name, value in outputs_of(output).items():
                 self._look_at_result(name, value)
             return
+        stand_in = self._attempt.options.stand_in
+        if stand_in is not None and self.losses in ([], [stand_in]):
+            self._note_stand_in(stand_in)
         state = dict(step.module.named_buffers(remove_duplicate=False))
         for name in self._attempt.options.results:
             if (tensor := state.get(name, self._attempt.parameters.get(name))) is not None:
@@ -106,6 +145,13 @@ class Observation(Observer):
             self.on_gradients()
             if (loss := loss_of(output)) is not None:
                 self.on_loss(loss)
+
+    @property
+    def _tested(self) -> Taint:
+        return self.tracer.tested if isinstance(self.tracer, DecisionTracer) else {}
+
+    def _note_stand_in(self, loss: float) -> None:
+        self.sinks[Sink("stand_in", "" if math.isnan(loss) else spell(loss))] = self._tested
 
     def _look_at_result(self, name: str, value: Any) -> None:
         if name in self._attempt.options.results:

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from lightning_guard.checks.anomaly.explain.observer import Observation
 from lightning_guard.checks.anomaly.fault import Fault, Leap, Spiked
-from lightning_guard.compat.dispatch import is_collective, tensors_in
+from lightning_guard.compat.dispatch import is_collective, is_view, tensors_in
 from lightning_guard.engine.batches.bisect import SampleSearch, sample_layout
 from lightning_guard.engine.ops.mode import OpCall, OpMode
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.rerun.rerun import Rerun
-from lightning_guard.engine.step import Step
+from lightning_guard.engine.rerun.step_record import EarlierStep
 from lightning_guard.engine.tensors.finite import is_inexact, pieces
 from lightning_guard.engine.tensors.norms import exact_values
 from lightning_guard.findings.finding import Position, Stage
@@ -22,6 +22,8 @@ from lightning_guard.findings.finding import Position, Stage
 # A leap builds up over several ops. Its start is the first to reach the cube root of the largest
 # ratio, kept between these: less is ordinary variation, and more is beyond doubt.
 _LEAST_LEAP, _CLEAR_LEAP = 3.0, 30.0
+_MOST_LEFT = 0.25
+"""Of a spike, without the samples that carry it."""
 
 
 def spike_fault(position: Position, spiked: Spiked) -> Fault:
@@ -36,13 +38,13 @@ def spike_fault(position: Position, spiked: Spiked) -> Fault:
 def locate_spike(
     rerun: Rerun[Observation],
     spiked: Spiked,
-    calm: tuple[Step, Any] | None,
+    calm: EarlierStep | None,
     loader_size: int | None,
 ) -> Fault:
     """Find the samples that carry a spike and the op where it starts.
 
     Args:
-        calm: An earlier, ordinary step and its batch.
+        calm: An ordinary step.
     """
     spike, record = spiked.spike, rerun.record
 
@@ -57,13 +59,18 @@ def locate_spike(
     if layout := sample_layout(record.batch, loader_size):
         search = SampleSearch(record.batch, layout, lambda b: size_of(rerun.run(b)) > spike.limit)
         if (samples := search.find()) and len(samples) < layout.size:
-            calm = record.step, search.without(samples)
+            rest = EarlierStep(record.position, record.step, search.without(samples))
+            usual = spike.recent[1] if spike.recent else 0
+            # Where all samples have risen, taking out the largest also gets below the limit.
+            if size_of(rerun.run_earlier(rest)) - usual <= _MOST_LEFT * (size - usual):
+                calm = rest
+            else:
+                samples = None
     if calm is not None:
-        step, usual = replace(record.step, others=calm[0].others), _Peaks(rerun.module)
-        if size_of(rerun.run(calm[1], step, usual)) > spike.limit:
+        if size_of(rerun.run_earlier(calm, ordinary := _Peaks(rerun.module))) > spike.limit:
             spiked = spiked._replace(is_in_weights=True)
         else:
-            spiked = spiked._replace(leap=_first_leap(wild, usual))
+            spiked = spiked._replace(leap=_first_leap(wild, ordinary))
     fault = spike_fault(record.position, spiked)
     return replace(fault, samples=samples, batch_size=layout.size if layout else None)
 
@@ -78,7 +85,7 @@ class _Peaks(OpMode):
 
     def on_op(self, call: OpCall) -> Any:
         op, site, result = call.op, call.site, call.run()
-        if site.module is not None and not (op.is_view or is_collective(op) or "empty" in site.op):
+        if site.module is not None and not (is_view(op) or is_collective(op) or "empty" in site.op):
             outputs = [t for t in tensors_in(result)[:1] if is_inexact(t) and t.numel()]
             self._visits[site] += 1
             self.peaks[site, self._visits[site]] = max(map(_peak, outputs), default=0.0)

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from lightning_guard.checks.anomaly.explain.classify import OpFault
+from lightning_guard.checks.anomaly.trace.sources import COPYING_OPS, Source
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.tensors.describe import describe_tensor
-from lightning_guard.engine.tensors.finite import non_finite_mask, pieces
+from lightning_guard.engine.tensors.finite import first_index, non_finite_mask, pieces
 from lightning_guard.engine.tensors.norms import exact_values
 
-Kind = Literal["input", "state", "op", "outside", "constant", "uninitialised", "remote"]
+Kind = Literal["input", "state", "op", "kernel", "outside", "constant", "uninitialised", "remote"]
 MOST_ORIGINS = 12
 LONGEST_PATH = 24
 
@@ -26,6 +27,8 @@ class Origin:
         place: For `input` and `state`, the tensor's name.
         site: The op that made them, or else the first that read them.
         bad: For each axis, which of its indices hold some.
+        element: The index of the first.
+        fed_by: What the op's operands were computed from.
         is_mask: They are deliberate infinities, to blame only if nothing else is.
         could_be_mask: An op made only 0 and -inf, as `mask.log()` does, or reduced a mask.
     """
@@ -38,6 +41,8 @@ class Origin:
     op_fault: OpFault | None = None
     is_mask: bool = False
     could_be_mask: bool = False
+    element: tuple[int, ...] = ()
+    fed_by: Source = field(default_factory=Source)
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -59,15 +64,18 @@ Taint = dict[Origin, Trail | None]
 
 def found(kind: Kind, place: str | None, tensor: Tensor, reader: Site | None) -> Origin:
     values = exact_values(tensor)
-    description = describe_tensor(tensor)
-    return Origin(
-        kind,
-        reader,
-        place,
-        by_axis(non_finite_mask(values)),
-        description,
-        is_mask=is_mask_like(values),
-    )
+    bad = non_finite_mask(values)
+    origin = Origin(kind, reader, place, by_axis(bad), describe_tensor(tensor))
+    origin.is_mask = is_mask_like(values)
+    origin.element = first_index(bad) if values.shape == tensor.shape else ()
+    return origin
+
+
+def only_copied(trail: Trail | None, birth: Site | None = None) -> bool:
+    # `isfinite` begins with `abs`.
+    while trail is not None and (trail.site.op in {*COPYING_OPS, "abs"} or trail.site is birth):
+        trail = trail.earlier
+    return trail is None
 
 
 def is_mask_like(values: Tensor) -> bool:

@@ -22,6 +22,7 @@ from lightning_guard.compat.dispatch import (
     all_arguments,
     argument_defaults,
     call_with,
+    has_tag,
     op_name,
 )
 
@@ -99,7 +100,7 @@ def _silencing_arguments(op: Op) -> Arguments:
 
 @cache
 def _may_draw(op: Op) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
+    return has_tag(op, "nondeterministic_seeded")
 
 
 def draws_noise(op: Op, args: Sequence[Any], kwargs: Arguments) -> bool:

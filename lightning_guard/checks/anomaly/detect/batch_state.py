@@ -1,0 +1,48 @@
+"""One training batch, and what its tests have shown so far."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lightning_guard.checks.anomaly.detect.climb import Climb
+from lightning_guard.checks.anomaly.fault import NO_SYMPTOM, Fault, Spiked, Symptom
+from lightning_guard.engine.rerun.step_record import StepRecord
+from lightning_guard.findings.finding import Position
+
+
+@dataclass
+class BatchState:
+    """Lives from the start of a batch to its end.
+
+    Attributes:
+        symptom: What awaits a diagnosis, on any rank; `own_symptom` is this rank's share.
+        spiked: Likewise; `spike_fault` is its diagnosis.
+        climb: Likewise, a loss that may have diverged.
+        stand_in: A loss that teaches nothing, and so may hide a NaN; NaN if there was none.
+        is_examined: That has been looked into.
+        is_bad: It counts towards `patience`.
+    """
+
+    position: Position
+    record: StepRecord | None = None
+    restore_metrics: Callable[[], None] | None = None
+    evaluations: int = 0
+    has_backward: bool = False
+    symptom: Symptom = NO_SYMPTOM
+    own_symptom: Symptom = NO_SYMPTOM
+    spiked: Spiked | None = None
+    spike_fault: Fault | None = None
+    climb: Climb | None = None
+    stand_in: float | None = None
+    is_examined: bool = False
+    scale: float | None = None
+    is_bad: bool = False
+    is_dropped: bool = False
+
+    @property
+    def recorded(self) -> StepRecord:
+        assert self.record is not None
+        return self.record
+
+    def clear(self) -> None:
+        """Leave nothing that awaits a diagnosis."""
+        self.symptom, self.own_symptom, self.spiked, self.climb = NO_SYMPTOM, NO_SYMPTOM, None, None

@@ -1,0 +1,85 @@
+"""Follow one optimizer's loss and the size of its weights, from which divergence is judged."""
+
+from collections import deque
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lightning_guard.checks.anomaly.detect.curve import STEPS_HIGH, Curve, Point
+from lightning_guard.checks.anomaly.fault import Diverged
+from lightning_guard.engine.host import Host
+from lightning_guard.engine.readback import PendingRead
+from lightning_guard.engine.tensors.norms import measure, stacked
+
+UPDATES_PER_WEIGHING = 100
+
+_MOST_WEIGHINGS = 40
+_CALM_STEPS_TO_RECOVER = 20
+
+
+class Weighing(NamedTuple):
+    """The parameters' norms before the update of one step."""
+
+    step: int
+    names: list[str]
+    pending: PendingRead
+
+    def norms(self) -> dict[str, float]:
+        return dict(zip(self.names, self.pending.read(), strict=True))
+
+
+class Climb:
+    """Costs a pass over the weights now and then, and no sync.
+
+    Attributes:
+        onset: The weighing at the first of the high losses.
+        diverged: Is set from a finding until the loss has come down again.
+    """
+
+    def __init__(self, host: Host, optimizer: Optimizer) -> None:
+        self.curve, self.optimizer = Curve(), optimizer
+        self.weighings: deque[Weighing] = deque(maxlen=_MOST_WEIGHINGS)
+        self.onset: Weighing | None = None
+        self.diverged: Diverged | None = None
+        self.parameters: dict[str, Tensor] = {}
+        self._host, self._updates, self._last_high = host, 0, 0
+
+    def add(self, step: int, loss: float, parameters: dict[str, Tensor]) -> bool:
+        """Note an update that is about to be made, and return whether to test for divergence."""
+        curve, rate = self.curve, self.optimizer.param_groups[0].get("lr")
+        self.parameters = parameters
+        curve.add(Point(step, loss, None if isinstance(rate, Tensor) else rate))
+        self._updates += 1
+        if self.diverged is not None:
+            self._last_high = self._updates if curve.streak else self._last_high
+            if self._updates - self._last_high > _CALM_STEPS_TO_RECOVER:
+                self.diverged = None
+            return False
+        if self._updates % UPDATES_PER_WEIGHING == 1 or 0 < curve.streak <= STEPS_HIGH:
+            self.weighings.append(self.weigh(step))
+        if not curve.streak:
+            return False
+        self._last_high = self._updates
+        if curve.streak == 1:
+            self.onset = self.weighings[-1]
+        curve.accept_lasting_rise()
+        return curve.is_suspect
+
+    def weigh(self, step: int) -> Weighing:
+        # A pass over a sparse table would cost more than many steps.
+        dense = {
+            name: p
+            for name, p in self.parameters.items()
+            if p.requires_grad and not is_lazy(p) and (p.grad is None or not p.grad.is_sparse)
+        }
+        names, norms = measure(dense)
+        return Weighing(step, names, self._host.readback.request(stacked(norms, self._host.device)))
+
+    def go_back_to(self, step: int, now: int) -> None:
+        """Forget what a rollback has undone."""
+        self.curve.go_back_to(step)
+        self.weighings.clear()
+        self.weighings.append(self.weigh(now))
+        self.onset = self.diverged = None

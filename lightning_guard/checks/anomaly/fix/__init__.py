@@ -1,0 +1,1 @@
+"""Try the change that a hint suggests."""

@@ -1,0 +1,187 @@
+"""The edits that hints suggest, made to one call of a torch function.
+
+Each takes the call and returns what it changed with the new result, or `None` if it does not fit.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_guard.engine.ops.function_mode import FunctionCall
+
+Kind = Literal[
+    "log_softmax",
+    "logsigmoid",
+    "logsigmoid_of_negative",
+    "exponent",
+    "floor",
+    "ceiling",
+    "between",
+    "divisor",
+    "nonzero_divisor",
+    "count",
+    "correction",
+    "root",
+    "away_from_zero",
+    "eps",
+    "finite_mask",
+    "zero_infinity",
+    "diagonal",
+    "wider_from_here",
+    "wider",
+]
+
+
+class Change(NamedTuple):
+    """An edit, with the bound, epsilon or dtype that it used."""
+
+    kind: Kind
+    setting: float | str = 0
+
+
+Changed = tuple[Change, Any] | None
+
+
+def _tiny(tensor: Tensor) -> float:
+    """Return an epsilon whose reciprocal, which derivatives need, still fits the dtype."""
+    return 1e-4 if tensor.dtype == torch.float16 else 1e-8
+
+
+def _margin(tensor: Tensor) -> float:
+    """Return an epsilon that is not lost when it is added to 1."""
+    return max(1e-6, 10.0 ** math.ceil(math.log10(torch.finfo(tensor.dtype).eps)))
+
+
+def _floor(call: FunctionCall, edge: float = 0) -> Changed:
+    x = call.args[0]
+    low = edge + (_margin(x) if edge else _tiny(x))
+    return Change("floor", low), call.on(x.clamp_min(low))
+
+
+def _power(call: FunctionCall) -> Changed:
+    exponent = call.argument(1, "exponent")
+    is_harmless = isinstance(exponent, (int, float)) and exponent >= 0 and exponent % 1 == 0
+    return None if is_harmless else _floor(call)
+
+
+def _between(call: FunctionCall, low: float = -1) -> Changed:
+    x = call.args[0]
+    return Change("between", 1 - _margin(x)), call.on(x.clamp(low + _margin(x), 1 - _margin(x)))
+
+
+def _ceiling(call: FunctionCall) -> Changed:
+    x = call.args[0]
+    high = 10 if x.dtype == torch.float16 else 20  # the result can still be squared and summed
+    return Change("ceiling", high), call.on(x.clamp_max(high))
+
+
+def _divisor(call: FunctionCall, position: int = 1) -> Changed:
+    divisor = call.args[position]
+    if not isinstance(divisor, Tensor):
+        return None
+    if not divisor.is_floating_point() or bool((divisor == divisor.abs().round()).all()):
+        is_count = divisor.dim() == 0 or not divisor.requires_grad
+        change = Change("divisor", 1 if is_count else _tiny(divisor))
+    else:
+        change = Change("nonzero_divisor" if (divisor < 0).any() else "divisor", _tiny(divisor))
+    low = float(change.setting)
+    if change.kind == "divisor":
+        return change, call.on(divisor.clamp_min(low), position)
+    return change, call.on(divisor.where(divisor.abs() > low, low), position)
+
+
+def _mean(call: FunctionCall) -> Changed:
+    if call.args[0].numel():
+        return None
+    return Change("count"), torch.sum(*call.args, **call.kwargs)
+
+
+def _mean_of_targets(call: FunctionCall) -> Changed:
+    if call.kwargs.get("reduction") != "mean" or not call.run().isnan():
+        return None
+    return Change("count"), call.with_options(reduction="sum")
+
+
+def _spread(call: FunctionCall) -> Changed:
+    variance = torch.var(*call.args, **call.kwargs)
+    if variance.isnan().any():
+        options = {k: v for k, v in call.kwargs.items() if k not in ("unbiased", "correction")}
+        return Change("correction"), call.function(*call.args, **options, correction=0)
+    if call.name == "var":
+        return None
+    return Change("root", _tiny(variance)), (variance + _tiny(variance)).sqrt()
+
+
+def _away_from_zero(call: FunctionCall) -> Changed:
+    x = call.args[0]
+    return Change("away_from_zero", _margin(x)), call.on(x.where(x.abs() > _margin(x), _margin(x)))
+
+
+def _eps(call: FunctionCall) -> Changed:
+    return Change("eps", 1e-4), call.with_options(eps=1e-4)
+
+
+def _finite_mask(call: FunctionCall) -> Changed:
+    scores = call.args[0]
+    return Change("finite_mask"), call.on(scores.clamp_min(torch.finfo(scores.dtype).min))
+
+
+def _zero_infinity(call: FunctionCall) -> Changed:
+    return Change("zero_infinity"), call.with_options(zero_infinity=True)
+
+
+def _diagonal(call: FunctionCall) -> Changed:
+    """The entries differ, since the derivative of eigenvectors divides by the values' gaps."""
+    matrix, share = call.args[0], 1e-4
+    steps = torch.linspace(1, 2, min(matrix.shape[-2:]), device=matrix.device)
+    size = matrix.detach().abs().amax((-2, -1)).clamp_min(share)
+    diagonal = matrix.diagonal(0, -2, -1) + share * size[..., None] * steps
+    return Change("diagonal", share), call.on(matrix.diagonal_scatter(diagonal, 0, -2, -1))
+
+
+LOGARITHMS = {"log": 1.0, "log2": math.log(2), "log10": math.log(10)}
+_FACTORISATIONS = ("cholesky", "eigh", "eig", "svd", "inv", "inverse", "solve", "slogdet", "logdet")
+_DIVISIONS = ("div", "divide", "true_divide", "truediv")
+
+CHANGES: dict[str, Callable[[FunctionCall], Changed]] = {
+    **dict.fromkeys((*LOGARITHMS, "sqrt", "rsqrt", "lgamma", "digamma"), _floor),
+    "log1p": partial(_floor, edge=-1),
+    "acosh": partial(_floor, edge=1),
+    "pow": _power,
+    **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), _between),
+    "logit": partial(_between, low=0),
+    **dict.fromkeys(("exp", "expm1", "exp2"), _ceiling),
+    **dict.fromkeys(_DIVISIONS, _divisor),
+    **dict.fromkeys(("reciprocal", "rdiv", "rtruediv"), partial(_divisor, position=0)),
+    "mean": _mean,
+    **dict.fromkeys(("cross_entropy", "nll_loss"), _mean_of_targets),
+    **dict.fromkeys(("var", "std"), _spread),
+    **dict.fromkeys(("angle", "atan2", "hypot"), _away_from_zero),
+    **dict.fromkeys(("normalize", "layer_norm", "group_norm", "batch_norm"), _eps),
+    **dict.fromkeys(("softmax", "log_softmax", "logsumexp"), _finite_mask),
+    "ctc_loss": _zero_infinity,
+    **dict.fromkeys(_FACTORISATIONS, _diagonal),
+}
+"""By the name of the function."""
+
+_FUNCTIONS_OF_OPS = {
+    "div": (*_DIVISIONS, "normalize"),
+    "reciprocal": ("reciprocal", "rdiv", "rtruediv"),
+    **dict.fromkeys(("nll_loss", "nll_loss2d"), ("cross_entropy", "nll_loss")),
+    "inv": ("inv", "inverse"),
+    "slogdet": ("slogdet", "logdet"),
+}
+
+
+def functions_behind(op: str) -> list[str]:
+    """Return the functions in `CHANGES` that run an op.
+
+    >>> functions_behind("linalg_inv_ex")
+    ['inv', 'inverse']
+    """
+    op = op.removeprefix("linalg_").removesuffix("_ex")
+    return [name for name in _FUNCTIONS_OF_OPS.get(op, (op,)) if name in CHANGES]

@@ -1,0 +1,140 @@
+"""Get a run back to a good state: by a rollback, or by a checkpoint to resume from."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from time import perf_counter
+from typing import NamedTuple
+
+from torch.optim import Optimizer
+
+from lightning_guard.checks.anomaly.fault import Damaged, Diverged, Fault, Outcome
+from lightning_guard.checks.anomaly.fault_counts import FaultCounts
+from lightning_guard.checks.anomaly.policy import Action
+from lightning_guard.compat.limits import free_memory
+from lightning_guard.compat.patching import do_nothing
+from lightning_guard.engine.monitor import Reporter
+from lightning_guard.remedies.backoff import Backoff
+from lightning_guard.remedies.rollback import KeptState, state_bytes
+from lightning_guard.remedies.skip import clear_gradients
+
+STATES_KEPT = 2
+"""The latest may be from after the trouble began."""
+LEAST_UPDATES_APART = 25
+SHARE_OF_TIME = 0.005
+SHARE_OF_MEMORY = 0.5
+
+
+class Rollbacks(NamedTuple):
+    is_on: bool
+    most: int
+    backoff: float
+
+
+class Recovery:
+    """Every method is a collective.
+
+    Attributes:
+        on_restored: Is told the global step whose state is back.
+    """
+
+    def __init__(self, reporter: Reporter, counts: FaultCounts, rollbacks: Rollbacks) -> None:
+        self.on_restored: Callable[[int], None] = do_nothing
+        self._reporter, self._host, self._ranks = reporter, reporter.host, reporter.ranks
+        self._counts, self._rollbacks, self._made = counts, rollbacks, 0
+        self._states: list[KeptState] = []
+        self._flaws: set[str] | None = None
+        self._backoff: Backoff | None = None
+        self._due = 0 if rollbacks.is_on and not self._host.parallelism.opaque_engine else math.inf
+        self._kept_at, self._seconds_to_keep = (0, 0.0), 0.0
+        reporter.cleanup.callback(self._states.clear)
+        if not self._host.is_resumed:
+            counts.lr_factor = 1.0
+        if counts.lr_factor != 1:
+            self._start_backoff()
+
+    def is_due(self, step: int) -> bool:
+        return step >= self._due
+
+    def keep(self, *, is_calm: bool) -> None:
+        """Copy the state, unless the loss is rising or it is too soon for what a copy costs."""
+        host, (then, began) = self._host, self._kept_at
+        step = host.global_step
+        per_step = (perf_counter() - began) / max(step - then, 1)
+        next_step = then + self._seconds_to_keep / SHARE_OF_TIME / per_step
+        self._due = max(self._ranks.gather(next_step))
+        if step < self._due or not is_calm:
+            self._due = max(self._due, step + LEAST_UPDATES_APART)
+            return
+        began, self._due = perf_counter(), step + LEAST_UPDATES_APART
+        room = SHARE_OF_MEMORY * free_memory() / host.ranks_per_machine
+        if not self._ranks.any(state_bytes(host) > room):
+            del self._states[: 1 - STATES_KEPT]
+            state = KeptState.of(host, next(reversed(self._states), None))
+            self._flaws = state.flaws if self._flaws is None else self._flaws
+            if not self._ranks.any(not state.flaws <= self._flaws):
+                self._states.append(state)
+        self._kept_at, self._seconds_to_keep = (step, perf_counter()), perf_counter() - began
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._backoff is not None:
+            self._backoff.before_update(optimizer)
+
+    def roll_back(self, fault: Fault) -> tuple[Fault, Action]:
+        if self._made >= self._rollbacks.most:
+            return fault.ending("error", Outcome("exhausted", self._made)), "raise"
+        if (step := self._restore(fault)) is None:
+            return fault.ending("error", Outcome("no_state")), "raise"
+        self._made += 1
+        self._counts.rollbacks += 1
+        fault = fault.ending("warning", Outcome("rolled_back", self._made, step=step))
+        if isinstance(fault.detail, Diverged) and self._rollbacks.backoff != 1:
+            backoff = self._backoff or self._start_backoff()
+            backoff.lower(self._rollbacks.backoff)
+            self._counts.lr_factor = backoff.factor
+            fault = fault.ending("warning", Outcome("backed_off", scale=backoff.factor))
+        return fault, "rollback"
+
+    def with_checkpoint(self, fault: Fault, is_damaged: Callable[[], bool]) -> Fault:
+        """Save the present state if the fault has left it good, or else a kept one."""
+        host, outputs = self._host, self._host.outputs
+        if not host.saves_checkpoints:
+            return fault
+        path = f"{outputs.log_dir}/guard/checkpoints/{outputs.run_id}-step{host.global_step}.ckpt"
+        saved = None
+        with outputs.tolerating(f"could not save a checkpoint to {path}"):
+            step: int | None = host.global_step
+            if fault.is_in_state or self._ranks.any(is_damaged()):
+                step = self._restore(fault)
+            if step is not None:
+                host.save_checkpoint(path)
+                saved = path, step
+        return replace(fault, checkpoint=self._ranks.first(saved))
+
+    def _restore(self, fault: Fault) -> int | None:
+        if not self._states:
+            return None
+        began = _beginning(fault)
+        while len(self._states) > 1 and self._states[-1].step > began:
+            self._states.pop()
+        state = self._states[-1]
+        state.restore(self._host)
+        clear_gradients(self._host.optimizers)
+        self._due = max(self._due, self._host.global_step + LEAST_UPDATES_APART)
+        self.on_restored(state.step)
+        return state.step
+
+    def _start_backoff(self) -> Backoff:
+        self._backoff = Backoff(self._host, self._counts.lr_factor)
+        self._reporter.cleanup.enter_context(self._backoff.kept_by_schedulers())
+        return self._backoff
+
+
+def _beginning(fault: Fault) -> int:
+    """Return the last global step that was before the trouble."""
+    if isinstance(fault.detail, Diverged):
+        return fault.detail.foot.step
+    if isinstance(fault.detail, Damaged) and fault.detail.last_clean_step is not None:
+        return fault.detail.last_clean_step
+    streak = max((outcome.times for outcome in fault.outcomes), default=0)
+    return (fault.position["global_step"] or 0) - streak

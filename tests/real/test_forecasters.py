@@ -1,0 +1,100 @@
+"""Two libraries that deal with a NaN loss themselves, each in its own way."""
+
+import numpy as np
+import pytest
+import torch
+
+from lightning_guard import Guard, GuardError, read_findings
+from tests.support import alarms, quiet_trainer
+
+pytestmark = [pytest.mark.real_models, pytest.mark.filterwarnings("ignore")]
+
+SERIES, LENGTH, BAD_SERIES = 12, 48, 7
+
+
+def sales(fault=None):
+    import pandas as pd
+
+    days = np.arange(LENGTH)
+    noise = np.random.default_rng(0).random((SERIES, LENGTH))
+    values = (3 + np.sin(days / 3 + np.arange(SERIES)[:, None]) + noise / 5).astype("float32")
+    if fault is not None:
+        values[BAD_SERIES, 20:30] = fault
+    columns = {"unique_id": np.arange(SERIES).repeat(LENGTH), "ds": np.tile(days, SERIES)}
+    return pd.DataFrame(columns | {"y": values.flatten()})
+
+
+def fit_neuralforecast(frame, root, **options):
+    from neuralforecast import NeuralForecast
+    from neuralforecast.models import MLP
+
+    settings = {"h": 4, "input_size": 8, "hidden_size": 32, "batch_size": 4, "max_steps": 60}
+    settings |= {"accelerator": "cpu", "logger": False, "default_root_dir": str(root)}
+    model = MLP(**settings | options, callbacks=[Guard(gradient=False)], enable_progress_bar=False)
+    NeuralForecast([model], freq=1).fit(frame)
+
+
+def fit_pytorch_forecasting(frame, **options):
+    from pytorch_forecasting import DecoderMLP, TimeSeriesDataSet
+
+    data = TimeSeriesDataSet(
+        frame,
+        time_idx="ds",
+        target="y",
+        group_ids=["unique_id"],
+        max_encoder_length=8,
+        max_prediction_length=4,
+        time_varying_known_reals=["ds"],
+        time_varying_unknown_reals=["y"],
+        target_normalizer=None,
+    )
+    model = DecoderMLP.from_dataset(data, hidden_size=32, norm=False, dropout=0, **options)
+    quiet_trainer(Guard(gradient=False), max_steps=60).fit(model, data.to_dataloader(batch_size=16))
+
+
+def test_healthy_runs_are_quiet(tmp_path):
+    fit_neuralforecast(sales(), tmp_path)
+    fit_pytorch_forecasting(sales())
+    assert not (tmp_path / "guard" / "findings.jsonl").exists()
+
+
+def test_neuralforecast_with_a_bad_row(tmp_path):
+    from neuralforecast.losses.pytorch import DistributionLoss
+
+    with pytest.raises(ValueError, match="support"):
+        fit_neuralforecast(sales(-2), tmp_path, loss=DistributionLoss("Poisson"))
+    (finding,) = alarms(read_findings(tmp_path))
+    print(finding)
+    assert "has negative values, such as -2" in finding.hint
+
+
+def test_pytorch_forecasting_with_a_bad_row(tmp_path):
+    from pytorch_forecasting.metrics import MultiHorizonMetric
+
+    class LogError(MultiHorizonMetric):
+        def loss(self, prediction, target):
+            return (self.to_prediction(prediction) - target.log()).abs()
+
+    with pytest.raises(RuntimeError):
+        fit_pytorch_forecasting(sales(-2), loss=LogError())
+    (finding,) = alarms(read_findings(tmp_path))
+    print(finding)
+    assert (finding.op, finding.evidence["handled_by_step"]) == ("log", True)
+
+
+def test_neuralforecast_with_too_high_a_rate(tmp_path):
+    from neuralforecast.losses.pytorch import MSE
+
+    with pytest.raises(Exception, match=r"divergence|Loss is NaN"):
+        fit_neuralforecast(
+            sales(), tmp_path, learning_rate=1, optimizer=torch.optim.SGD, loss=MSE()
+        )
+    assert {(f.cause, f.samples) for f in alarms(read_findings(tmp_path))} == {("divergence", None)}
+
+
+def test_pytorch_forecasting_with_too_high_a_rate(tmp_path):
+    from pytorch_forecasting.metrics import RMSE
+
+    with pytest.raises((GuardError, RuntimeError)):
+        fit_pytorch_forecasting(sales(), learning_rate=3, optimizer="sgd", loss=RMSE())
+    assert {(f.cause, f.samples) for f in alarms(read_findings(tmp_path))} == {("divergence", None)}
