@@ -5,6 +5,9 @@
 Twelve kinds of run on scikit-learn's digits train with two seeds each. Every run is repeated with
 two corrupt samples, both mislabelled: one with features, and later one with a loss weight, that are
 300 times too large. A network that normalises its activations may take the first in its stride.
+
+Then the same runs get a loss that rises for a reason, and last a learning rate that becomes 1,000
+times too high. There we count the runs with a `divergence` finding.
 """
 
 import contextlib
@@ -26,6 +29,9 @@ from lightning_guard import AnomalyLocator
 
 STEPS, SEEDS = 500, (0, 1)
 PLANTED = {"features": 300, "weight": 420}
+CHANGE_AT = 200
+CHANGES = ("a growing weight", "a new term", "a curriculum", "a restart", "too high a rate")
+RATE_FACTORS = {"a restart": 5, "too high a rate": 1000}
 DIGITS = load_digits()
 IMAGES, LABELS = torch.tensor(DIGITS.data).float() / 16, torch.tensor(DIGITS.target)
 
@@ -101,9 +107,10 @@ RECIPES = {
 
 
 class Learner(L.LightningModule):
-    def __init__(self, recipe):
+    def __init__(self, recipe, change=None):
         super().__init__()
-        self.recipe, self.net = recipe, recipe.net()
+        self.recipe, self.net, self.change = recipe, recipe.net(), change
+        self.losses = []
 
     def on_train_batch_start(self, batch, batch_idx):
         if self.recipe.unfreeze_at:
@@ -111,7 +118,28 @@ class Learner(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         images, labels, weights = batch
-        return (weights * self.recipe.loss(self.net(images), images, labels)).mean()
+        progress = min(max(batch_idx - CHANGE_AT, 0) / 100, 1)
+        if self.change == "a curriculum":
+            images = images + 20 * progress * torch.randn_like(images)
+        output = self.net(images)
+        loss = (weights * self.recipe.loss(output, images, labels)).mean()
+        if self.change == "a growing weight":
+            loss = loss + 50 * progress * (output - 1).square().mean()
+        if self.change == "a new term":
+            loss = loss + 50 * (progress > 0) * output.square().mean()
+        return loss
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.losses.append(float(outputs["loss"]))
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        factor = RATE_FACTORS.get(self.change, 1) if batch_idx >= CHANGE_AT else 1
+        if self.change == "a restart":
+            factor = 1 + (factor - 1) * max(1 - (batch_idx - CHANGE_AT) / 50, 0)
+        rate = optimizer.param_groups[0]["lr"]
+        optimizer.param_groups[0]["lr"] = rate * factor
+        optimizer.step(closure)
+        optimizer.param_groups[0]["lr"] = rate
 
     def configure_optimizers(self):
         optimizer = self.recipe.optimizer(self.parameters())
@@ -151,6 +179,18 @@ def alarms(recipe, seed, planted):
     return [finding.batch_idx for finding in ours.findings], theirs.batches
 
 
+def divergence(recipe, seed, change):
+    """Return whether the loss rose tenfold above its first, and whether we call that divergence."""
+    torch.manual_seed(seed)
+    draws = (torch.randint(recipe.rows, (recipe.batch_size,)) for _ in range(400))
+    batches = ((IMAGES[rows], LABELS[rows], torch.ones(len(rows))) for rows in draws)
+    locator, learner = AnomalyLocator(on_finding="stop"), Learner(recipe, change)
+    with tempfile.TemporaryDirectory() as root, contextlib.redirect_stderr(io.StringIO()):
+        bare_trainer(root, callbacks=[locator]).fit(learner, batches)
+    is_high = not all(loss < 10 * abs(learner.losses[0]) for loss in learner.losses)
+    return is_high, any(finding.cause == "divergence" for finding in locator.findings)
+
+
 def main():
     be_quiet()
     columns = ("false alarms", "features found", "weight found")
@@ -167,6 +207,12 @@ def main():
         totals += counts
         print_row(name, counts)
     print_row(f"all {len(RECIPES) * len(SEEDS)} runs", totals)
+
+    print(f"\n{'':24}{'rose tenfold':>16}{'divergence':>16}")
+    for change in CHANGES:
+        runs = [divergence(recipe, seed, change) for recipe in RECIPES.values() for seed in SEEDS]
+        cells = (f"{sum(flags)} of {len(runs)}".rjust(16) for flags in zip(*runs, strict=True))
+        print(f"{change:24}{''.join(cells)}", flush=True)
 
 
 def print_row(name, counts):

@@ -2,7 +2,7 @@
 # These are the defaults; copy this file to start your own.
 guard:
   anomaly:
-    on_finding: raise  # raise | stop | skip | warn
+    on_finding: raise  # raise | stop | skip | rollback | warn
     on_spike: warn
   gradient:
     on_finding: warn  # raise | stop | warn

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_guard import Guard, GuardError, read_findings
+from lightning_guard import Guard, read_findings
 from tests.support import alarms, quiet_trainer
 
 pytestmark = [pytest.mark.real_models, pytest.mark.filterwarnings("ignore")]
@@ -64,8 +64,9 @@ def test_neuralforecast_with_a_bad_row(tmp_path):
     with pytest.raises(ValueError, match="support"):
         fit_neuralforecast(sales(-2), tmp_path, loss=DistributionLoss("Poisson"))
     (finding,) = alarms(read_findings(tmp_path))
-    print(finding)
     assert "has negative values, such as -2" in finding.hint
+    assert finding.evidence["dataset_indices"] == [BAD_SERIES]
+    assert "Your line" not in str(finding)
 
 
 def test_pytorch_forecasting_with_a_bad_row(tmp_path):
@@ -78,23 +79,20 @@ def test_pytorch_forecasting_with_a_bad_row(tmp_path):
     with pytest.raises(RuntimeError):
         fit_pytorch_forecasting(sales(-2), loss=LogError())
     (finding,) = alarms(read_findings(tmp_path))
-    print(finding)
     assert (finding.op, finding.evidence["handled_by_step"]) == ("log", True)
 
 
 def test_neuralforecast_with_too_high_a_rate(tmp_path):
     from neuralforecast.losses.pytorch import MSE
 
-    with pytest.raises(Exception, match=r"divergence|Loss is NaN"):
-        fit_neuralforecast(
-            sales(), tmp_path, learning_rate=1, optimizer=torch.optim.SGD, loss=MSE()
-        )
+    fit_neuralforecast(sales(), tmp_path, learning_rate=1, optimizer=torch.optim.SGD, loss=MSE())
     assert {(f.cause, f.samples) for f in alarms(read_findings(tmp_path))} == {("divergence", None)}
 
 
 def test_pytorch_forecasting_with_too_high_a_rate(tmp_path):
     from pytorch_forecasting.metrics import RMSE
 
-    with pytest.raises((GuardError, RuntimeError)):
-        fit_pytorch_forecasting(sales(), learning_rate=3, optimizer="sgd", loss=RMSE())
-    assert {(f.cause, f.samples) for f in alarms(read_findings(tmp_path))} == {("divergence", None)}
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        fit_pytorch_forecasting(sales(), learning_rate=30, optimizer="sgd", loss=RMSE())
+    warning, ending = alarms(read_findings(tmp_path))
+    assert (warning.cause, ending.cause, ending.samples) == ("divergence", "divergence", None)

@@ -202,6 +202,7 @@ class Fault:
     Attributes:
         place: The name of the tensor that was bad: a batch's member, a parameter or a buffer.
         site: The op at fault. `module` is its module, or the one that holds the parameter.
+        is_from_data: The bad value depends on the batch alone, whatever the weights are.
         follows_data: Replacing the samples removes the fault.
         identifiers: What the batch calls them, by the place of those names.
         sound_at: For bad state, the last step that found it sound. That becomes the `position`,
@@ -223,6 +224,7 @@ class Fault:
     module: str | None = None
     samples: list[int] | None = None
     batch_size: int | None = None
+    is_from_data: bool = False
     follows_data: bool = True
     rows: Rows | None = None
     identifiers: dict[str, list[int | str]] = field(default_factory=dict)

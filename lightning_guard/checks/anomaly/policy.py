@@ -88,9 +88,9 @@ class Policy:
             return self._plainly(action, fault)
         instead: Action = "raise" if action == "skip" else action
         if streak > self.patience:
-            is_hopeless = fault.cause == "bad_input"  # no earlier state can use such batches
+            # No earlier state could use batches that are bad in themselves.
             outcome = Outcome("impatient", streak)
-            return fault.ending("error", outcome), "raise" if is_hopeless else instead
+            return fault.ending("error", outcome), "raise" if fault.is_from_data else instead
         if not reversible:
             return fault.ending("error", Outcome("irreversible")), instead
         return fault.ending("warning", Outcome("skipped")), "skip"

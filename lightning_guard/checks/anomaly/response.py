@@ -100,7 +100,7 @@ class Response:
             self.weights.settle()
         options = replace(self._options(record), error=type(error))
         if fault := self.explainer.lone_fault(record, options, self.calm):
-            if fault.cause != "bad_input":
+            if not fault.is_from_data:
                 fault = self._ended_climb(record, is_alone) or fault
             self.respond(fault, "warn", shared=False)
 
@@ -115,7 +115,7 @@ class Response:
                 self._handled.append(now)
                 if now - self._handled[0] + 1 != _MOST_DIAGNOSED_IN_A_ROW:
                     self._stand_ins.give_back()
-                if fault.cause != "bad_input":
+                if not fault.is_from_data:
                     fault = self._ended_climb(record, self.host.world_size == 1) or fault
                 self.respond(replace(fault, severity="warning"), "warn", shared=False)
 
@@ -159,7 +159,7 @@ class Response:
             diverged = self._ended_climb(record) if options.is_broken else None
             scope = Scope(is_about_data=diverged is None, calm=self.calm)
             fault = self.explainer.training_fault(record, options, own, shared, scope)
-        if diverged and not (fault and fault.cause == "bad_input"):
+        if diverged and not (fault and fault.is_from_data):
             fault = diverged
         if fault and not (fault.was_rerun or options.is_broken or self._never_reruns(record)):
             self.respond(replace(fault, severity="note"), "warn")

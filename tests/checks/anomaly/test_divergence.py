@@ -115,6 +115,14 @@ def test_a_bad_row_during_a_climb_is_still_a_bad_row():
         train(Regressor(Adam, 30), AnomalyLocator(), loader=data(bad=[500]))
 
 
+def test_so_is_one_that_fails_in_an_op_before_any_weight():
+    def logarithmic(module, x, y):
+        return regression(module, (x.nan_to_num(-9) + 8).log(), y)
+
+    with pytest.raises(GuardError, match="domain"):
+        train(Regressor(Adam, 30, loss=logarithmic), AnomalyLocator(), loader=data(bad=[500]))
+
+
 def test_ignoring_divergence_does_not_ignore_the_nan():
     with pytest.raises(GuardError, match="overflow"):
         train(Regressor(lr=3), AnomalyLocator(ignore=["divergence"]))

@@ -103,6 +103,16 @@ def test_an_exception_for_another_reason_blames_no_value(loss):
     assert locator.findings == []
 
 
+def test_a_nan_with_two_origins_behind_an_exception():
+    def twice(module, features, targets):
+        return gives_up(module, features, targets + features.sqrt().sum(1, keepdim=True))
+
+    locator = AnomalyLocator()
+    with pytest.raises(Exception, match="Loss is NaN"):
+        quiet_trainer(locator).fit(Model(twice), make_loader(bad=[ROW], value=-1))
+    assert [(f.op in ("log", "sqrt"), f.samples) for f in locator.findings] == [(True, [1])]
+
+
 def test_an_exception_in_validation():
     class Validating(Model):
         def validation_step(self, batch):

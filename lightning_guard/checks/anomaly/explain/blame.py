@@ -85,7 +85,7 @@ def diagnose(rerun: Rerun[Observation], symptom: Symptom, scope: Scope) -> Fault
 
     if origin.kind == "state":
         return replace(fault, sound_at=_last_sound(rerun, sink, scope.calm))
-    if origin.kind == "remote" or not (scope.is_about_data or origin.kind == "input"):
+    if origin.kind == "remote" or not (scope.is_about_data or fault.is_from_data):
         return fault
     if not rerun.condition and (layout := sample_layout(record.batch, scope.loader_size)):
         scope.on_located(fault := with_samples(rerun, fault, origin, taint, layout))
@@ -115,12 +115,15 @@ def _located(record: StepRecord, sink: Sink, taint: Taint, origin: Origin) -> Fa
     cause = origin.op_fault.cause if origin.op_fault else _CAUSES.get(kind, "unknown")
     if kind != "input" and kind != "state":
         stage: Stage = "backward" if site and site.backward else "forward"
-        return Fault(record.position, cause, stage, detail, site=site)
+        from_data = bool(origin.fed_by.inputs) and not origin.fed_by.uses_state
+        return Fault(record.position, cause, stage, detail, site=site, is_from_data=from_data)
     # Users ask whether the transfer is at fault.
     on_cpu = record.cpu_batch.get(origin.place or "")
     if kind == "input" and on_cpu is not None and on_cpu.is_cpu:
         detail = detail._replace(finite_on_cpu=is_finite(on_cpu))
-    return Fault(record.position, cause, kind, detail, place=origin.place)
+    return Fault(
+        record.position, cause, kind, detail, place=origin.place, is_from_data=kind == "input"
+    )
 
 
 def _is_deliberate(sink: Sink, taint: Taint) -> bool:
@@ -156,16 +159,25 @@ def _blame(rerun: Rerun[Observation], sink: Sink, taint: Taint) -> Origin | None
     # These cannot be healed. What came before code that we cannot see into was only a guess.
     rest = [o for o in candidates if o.kind in ("state", "kernel", "outside")]
     if needs_proof:
+        born = [origin for origin in candidates if origin.kind == "op"]
+        if born and _needs_any_op(rerun, sink):
+            return born[0]
         return next((origin for origin in rest if not origin.is_mask), None)
     return next(iter(rest or candidates), None)
 
 
 def _run_healed(rerun: Rerun[Observation], origin: Origin) -> Observation:
     if origin.kind != "input":
-        return rerun.run(mode=Tracer(rerun.module, heal=origin))
+        return rerun.run(mode=Tracer(rerun.module, heals=lambda o: o.identity == origin.identity))
     batch = clone_batch(rerun.record.batch)
     exact_values(tensor_leaves(batch)[str(origin.place)]).nan_to_num_(1, 1, 1)
     return rerun.run(batch)
+
+
+def _needs_any_op(rerun: Rerun[Observation], sink: Sink) -> bool:
+    """Heal all ops at once, since a fault such as an overflow may be born in several."""
+    tracer = Tracer(rerun.module, heals=lambda o: o.kind == "op" and not o.could_be_mask)
+    return not rerun.run(mode=tracer).has(sink.kind)
 
 
 def _refused_by_code(rerun: Rerun[Observation], seen: Observation) -> Origin | None:

@@ -66,7 +66,7 @@ class Explainer:
         with self._interruptible(record, shared), self._time_limited(record, options, shared):
             diagnosis = self._diagnose(record, options, own or shared, ranks, scope)
             fault = most_telling(ranks.gather((diagnosis, own)))
-            if fault is None or not scope.is_about_data or not self._deserves_bundle(fault):
+            if fault is None or not self._deserves_bundle(fault, scope):
                 return fault
             rank = fault.position["rank"] or 0
             if rank == ranks.rank:
@@ -209,11 +209,12 @@ class Explainer:
         is_reported = not is_repeat or (self._limits.reports_repeats and not fault.is_handled)
         return is_reported and not self._reporter.check.ignores(fault.cause)
 
-    def _deserves_bundle(self, fault: Fault) -> bool:
+    def _deserves_bundle(self, fault: Fault, scope: Scope) -> bool:
         return (
             self._counts.bundles < self._limits.max_bundles
             and fault.stage in ("input", "forward", "backward")
             and fault.was_rerun
+            and (scope.is_about_data or fault.is_from_data)
             and not self._reporter.check.ignores(fault.cause)
             and fault.key not in self._counts.faults
         )

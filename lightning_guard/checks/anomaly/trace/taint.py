@@ -1,7 +1,7 @@
 """Follow non-finite values through a rerun: each inherits its inputs' origin, or is born here."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -61,14 +61,16 @@ class Tracer(OpMode):
     """Tracks origins per storage, so that views and in-place edits need no rules of their own.
 
     Args:
-        heal: Replace what this origin gives birth to with ones, to see if the fault needs it.
+        heals: Replace what such origins give birth to with ones, to see if the fault needs it.
     """
 
-    def __init__(self, module: nn.Module, *, heal: Origin | None = None) -> None:
+    def __init__(
+        self, module: nn.Module, *, heals: Callable[[Origin], bool] = lambda origin: False
+    ) -> None:
         super().__init__(module)
         self.sources = Sources()
         self.last_extracted: Taint = {}
-        self._heal = heal.identity if heal else None
+        self._heals = heals
         self._taints: WeakKeyDictionary[Any, Taint] = WeakKeyDictionary()
         self._named: WeakKeyDictionary[Any, list[tuple[Kind, str, Tensor]]] = WeakKeyDictionary()
         self._exchanged: Taint = {}
@@ -177,7 +179,7 @@ class Tracer(OpMode):
                 born.element, born.fed_by = birth.first_bad, self.sources.feeding(site)
                 if name in _NORMALISING and op_fault.cause == "empty_reduction":
                     taint = {o: trail for o, trail in taint.items() if not only_masks(o)}
-        if born is not None and born.identity == self._heal:
+        if born is not None and self._heals(born):
             values.masked_fill_(bad, 1)
         elif born is not None:
             taint[born] = Trail(site, None)
