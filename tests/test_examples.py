@@ -32,9 +32,9 @@ def test_example(name, request):
 def shape_of(report):
     """Keep what every machine prints alike: rounding decides when and where a run goes NaN."""
     report = re.sub(r"\S*/(examples|guard)/", r"\1/", report)
-    report = re.sub(r" \(the first of \d+ elements\)|bundles/\S+", "", report)
-    report = re.sub(r"index \[.*?\]|loss is [^ \n]+", "", report)
-    return re.sub(r"(?m)^(  (When|Samples?|Rows) ).*", r"\1", report).strip()
+    report = re.sub(r" \(the first of \d+ elements\)|bundles/\S+|index \[.*?\]", "", report)
+    report = re.sub(r"(?m)^  (When|Sample|Rows).*", r"\1", report)
+    return " ".join(re.sub(r"loss is \S+", "", report).split())
 
 
 def check_find_a_nan(main, request):
