@@ -39,6 +39,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/peak_memory.py
 	$(BIN)/python benchmarks/spikes.py
 	$(BIN)/python benchmarks/scorecard.py
+	$(BIN)/python benchmarks/generated_programs.py
 	$(BIN)/python benchmarks/gradient_cost.py
 	$(BIN)/python benchmarks/clipping.py
 	$(BIN)/python benchmarks/clipping_steps.py

@@ -9,3 +9,4 @@ guard:
   memory:
     on_finding: warn  # raise | stop | warn
   clipping: true
+  exact_accumulation: false

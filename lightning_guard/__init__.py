@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lightning_guard.findings.store import read_findings as read_findings
     from lightning_guard.hosts.precision.plugin import GuardPrecision as GuardPrecision
     from lightning_guard.hosts.replay import replay as replay
+    from lightning_guard.hosts.trainer.accumulation import ExactAccumulation as ExactAccumulation
     from lightning_guard.hosts.trainer.callbacks import AnomalyLocator as AnomalyLocator
     from lightning_guard.hosts.trainer.callbacks import GradientMeanCheck as GradientMeanCheck
     from lightning_guard.hosts.trainer.callbacks import MemoryTracker as MemoryTracker
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     **{entry.callback: "hosts.trainer.callbacks" for entry in CHECKS.values()},
+    "ExactAccumulation": "hosts.trainer.accumulation",
     "Finding": "findings.finding",
     "Guard": "hosts.trainer.guard",
     "GuardCLI": "cli",

@@ -149,3 +149,16 @@ def keeps_statistics(op: Op) -> bool:
 def is_tracing() -> bool:
     """Say whether ops run on fake tensors, as when a higher-order op derives its backward."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+@cache
+def is_a_draw(op: Op) -> bool:
+    """Say whether an op returns noise, and not a tensor that it has applied dropout to."""
+    applies_it = any("dropout" in name for name in (op_name(op), *argument_defaults(op)))
+    is_random = has_tag(op, "nondeterministic_seeded") and not applies_it
+    return (is_random and "rrelu" not in op_name(op)) or op_name(op) == "_sobol_engine_draw"
+
+
+def enters_compiled_code(module: object, function: str) -> bool:
+    """Say whether a function is the wrapper that `torch.compile` returns."""
+    return module == "torch._dynamo.eval_frame" and function == "compile_wrapper"

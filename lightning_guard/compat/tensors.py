@@ -67,6 +67,15 @@ def norms(
     return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
 
 
+def scale_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    """Multiply dense tensors in place, in one call where torch has one."""
+    if tensors and hasattr(torch, "_foreach_mul_") and len({t.device for t in tensors}) == 1:
+        torch._foreach_mul_(list(tensors), factor.to(tensors[0].device))
+    else:
+        for tensor in tensors:
+            tensor.mul_(factor.to(tensor.device))
+
+
 def clones(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Copy dense tensors that need no gradient, in one call where torch has one."""
     if tensors and hasattr(torch, "_foreach_clone"):

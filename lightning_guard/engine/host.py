@@ -48,6 +48,7 @@ class Host(ABC):
         optimizers: Those that update the module, including any that it keeps for itself.
         schedulers: Those of the learning rates. Each has an `optimizer`.
         accumulation: How many batches make one update. Each loss is divided by it.
+        is_exact: The batches and ranks of an update are weighted by their steps' counts.
         updates_in_step: The step runs backward and the optimizers itself.
         first_phase: "train" in a run that trains, even while it validates.
         batch_idx: Of the latest training batch in its epoch; `total_batch_idx` is in the run.
@@ -71,6 +72,7 @@ class Host(ABC):
     world_size: int
     ranks_per_machine: int
     accumulation: int
+    is_exact: bool
     updates_in_step: bool
     first_phase: Phase
     phase: Phase

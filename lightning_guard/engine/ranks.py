@@ -58,6 +58,12 @@ class Ranks:
             self.reductions += 1
         return values
 
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        """Like `maximum`, for the sum."""
+        if self.world_size > 1:
+            dist.all_reduce(values)
+        return values
+
     def gather(self, value: T) -> list[T]:
         """Return every rank's picklable value, in rank order.
 

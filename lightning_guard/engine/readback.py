@@ -38,6 +38,10 @@ class QueuedCopy(PendingRead):
         if self._done is not None:
             self._done.record()
 
+    @staticmethod
+    def is_free_on(device: torch.device) -> bool:
+        return hasattr(getattr(torch, device.type, None), "Event")
+
     @property
     def has_arrived(self) -> bool:
         return self._done is None or self._done.query()

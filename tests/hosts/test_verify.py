@@ -131,7 +131,7 @@ def test_time_major_inputs_with_flattened_targets():
     assert report.finding.evidence["table"][-1]["size"] == 4
 
 
-def test_members_that_index_each_other_need_a_splitter():
+def test_members_that_index_each_other_out_of_order_need_a_splitter():
     def loss(model, batch):
         points, owners, labels = batch
         return F.cross_entropy(
@@ -144,12 +144,29 @@ def test_members_that_index_each_other_need_a_splitter():
         return points[rows], places, labels[samples]
 
     model = nn.Linear(2, 3)
-    batch = torch.randn(9, 2), torch.tensor([0, 0, 0, 1, 2, 2, 3, 3, 3]), torch.randint(3, (4,))
+    batch = torch.randn(9, 2), torch.tensor([0, 3, 0, 1, 2, 2, 3, 0, 3]), torch.randint(3, (4,))
     report = verify_gradients(model, batch, loss)
     assert (report.passed, report.finding.cause) == (False, "not_checked")
     assert "split_batch" in report.finding.hint
     report = verify_gradients(model, batch, loss, split_batch=split, batch_sizes=[1, 2, 4])
     assert report.finding.cause == "verified"
+
+
+@pytest.mark.parametrize(("reduction", "cause"), [("mean", "verified"), ("sum", "sum_reduction")])
+def test_graphs_that_lie_end_to_end_are_split_by_their_owners(reduction, cause):
+    def loss(model, batch):
+        nodes, (sources, targets), reverse = batch["nodes"], batch["edges"], batch["reverse"]
+        messages = model(nodes)[sources] * batch["bonds"]
+        hidden = torch.zeros(len(nodes), 3).index_add(0, targets, messages - messages[reverse] / 2)
+        pooled = torch.zeros(batch["size"], 3).index_add(0, batch["owners"], hidden.tanh())
+        return F.cross_entropy(pooled, batch["labels"], reduction=reduction)
+
+    owners = torch.arange(6).repeat_interleave(torch.tensor([3, 2, 4, 1, 3, 2]))
+    first = (owners.diff() == 0).nonzero().flatten()
+    edges = torch.stack([first, first + 1, first + 1, first], 1).view(-1, 2).T
+    batch = {"nodes": torch.randn(15, 2), "edges": edges, "bonds": torch.randn(18, 1), "size": 6}
+    batch |= {"reverse": torch.arange(18) ^ 1, "owners": owners, "labels": torch.arange(6) % 3}
+    assert verify_gradients(nn.Linear(2, 3), batch, loss).finding.cause == cause
 
 
 def test_a_count_that_comes_with_the_batch_is_no_sum():

@@ -220,3 +220,12 @@ def gan(faulty=False):
         parts = (module.generator, module.discriminator)
         module.configure_optimizers = lambda: [torch.optim.Adam(p.parameters(), 0.1) for p in parts]
     return module, DataLoader(TensorDataset(images), 16)
+
+
+def lora_model(faulty=False):
+    """Adapters on a frozen language model. It has no fault."""
+    from peft import LoraConfig, get_peft_model
+
+    module, loader = language_model()
+    config = LoraConfig(r=4, lora_dropout=0.05, target_modules=["c_attn"], fan_in_fan_out=True)
+    return Finetuner(get_peft_model(module.model, config)), loader

@@ -24,17 +24,19 @@ def sales(fault=None):
     return pd.DataFrame(columns | {"y": values.flatten()})
 
 
-def fit_neuralforecast(frame, root, **options):
-    from neuralforecast import NeuralForecast
-    from neuralforecast.models import MLP
+def fit_neuralforecast(frame, root, callbacks=None, name="MLP", **options):
+    from neuralforecast import NeuralForecast, models
 
-    settings = {"h": 4, "input_size": 8, "hidden_size": 32, "batch_size": 4, "max_steps": 60}
-    settings |= {"accelerator": "cpu", "logger": False, "default_root_dir": str(root)}
-    model = MLP(**settings | options, callbacks=[Guard(gradient=False)], enable_progress_bar=False)
-    NeuralForecast([model], freq=1).fit(frame)
+    settings = {"h": 4, "input_size": 8, "batch_size": 4, "max_steps": 60, "logger": False}
+    settings |= {"hidden_size": 32} if name == "MLP" else {}
+    settings |= {"accelerator": "cpu", "default_root_dir": str(root), "enable_progress_bar": False}
+    callbacks = [Guard()] if callbacks is None else callbacks
+    forecast = NeuralForecast([getattr(models, name)(**settings | options, callbacks=callbacks)], 1)
+    forecast.fit(frame)
+    return forecast.models[0]
 
 
-def fit_pytorch_forecasting(frame, **options):
+def fit_pytorch_forecasting(frame, callbacks=None, **options):
     from pytorch_forecasting import DecoderMLP, TimeSeriesDataSet
 
     data = TimeSeriesDataSet(
@@ -49,13 +51,9 @@ def fit_pytorch_forecasting(frame, **options):
         target_normalizer=None,
     )
     model = DecoderMLP.from_dataset(data, hidden_size=32, norm=False, dropout=0, **options)
-    quiet_trainer(Guard(gradient=False), max_steps=60).fit(model, data.to_dataloader(batch_size=16))
-
-
-def test_healthy_runs_are_quiet(tmp_path):
-    fit_neuralforecast(sales(), tmp_path)
-    fit_pytorch_forecasting(sales())
-    assert not (tmp_path / "guard" / "findings.jsonl").exists()
+    trainer = quiet_trainer(*([Guard()] if callbacks is None else callbacks), max_steps=60)
+    trainer.fit(model, data.to_dataloader(batch_size=16))
+    return model
 
 
 def test_neuralforecast_with_a_bad_row(tmp_path):

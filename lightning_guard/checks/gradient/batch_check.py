@@ -32,6 +32,7 @@ from lightning_guard.engine.options import at_least
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun, OutOfMemory, OutOfTime
 from lightning_guard.engine.rerun.sandbox import Sandbox
+from lightning_guard.engine.state.snapshot import Snapshot
 from lightning_guard.engine.step import Step
 
 
@@ -70,6 +71,19 @@ def _sizes(batch_sizes: Iterable[int] | None) -> tuple[int, ...] | None:
     raise ValueError(
         f"`batch_sizes` must be a list of sizes, one of them 2 or more; got {batch_sizes!r}."
     )
+
+
+def _changes_a_gradient(prober: Prober, state: Snapshot, verdict: Verdict) -> bool:
+    """Most state, such as a running average or a counter, is not worth a second check."""
+    size = verdict.size or 2
+    parts = (range(size), range(size // 2), range(size // 2, size))
+    with suppress(ProbeFailed):
+        before = [prober.measure(part).sketch for part in parts]
+        with prober.starting_from(state):
+            after = [prober.measure(part).sketch for part in parts]
+        rounding = prober.traits.rounding
+        return max(map(rounding.difference, before, after)) > rounding.gradients
+    return True
 
 
 @dataclass
@@ -139,7 +153,7 @@ class BatchCheck:
         with suppress(ProbeFailed):
             prober.size, prober.select = guesses[0].size, guesses[0].select
             state = prober.state_after(range(prober.size))
-            if prober.anywhere(bool(state)):
+            if prober.anywhere(bool(state)) and _changes_a_gradient(prober, state, verdict):
                 with prober.starting_from(state):
                     again = self._check(prober, guesses[0], is_first=True)
                 self.step_error = None
@@ -166,6 +180,10 @@ class BatchCheck:
                 break
         return next((verdict for verdict in verdicts if verdict.is_alarm), verdicts[0])
 
+    @property
+    def _is_always_single(self) -> bool:
+        return self.loader.size == 1 and not self.settings.batch_sizes
+
     def _obstacle(self, guesses: list[SplitGuess]) -> Verdict | None:
         if not any(parameter.requires_grad for parameter in self.step.module.parameters()):
             return messages.FROZEN()
@@ -173,8 +191,8 @@ class BatchCheck:
             return messages.UNKNOWN_SIZE()
         if not guesses:
             return messages.UNKNOWN_FORM(form=type(self.batch).__name__)
-        if max(self._sizes(guesses[0].size)) < 2:
-            return messages.ALWAYS_ONE_SAMPLE() if self.loader.size == 1 else messages.ONE_SAMPLE()
+        if max(self._sizes(guesses[0].size)) < 2 and not self._is_always_single:
+            return messages.ONE_SAMPLE()
         return None
 
     def _rebuild_with_splitter(self, prober: Prober, guess: SplitGuess) -> Verdict | None:
@@ -211,6 +229,7 @@ class BatchCheck:
         self.traits = prober.traits
         if verdict.passed:
             verdict.noise = ladder.noise()
+            verdict.left_out += ["compiled"] * prober.sandbox.has_met_compiled_code
             if lost := located(lambda: lost_in_gather(prober) or divided_by_all_ranks(prober)):
                 lost.table = verdict.table
                 return lost
@@ -239,6 +258,11 @@ class BatchCheck:
         return self.settings.batch_sizes or [*doubling(1, batch_size), batch_size]
 
     def _guesses(self) -> list[SplitGuess]:
+        if self._is_always_single and not any(g.size > 1 for g in self._read_guesses()[:1]):
+            return [SplitGuess(1, lambda batch, samples: batch)]
+        return self._read_guesses()
+
+    def _read_guesses(self) -> list[SplitGuess]:
         if not (split := self.settings.split_batch):
             return guess_splits(self.batch, self.loader)
         size = guess_size(self.batch, self.loader, max(self.settings.batch_sizes or [0]))

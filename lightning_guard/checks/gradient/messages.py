@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_guard.checks.gradient.verdict import CpuComparison, Reason, Verdict
+from lightning_guard.checks.gradient.verdict import PASSING, CpuComparison, Reason, Verdict
 from lightning_guard.findings.finding import Finding, Position, Severity
 from lightning_guard.findings.render import listed
 
@@ -21,8 +21,9 @@ _HINTS: dict[str, str] = {
         "loss as it is."
     ),
     "uneven_weighting": (
-        "Sum the loss and divide by one count for the whole optimizer step, over all its batches "
-        "and ranks, or average within each sample first."
+        'Add `ExactAccumulation()` to the callbacks, and return `{"loss": loss, "count": n}` with '
+        "the count that the loss is the mean over. In manual optimization, sum the loss and divide "
+        "by one count for the whole update."
     ),
     "sample_mixing": (
         "Check this op's dimensions and its operands' shapes; batch statistics written by hand "
@@ -67,6 +68,19 @@ _CLEARED = "The optimizer and the data loader: neither takes part in a probe."
 _MIXING = "One sample's loss depends on the others in its batch: `{op}` "
 _NOT_FINITE = " is not finite at batch size {size}, although it is for each half of those samples."
 _SMALLER_WORK = {"Cleared": "The optimizer and the data: smaller batches of these samples work."}
+_TOPICS = {
+    "counts": "the loss's counts across the batches and ranks of an update",
+    "update": "the gradient of a real update",
+    "ranks": "that the ranks apply the same gradient",
+    "noise": "dropout and other noise, which were held still",
+    "compiled": "compiled kernels",
+    "one_sample": "a batch of one sample",
+}
+_OWN_NEGATIVES = (
+    "Each rank sees only its own samples there, such as its own negatives, so more ranks do not "
+    "make a larger batch."
+)
+_OFF = "by {share:.1%} of its norm"
 _CPU_OBSTACLES = {
     None: "",
     "collectives": ", because the step communicates with other ranks",
@@ -85,6 +99,10 @@ def _unchecked(why: str, hint: str = _VERIFY, *, may_retry: bool = False) -> Rea
 # Notes
 
 VERIFIED = Reason("verified", f"The {_CLAIM}")
+SINGLE = Reason(
+    "verified",
+    "The gradient is repeatable and finite. Each batch is one sample, so no larger one was tried.",
+)
 BATCH_NORM = Reason(
     "batch_coupled", f"BatchNorm couples the samples by design; apart from that, the {_CLAIM}"
 )
@@ -102,7 +120,7 @@ SHORT_WINDOW = Reason(
     "short_window",
     "The epoch's last optimizer step had {short} of {full} batches, and Lightning still divides "
     "by {full}, so its gradient is {share:.0%} of the mean.",
-    "If that matters, make the number of batches a multiple of {full}.",
+    "If that matters, add `ExactAccumulation()` to the callbacks.",
 )
 
 # Why a gradient was not checked
@@ -120,11 +138,11 @@ FROZEN = _unchecked("no parameter is trainable", "Unfreeze some.", may_retry=Tru
 UNKNOWN_SIZE = _unchecked("the batch's size is unknown", "Pass it as `batch_sizes`.")
 UNKNOWN_FORM = _unchecked("the samples in this {form} cannot be told apart", _SPLITTER)
 SAMPLES_ALIKE = _unchecked("its samples cannot be told apart", _SPLITTER)
-ALWAYS_ONE_SAMPLE = _unchecked(
+ONE_SAMPLE = _unchecked(
     "the batch has one sample",
     "Pass `batch_sizes=[2, 4]` to check with copies of it, or use a larger batch.",
+    may_retry=True,
 )
-ONE_SAMPLE = ALWAYS_ONE_SAMPLE._replace(may_retry=True)
 SPLITTER_RAISED = _unchecked(
     "`split_batch` raised {error} for {size} samples",
     "Correct it; if that is not the batch's size, pass it as `batch_sizes`.",
@@ -156,6 +174,15 @@ SEQUENCE = _unchecked(
     "it is repeatable and finite, but each sample moves a sequence on that the step reads",
     "Call `verify_gradients` with that sequence, such as quasi-random noise, switched off.",
 )
+PICKS = _unchecked(
+    "it is repeatable and finite, but the step's draws depend on the batch's size, as when they "
+    "pick or order samples, and holding them still would bias the result",
+    "Call `verify_gradients` with that sampling switched off.",
+)
+UNCONFIRMED = _unchecked(
+    "one experiment failed at batch size {size}, but a second did not confirm it",
+    "Call `verify_gradients` on other batches, in float32.",
+)
 TOO_COARSE = _unchecked(
     "it is repeatable and finite, but rounding alone moves it by {tolerance:.0%}",
     "Call `verify_gradients` on the model in float32 or float64.",
@@ -178,6 +205,14 @@ BACKWARD_NOT_REPEATED = LOSS_NOT_REPEATED._replace(
         "Loss": "The same in both runs, so the fault is in the backward pass.",
         "Cleared": _CLEARED,
     }
+)
+AFTER_OTHER_SIZES = Reason(
+    "not_repeatable",
+    "At batch size {size}, the same batch and seed give another gradient once smaller batches have "
+    "run, as they now have.",
+    "Clear a kernel's workspace before each use; if it is a library's, upgrade it. A short last "
+    "batch or validation has the same effect as this check.",
+    {"Cleared": _CLEARED},
 )
 LOSS_NOT_FINITE = Reason("nonfinite", f"The loss{_NOT_FINITE}", facts=_SMALLER_WORK)
 GRADIENT_NOT_FINITE = Reason("nonfinite", f"The gradient{_NOT_FINITE}", facts=_SMALLER_WORK)
@@ -204,8 +239,19 @@ DEVICE_DIFFERS = Reason(
 UNEVEN_COUNTS = Reason(
     "uneven_weighting",
     "Each batch divides its loss by a count of its own, and {averagers} averages those means, so "
-    "the update is not that of the combined batch.",
-    facts={"Counts": "{counts} in the batches of one optimizer step."},
+    f"the gradient misses that of the combined batch {_OFF}.",
+    facts={"Counts": "{counts} in the batches of one update. We warn from {limit:.0%}."},
+)
+WRONG_COUNT = UNEVEN_COUNTS._replace(
+    summary="The loss is a mean over another count than the one that ExactAccumulation gets, so "
+    f"the gradient misses that of the combined batch {_OFF}.",
+    hint='Return `{{"loss": loss, "count": n}}` with the count that this line divides by.',
+)
+NOT_DIVIDED = Reason(
+    "wrong_scale",
+    "The step adds up the gradients of {count} batches for one update and divides by nothing, so "
+    "the update is {count} times their mean.",
+    "Call `manual_backward(loss / {count})`; Lightning divides only in automatic optimization.",
 )
 DIVIDED_BY_ACCUMULATION = Reason(
     "wrong_scale",
@@ -260,6 +306,11 @@ def describe(verdict: Verdict, position: Position | None = None) -> Finding:
             facts["Worst"] = f"At batch size {verdict.size}, the {gap}{missed}."
     if verdict.symptom:
         facts["Symptom"] = describe(verdict.symptom).summary
+    if values.get("is_local"):
+        summary += f" {_OWN_NEGATIVES}"
+    for label, topics in (("Also tested", verdict.also_tested), ("Left out", verdict.left_out)):
+        if topics and verdict.cause in PASSING:
+            summary += f" {label}: {'; '.join(_TOPICS[topic] for topic in topics)}."
     if verdict.cpu:
         facts["CPU"] = _comparison(verdict.cpu, "Not compared")
         summary += f" {_comparison(verdict.cpu, 'The CPU was not compared')}" * verdict.passed
@@ -270,6 +321,7 @@ def describe(verdict: Verdict, position: Position | None = None) -> Finding:
         fields["rank"] = verdict.rank
     evidence = site.evidence() if site else {"facts": {}}
     evidence["facts"] |= facts
+    error = {"gradient_error": values["share"]} if verdict.cause == "uneven_weighting" else {}
     severity: Severity = "error" if verdict.cause in _ERRORS else "warning"
     return Finding(
         check="gradient",
@@ -277,7 +329,7 @@ def describe(verdict: Verdict, position: Position | None = None) -> Finding:
         cause=verdict.cause,
         summary=summary,
         hint=reason.hint.format(**values) if reason.hint else _HINTS.get(verdict.cause),
-        evidence=evidence | {"first_bad_size": verdict.size, "table": verdict.table},
+        evidence=evidence | error | {"first_bad_size": verdict.size, "table": verdict.table},
         **fields,
     )
 

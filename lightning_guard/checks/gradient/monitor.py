@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import Enum
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from torch.optim import Optimizer
 
 from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.averaging.across_batches import CountsAcrossBatches
+from lightning_guard.checks.gradient.averaging.divisors import Term, is_divided_by
 from lightning_guard.checks.gradient.averaging.real_step import (
     Overflowed,
     RealUpdate,
@@ -18,7 +19,7 @@ from lightning_guard.checks.gradient.averaging.real_step import (
 )
 from lightning_guard.checks.gradient.batch_check import BatchCheck, Settings
 from lightning_guard.checks.gradient.metrics import Metrics
-from lightning_guard.checks.gradient.verdict import Verdict
+from lightning_guard.checks.gradient.verdict import Topic, Verdict
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.monitor import Monitor, Reporter, contained
 from lightning_guard.engine.step import Step
@@ -26,6 +27,8 @@ from lightning_guard.findings import terminal
 from lightning_guard.findings.finding import Position
 
 _MOST_TRIES = 5
+_SINGLES_CHECKED = 3
+_LONGEST_MANUAL_WINDOW = 256
 _MOST_OVERFLOWS = 40
 """A GradScaler needs about half as many steps to find its scale."""
 
@@ -33,14 +36,18 @@ _MOST_OVERFLOWS = 40
 class _Question(Enum):
     """A pass is held back until none of these is open."""
 
-    BATCH = auto()
+    BATCH = "batch"
     """The last batch gave no verdict, and the next one is to be tried."""
-    COUNTS = auto()
+    COUNTS = "counts"
     """Do the batches and ranks of one update divide by the same counts?"""
-    UPDATE = auto()
+    UPDATE = "update"
     """Is a real update's gradient the mean of its backward passes?"""
-    RANKS = auto()
+    RANKS = "ranks"
     """Do all ranks apply the same gradient?"""
+
+    @property
+    def topic(self) -> Topic:
+        return cast(Topic, self.value)
 
 
 class GradientMonitor(Monitor):
@@ -57,6 +64,8 @@ class GradientMonitor(Monitor):
         self._tries, self._seconds_spent, self._overflows = 0, 0.0, 0
         self._has_accumulated = self._is_new_epoch = False
         self._counts: CountsAcrossBatches | None = None
+        self._first_terms: list[Term] = []
+        self._has_updated = True
         self._update: RealUpdate | None = None
         self._replicated: list[nn.Parameter] = []
         self._compared: set[tuple[int, int, int]] = set()
@@ -75,13 +84,16 @@ class GradientMonitor(Monitor):
 
     def before_backward(self) -> None:
         if self._update:
-            self.reporter.safely(self._update.before_backward)
+            self.reporter.safely(self._update.before_backward, self.host.total_batch_idx)
 
     def after_backward(self) -> None:
         if self._update:
             self._end_backward(self._update)
 
     def gradients_ready(self, optimizer: Optimizer) -> None:
+        self._has_updated = True
+        if self._update and self.host.updates_in_step:
+            self._judge_own_update(self._update)
         if self._replicated:
             self._compare_ranks(optimizer)
 
@@ -90,7 +102,7 @@ class GradientMonitor(Monitor):
         host = self.host
         batches, full = host.batch_idx + 1, host.accumulation
         is_complete = host.is_last_batch or batches == host.epoch_length("train")
-        if is_complete and (short := batches % full) and not host.is_trial:
+        if is_complete and (short := batches % full) and not (host.is_trial or host.is_exact):
             verdict = messages.SHORT_WINDOW(short=short, full=full, share=short / full)
             if _Question.BATCH not in self._open and _key_of(verdict) not in self._reported:
                 self._release()
@@ -98,6 +110,7 @@ class GradientMonitor(Monitor):
 
     @contained
     def training_ended(self) -> None:
+        self._end_counts(None)
         self._release()
 
     @contained
@@ -106,6 +119,8 @@ class GradientMonitor(Monitor):
         if host.accumulation > 1 and not self._has_accumulated:  # any epoch can switch it on
             self._has_accumulated, self._due_at = True, 0
         is_due, opens_window = host.global_step >= self._due_at, batch_idx % host.accumulation == 0
+        if host.updates_in_step:
+            opens_window, self._has_updated = self._has_updated, False
         if is_due or self._counts:
             check = BatchCheck.in_training(host, self.ranks, self._settings, batch, batch_idx)
             with terminal.progress(messages.IN_PROGRESS):
@@ -113,9 +128,12 @@ class GradientMonitor(Monitor):
                     self._check(check, host.position(batch_idx))
                 if self._counts:
                     alarm = self._counts.look(check, is_new=opens_window)
+                    self._first_terms = self._counts.first_terms
                     if alarm or self._counts.is_done:
-                        self._counts = None
-                        self._answer(_Question.COUNTS, alarm)
+                        self._end_counts(alarm)
+        if self._update and len(self._update.batches) > _LONGEST_MANUAL_WINDOW:
+            self._drop_update()
+            self._answer(_Question.UPDATE, None, is_tested=False)
         if opens_window:
             self._drop_update()  # it stays open if its last batch had no loss
             if _Question.UPDATE in self._open:
@@ -132,19 +150,28 @@ class GradientMonitor(Monitor):
         verdict = obstacle or self._common_verdict(check)
         self._metrics.log(self.host, verdict, is_periodic=self._every_n_steps is not None)
         self._held = verdict, position
-        if verdict.reason.may_retry and self._tries < _MOST_TRIES:
+        host, is_manual = self.host, self.host.updates_in_step
+        is_averaged = bool(self._replicated) or host.accumulation > 1
+        wants_more = verdict.is_single and not (is_averaged or is_manual)
+        most = _MOST_TRIES if verdict.reason.may_retry else _SINGLES_CHECKED * wants_more
+        if self._tries < most:
             self._open.add(_Question.BATCH)
             return
         self._open.discard(_Question.BATCH)
         self._due_at = math.inf
         if self._every_n_steps and (verdict.cause != "not_checked" or verdict.reason.may_retry):
             self._due_at = self.host.global_step + self._every_n_steps
-        if (self._replicated or self.host.accumulation > 1) and not obstacle:
+        # A manual step may accumulate by itself. With several optimizers we cannot follow that.
+        may_accumulate = is_manual and len(host.optimizers) == 1 and verdict.has_fixed_weights
+        verdict.left_out += ["update"] * (is_manual and not may_accumulate)
+        if (is_averaged or may_accumulate) and not obstacle:
             self._compared.clear()
             if verdict.has_fixed_weights:
-                self._counts = CountsAcrossBatches(self.host, verdict, check.traits)
+                self._counts = CountsAcrossBatches(host, verdict, check.traits)
+            else:
+                verdict.left_out.append("counts")
             questions = {
-                _Question.UPDATE: not self.host.updates_in_step,
+                _Question.UPDATE: may_accumulate or not is_manual,
                 _Question.RANKS: self._replicated,
                 _Question.COUNTS: self._counts,
             }
@@ -166,9 +193,34 @@ class GradientMonitor(Monitor):
     @contained
     def _end_backward(self, update: RealUpdate) -> None:
         update.close()
-        if not self.host.is_accumulating:
+        if not (self.host.is_accumulating or self.host.updates_in_step):
             self._update = None
             self._ask(_Question.UPDATE, update.verdict)
+
+    @contained
+    def _judge_own_update(self, update: RealUpdate) -> None:
+        """Judge the first update of a manual step, which has now shown how long its window is."""
+        self._drop_update()
+        batches, scaler = len(update.batches), self.host.scaler
+
+        def judge() -> Verdict | None:
+            terms, scale = self.ranks.first(self._first_terms), scaler.get_scale() if scaler else 1
+            is_summed = batches > 1 and terms and not is_divided_by(terms, batches)
+            if not (is_summed and update.is_plain_sum(scale)):
+                return None
+            return messages.NOT_DIVIDED(
+                next((f.site for t in terms for f in t), None), count=batches
+            )
+
+        if batches <= 1 and not self._replicated:  # nothing is averaged
+            self._counts = None
+            self._open.discard(_Question.COUNTS)
+        self._ask(_Question.UPDATE, judge)
+
+    def _end_counts(self, alarm: Verdict | None) -> None:
+        counts, self._counts = self._counts, None
+        if counts is not None:
+            self._answer(_Question.COUNTS, alarm or counts.slight, is_tested=counts.has_compared)
 
     @contained
     def _compare_ranks(self, optimizer: Optimizer) -> None:
@@ -193,15 +245,21 @@ class GradientMonitor(Monitor):
             self._overflows += 1
             if self._overflows < _MOST_OVERFLOWS:
                 return False
-        self._answer(question, alarm)
+        self._answer(question, alarm, is_tested=self._overflows < _MOST_OVERFLOWS)
         return True
 
-    def _answer(self, question: _Question, alarm: Verdict | None) -> None:
+    def _answer(self, question: _Question, alarm: Verdict | None, is_tested: bool = True) -> None:
         """Close a question. An alarm takes the place of the pass for the update's first batch."""
+        held = self._held[0] if self._held else None
+        if held and question in self._open:
+            (held.also_tested if is_tested else held.left_out).append(question.topic)
         self._open.discard(question)
-        if alarm is not None:
-            if self._held and self._held[0].passed:
-                alarm.table, self._held = self._held[0].table, None
+        if alarm is not None and (alarm.is_alarm or (held and held.passed)):
+            if held and held.passed:
+                smaller = [
+                    row for row in held.table if all(row["size"] < r["size"] for r in alarm.table)
+                ]
+                alarm.table, self._held = smaller + alarm.table, None
             alarm.rank = alarm.rank or 0
             self._metrics.log(self.host, alarm, is_periodic=self._every_n_steps is not None)
             self._publish(alarm, self.host.position(self.host.batch_idx))
@@ -211,6 +269,8 @@ class GradientMonitor(Monitor):
     def _release(self) -> None:
         held, self._held = self._held, None
         if held:
+            unanswered = self._open - {_Question.BATCH}
+            held[0].left_out += [each.topic for each in _Question if each in unanswered]
             self._publish(*held)
 
     def _publish(self, verdict: Verdict, position: Position) -> None:

@@ -22,6 +22,8 @@ GradientCause = Literal[
     "short_window",
     "not_checked",
 ]
+Topic = Literal["counts", "update", "ranks", "noise", "compiled", "one_sample"]
+
 PASSING = ("verified", "batch_coupled")
 _NOTES = (*PASSING, "short_window", "not_checked")
 
@@ -32,6 +34,7 @@ class Reason(NamedTuple):
     Attributes:
         facts: Like `summary` and `hint`, templates for a verdict's `values`.
         may_retry: Another batch could give a better verdict.
+        is_note: Although its cause is an alarm's, it is too slight for one.
     """
 
     cause: GradientCause
@@ -39,6 +42,7 @@ class Reason(NamedTuple):
     hint: str | None = None
     facts: Mapping[str, str] = {}
     may_retry: bool = False
+    is_note: bool = False
 
     def __call__(self, site: Site | None = None, **values: Any) -> "Verdict":
         return Verdict(self, values, site)
@@ -69,6 +73,8 @@ class Verdict:
         symptom: The verdict that a `device_mismatch` explains.
         is_weighted: The samples count by tokens, class weights or the like.
         has_fixed_weights: The loss is made of means and sums, whose counts can be compared.
+        is_single: The batch has one sample.
+        also_tested: What a pass covers beyond its batch; `left_out` is what it does not.
     """
 
     reason: Reason
@@ -84,6 +90,9 @@ class Verdict:
     rank: int | None = None
     is_weighted: bool = False
     has_fixed_weights: bool = False
+    is_single: bool = False
+    also_tested: list[Topic] = field(default_factory=list)
+    left_out: list[Topic] = field(default_factory=list)
 
     @property
     def cause(self) -> GradientCause:
@@ -91,11 +100,11 @@ class Verdict:
 
     @property
     def is_alarm(self) -> bool:
-        return self.cause not in _NOTES
+        return self.cause not in _NOTES and not self.reason.is_note
 
     @property
     def passed(self) -> bool:
-        return self.cause in PASSING
+        return self.cause in PASSING or self.reason.is_note
 
     def at(self, size: int, parameter: str, error: float | None = None) -> "Verdict":
         """Add the failing size, and the parameter that shows it best."""

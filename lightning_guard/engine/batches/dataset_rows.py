@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, get_args
 from torch.utils.data import Subset, default_collate
 
 from lightning_guard.compat.dataloader import IndexTap
+from lightning_guard.engine.batches.splits import Loader
 from lightning_guard.engine.batches.tree import leaves
 from lightning_guard.engine.host import Host
 from lightning_guard.findings.finding import Phase, json_safe
@@ -61,7 +62,7 @@ class RowFinder:
         if isinstance(indices, list):
             return len(indices)
         loaders = self._loaders(self._host.phase)[dataloader_idx or 0 :]
-        return getattr(loaders[0][1], "batch_size", None) if loaders else None
+        return Loader.of(loaders[0][1]).size if loaders else None
 
     def rows_of(
         self, samples: list[int], batch_size: int | None, place: str, dataloader_idx: int | None

@@ -39,12 +39,11 @@ def bag_splitter(batch: Any, layout: Layout) -> Splitter | None:
 
 
 def has_owners(batch: Any) -> bool:
-    """Say whether a sorted vector deals the rows of some members out among those of another."""
+    """Say whether a vector deals the rows of some members out among those of another."""
     tensors = [t for t in tensor_leaves(batch).values() if t.ndim and not t.is_nested]
     vectors = (t for t in tensors if t.ndim == 1 and t.dtype in _INDICES and not t.is_sparse)
     return any(
-        2 < len(other) < len(vector)
-        and vector.unique_consecutive().tolist() == list(range(len(other)))
+        2 < len(other) < len(vector) and vector.unique().tolist() == list(range(len(other)))
         for vector in vectors
         for other in tensors
     )

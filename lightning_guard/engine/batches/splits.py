@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_guard.engine.batches.layout import Layout, layouts
+from lightning_guard.engine.batches.owners import owner_splitter
 from lightning_guard.engine.batches.ragged import (
     Splitter,
     bag_splitter,
@@ -29,7 +30,8 @@ class Loader(NamedTuple):
         """Read a loader, or the first of a collection."""
         if isinstance(loaders, (dict, list, tuple)) and loaders:
             loaders = next(iter(loaders.values() if isinstance(loaders, dict) else loaders))
-        if not isinstance(loaders, DataLoader):
+        # A subclass that iterates in its own way may never have set its base's attributes.
+        if not isinstance(loaders, DataLoader) or type(loaders).__iter__ is not DataLoader.__iter__:
             return cls()
         size = loaders.batch_size or getattr(loaders.batch_sampler, "batch_size", None)
         return cls(size if isinstance(size, int) else None, loaders.collate_fn is default_collate)
@@ -55,6 +57,8 @@ def guess_splits(batch: Any, loader: Loader) -> list[SplitGuess]:
     if not found:
         return []
     best, is_confirmed = found[0], found[0].size == loader.size
+    if not loader.stacks and (owned := owner_splitter(batch, loader.size)):
+        return [SplitGuess(*owned)]
     if has_cross_references(batch, best):
         split = bag_splitter(batch, best)
         return [SplitGuess(best.size, split)] if split else []

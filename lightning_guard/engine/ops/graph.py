@@ -12,6 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from lightning_guard.compat.autograd import running_node_number
 from lightning_guard.compat.dispatch import (
     all_arguments,
+    is_a_draw,
     is_collective,
     is_view,
     keeps_statistics,
@@ -39,6 +40,7 @@ class Call:
         crosses_ranks: It is a gather, or another collective on a tensor that needs a gradient.
         communicates: It is any collective.
         keeps_statistics: It has running statistics of batches, as BatchNorm and quantizers do.
+        draws: Its results are random or quasi-random numbers.
     """
 
     index: int
@@ -51,6 +53,7 @@ class Call:
     crosses_ranks: bool
     communicates: bool
     keeps_statistics: bool = False
+    draws: bool = False
     outputs: list["Value"] = field(default_factory=list)
 
     @property
@@ -151,6 +154,7 @@ class Trace(OpMode):
             len(self.calls), key, name, inputs, settings, node, is_view(op), crosses, communicates
         )
         call.keeps_statistics = keeps_statistics(op)
+        call.draws = is_a_draw(op)
         self.calls.append(call)
         for tensor in written:
             self._before_write(tensor, call)

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from lightning_guard.compat.dispatch import enters_compiled_code
 from lightning_guard.engine.batches.tree import leaves
 from lightning_guard.engine.ops.code_owner import code_owner, is_compiler
 from lightning_guard.engine.refusals import CannotRerun, current, refuse
@@ -40,12 +41,14 @@ class CallWatcher:
 
     Attributes:
         native_code: Names the first extension or compiled kernel that ran, if one did.
+        has_met_compiled_code: Which then ran eagerly.
     """
 
     def __init__(
         self, state: MutableState, before_exposing: Callable[[Tensor], None], *, strict: bool
     ) -> None:
         self.native_code: str | None = None
+        self.has_met_compiled_code = False
         self._state, self._before_exposing, self._strict = state, before_exposing, strict
         # By `id`, since hashing a code object reads all of it.
         self._known: dict[int, tuple[CodeType, Action | None]] = {}
@@ -95,6 +98,7 @@ class CallWatcher:
 
     def _meet(self, frame: FrameType, code: CodeType) -> tuple[CodeType, Action | None]:
         module, action = frame.f_globals.get("__name__"), None
+        self.has_met_compiled_code |= enters_compiled_code(module, code.co_name)
         if code.co_name == "_find_and_load":
             action = self._import
         elif module == nn.Module.__module__ and code.co_name.startswith("register_module_"):

@@ -118,6 +118,10 @@ class Sandbox:
         """Names code outside torch that an attempt has handed tensors to, if there is any."""
         return self._custom_op or self._calls.native_code
 
+    @property
+    def has_met_compiled_code(self) -> bool:
+        return self._calls.has_met_compiled_code
+
     def start_from(self, start: Snapshot | None) -> None:
         self.start = start
         if start is not None:

@@ -1,5 +1,6 @@
 """Undo a rerun's in-place edits of tensors."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from lightning_guard.compat.dispatch import (
     written_tensors,
 )
 from lightning_guard.compat.tensors import local_part, memory_of, storage_of
+
+_IS_PROFILING_CHEAP_TO_PAUSE = sys.version_info < (3, 12)  # later ones instrument all code anew
 
 
 class WriteJournal(TorchDispatchMode):
@@ -43,7 +46,17 @@ class WriteJournal(TorchDispatchMode):
         return [tensor for tensor, _ in self._copies.values()]
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        watcher = sys.getprofile() if _IS_PROFILING_CHEAP_TO_PAUSE else None
+        if types or op.namespace != "aten" or not callable(watcher):
+            return self._run(op, args, kwargs or {})
+        # Only our own modes run beneath such an op, and watching them would double its cost.
+        sys.setprofile(None)
+        try:
+            return self._run(op, args, kwargs or {})
+        finally:
+            sys.setprofile(watcher)
+
+    def _run(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
         self._before_op(op)
         targets = written_tensors(op, args, kwargs)
         for target in targets:

@@ -15,6 +15,7 @@ from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.render import listed
 from lightning_guard.findings.store import FINDINGS_FILE
 from lightning_guard.hosts.precision.attach import guarded_clipping
+from lightning_guard.hosts.trainer.accumulation import exact_accumulation
 from lightning_guard.hosts.trainer.callbacks import (
     AnomalyLocator,
     CheckCallback,
@@ -45,6 +46,8 @@ class Guard(Callback):
         memory: Explain growing memory: True, False or a configured `MemoryTracker`.
         clipping: Make `gradient_clip_val` work on sparse gradients and with fused optimizers,
             under whichever precision the Trainer has.
+        exact_accumulation: Weight accumulated batches and ranks by their counts, as
+            `ExactAccumulation` does. This changes the gradients.
 
     Example:
         >>> guard = Guard(anomaly=AnomalyLocator(on_finding="skip"), memory=False)
@@ -59,18 +62,20 @@ class Guard(Callback):
         gradient: bool | GradientMeanCheck = True,
         memory: bool | MemoryTracker = True,
         clipping: bool = True,
+        exact_accumulation: bool = False,
     ) -> None:
         self.anomaly = _part("anomaly", anomaly, AnomalyLocator)
         self.gradient = _part("gradient", gradient, GradientMeanCheck)
         self.memory = _part("memory", memory, MemoryTracker)
         self.clipping = options.flag("clipping", clipping)
+        self.exact_accumulation = options.flag("exact_accumulation", exact_accumulation)
         self._reset()
 
     def __getstate__(self) -> dict[str, Any]:
         return own_attributes(self, but=("_parts", "_listeners", "_cleanup"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"exact_accumulation": False} | state)
         self._reset()
 
     def _reset(self) -> None:
@@ -91,6 +96,8 @@ class Guard(Callback):
         cleanup.callback(self._summarise, trainer, stage, len(self.findings))
         if self.clipping and stage == "fit":
             cleanup.enter_context(guarded_clipping(trainer))
+        if self.exact_accumulation and stage == "fit":
+            cleanup.enter_context(exact_accumulation(trainer))
         for part in self._parts:
             part.setup(trainer, pl_module, stage)
         # Lightning calls a dozen hooks a step; each goes only where it has work to do.

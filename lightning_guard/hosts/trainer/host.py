@@ -22,6 +22,7 @@ from lightning_guard.engine.step import Step
 from lightning_guard.findings import store
 from lightning_guard.findings.finding import Phase, Position
 from lightning_guard.findings.outputs import Outputs
+from lightning_guard.hosts.trainer.accumulation import EXACT
 from lightning_guard.hosts.trainer.checkpoint_gate import CheckpointGate
 from lightning_guard.hosts.trainer.namespaces import lightning_classes
 from lightning_guard.hosts.trainer.private import (
@@ -30,6 +31,7 @@ from lightning_guard.hosts.trainer.private import (
     logged_results,
     logger_step,
     running_iterators,
+    skips_backward,
     warn_of_missing_names,
 )
 from lightning_guard.hosts.trainer.scalars import Outbox
@@ -80,7 +82,8 @@ class TrainerHost(Host):
     parallelism = _live(parallelism_of)
     local_rank = _live("local_rank")
     ranks_per_machine = _live("num_devices")
-    accumulation = _live("accumulate_grad_batches")
+    accumulation = _live(lambda t: 1 if skips_backward(t) else t.accumulate_grad_batches)
+    is_exact = _live(lambda trainer: trainer in EXACT)
     updates_in_step = _live(lambda trainer: not trainer.lightning_module.automatic_optimization)
     first_phase = _live(lambda trainer: _FIRST_PHASES.get(trainer.state.fn or "", "train"))
     phase = _live(_phase_of)

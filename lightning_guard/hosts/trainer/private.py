@@ -18,6 +18,7 @@ RUNS_ALL_LOOPS = "_run_stage"
 # Without one of these, a feature does less and raises nothing. Any other raises `Unsupported`.
 _RELIED_ON = {
     "fit_loop.epoch_loop._batches_that_stepped": "scalars may be logged under another step",
+    "fit_loop._skip_backward": "an epoch without updates may be called a short window",
     "fit_loop._combined_loader": "the loaders' iterators are not searched for growth",
     "fit_loop.epoch_loop._results.update_metrics": "values logged in evaluation are not tested",
     "strategy._lightning_optimizers": "`global_step` stands still in a manual step's rerun",
@@ -56,6 +57,11 @@ def is_logging_step(trainer: Trainer) -> bool:
 def is_accumulating(trainer: Trainer) -> bool:
     """Say whether this training batch ends without an optimizer step."""
     return trainer.fit_loop._should_accumulate()
+
+
+def skips_backward(trainer: Trainer) -> bool:
+    """Say whether this epoch only runs forward, as weight averaging's last does for BatchNorm."""
+    return getattr(trainer.fit_loop, "_skip_backward", False)
 
 
 @contextmanager

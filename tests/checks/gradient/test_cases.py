@@ -25,7 +25,7 @@ def test_a_fault_is_found(case, accelerator):
     [finding] = check.findings
     assert finding.cause in truth["cause"]
     assert truth["module"] in (None, finding.module)
-    assert truth["first_bad_size"] in (None, finding.evidence["first_bad_size"])
+    assert truth.get("first_bad_size") in (None, finding.evidence["first_bad_size"])
     assert case.culprit_line() in (None, finding.line)
     assert finding.hint
     assert finding.evidence["table"]
@@ -34,8 +34,9 @@ def test_a_fault_is_found(case, accelerator):
 @pytest.mark.parametrize("case", Case.all("gradient", healthy=True), ids=str)
 def test_a_healthy_run_passes_and_is_unchanged(case, accelerator):
     expected = run_state(fit(case, accelerator)[1])
-    _, trainer = fit(case, accelerator, check := GradientMeanCheck())
-    assert [finding.cause for finding in check.findings] in (["verified"], ["batch_coupled"])
+    truth, trainer = fit(case, accelerator, check := GradientMeanCheck())
+    [finding] = check.findings
+    assert finding.cause in truth.get("verdicts", ["verified", "batch_coupled"])
     if accelerator == "cpu":  # other devices differ from run to run by themselves
         assert_identical(run_state(trainer), expected)
 

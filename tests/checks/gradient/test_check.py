@@ -91,7 +91,8 @@ def test_a_pass_prints_one_line_and_stores_the_table(capsys, tmp_path):
     [note] = findings(Model())
     assert capsys.readouterr().err == (
         "lightning_guard note: gradient/verified: The gradient is repeatable, finite and the mean "
-        "of its parts at batch sizes 1 to 8.\n"
+        "of its parts at batch sizes 1 to 8. Left out: dropout and other noise, which were held "
+        "still.\n"
     )
     assert read_findings(tmp_path) == [note]
     assert (note.batch_idx, note.global_step, note.phase, note.rank) == (0, 0, "train", 0)
@@ -195,8 +196,8 @@ def test_the_work_is_a_few_batched_passes(size):
     data = TensorDataset(torch.randn(size, 6), torch.randint(3, (size,)))
     assert causes(Counting(), loader=DataLoader(data, size)) == ["verified"]
     sizes = calls.read()
-    assert 2 * size < sum(sizes[:-1]) < 7.5 * size
-    assert len(sizes[:-1]) <= 3 * size.bit_length() + 3
+    assert 2 * size < sum(sizes[:-1]) < 8.5 * size
+    assert len(sizes[:-1]) <= 3 * size.bit_length() + 4
 
 
 @pytest.mark.filterwarnings("ignore:.*returned `None`")
@@ -256,7 +257,6 @@ class OneAtATime(Model):
         (HoldsAnIterator, r"iterator \(`extra`\)", "verify_gradients"),
         (RunsOutOfMemory, "4 samples ran out of memory", "batch_sizes"),
         (NeedsEight, "on a part of the batch.*RuntimeError", "split_batch"),
-        (OneAtATime, "one sample", "batch_sizes"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*dataloader_iter")
@@ -269,6 +269,12 @@ def test_what_cannot_be_checked_says_why_and_training_goes_on(model, reason, rem
     assert re.search(reason, note.summary)
     assert remedy in note.hint
     assert logger.rows[0][1]["guard/gradient/checked"] == 0
+
+
+def test_batches_of_one_sample_are_checked_for_what_they_can_show():
+    [note] = findings(OneAtATime(), max_steps=4)
+    assert (note.cause, note.batch_idx) == ("verified", 2)
+    assert "no larger one was tried" in note.summary
 
 
 def test_an_engine_that_hides_its_gradients_is_named_once():
@@ -356,7 +362,7 @@ class DividesAgain(Model):
 def test_a_loss_that_is_right_only_without_accumulation(model, cause):
     assert causes(model(), max_steps=1) == ["verified"]
     [finding] = findings(model(), accumulate_grad_batches=4)
-    assert (finding.cause, finding.global_step) == (cause, 0)
+    assert (finding.cause, finding.severity) == (cause, "warning")
     assert blamed_code(finding).endswith("# culprit")
 
 

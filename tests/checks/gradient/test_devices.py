@@ -157,7 +157,7 @@ def test_dropout_inside_a_fused_kernel_is_switched_off(name):
     schema = getattr(aten, name).default
 
     class Kernel:
-        _schema, tags = schema._schema, schema.tags
+        _schema, tags, namespace = schema._schema, schema.tags, schema.namespace
 
         def __call__(self, *args, **kwargs):
             return all_arguments(schema, args, kwargs)

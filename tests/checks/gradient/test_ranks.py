@@ -287,3 +287,13 @@ def test_ranks_are_compared_once_a_loss_scaler_stops_overflowing():
     finding = only_finding(Unfrozen(), plugins=[plugin], max_epochs=2)
     assert finding.cause == "rank_mismatch"
     assert finding.global_step > 0
+
+
+def test_a_contrastive_loss_that_gathers_nothing_is_told_so():
+    class Contrastive(Model):
+        def training_step(self, batch):
+            first, second = self(batch[0]), self(batch[0] + 0.1)
+            return F.cross_entropy(first @ second.T, torch.arange(len(first)))
+
+    finding = only_finding(Contrastive())
+    assert (finding.cause, "its own negatives" in finding.summary) == ("batch_coupled", True)

@@ -1,37 +1,62 @@
 """Test the loss against what will average it: gradient accumulation, DDP, or both."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.averaging.divisors import (
     Term,
+    Uneven,
     divided_again,
     loss_terms,
-    uneven_weighting,
+    terms_and_count,
+    uneven_counts,
 )
 from lightning_guard.checks.gradient.batch_check import BatchCheck
-from lightning_guard.checks.gradient.probe.conditions import Context, Traits
+from lightning_guard.checks.gradient.compare.projection import Sketch
+from lightning_guard.checks.gradient.probe.conditions import Conditions, Context, Traits
 from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober
 from lightning_guard.checks.gradient.verdict import Reason, Verdict
+from lightning_guard.compat.autograd import running_node_number
+from lightning_guard.engine.batches.tree import clone_batch
 from lightning_guard.engine.host import Host
+from lightning_guard.engine.ops.mode import OpCall, OpMode
+from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.refusals import CannotRerun
+
+NOTICEABLE = 0.1
+"""A gradient that uneven counts move by less than this share of its norm gets only a note."""
 
 _MOST_BATCHES = 4
 _MOST_WEIGHTED_BATCHES = 8
+_WHOLE = Conditions(frozen=False)
 
 
 class CountsAcrossBatches:
-    """Compares the loss's counts over the first few batches, at one forward pass for each."""
+    """Compares the loss's counts over the first few batches, at one forward pass for each.
+
+    Attributes:
+        first_terms: Those of the first batch's loss.
+        slight: The largest unevenness so far, while all are too small for an alarm.
+        has_compared: Some update's batches or ranks could be compared.
+    """
 
     def __init__(self, host: Host, passed: Verdict, traits: Traits) -> None:
+        self.first_terms: list[Term] = []
+        self.slight: Verdict | None = None
+        self.has_compared = False
         self._host = host
         self._traits = replace(traits, statistics={})
-        self._window: list[list[Term]] = []
+        self._window: list[tuple[list[Term], float]] = []
+        self._checks: list[BatchCheck] = []
         self._first_size: int | None = None
         # Counts that differ between samples can be equal for two batches by chance.
         self._batches_left = _MOST_WEIGHTED_BATCHES
-        if not passed.is_weighted:
+        if not (passed.is_weighted or passed.is_single or host.updates_in_step):
             self._batches_left = min(host.accumulation, _MOST_BATCHES)
 
     @property
@@ -40,24 +65,96 @@ class CountsAcrossBatches:
 
     def look(self, check: BatchCheck, *, is_new: bool) -> Verdict | None:
         """Add a batch, which may open a new optimizer step. All ranks get the same answer."""
+        host, ranks, size = self._host, check.ranks, check.size()
         self._batches_left -= 1
-        ranks, size, is_first = check.ranks, check.size(), self._first_size is None
-        self._first_size = self._first_size or size
+        is_first, self._first_size = self._first_size is None, self._first_size or size
         if is_new:
-            self._window = []
-        if ranks.any(self._host.is_last_batch and size < self._first_size):
-            return None  # an epoch's short last batch is no fault of the loss
+            self._window, self._checks = [], []
         try:
-            with check.prober(check.settings.max_seconds) as prober:
-                prober.size, prober.traits = size, self._traits
-                terms = loss_terms(prober)
-                verdict = (
-                    next(_divided_twice(self._host, prober, terms), None) if is_first else None
-                )
+            # An epoch's short last batch is no fault of the loss.
+            if not ranks.any(host.is_last_batch and size < self._first_size):
+                with self._prober(check) as prober:
+                    terms, count = terms_and_count(prober)
+                    self.first_terms = self.first_terms or terms
+                    if is_first and (twice := next(_divided_twice(host, prober, terms), None)):
+                        return twice
+                self._window += ranks.gather((terms, _weight_of(host, count, size)))
+                self._checks.append(replace(check, batch=clone_batch(check.batch)))
+            # Only now are all the counts in, and the weights still those of the window.
+            is_due = self.is_done or host.updates_in_step or not host.is_accumulating
+            return self._judge() if is_due and len(self._window) > 1 else None
         except (ProbeFailed, CannotRerun):
             return None
-        self._window += ranks.gather(terms)
-        return verdict or uneven_weighting(self._window, ranks.world_size)
+
+    def _judge(self) -> Verdict | None:
+        self.has_compared = True
+        terms, declared = zip(*self._window, strict=True)
+        if (uneven := uneven_counts(terms, declared)) is None:
+            return None
+        error, norm = self._error(uneven, np.array(declared))
+        is_slight = error < NOTICEABLE
+        ranks = self._checks[0].ranks.world_size
+        reason = messages.WRONG_COUNT if self._host.is_exact else messages.UNEVEN_COUNTS
+        verdict = reason._replace(is_note=is_slight)(
+            uneven.site,
+            counts=uneven.counts,
+            share=error,
+            limit=NOTICEABLE,
+            accumulates=len(terms) > ranks,
+            has_ranks=ranks > 1,
+        )
+        size = ranks * sum(check.size() for check in self._checks)
+        row = {"size": size, "gradient_norm": norm, "error": error}
+        verdict.table = [row | {"spread": None, "tolerance": NOTICEABLE}]
+        if is_slight and (self.slight is None or error > self.slight.values["share"]):
+            self.slight = verdict
+        return None if is_slight else verdict
+
+    def _error(self, uneven: Uneven, declared: Any) -> tuple[float, float]:
+        """Return how far the update is from the combined batch's gradient, and that one's norm."""
+        pairs = [each for check in self._checks for each in self._gradients(check, uneven)]
+        wholes, of_term = (np.stack(each) for each in zip(*pairs, strict=True))
+        counts, actual = np.array(uneven.counts), declared / declared.sum()
+        gap = np.tensordot(actual - counts / counts.sum(), of_term, 1)
+        norm = float(np.linalg.norm(np.tensordot(actual, wholes, 1) - gap))
+        return float(np.nan_to_num(np.linalg.norm(gap) / max(norm, 1e-300))), norm
+
+    def _gradients(self, check: BatchCheck, uneven: Uneven) -> list[tuple[Sketch, Sketch]]:
+        """Return each rank's gradient on a batch, and the part that the uneven term gives."""
+        with self._prober(check) as prober:
+            whole = part = prober.own_sketch(_WHOLE)
+            if not uneven.is_only_term:
+                part = prober.own_sketch(_WHOLE, _Doubling(prober.step.module, uneven.site)) - whole
+        return check.ranks.gather((np.nan_to_num(whole), np.nan_to_num(part)))
+
+    @contextmanager
+    def _prober(self, check: BatchCheck) -> Iterator[Prober]:
+        with check.prober(check.settings.max_seconds) as prober:
+            prober.size, prober.traits = check.size(), self._traits
+            yield prober
+
+
+class _Doubling(OpMode):
+    """Doubles the gradient that flows back through the op at one site."""
+
+    def __init__(self, module: Any, site: Site) -> None:
+        super().__init__(module)
+        self._site = site._replace(backward=True, derivative=True)
+        self._nodes: set[int | None] = set()
+
+    def on_op(self, call: OpCall) -> Any:
+        if call.site != self._site or running_node_number() in self._nodes:
+            return call.run()
+        self._nodes.add(running_node_number())
+        return call._replace(args=(2 * call.args[0], *call.args[1:])).run()
+
+
+def _weight_of(host: Host, count: Any, size: int) -> float:
+    if not host.is_exact:
+        return 1.0
+    with suppress(TypeError, ValueError, RuntimeError):  # the real step will refuse it
+        return float(count)
+    return size
 
 
 def _divided_twice(host: Host, prober: Prober, terms: list[Term]) -> Iterator[Verdict]:

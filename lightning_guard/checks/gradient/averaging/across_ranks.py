@@ -1,26 +1,16 @@
 """Find collectives that shrink the gradient, which passes every test within one rank."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from torch import Tensor, nn
 
 from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.averaging.divisors import loss_terms, terms_of
-from lightning_guard.checks.gradient.compare.projection import gradient_norm
+from lightning_guard.checks.gradient.compare.finite_difference import slope_ratio
 from lightning_guard.checks.gradient.explain.locate import traced
-from lightning_guard.checks.gradient.probe.conditions import STEADY
-from lightning_guard.checks.gradient.probe.observer import whole
 from lightning_guard.checks.gradient.probe.prober import Prober
 from lightning_guard.checks.gradient.verdict import Verdict
-from lightning_guard.engine.ops.float32 import HALVES, in_float32
 from lightning_guard.engine.ops.graph_diff import ancestors
 from lightning_guard.engine.ops.source_location import Site
 
-# A finite difference moves the loss or the weights by this share: above rounding, still linear.
-_CHANGE_OF_LOSS = 0.01
-_CHANGE_OF_WEIGHTS = 0.01
 _NOTICEABLE = 0.15
 """Of the predicted change. Less is within a finite difference's error."""
 
@@ -33,25 +23,14 @@ def lost_in_gather(prober: Prober) -> Verdict | None:
     """
     if not prober.together or (site := prober.agreed(_learned_gather(prober))) is None:
         return None
-    module, ranks, samples = prober.step.module, prober.ranks, range(prober.size)
-    if any(p.dtype in HALVES for p in module.parameters()):
-        return None  # too coarse for a finite difference
+    ranks = prober.ranks
     factors = (factor.value for term in loss_terms(prober) for factor in term)
     if prober.agreed(any(math.isclose(factor, ranks.world_size) for factor in factors)):
         return None  # the usual remedy
 
-    loss, direction = prober.run(samples, STEADY, in_float32(prober.step), scale=1.0, keep=whole)
-    slope, level = prober.agreed((gradient_norm(direction), abs(loss.item())))
-    if not 0 < slope < math.inf:
+    if (ratio := slope_ratio(prober, range(prober.size))) is None:
         return None
-    weight_norm = prober.agreed(gradient_norm(dict(module.named_parameters())))
-    step = min(_CHANGE_OF_LOSS * max(level, 0.1) / slope, _CHANGE_OF_WEIGHTS * weight_norm) / slope
-    losses = []
-    for signed_step in (step, -step):
-        moved = _moved(module, direction if ranks.rank == 0 else {}, signed_step)
-        losses.append(prober.run(samples, STEADY, in_float32(prober.step), moved).loss.item())
-    # In units of what rank zero's gradient predicts for the sum of all ranks' losses.
-    own, *others = ranks.gather((losses[0] - losses[1]) / (2 * step * slope**2))
+    own, *others = ranks.gather(ratio)
     missed = own + sum(others) - 1
     if abs(sum(others)) < _NOTICEABLE or abs(missed) < abs(sum(others)) / 2:
         return None
@@ -88,12 +67,3 @@ def _learned_gather(prober: Prober) -> Site | None:
         if call.crosses_ranks and any(value.learned for value in call.inputs):
             return call.site
     return None
-
-
-@contextmanager
-def _moved(module: nn.Module, direction: dict[str, Tensor], step: float) -> Iterator[None]:
-    """Move the weights inside a sandbox, which undoes an assignment to `.data`."""
-    for name, parameter in module.named_parameters():
-        if name in direction:
-            parameter.data = parameter.data.add(direction[name], alpha=step)
-    yield

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.probe.conditions import Conditions, Context
 from lightning_guard.checks.gradient.probe.prober import Prober
 from lightning_guard.checks.gradient.verdict import Reason, Verdict
@@ -33,35 +32,59 @@ class Factor(NamedTuple):
 Term = tuple[Factor, ...]
 
 
+class Uneven(NamedTuple):
+    """Where a term of the loss is divided by a count that differs between batches."""
+
+    site: Site
+    counts: list[float]
+    is_only_term: bool
+
+
 def loss_terms(prober: Prober, *also: Context) -> list[Term]:
-    """Run the forward pass on the whole batch, and return the factors of each term."""
+    return terms_and_count(prober, *also)[0]
+
+
+def terms_and_count(prober: Prober, *also: Context) -> tuple[list[Term], Any]:
+    """Run the forward pass on the whole batch. Return each term's factors, and the step's count."""
     trace = Trace(prober.step.module)
-    loss = prober.run(range(prober.size), Conditions(frozen=False), *also, trace).loss
+    loss, _, count = prober.run(range(prober.size), Conditions(frozen=False), *also, trace)
     # A mean inside a loop over the samples is each sample's own affair.
     looped = {site for site, runs in trace.runs.items() if runs >= max(prober.size, 2)}
-    terms = terms_of(trace.value_of(loss))
-    return [tuple(factor for factor in term if factor.site not in looped) for term in terms]
+    terms = [
+        tuple(f for f in term if f.site not in looped) for term in terms_of(trace.value_of(loss))
+    ]
+    return terms, count
 
 
 def terms_of(loss: Value) -> list[Term]:
     return _terms(loss, _DEEPEST)
 
 
-def uneven_weighting(batches: Sequence[list[Term]], ranks: int) -> Verdict | None:
-    """Return an alarm if batches that are averaged were divided by different counts."""
-    first, *others = ({tuple(f.key for f in term): term for term in terms} for terms in batches)
-    for keys, term in first.items():
-        twins = [term, *(other[keys] for other in others if keys in other)]
-        if _vary([math.prod(factor.value for factor in twin) for twin in twins]):
-            for factors in zip(*twins, strict=True):
-                if factors[0].is_count and _vary([factor.value for factor in factors]):
-                    return messages.UNEVEN_COUNTS(
-                        factors[0].site,
-                        counts=[1 / factor.value for factor in factors],
-                        accumulates=len(batches) > ranks,
-                        has_ranks=ranks > 1,
-                    )
+def uneven_counts(batches: Sequence[list[Term]], weights: Sequence[float]) -> Uneven | None:
+    """Find a term whose elements count differently in batches that have these weights."""
+    by_keys = [{tuple(f.key for f in term): term for term in terms} for terms in batches]
+    for keys in dict.fromkeys(keys for each in by_keys for keys in each):
+        # A batch with nothing to count has no such term.
+        twins = {n: each[keys] for n, each in enumerate(by_keys) if keys in each and weights[n]}
+        products = [weights[n] * math.prod(f.value for f in twin) for n, twin in twins.items()]
+        for factors in zip(*twins.values(), strict=True) if products and _vary(products) else ():
+            values = dict(zip(twins, (factor.value for factor in factors), strict=True))
+            if factors[0].is_count and _vary([weights[n] * v for n, v in values.items()]):
+                counts = [1 / values[n] if n in values else 0 for n in range(len(batches))]
+                return Uneven(factors[0].site, counts, all(len(each) == 1 for each in by_keys))
     return None
+
+
+def is_divided_by(terms: list[Term], batches: int) -> bool:
+    """Say whether a step may have divided its loss by the number of batches that it adds up."""
+
+    def weight(term: Term) -> float:
+        return abs(math.prod(factor.value for factor in term if factor.site.op in ("div", "mul")))
+
+    heaviest = max(terms, key=weight)
+    shares = (1 / abs(f.value) / batches for f in heaviest if f.site.op in ("div", "mul"))
+    is_multiple = any(share > 0.5 and not _vary([share, round(share)]) for share in shares)
+    return is_multiple or weight(heaviest) * batches <= 1 + _EQUAL_WITHIN
 
 
 def divided_again(real: list[Term], alone: list[Term], by: int, reason: Reason) -> Verdict | None:

@@ -32,9 +32,11 @@ class RealUpdate:
         self._sketcher = Sketcher(self._parameters)
         self._ranks = ranks
         self._hooks = ExitStack()
+        self.batches: set[int] = set()
         self._passes: list[dict[str, Tensor]] = []
 
-    def before_backward(self) -> None:
+    def before_backward(self, batch: int) -> None:
+        self.batches.add(batch)
         # Only the total and the latest pass are needed.
         if len(self._passes) == 2:
             total, latest = self._passes
@@ -51,13 +53,7 @@ class RealUpdate:
 
     def verdict(self) -> Verdict | None:
         """Compare, after the window's last backward. Only a known pattern of fault is an alarm."""
-        gradients = {n: p.grad for n, p in self._parameters.items() if p.grad is not None}
-        passes = [self._sketcher.collect(rows) for rows in self._passes]
-        local = np.stack([self._sketcher(gradients), np.sum(passes, axis=0), passes[-1]])
-        everyone = np.stack(self._ranks.gather(local))
-        if not np.isfinite(everyone).all():
-            raise Overflowed
-        actual, expected, latest = everyone.mean(axis=0)
+        actual, expected, latest = self._sketches()
         if _matches(actual, expected):
             return None
         if _matches(actual, latest):
@@ -66,6 +62,21 @@ class RealUpdate:
         if self._ranks.world_size > 1 and factor > 1 and _matches(actual, factor * expected):
             return messages.SUMMED_OVER_RANKS(factor=factor)
         return None
+
+    def is_plain_sum(self, scale: float) -> bool:
+        """Say whether the gradient is that of all passes, once a scaler's `scale` is taken out."""
+        actual, expected, _ = self._sketches()
+        return _matches(actual, expected) or _matches(actual * scale, expected)
+
+    def _sketches(self) -> Sketch:
+        """Return the gradient, the sum of the passes and the latest, each as the ranks' mean."""
+        gradients = {n: p.grad for n, p in self._parameters.items() if p.grad is not None}
+        passes = [self._sketcher.collect(rows) for rows in self._passes or [{}]]
+        local = np.stack([self._sketcher(gradients), np.sum(passes, axis=0), passes[-1]])
+        everyone = np.stack(self._ranks.gather(local))
+        if not np.isfinite(everyone).all():
+            raise Overflowed
+        return everyone.mean(axis=0)
 
     def _add(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:

@@ -45,6 +45,7 @@ class Ladder:
         smallest: The smallest part that the model accepts.
         tolerance: The relative error that rounding explains. It grows as that is measured.
         excused_size: The largest size whose error made the tolerance grow.
+        spreads: By size, how far two runs differ.
         repeated_under: The conditions in which the smaller sizes were run twice.
     """
 
@@ -54,7 +55,7 @@ class Ladder:
         self.top = self.sizes[-1]
         self.rounding = prober.traits.rounding
         self.repeated_under = STEADY
-        self._spreads: dict[int, float] = {}
+        self.spreads: dict[int, float] = {}
         self.restart()
 
     def restart(self) -> None:
@@ -63,6 +64,10 @@ class Ladder:
         self.tolerance = self.rounding.gradients
         self.excused_size = 0
         self._weights: dict[int, Sketch] = {}
+
+    def forget_weights(self) -> None:
+        """They were no counts, so the table must not excuse any error by them."""
+        self._weights = {}
 
     @property
     def is_weighted(self) -> bool:
@@ -101,8 +106,8 @@ class Ladder:
         second = first and self.attempt(range(size), replace(conditions, repeat=1))
         if first is None or second is None or not (first.is_finite or second.is_finite):
             return None
-        self._spreads[size] = self.rounding.difference(first.sketch, second.sketch)
-        return self._spreads[size]
+        self.spreads[size] = self.rounding.difference(first.sketch, second.sketch)
+        return self.spreads[size]
 
     def attempt(self, samples: Samples, conditions: Conditions = STEADY) -> Probe | None:
         try:
@@ -177,7 +182,7 @@ class Ladder:
         for size in self.sizes:
             if size >= self.smallest and (probe := self.attempt(range(size), conditions)):
                 row = {"size": size, "gradient_norm": probe.norm, "error": self._error(size)}
-                rows.append(row | {"spread": self._spreads.get(size), "tolerance": self.tolerance})
+                rows.append(row | {"spread": self.spreads.get(size), "tolerance": self.tolerance})
         return rows
 
     def survey_spreads(self) -> int | None:
@@ -187,7 +192,7 @@ class Ladder:
         self.repeated_under = NATURAL if is_suspect else STEADY
         for size in self.sizes[:-1]:
             self.spread(size, self.repeated_under)
-        unrepeatable = (n for n, spread in self._spreads.items() if spread > self.repeat_tolerance)
+        unrepeatable = (n for n, spread in self.spreads.items() if spread > self.repeat_tolerance)
         return min(unrepeatable, default=None)
 
     def _error(self, size: int) -> float | None:

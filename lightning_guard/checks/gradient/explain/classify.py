@@ -13,7 +13,7 @@ from lightning_guard.checks.gradient.compare.tolerance import Rounding
 from lightning_guard.checks.gradient.explain import locate
 from lightning_guard.checks.gradient.explain.sample_mixing import Coupling, find_coupling
 from lightning_guard.checks.gradient.probe.conditions import STEADY
-from lightning_guard.checks.gradient.probe.prober import ProbeFailed
+from lightning_guard.checks.gradient.probe.prober import Probe, ProbeFailed, Prober
 from lightning_guard.checks.gradient.verdict import Verdict
 from lightning_guard.engine.ops.float32 import in_float32
 from lightning_guard.engine.refusals import OverBudget
@@ -44,7 +44,9 @@ def explain(ladder: Ladder, size: int) -> Verdict:
     except (ProbeFailed, OverBudget) as error:
         return messages.NO_TRACE(size=size, error=str(error))
     if coupling:
-        verdict = _coupled(coupling)
+        verdict = _coupled(coupling, ladder.prober)
+    elif is_ordered and _loss_follows_order(ladder, min(max(size, _TRACED_SIZE), ladder.top)):
+        verdict = messages.BY_POSITION(located(lambda: locate.loss_site(ladder.prober, size)))
     elif failing := _first_size_changed_by_repeats(ladder, size):
         verdict = _size_dependent(ladder, failing, parameter)
     else:
@@ -53,13 +55,23 @@ def explain(ladder: Ladder, size: int) -> Verdict:
 
 
 def order_matters(ladder: Ladder, size: int) -> bool:
-    # Neither a rotation nor a reversal, which some faults survive.
-    shuffled = [*range(1, size, 2), *range(0, size, 2)]
-    probes = [ladder.attempt(samples) for samples in (range(size), shuffled)]
+    probes = _in_two_orders(ladder, size)
     if not (probes[0] and probes[1]):
         return False
     difference = ladder.rounding.difference(probes[0].sketch, probes[1].sketch)
     return not ladder.is_rounding(difference, size)
+
+
+def _loss_follows_order(ladder: Ladder, size: int) -> bool:
+    first, second = _in_two_orders(ladder, size)
+    gap = abs(first.loss / second.loss - 1) if first and second and second.loss else 0
+    return gap > ladder.rounding.values
+
+
+def _in_two_orders(ladder: Ladder, size: int) -> list[Probe | None]:
+    # Neither a rotation nor a reversal, which some faults survive.
+    shuffled = [*range(1, size, 2), *range(0, size, 2)]
+    return [ladder.attempt(samples) for samples in (range(size), shuffled)]
 
 
 def _coupling(ladder: Ladder, size: int, is_ordered: bool) -> Coupling | None:
@@ -73,9 +85,10 @@ def _coupling(ladder: Ladder, size: int, is_ordered: bool) -> Coupling | None:
     return found
 
 
-def _coupled(coupling: Coupling) -> Verdict:
+def _coupled(coupling: Coupling, prober: Prober) -> Verdict:
     if coupling.is_intended:
-        return messages.COUPLED(coupling.site)
+        is_local = prober.ranks.world_size > 1 and not prober.traits.collectives
+        return messages.COUPLED(coupling.site, is_local=is_local)
     return (messages.PAIRED if coupling.is_pairwise else messages.MIXED)(coupling.site)
 
 
@@ -112,6 +125,8 @@ def _size_dependent(ladder: Ladder, size: int, parameter: str) -> Verdict:
         slack = ladder.rounding.values * abs(once.loss)
         is_sum = abs(twice.loss - 2 * once.loss) <= slack
         scaling = locate.Scaling(abs(twice.loss - once.loss) > slack, is_sum, None)
+    if scaling.is_smoothed_ratio:
+        return messages.BATCH_AVERAGES()
     if not scaling.changes_loss:
         return _wrong_backward(ladder, half, parameter)
     growth = np.linalg.norm(twice.sketch) / max(float(np.linalg.norm(once.sketch)), 1e-300)

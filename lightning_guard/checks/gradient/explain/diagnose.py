@@ -1,22 +1,23 @@
 """Put a ladder's questions in order: is the gradient repeatable, is it finite, is it the mean."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.compare.batch_sizes import Ladder
 from lightning_guard.checks.gradient.compare.tolerance import Rounding
-from lightning_guard.checks.gradient.explain import locate
+from lightning_guard.checks.gradient.explain import locate, noise
 from lightning_guard.checks.gradient.explain.classify import explain, located, order_matters
-from lightning_guard.checks.gradient.probe.conditions import NATURAL, STEADY
-from lightning_guard.checks.gradient.probe.fixed_randomness import PythonStreams
-from lightning_guard.checks.gradient.probe.prober import ProbeFailed
-from lightning_guard.checks.gradient.verdict import Verdict
+from lightning_guard.checks.gradient.explain.confirm import (
+    confirmed,
+    differs_again,
+    noisy_loss_multiplies,
+    picks_samples,
+)
+from lightning_guard.checks.gradient.probe.conditions import NATURAL, Survey
+from lightning_guard.checks.gradient.verdict import Topic, Verdict
 
 _LOOSEST_USEFUL_TOLERANCE = 0.5
 """Summing two samples is off by this much, so a looser pass would say nothing."""
@@ -30,17 +31,22 @@ def diagnose(ladder: Ladder) -> Verdict:
     """
     if _is_never_finite(ladder):
         return messages.NEVER_FINITE()
-    verdict = _repeatability(ladder) or _finiteness(ladder)
+    verdict = _repeatability(ladder) or _after_other_sizes(ladder) or _finiteness(ladder)
     if verdict is not None:
         verdict.table = ladder.table(NATURAL)
         return verdict
+    if ladder.top == 1:
+        is_zero = not ladder.prober.measure([0], NATURAL).sketch.any()
+        single = replace(messages.SINGLE(), is_single=True, has_fixed_weights=True)
+        return messages.ZERO() if is_zero else replace(single, table=ladder.table(NATURAL))
     verdict = _mean(ladder)
     is_doubtful = ladder.excused_size or ladder.is_weighted
     if not verdict.is_alarm and is_doubtful and ladder.prober.traits.has_halves:
         # Rounding in half precision can be as large as a fault, which in float32 stands alone.
         sizes = [size for size in ladder.sizes if size <= max(2 * ladder.excused_size, 4)]
-        closer = located(lambda: _mean(Ladder(ladder.prober.widened(), sizes)))
-        verdict = closer if closer and closer.is_alarm else verdict
+        wide = Ladder(ladder.prober.widened(), sizes)
+        if (closer := located(lambda: _mean(wide))) and closer.is_alarm:
+            verdict, ladder = closer, wide
     verdict.table = ladder.table()
     return verdict
 
@@ -51,6 +57,8 @@ def _repeatability(ladder: Ladder) -> Verdict | None:
     if size is None:
         return None
     conditions = ladder.repeated_under
+    if not differs_again(ladder, size, conditions):
+        return messages.UNCONFIRMED(size=size)
     first, second = (prober.measure(range(size), replace(conditions, repeat=n)) for n in (0, 1))
     differences = ladder.rounding.differences(first.sketch, second.sketch)
     parameter = prober.sketcher.names[int(differences.argmax())]
@@ -60,11 +68,31 @@ def _repeatability(ladder: Ladder) -> Verdict | None:
     return reason(site, first=first.loss, second=second.loss).at(size, parameter, differences.max())
 
 
+def _after_other_sizes(ladder: Ladder) -> Verdict | None:
+    """Run the real size again, now that smaller ones have run: a kernel may keep a workspace."""
+    prober, size = ladder.prober, ladder.top
+    first = prober.measure(range(size), NATURAL)
+    for repeat in (6, 7) if len(ladder.sizes) > 1 and first.is_finite else ():
+        later = prober.measure(range(size), replace(NATURAL, repeat=repeat), Survey())
+        differences = ladder.rounding.differences(first.sketch, later.sketch)
+        if differences.max() <= ladder.repeat_tolerance:
+            break
+        if repeat == 7:
+            ladder.spreads[size] = float(differences.max())
+            parameter = prober.sketcher.names[int(differences.argmax())]
+            return messages.AFTER_OTHER_SIZES().at(size, parameter, differences.max())
+        ladder.attempt(range(ladder.sizes[-2]), replace(NATURAL, repeat=repeat))
+    return None
+
+
 def _finiteness(ladder: Ladder) -> Verdict | None:
     prober = ladder.prober
     for size in ladder.sizes:
         probe = ladder.attempt(range(size))
         if probe and not probe.is_finite and (group := _too_many(ladder, range(size))):
+            backwards = ladder.attempt(group[::-1])
+            if backwards and backwards.is_finite:
+                return messages.UNCONFIRMED(size=len(group))
             return _nonfinite(ladder, group)
     if not prober.measure(range(ladder.top), NATURAL).is_finite:
         return messages.NEVER_FINITE()
@@ -103,33 +131,19 @@ def _mean(ladder: Ladder) -> Verdict:
     if not ladder.prober.measure(range(ladder.top)).sketch.any():
         return messages.ZERO()
     size = _first_bad_size(ladder)
-    if size is not None and _level_python_noise(ladder):
+    if size is not None and noise.level_python_noise(ladder):
         size = _first_bad_size(ladder)
     if size is None:
         return _passing(ladder)
-    if _is_still_noisy(ladder):
+    if noise.is_still_noisy(ladder):
         return messages.NOISY()
+    if picks := located(lambda: picks_samples(ladder)):
+        if located(lambda: noisy_loss_multiplies(ladder)):  # a sum shows through any noise
+            verdict = explain(ladder, size)
+            return verdict if verdict.cause == "sum_reduction" else picks
+        return picks
     verdict = explain(ladder, size)
-    if verdict.is_alarm and verdict.cause != "sum_reduction" and _draws_by_sample(ladder):
-        return messages.SEQUENCE()
-    return verdict
-
-
-def _draws_by_sample(ladder: Ladder) -> bool:
-    """Say whether a gradient depends on how many copies of one sample the step before it had."""
-    prober, size = ladder.prober, ladder.smallest
-    if prober.sandbox.start is not None:
-        return False
-    sketches = []
-    with suppress(ProbeFailed):
-        for count in (max(size, 2), 2 * max(size, 2)):
-            state = prober.state_after([0] * count)
-            if not prober.anywhere(bool(state)):
-                return False
-            with prober.starting_from(state):
-                sketches.append(prober.measure(range(2 * size)).sketch)
-        return ladder.repeat_tolerance < ladder.rounding.difference(*sketches) < math.inf
-    return False
+    return confirmed(ladder, verdict) if verdict.is_alarm else verdict
 
 
 def _first_bad_size(ladder: Ladder) -> int | None:
@@ -138,7 +152,10 @@ def _first_bad_size(ladder: Ladder) -> int | None:
     if size is None and ladder.is_weighted:
         # Counts belong to samples. Weights that belong to positions are a fault.
         size = ladder.first_weighted_size()
-        return size if order_matters(ladder, min(max(size, 4), ladder.top)) else None
+        if not order_matters(ladder, min(max(size, 4), ladder.top)):
+            return None
+        ladder.forget_weights()
+        return size
     if size is not None and ladder.smallest == 1 and ladder.top >= 8:
         ladder.smallest = 2  # perhaps only a batch of one is special, as after `squeeze()`
         if all(ladder.errors(n).max() <= Rounding().gradients for n in ladder.split_sizes()):
@@ -147,52 +164,13 @@ def _first_bad_size(ladder: Ladder) -> int | None:
     return size
 
 
-def _level_python_noise(ladder: Ladder) -> bool:
-    """Level noise from NumPy or Python too, if the step draws more of it for more samples."""
-    prober = ladder.prober
-    streams, positions = PythonStreams(prober.sandbox.generators), set()
-    for size in (ladder.smallest, 2 * ladder.smallest):
-        prober.run(range(size), STEADY, _around(after=lambda: positions.add(streams.position())))
-    if not prober.agreed(len(positions) > 1):
-        return False
-    prober.traits.python_noise = streams
-    prober.forget(lambda conditions: conditions.quiet)
-    ladder.restart()
-    return True
-
-
-def _is_still_noisy(ladder: Ladder) -> bool:
-    prober, samples = ladder.prober, range(2 * ladder.smallest)
-    streams = prober.traits.python_noise
-    if streams is None and not prober.traits.draws:
-        return False
-
-    def advance() -> None:
-        for device in {torch.device("cpu"), prober.device}:
-            torch.rand(7, device=device)  # it draws, although its result is made constant
-        if streams:
-            streams.advance()
-
-    try:
-        other = prober.measure(samples, replace(STEADY, repeat=2), _around(before=advance))
-    except ProbeFailed:
-        return True
-    spread = ladder.rounding.difference(prober.measure(samples).sketch, other.sketch)
-    return spread > ladder.repeat_tolerance
-
-
-@contextmanager
-def _around(
-    before: Callable[[], None] = lambda: None, after: Callable[[], None] = lambda: None
-) -> Iterator[None]:
-    before()
-    yield
-    after()
-
-
 def _passing(ladder: Ladder) -> Verdict:
     if ladder.tolerance > _LOOSEST_USEFUL_TOLERANCE:
         return messages.TOO_COARSE(tolerance=ladder.tolerance)
     reason = messages.BATCH_NORM if ladder.prober.traits.statistics else messages.VERIFIED
     verdict = reason(sizes=[size for size in ladder.sizes if size >= ladder.smallest])
+    traits = ladder.prober.traits
+    gaps: dict[Topic, object] = {"noise": traits.draws or traits.python_noise}
+    gaps["one_sample"] = ladder.smallest > 1
+    verdict.left_out = [topic for topic, applies in gaps.items() if applies]
     return replace(verdict, is_weighted=ladder.is_weighted, has_fixed_weights=True)

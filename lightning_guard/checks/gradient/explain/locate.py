@@ -20,6 +20,7 @@ from lightning_guard.engine.ops.graph_diff import (
     differences,
     last_custom_backward,
     origins,
+    reachable,
 )
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.ops.thinning import Thinning
@@ -127,6 +128,7 @@ class Scaling(NamedTuple):
     changes_loss: bool
     is_sum: bool
     site: Site | None
+    is_smoothed_ratio: bool = False
 
 
 def scaling(prober: Prober, part: Sequence[int]) -> Scaling:
@@ -145,7 +147,9 @@ def scaling(prober: Prober, part: Sequence[int]) -> Scaling:
             return False
         return distance(ours, 2 * theirs) <= tolerance
 
-    starts = origins(found)
+    starts = _beyond_ratios(found)
+    if not starts:
+        return Scaling(True, False, None, is_smoothed_ratio=True)
     start = next((d for d in starts if d.value.learned), starts[0])
     path = start.downstream()
     # Adding another term hides the factor; after that, only a number that differs shows.
@@ -155,6 +159,24 @@ def scaling(prober: Prober, part: Sequence[int]) -> Scaling:
         d for d in path[added:] if d.twin.call and d.twin.call.settings != d.call.settings
     ]
     return Scaling(True, not rescaling, (rescaling or path)[0].call.site)
+
+
+def _beyond_ratios(found: list[Difference]) -> list[Difference]:
+    """Return the origins that reach the loss other than through a ratio of two sums.
+
+    Such a ratio, as in a Dice loss, would not change at all but for its smoothing constant.
+    """
+
+    def is_ratio(difference: Difference) -> bool:
+        call, differing = difference.call, [source.value for source in difference.sources]
+        if not (call.name.startswith("div") and len(call.inputs) == 2):
+            return False
+        dividend, divisor = call.inputs
+        return divisor in differing and (divisor.learned or dividend in differing)
+
+    direct = reachable(found[-1:], lambda each: [] if is_ratio(each) else each.sources)
+    rescaled = (d for d in direct if d.twin.call and d.twin.call.settings != d.call.settings)
+    return origins(direct) or list(rescaled)
 
 
 def backward_site(

@@ -23,6 +23,7 @@ from lightning_guard.compat.dispatch import (
     argument_defaults,
     call_with,
     has_tag,
+    is_a_draw,
     op_name,
 )
 
@@ -104,7 +105,10 @@ def _may_draw(op: Op) -> bool:
 
 
 def draws_noise(op: Op, args: Sequence[Any], kwargs: Arguments) -> bool:
-    if not _may_draw(op):
+    # Extensions seldom tag their ops, but they call the rate what torch calls it.
+    if not (
+        _may_draw(op) or is_a_draw(op) or (op.namespace != "aten" and _silencing_arguments(op))
+    ):
         return False
     switches, arguments = _silencing_arguments(op), all_arguments(op, args, kwargs)
     return not switches or any(arguments[name] != off for name, off in switches.items())

@@ -1,6 +1,6 @@
 """Take the loss and the gradients from one rerun."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,19 +17,20 @@ def nothing(name: str, gradient: Tensor) -> None:
     return None
 
 
-def whole(name: str, gradient: Tensor) -> Tensor:
-    return gradient.clone()
-
-
 class NoLoss(Exception):
     """The step skipped the batch."""
 
 
 class Outcome(NamedTuple):
-    """The sum of the losses, and what was kept of the gradients that the optimizers would use."""
+    """The sum of the losses, and what was kept of the gradients that the optimizers would use.
+
+    Attributes:
+        count: What the step returned under that name.
+    """
 
     loss: Tensor
     gradients: dict[str, Tensor]
+    count: Any = None
 
 
 def run_step(step: Step, batch: Any, scale: float | None, keep: Keep) -> Outcome:
@@ -40,7 +41,7 @@ def run_step(step: Step, batch: Any, scale: float | None, keep: Keep) -> Outcome
         raise NoLoss(f"the step {missing}")
     first, *others = seen.losses
     total = sum((loss.sum() for loss in others), first.sum()) if step.updates_itself else first
-    return Outcome(total, seen.used or seen.fresh)
+    return Outcome(total, seen.used or seen.fresh, seen.count)
 
 
 class _Gradients(Observer):
@@ -48,11 +49,15 @@ class _Gradients(Observer):
         self.losses: list[Tensor] = []
         self.fresh: dict[str, Tensor] = {}
         self.used: dict[str, Tensor] = {}
+        self.count: Any = None
         self._module, self._scale, self._keep = module, scale, keep
 
     def on_loss(self, loss: Tensor) -> float | None:
         self.losses.append(loss.detach())
         return self._scale
+
+    def on_output(self, output: Any) -> None:
+        self.count = output.get("count") if isinstance(output, Mapping) else None
 
     @torch.no_grad()
     def on_gradients(self) -> None:

@@ -132,7 +132,7 @@ class Prober:
             # In proportion to the size, so that the same values underflow in every probe.
             scale = self.traits.float16_scale
             scale = 1.0 if scale is None else scale * len(samples) / self.size
-            loss, rows = self.run(samples, conditions, *also, scale=scale, keep=self._summary)
+            loss, rows, _ = self.run(samples, conditions, *also, scale=scale, keep=self._summary)
             summaries = self.sketcher.collect(rows, WIDTH + 1) / scale
             sketch, norm = summaries[:, :WIDTH], math.hypot(*summaries[:, WIDTH])
             if self.traits.collectives:
@@ -141,6 +141,12 @@ class Prober:
                 norm = float(np.linalg.norm(sketch))
             self._probes[key] = Probe(self.read(loss), sketch, norm)
         return self._probes[key]
+
+    def own_sketch(self, conditions: Conditions, *also: Context) -> Sketch:
+        """Return the whole batch's gradient on this rank, whatever the others have."""
+        scale = self.traits.float16_scale or 1.0
+        outcome = self.run(range(self.size), conditions, *also, scale=scale, keep=self._summary)
+        return self.sketcher.collect(outcome.gradients, WIDTH + 1)[:, :WIDTH] / scale
 
     def _summary(self, name: str, gradient: Tensor) -> Tensor:
         with without_modes():  # they would take our own ops for the step's

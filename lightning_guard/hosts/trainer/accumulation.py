@@ -1,0 +1,102 @@
+"""Exact gradient accumulation as a Lightning callback."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakSet
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from lightning_guard.compat.patching import Method, wrapped
+from lightning_guard.engine.batches.splits import Loader
+from lightning_guard.engine.ranks import Ranks
+from lightning_guard.engine.step import loss_of
+from lightning_guard.hosts.trainer.namespaces import Callback
+from lightning_guard.hosts.trainer.private import is_accumulating, skips_backward
+from lightning_guard.hosts.trainer.strategies import parallelism_of
+from lightning_guard.remedies.accumulation import Window, count_of
+
+EXACT: "WeakSet[Trainer]" = WeakSet()
+"""The Trainers whose accumulation is exact at present."""
+
+
+class ExactAccumulation(Callback):
+    """Makes each update equal that of one large batch over all accumulated batches and ranks.
+
+    The step returns `{"loss": mean, "count": n}`, where `n` is what the loss is the mean over, such
+    as the tokens that are not padding. Without a count, the batch's size is used.
+    """
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._cleanup = ExitStack()
+            self._cleanup.enter_context(exact_accumulation(trainer))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        vars(self).pop("_cleanup", ExitStack()).close()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        vars(self).pop("_cleanup", ExitStack()).__exit__(type(exception), exception, None)
+
+
+@contextmanager
+def exact_accumulation(trainer: Trainer) -> Iterator[None]:
+    """Enter this from `setup`, so that the checks see the loss of an empty batch as 0."""
+    if trainer in EXACT:
+        raise ValueError("The Trainer has ExactAccumulation twice, perhaps once through Guard.")
+    if not trainer.lightning_module.automatic_optimization:
+        raise ValueError(
+            "ExactAccumulation needs automatic optimization. In a manual step, call backward on "
+            "the summed loss, and divide the gradients by the window's count before the update."
+        )
+    if engine := parallelism_of(trainer).opaque_engine:
+        raise ValueError(f"ExactAccumulation cannot reach the gradients under {engine}.")
+    weighing, strategy = _Weighing(trainer), trainer.strategy
+    EXACT.add(trainer)
+    try:
+        with (
+            wrapped(strategy, "training_step", weighing.step),
+            wrapped(strategy, "backward", weighing.backward),
+        ):
+            yield
+    finally:
+        EXACT.discard(trainer)
+    weighing.window.refuse_bad_counts(wait=True)
+
+
+class _Weighing:
+    def __init__(self, trainer: Trainer) -> None:
+        ranks = Ranks(trainer.global_rank, trainer.world_size)
+        self.window, self._trainer = Window(trainer.strategy.root_device, ranks), trainer
+        self._weight: Tensor | float = 1.0
+
+    def step(self, call: Method, *args: Any) -> Any:
+        trainer, output = self._trainer, call(*args)
+        if skips_backward(trainer):
+            return output
+        if trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0:
+            self.window.open()
+        if (loss := loss_of(output)) is None:
+            self._close_if_due()
+            return output
+        count = count_of(output, args[0], Loader.of(trainer.train_dataloader))
+        loss, self._weight = self.window.add(loss, count)
+        return {**output, "loss": loss} if isinstance(output, Mapping) else loss
+
+    def backward(self, backward: Method, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = backward(loss * self._weight, *args, **kwargs)
+        self._close_if_due()
+        return result
+
+    def _close_if_due(self) -> None:
+        trainer = self._trainer
+        if not is_accumulating(trainer):
+            groups = (group for each in trainer.optimizers for group in each.param_groups)
+            parameters = dict.fromkeys(p for group in groups for p in group["params"])
+            self.window.close(parameters, trainer.accumulate_grad_batches)
