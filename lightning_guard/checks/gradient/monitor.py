@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 
 from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.averaging.across_batches import CountsAcrossBatches
-from lightning_guard.checks.gradient.averaging.divisors import Term, is_divided_by
+from lightning_guard.checks.gradient.averaging.divisors import Term
 from lightning_guard.checks.gradient.averaging.real_step import (
     Overflowed,
     RealUpdate,
+    Unexplained,
     rank_mismatch,
 )
 from lightning_guard.checks.gradient.batch_check import BatchCheck, Settings
@@ -201,21 +202,16 @@ class GradientMonitor(Monitor):
     def _judge_own_update(self, update: RealUpdate) -> None:
         """Judge the first update of a manual step, which has now shown how long its window is."""
         self._drop_update()
-        batches, scaler = len(update.batches), self.host.scaler
-
-        def judge() -> Verdict | None:
-            terms, scale = self.ranks.first(self._first_terms), scaler.get_scale() if scaler else 1
-            is_summed = batches > 1 and terms and not is_divided_by(terms, batches)
-            if not (is_summed and update.is_plain_sum(scale)):
-                return None
-            return messages.NOT_DIVIDED(
-                next((f.site for t in terms for f in t), None), count=batches
-            )
-
-        if batches <= 1 and not self._replicated:  # nothing is averaged
+        batches, terms = self.ranks.first((len(update.batches), self._first_terms))
+        if batches > 1:
+            scale = self.host.scaler.get_scale() if self.host.scaler else 1
+            self._ask(_Question.UPDATE, lambda: update.undivided(terms, batches, scale))
+            return
+        if not self._replicated:  # nothing is averaged
             self._counts = None
             self._open.discard(_Question.COUNTS)
-        self._ask(_Question.UPDATE, judge)
+        self._open.discard(_Question.UPDATE)
+        self._answer(_Question.UPDATE, None)
 
     def _end_counts(self, alarm: Verdict | None) -> None:
         counts, self._counts = self._counts, None
@@ -241,11 +237,14 @@ class GradientMonitor(Monitor):
         alarm = None
         try:
             alarm = judge()
+        except Unexplained:
+            self._answer(question, None, is_tested=False)
+            return True
         except Overflowed:
             self._overflows += 1
             if self._overflows < _MOST_OVERFLOWS:
                 return False
-        self._answer(question, alarm, is_tested=self._overflows < _MOST_OVERFLOWS)
+        self._answer(question, alarm, is_tested=bool(alarm) or self._overflows < _MOST_OVERFLOWS)
         return True
 
     def _answer(self, question: _Question, alarm: Verdict | None, is_tested: bool = True) -> None:

@@ -82,7 +82,8 @@ def test_manual_accumulation(shrink_loss, shrink_gradient, cause, has_scaler):
     options = {"plugins": half_precision(64)} if has_scaler else {}
     finding = only_finding(Manual(shrink_loss, shrink_gradient), make_loader(), **options)
     assert finding.cause == cause
-    assert ("3 times their mean" if cause == "wrong_scale" else "a real update") in finding.summary
+    assert ("3 times their mean" in finding.summary) is (cause == "wrong_scale")
+    assert "Left out" not in finding.summary
 
 
 def test_a_pass_names_what_it_could_not_test():

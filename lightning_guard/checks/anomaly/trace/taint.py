@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from lightning_guard.checks.anomaly.explain.classify import (
     EXTREMES,
     SOFTMAX_LIKE,
-    Birth,
     classify,
-    is_pointwise,
 )
+from lightning_guard.checks.anomaly.trace.birth import Birth, is_pointwise
 from lightning_guard.checks.anomaly.trace.origins import (
     Kind,
     Origin,

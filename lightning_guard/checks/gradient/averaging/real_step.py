@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_guard.checks.gradient import messages
+from lightning_guard.checks.gradient.averaging.divisors import Term, is_divided_by
 from lightning_guard.checks.gradient.compare.projection import Sketch, Sketcher
 from lightning_guard.checks.gradient.compare.tolerance import Rounding
 from lightning_guard.checks.gradient.verdict import Verdict, owner_of
@@ -22,6 +23,10 @@ _SAME_ON_ALL_RANKS = 1e-4
 
 class Overflowed(Exception):
     """The gradient is not finite, as in a loss scaler's first steps. Raised on every rank."""
+
+
+class Unexplained(Exception):
+    """Something has edited the gradient in a way that is no known fault. Raised on every rank."""
 
 
 class RealUpdate:
@@ -61,12 +66,20 @@ class RealUpdate:
         factor = float(np.vdot(actual, expected) / max(np.vdot(expected, expected), 1e-300))
         if self._ranks.world_size > 1 and factor > 1 and _matches(actual, factor * expected):
             return messages.SUMMED_OVER_RANKS(factor=factor)
-        return None
+        raise Unexplained
 
-    def is_plain_sum(self, scale: float) -> bool:
-        """Say whether the gradient is that of all passes, once a scaler's `scale` is taken out."""
+    def undivided(self, terms: list[Term], batches: int, scale: float) -> Verdict | None:
+        """Compare before a manual step's update. A GradScaler's `scale` may be out by then."""
         actual, expected, _ = self._sketches()
-        return _matches(actual, expected) or _matches(actual * scale, expected)
+        shares = (1, 1 / batches)
+        matching = [
+            s for s in shares if any(_matches(actual * n, s * expected) for n in (1, scale))
+        ]
+        if not (matching and terms):
+            raise Unexplained
+        if matching != [1] or is_divided_by(terms, batches):
+            return None
+        return messages.NOT_DIVIDED(next((f.site for t in terms for f in t), None), count=batches)
 
     def _sketches(self) -> Sketch:
         """Return the gradient, the sum of the passes and the latest, each as the ranks' mean."""
