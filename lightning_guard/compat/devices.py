@@ -10,6 +10,9 @@ import torch
 
 from lightning_guard.compat.global_generators import numpy_state, python_state
 
+CPU = torch.device("cpu")
+"""Comparing with this is several times quicker than reading `device.type`."""
+
 
 class RandomState(NamedTuple):
     """The global random streams that a step on `device` can draw from."""
@@ -28,7 +31,7 @@ class RandomState(NamedTuple):
             quick: Reuse earlier exports. That can miss a spare normal deviate which `restore` has
                 just put back, so it is not for a state that a healthy run returns to.
         """
-        read = _backend_function(device, "get_rng_state")
+        read = None if device == CPU else _backend_function(device, "get_rng_state")
         python = python_state() if quick else random.getstate()
         numpy = numpy_state() if quick else np.random.get_state(legacy=False)
         return cls(python, numpy, torch.get_rng_state(), device, read(device) if read else None)

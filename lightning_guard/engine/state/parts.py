@@ -45,7 +45,6 @@ _CONTENTS: dict[Any, type[Saved]] = {
     saved_native.Generator.KINDS: saved_native.Generator,
     type(cache(len)): saved_native.Cache,
 }
-_PLAIN: dict[type, type[Saved]] = {dict: saved.Items, list: saved.Elements, set: saved.Elements}
 
 
 def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
@@ -67,8 +66,8 @@ class Form(NamedTuple):
 def save(value: Any, *, whole: bool = True) -> list[Saved]:
     """Copy an object's parts. Unless `whole`, large contents are left out."""
     kind = type(value)
-    if kind in _PLAIN and len(value) <= SMALL_LENGTH:  # on every step
-        return [_PLAIN[kind](value)]
+    if (base := _pointer_base(kind)) and base.__len__(value) <= SMALL_LENGTH:  # on every step
+        return [part(value) for part in form_of(kind).parts]
     if issubclass(kind, (type, ModuleType)):
         return _save_namespace(value)
     parts = form_of(kind).parts

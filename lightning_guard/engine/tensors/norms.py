@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_guard.compat.devices import widest_dtype
+from lightning_guard.compat.devices import CPU, widest_dtype
 from lightning_guard.compat.tensors import local_part, norms, stored_values
 
 _WIDE_ENOUGH = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -54,7 +54,7 @@ def stacked(values: list[Tensor], device: torch.device) -> Tensor:
 
 def to_cpu(values: list[Tensor], device: torch.device) -> list[float]:
     """Read scalars in one sync."""
-    if device.type == "cpu":  # no sync to save, and `stack` costs more than it gains
+    if device == CPU:  # no sync to save, and `stack` costs more than it gains
         return [value.item() for value in values]
     return stacked(values, device).detach().cpu().tolist()
 
