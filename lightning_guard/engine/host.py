@@ -139,6 +139,10 @@ class Host(ABC):
         """Yield the user's methods that run between two training steps."""
 
     @abstractmethod
+    def hooks_after_backward(self) -> Iterator[Callable[..., Any]]:
+        """Yield the user's methods that can edit a gradient, and that a rerun leaves out."""
+
+    @abstractmethod
     def own_objects(self) -> Iterator[tuple[str, Any]]:
         """Yield by name what the loop itself keeps."""
 

@@ -16,30 +16,45 @@ from lightning_guard.engine.batches.splits import Loader
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.readback import QueuedCopy
 
-_NODES_NEAR_THE_LOSS = 32
+# The nodes that combine a loss's terms. A count enters among them.
+_ARITHMETIC = (
+    *("Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "Pow", "Sqrt"),
+    *("ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Select", "Where"),
+)
 
 
-def count_of(output: Any, batch: Any, loader: Loader) -> Tensor | float:
-    """Return what a step's loss is the mean over: its `count`, or else the batch's size."""
-    count = output.get("count") if isinstance(output, Mapping) else None
-    if count is None:
-        if (
-            loader.stacks
-            and (first := next((a for a in arrays_in(batch) if a.ndim), None)) is not None
-        ):
-            return len(first)
+class CountReader:
+    """Reads what each step's loss is the mean over: its `count`, or else the batch's size."""
+
+    def __init__(self) -> None:
+        # Learnt from the first batch: the loader's size says nothing about a short last one.
+        self._samples: tuple[int, int] | None = None
+
+    def __call__(self, output: Any, batch: Any, loader: Loader) -> Tensor | float:
+        count = output.get("count") if isinstance(output, Mapping) else None
+        if count is None:
+            return self._size_of(batch, loader)
+        if isinstance(count, Tensor) and count.numel() == 1:
+            return count.detach().reshape(())
+        if isinstance(count, Real):
+            return float(count)
+        what = (
+            f"a tensor of shape {list(count.shape)}" if isinstance(count, Tensor) else repr(count)
+        )
+        raise ValueError(f'The step\'s "count" must be one number; got {what}.')
+
+    def _size_of(self, batch: Any, loader: Loader) -> int:
+        arrays = list(arrays_in(batch))
+        if self._samples is not None and self._samples[0] < len(arrays):
+            return arrays[self._samples[0]].shape[self._samples[1]]
         if not (found := layouts(batch, loader.size)):
             raise ValueError(
                 f"ExactAccumulation cannot tell the size of this {type(batch).__name__}: return "
                 '{"loss": loss, "count": n} from the step.'
             )
+        axes = enumerate(map(found[0].axis_of, arrays))
+        self._samples = next(((n, axis) for n, axis in axes if axis is not None), None)
         return found[0].size
-    if isinstance(count, Tensor) and count.numel() == 1:
-        return count.detach().reshape(())
-    if isinstance(count, Real):
-        return float(count)
-    what = f"a tensor of shape {list(count.shape)}" if isinstance(count, Tensor) else repr(count)
-    raise ValueError(f'The step\'s "count" must be one number; got {what}.')
 
 
 class Window:
@@ -112,10 +127,13 @@ def _zero_unless(has_count: Tensor, loss: Tensor) -> Tensor:
     def clear(gradients: Any, incoming: Any) -> Any:
         return tuple(g if g is None else g.where(has_count.to(g.device), 0) for g in gradients)
 
-    nodes = [loss.grad_fn] if loss.grad_fn else []
-    for node in nodes:
-        if node.name().startswith(("Div", "Mul", "Compiled")):
-            node.register_hook(clear)
-        new = (each for each, _ in node.next_functions if each and each not in nodes)
-        nodes += list(dict.fromkeys(new))[: max(_NODES_NEAR_THE_LOSS - len(nodes), 0)]
+    nodes, seen = list(filter(None, [loss.grad_fn])), set()
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            name = node.name()
+            if name.startswith(("Div", "Mul", "Compiled")):
+                node.register_hook(clear)
+            if name.startswith(_ARITHMETIC) and not name.startswith("Addmm"):
+                nodes += (each for each, _ in node.next_functions if each)
     return loss.where(has_count.to(loss.device), 0)

@@ -49,6 +49,7 @@ class Backoff:
         self._left_at[optimizer] = _rates(optimizer)
 
     def _step(self, optimizer: Optimizer, step: Method, *args: Any, **kwargs: Any) -> Any:
+        self.before_update(optimizer)
         self._scale(optimizer, 1 / self.factor)
         try:
             return step(*args, **kwargs)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_guard.compat.tensors import local_part, stored_values
 from lightning_guard.engine.batches.tree import leaves, rebuild
@@ -49,7 +50,7 @@ class KeptState:
             if not is_finite(copy) and (name not in buffers or has_nan(copy)):
                 flaws.add(name)
         optimizers = []
-        for optimizer in host.optimizers:
+        for optimizer in _optimizers_of(host):
             states = {p: _stowed(state) for p, state in optimizer.state.items()}
             optimizers.append((states, [_stowed(_settings(g)) for g in optimizer.param_groups]))
             copies = (leaf for _, leaf in leaves(list(states.values())) if type(leaf) is _Copy)
@@ -63,7 +64,9 @@ class KeptState:
             for name, tensor in _tensors_of(host).items():
                 if (copy := self.tensors.get(name)) is not None:
                     overwrite([local_part(tensor)], [copy.to(tensor.device)])
-            for optimizer, (states, groups) in zip(host.optimizers, self.optimizers, strict=False):
+            for optimizer, (states, groups) in zip(
+                _optimizers_of(host), self.optimizers, strict=False
+            ):
                 optimizer.state.clear()
                 optimizer.state.update({p: _fetched(state) for p, state in states.items()})
                 for group, settings in zip(optimizer.param_groups, groups, strict=False):
@@ -73,15 +76,28 @@ class KeptState:
 
 
 def state_bytes(host: Host) -> int:
-    states = [state for optimizer in host.optimizers for state in optimizer.state.values()]
+    states = [state for optimizer in _optimizers_of(host) for state in optimizer.state.values()]
     tensors = [*_tensors_of(host).values(), *(leaf for _, leaf in leaves(states))]
     return sum(stored_values(each).nbytes for each in tensors if isinstance(each, Tensor))
 
 
 def _tensors_of(host: Host) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = dict(host.module.named_parameters())
-    tensors |= dict(host.module.named_buffers())
-    return {name: each for name, each in tensors.items() if not torch.nn.parameter.is_lazy(each)}
+    """Return the model's tensors, and those of modules that callbacks hold, such as an average."""
+    modules = {"": host.module}
+    for owner, each in host.users_objects():
+        held = vars(each).items() if owner.startswith("callbacks.") else ()
+        modules |= {f"{owner}.{name}": m for name, m in held if isinstance(m, torch.nn.Module)}
+    names: dict[Tensor, str] = {}
+    for prefix, module in modules.items():
+        for name, tensor in (*module.named_parameters(prefix), *module.named_buffers(prefix)):
+            names.setdefault(tensor, name)
+    return {name: each for each, name in names.items() if not torch.nn.parameter.is_lazy(each)}
+
+
+def _optimizers_of(host: Host) -> list[Optimizer]:
+    """Include those that others wrap, as ZeRO's does, and that hold the real state."""
+    inner = (each for outer in host.optimizers for each in vars(outer).values())
+    return [*host.optimizers, *(each for each in inner if isinstance(each, Optimizer))]
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

@@ -41,6 +41,11 @@ def masking(logits, labels):
     return (each * (labels >= 0)).sum() / (labels >= 0).sum()
 
 
+def by_many_terms(logits, labels):
+    each = F.cross_entropy(logits.mT, labels.clamp_min(0), reduction="none") * (labels >= 0)
+    return sum(each.sum() / (labels >= 0).sum() for _ in range(40)) / 40
+
+
 class Tagger(L.LightningModule):
     def __init__(self, loss=ignoring, count=lambda n: n, sparse=False, **options):
         super().__init__()
@@ -113,11 +118,24 @@ def test_without_a_count_the_samples_weigh_alike():
     assert_close(actual, reference(Tagger(by_sample), data, SIZE * WINDOW))
 
 
-@pytest.mark.parametrize("loss", [ignoring, masking])
+@pytest.mark.parametrize("loss", [ignoring, masking, by_many_terms])
 def test_batches_and_windows_with_nothing_to_count(loss):
     data, guard = text(empty=[0, 1, 10, 11, *range(12, 18)]), Guard(exact_accumulation=True)
     assert_close(fit(Tagger(loss), data, guard), reference(Tagger(loss), data, SIZE * WINDOW))
     assert [finding.cause for finding in guard.findings] == ["verified"]
+
+
+def test_the_size_of_a_short_batch_whose_first_axis_is_time():
+    def by_sample(logits, labels):
+        return logits.square().mean()
+
+    def time_first(samples):
+        return [torch.stack(each, dim=1) for each in zip(*samples, strict=True)]
+
+    module, data = Tagger(by_sample, count=None), TensorDataset(*text()[:27])
+    trainer = quiet_trainer(ExactAccumulation(), accumulate_grad_batches=4)
+    trainer.fit(module, DataLoader(data, 4, collate_fn=time_first))
+    assert_close(dict(module.named_parameters()), reference(Tagger(by_sample), data, 16))
 
 
 def test_a_window_that_ends_with_a_skipped_batch():
@@ -215,6 +233,10 @@ def test_a_count_that_is_none(count, message):
 def test_what_it_cannot_do_is_refused_at_once():
     with pytest.raises(ValueError, match="twice"):
         fit(Tagger(), text(), ExactAccumulation(), Guard(exact_accumulation=True))
+    module = Tagger()
+    module.configure_optimizers = lambda: torch.optim.LBFGS(module.parameters())
+    with pytest.raises(ValueError, match="LBFGS"):
+        fit(module, text(), ExactAccumulation())
     module = Tagger()
     module.automatic_optimization = False
     with pytest.raises(ValueError, match="automatic optimization"):

@@ -54,7 +54,7 @@ _HINTS: dict[str, dict[str | None, str]] = {
         "scaled_dot_product_attention": _MASKED_ROW,
         **dict.fromkeys(
             ("nll_loss", "nll_loss2d"),
-            'Every target is ignored: filter out such samples, or use reduction="sum" and divide '
+            'No target counts: filter out such samples, or use reduction="sum" and divide '
             "by the count of targets, clamped to at least 1.",
         ),
         None: "Nothing was selected: skip this term when it is empty, or use sum() / max(n, 1).",
@@ -119,7 +119,10 @@ FOR_CHANGE = {
     "log_softmax": _LOG_SPACE.format("softmax"),
     "logsigmoid": _LOG_SPACE.format("sigmoid"),
     "logsigmoid_of_negative": _LOG_SPACE.format("value of 1 - sigmoid"),
-    "exponent": _LOG_SPACE.format("exponential"),
+    **dict.fromkeys(
+        ("exponent", "softplus", "logsumexp"),
+        "Stay in log space: the exponential is out of range, although its logarithm is ordinary.",
+    ),
 }
 """Advice that takes the place of the op's, now that it is known what fed it."""
 
@@ -128,6 +131,9 @@ CHANGE_NAMES = {
     "logsigmoid": "logsigmoid(logits) here",
     "logsigmoid_of_negative": "logsigmoid(-logits) here",
     "exponent": "the exponent in place of log(exp(x)) here",
+    "softplus": "softplus(x) in place of log(1 + exp(x))",
+    "logsumexp": "logsumexp in place of the log of a sum of exponentials",
+    "masked": "torch.where in place of the product here",
     "floor": "x.clamp_min({}) here",
     "ceiling": "x.clamp_max({}) here",
     "between": "x clamped to a size of {} here",

@@ -1,8 +1,7 @@
 """Every sentence of the anomaly check. `hints.py` has the advice by cause and op."""
 
-import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +13,7 @@ from lightning_guard.checks.anomaly.fault import (
     Diverged,
     Fault,
     Fix,
+    Hook,
     Located,
     NotReproduced,
     NotRerun,
@@ -106,7 +106,7 @@ _OUTCOMES = {
     ),
     "backed_off": ("New rate", "The learning rate is now {scale:.3g} times the scheduled one."),
     "exhausted": ("Rollback", "None is left: `max_rollbacks` is {times}."),
-    "no_state": ("Rollback", "No earlier state could be kept in memory."),
+    "no_state": ("Rollback", "No earlier state that would mend this is kept."),
 }
 
 
@@ -248,7 +248,7 @@ def _words_for(fault: Fault) -> _Words:
             words = _located(detail, fault.place)
             return _between_steps(fault, words) if fault.noticed_at else words
         case NotReproduced():
-            return _not_reproduced(detail, is_exact=not fault.not_rewound)
+            return _not_reproduced(detail, fault.hooks, is_exact=not fault.not_rewound)
         case NotRerun():
             return _not_rerun(detail)
         case Spiked():
@@ -334,7 +334,7 @@ def _proof(fix: Fix) -> str:
 def _refused(origin: Located, site: Site, fault: OpFault, refused: Refused) -> _Words:
     source, index = refused.source, list(origin.element)
     value = f"the value {fault.result}"
-    hint = "Keep this value valid where it is made: with a clamp, a softplus or an exp."
+    hint = "Bring this value into range where it is made: by a clamp, or by scaling it."
     if refused.operand == "matrix":
         value = f"a matrix whose least eigenvalue or singular value is {fault.result}"
         hint = "Add a small multiple of the identity to the matrix, or compute it in float64."
@@ -432,7 +432,7 @@ def _brought_in(origin: Located, sink: str) -> _Words:
     return _Words(summary, {"from_another_rank": origin.kind == "remote"}, facts, hint)
 
 
-def _not_reproduced(detail: NotReproduced, *, is_exact: bool) -> _Words:
+def _not_reproduced(detail: NotReproduced, hooks: Sequence[Hook], *, is_exact: bool) -> _Words:
     rerun, hint = "an exact rerun with the same batch, weights and random numbers was finite", None
     if detail.follows == "draw":
         rerun = "only with the random numbers that compiled code drew: with others it is finite"
@@ -446,6 +446,9 @@ def _not_reproduced(detail: NotReproduced, *, is_exact: bool) -> _Words:
             'Narrow it down with torch.compile(backend="aot_eager") and torch.compiler.disable on '
             "parts of the model, then report it to PyTorch."
         )
+    elif hooks:
+        rerun = "a rerun, which leaves out the callbacks, was finite"
+        hint = f"Check what {listed([hook.name for hook in hooks], _MOST_NAMED)} does to gradients."
     elif not is_exact:
         rerun, hint = "a rerun was finite", "Look at what the step does with that state."
     evidence = {"reproducible": bool(detail.follows), "compiled_only": detail.follows == "compiler"}
@@ -500,8 +503,8 @@ def _diverged(detail: Diverged) -> _Words:
     facts, hint = {"Rate": f"The learning rate {rates}, {schedule}."}, hint_for("divergence")
     if detail.first_to_grow:
         module, growth = detail.first_to_grow
-        size = f"{growth:.3g} times what they were" if math.isfinite(growth) else "beyond measure"
-        facts["Grew"] = f"First the weights of {module or 'the model itself'}; now they are {size}."
+        facts["Grew"] = f"First the weights of {module or 'the model itself'}"
+        facts["Grew"] += "." if detail.has_ended else f", to {growth:.3g} times their size."
     if detail.scaled_back is not None:
         loss = f"this batch's loss is {detail.scaled_back:.3g}"
         facts["Verdict"] = f"With the weights scaled back to their earlier size, {loss}."

@@ -129,7 +129,7 @@ class AnomalyMonitor(Monitor):
         self._evaluation.keep(messages.logged_name(name), value)
 
     @contained
-    def step_raised(self, step: Step, error: Exception) -> None:
+    def step_raised(self, step: Step, error: BaseException) -> None:
         if isinstance(error, _NEVER_FROM_A_VALUE):
             return
         if step.is_training:

@@ -112,7 +112,9 @@ class Recovery:
         return replace(fault, checkpoint=self._ranks.first(saved))
 
     def _restore(self, fault: Fault) -> int | None:
-        if not self._states:
+        if not self._states or (
+            fault.stage == "state" and fault.place not in self._states[0].tensors
+        ):
             return None
         began = _beginning(fault)
         while len(self._states) > 1 and self._states[-1].step > began:

@@ -9,11 +9,16 @@ from lightning_guard.checks.anomaly.detect.batch_state import BatchState
 from lightning_guard.checks.anomaly.detect.climb import Climb
 from lightning_guard.checks.anomaly.detect.spikes import HUGE_GRADIENT
 from lightning_guard.checks.anomaly.detect.weight_scan import WeightScanner
+from lightning_guard.checks.anomaly.explain.between_steps import described
 from lightning_guard.checks.anomaly.explain.blame import Scope
-from lightning_guard.checks.anomaly.explain.divergence import continued, divergence_fault
+from lightning_guard.checks.anomaly.explain.divergence import (
+    continued,
+    divergence_fault,
+    has_left_the_weights_alone,
+)
 from lightning_guard.checks.anomaly.explain.explainer import Explainer
 from lightning_guard.checks.anomaly.explain.update_damage import Suspect, explain_damage
-from lightning_guard.checks.anomaly.fault import Fault, Outcome, Symptom
+from lightning_guard.checks.anomaly.fault import Fault, NotReproduced, Outcome, Symptom
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts
 from lightning_guard.checks.anomaly.policy import Action, Decision, Policy, Respond
 from lightning_guard.engine.host import Host
@@ -93,7 +98,7 @@ class Response:
         if decision is not None:
             self.respond(*decision)
 
-    def explain_exception(self, record: StepRecord, error: Exception) -> None:
+    def explain_exception(self, record: StepRecord, error: BaseException) -> None:
         """Find the value behind an exception. Other ranks may not have raised, and cannot help."""
         is_alone = self.host.world_size == 1
         if is_alone:
@@ -117,7 +122,9 @@ class Response:
                     self._stand_ins.give_back()
                 if not fault.is_from_data:
                     fault = self._ended_climb(record, self.host.world_size == 1) or fault
-                self.respond(replace(fault, severity="warning"), "warn", shared=False)
+                is_curable = fault.cause == "divergence" and self.host.world_size == 1
+                action: Action = "rollback" if is_curable and self.policy.may_roll_back else "warn"
+                self.respond(replace(fault, severity="warning"), action, shared=False)
 
     def after_divergence(self, fault: Fault) -> Fault:
         """Give a fault the cause of a divergence that has been reported and has not ended."""
@@ -167,6 +174,8 @@ class Response:
         if fault is None:
             batch.is_bad = False
             return None
+        if isinstance(fault.detail, NotReproduced) and fault.stage == "backward":
+            fault = replace(fault, hooks=described(self.host.hooks_after_backward()))
         if fault.stage == "state":
             self.weights.accept(weights=True, buffers=[])
             fault = self._blame_own_update(fault, record)
@@ -186,10 +195,22 @@ class Response:
             return None
         # Located even if ignored: a huge gradient's samples explain the optimizer's overflow.
         fault = self.explainer.spike(record, self._options(record), spiked, self.calm)
+        if self._is_a_new_objective(fault):
+            batch.is_bad = False
+            self.counts.spikes.restart(0)
+            return None
         batch.spike_fault = fault
         if action is None:
             return None
         return self.policy.apply(action, fault, self.streak + 1, self._is_reversible(batch, record))
+
+    def _is_a_new_objective(self, spike: Fault) -> bool:
+        """The last batch's loss has leapt too, after an ordinary update: the step has changed."""
+        step = spike.position["global_step"] or 0
+        is_next = self.calm is not None and (self.calm.position["global_step"] or 0) + 1 == step
+        if self.host.updates_in_step or not (spike.is_in_state and is_next and self.climbs):
+            return False
+        return all(has_left_the_weights_alone(climb, step) for climb in self.climbs.values())
 
     def _never_reruns(self, record: StepRecord) -> bool:
         return self.weights.ranks.any(record.obstacle is not None)

@@ -23,7 +23,7 @@ _HINTS: dict[str, str] = {
     "uneven_weighting": (
         'Add `ExactAccumulation()` to the callbacks, and return `{"loss": loss, "count": n}` with '
         "the count that the loss is the mean over. In manual optimization, sum the loss and divide "
-        "by one count for the whole update."
+        'by one count for the whole update, with `ignore=["sum_reduction"]`.'
     ),
     "sample_mixing": (
         "Check this op's dimensions and its operands' shapes; batch statistics written by hand "
@@ -70,6 +70,7 @@ _NOT_FINITE = " is not finite at batch size {size}, although it is for each half
 _SMALLER_WORK = {"Cleared": "The optimizer and the data: smaller batches of these samples work."}
 _TOPICS = {
     "counts": "the loss's counts across the batches and ranks of an update",
+    "later_counts": "the counts of the window's later batches",
     "update": "the gradient of a real update",
     "ranks": "that the ranks apply the same gradient",
     "noise": "dropout and other noise, which were held still",

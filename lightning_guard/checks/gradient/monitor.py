@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.averaging.across_batches import CountsAcrossBatches
-from lightning_guard.checks.gradient.averaging.divisors import Term
+from lightning_guard.checks.gradient.averaging.divisors import PlainLoss
 from lightning_guard.checks.gradient.averaging.real_step import (
     Overflowed,
     RealUpdate,
@@ -65,7 +65,7 @@ class GradientMonitor(Monitor):
         self._tries, self._seconds_spent, self._overflows = 0, 0.0, 0
         self._has_accumulated = self._is_new_epoch = False
         self._counts: CountsAcrossBatches | None = None
-        self._first_terms: list[Term] = []
+        self._plain_loss: PlainLoss | None = None
         self._has_updated = True
         self._update: RealUpdate | None = None
         self._replicated: list[nn.Parameter] = []
@@ -129,7 +129,7 @@ class GradientMonitor(Monitor):
                     self._check(check, host.position(batch_idx))
                 if self._counts:
                     alarm = self._counts.look(check, is_new=opens_window)
-                    self._first_terms = self._counts.first_terms
+                    self._plain_loss = self._counts.plain_loss
                     if alarm or self._counts.is_done:
                         self._end_counts(alarm)
         if self._update and len(self._update.batches) > _LONGEST_MANUAL_WINDOW:
@@ -202,10 +202,10 @@ class GradientMonitor(Monitor):
     def _judge_own_update(self, update: RealUpdate) -> None:
         """Judge the first update of a manual step, which has now shown how long its window is."""
         self._drop_update()
-        batches, terms = self.ranks.first((len(update.batches), self._first_terms))
+        batches, loss = self.ranks.first((len(update.batches), self._plain_loss))
         if batches > 1:
             scale = self.host.scaler.get_scale() if self.host.scaler else 1
-            self._ask(_Question.UPDATE, lambda: update.undivided(terms, batches, scale))
+            self._ask(_Question.UPDATE, lambda: update.undivided(loss, batches, scale))
             return
         if not self._replicated:  # nothing is averaged
             self._counts = None
@@ -216,6 +216,8 @@ class GradientMonitor(Monitor):
     def _end_counts(self, alarm: Verdict | None) -> None:
         counts, self._counts = self._counts, None
         if counts is not None:
+            if self._held and counts.is_cut_short:
+                self._held[0].left_out.append("later_counts")
             self._answer(_Question.COUNTS, alarm or counts.slight, is_tested=counts.has_compared)
 
     @contained

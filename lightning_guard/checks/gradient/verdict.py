@@ -22,7 +22,7 @@ GradientCause = Literal[
     "short_window",
     "not_checked",
 ]
-Topic = Literal["counts", "update", "ranks", "noise", "compiled", "one_sample"]
+Topic = Literal["counts", "later_counts", "update", "ranks", "noise", "compiled", "one_sample"]
 
 PASSING = ("verified", "batch_coupled")
 _NOTES = (*PASSING, "short_window", "not_checked")

@@ -37,7 +37,7 @@ class RerunOptions:
     loss_factor: float = 1.0
     weights: list[Weights] = field(default_factory=list)
     factors: dict[str, float] = field(default_factory=dict)
-    error: type[Exception] | None = None
+    error: type[BaseException] | None = None
     stand_in: float | None = None
     is_broken: bool = False
 

@@ -14,8 +14,9 @@ from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.step import loss_of
 from lightning_guard.hosts.trainer.namespaces import Callback
 from lightning_guard.hosts.trainer.private import is_accumulating, skips_backward
+from lightning_guard.hosts.trainer.step import TrainerStep
 from lightning_guard.hosts.trainer.strategies import parallelism_of
-from lightning_guard.remedies.accumulation import Window, count_of
+from lightning_guard.remedies.accumulation import CountReader, Window
 
 EXACT: "WeakSet[Trainer]" = WeakSet()
 """The Trainers whose accumulation is exact at present."""
@@ -53,8 +54,11 @@ def exact_accumulation(trainer: Trainer) -> Iterator[None]:
     if not trainer.lightning_module.automatic_optimization:
         raise ValueError(
             "ExactAccumulation needs automatic optimization. In a manual step, call backward on "
-            "the summed loss, and divide the gradients by the window's count before the update."
+            "the summed loss, and divide the gradients by the window's count before the update; "
+            'tell the gradient check so with `ignore=["sum_reduction"]`.'
         )
+    if TrainerStep(trainer.lightning_module).draws_batches:
+        raise ValueError("ExactAccumulation cannot follow a step that takes `dataloader_iter`.")
     if engine := parallelism_of(trainer).opaque_engine:
         raise ValueError(f"ExactAccumulation cannot reach the gradients under {engine}.")
     weighing, strategy = _Weighing(trainer), trainer.strategy
@@ -74,18 +78,26 @@ class _Weighing:
     def __init__(self, trainer: Trainer) -> None:
         ranks = Ranks(trainer.global_rank, trainer.world_size)
         self.window, self._trainer = Window(trainer.strategy.root_device, ranks), trainer
+        self._count_of, self._last_batch = CountReader(), -1
         self._weight: Tensor | float = 1.0
 
     def step(self, call: Method, *args: Any) -> Any:
         trainer, output = self._trainer, call(*args)
         if skips_backward(trainer):
             return output
-        if trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0:
+        loop, length = trainer.fit_loop.epoch_loop, trainer.accumulate_grad_batches
+        if loop.batch_idx % length == 0:
             self.window.open()
+        elif loop.total_batch_idx == self._last_batch:
+            raise ValueError(
+                "ExactAccumulation cannot accumulate for an optimizer that runs the step again, "
+                "as LBFGS does."
+            )
+        self._last_batch = loop.total_batch_idx
         if (loss := loss_of(output)) is None:
             self._close_if_due()
             return output
-        count = count_of(output, args[0], Loader.of(trainer.train_dataloader))
+        count = self._count_of(output, args[0], Loader.of(trainer.train_dataloader))
         loss, self._weight = self.window.add(loss, count)
         return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 

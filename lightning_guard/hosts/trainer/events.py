@@ -173,7 +173,7 @@ class TrainerEvents:
         monitor.step_started(step, args[0])
         try:
             output = call(*args)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             monitor.step_raised(step, error)
             raise
         monitor.step_ended(step, output)

@@ -195,6 +195,11 @@ class TrainerHost(Host):
             own = (name for name in names if hasattr(owner, name) and is_overridden(owner, name))
             yield from (getattr(owner, name) for name in own)
 
+    def hooks_after_backward(self) -> Iterator[Callable[..., Any]]:
+        names = ("on_after_backward", "on_before_optimizer_step")
+        for callback in self._trainer().callbacks:
+            yield from (getattr(callback, name) for name in names if is_overridden(callback, name))
+
     def own_objects(self) -> Iterator[tuple[str, Any]]:
         for index, iterator in enumerate(running_iterators(self._trainer())):
             yield f"{self.phase}_iterators[{index}]", iterator

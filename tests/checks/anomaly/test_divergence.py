@@ -180,3 +180,34 @@ def test_a_long_curve_stays_short_and_finds_the_last_rise():
         curve.add(Point(step, level * 1.1 ** max(step - 19_900, 0), 0.1))
     assert len(curve.points) <= 512
     assert 19_895 <= curve.points[curve.foot()].step <= 19_915
+
+
+class Factors(Regressor):
+    """Tables that start tiny, and so grow many times over in a healthy run."""
+
+    def __init__(self, penalty, sparse=False, **options):
+        super().__init__(**options)
+        self.net, self.penalty = nn.Embedding(64, 8, sparse=sparse), penalty
+        nn.init.normal_(self.net.weight, std=0.01 if penalty else 1)
+
+    def training_step(self, batch):
+        x, y = batch
+        users, items = (self.net((x[:, n] * 9).long() % 32 + 32 * n) for n in (0, 1))
+        weight = self.penalty * min(max(self.global_step - 60, 0) / 30, 1)
+        return F.mse_loss((users * items).sum(1), y[:, 0]) + weight * users.square().mean()
+
+
+def test_healthy_growth_before_a_rise_is_not_held_against_the_weights():
+    train(Factors(3000, optimizer=Adam), locator := AnomalyLocator(ignore=["spike"]), steps=120)
+    assert locator.findings == []
+
+
+def test_sparse_tables_that_diverge():
+    with pytest.raises(GuardError, match="divergence"):
+        train(Factors(0, sparse=True, lr=3), AnomalyLocator())
+
+
+def test_an_objective_that_leaps_is_no_spike():
+    module = Regressor(Adam, 0.003, loss=lambda m, x, y: regression(m, x, y) * after(m, 100))
+    train(module, locator := AnomalyLocator(on_spike="skip"), steps=120)
+    assert (locator.findings, locator.skipped_batches) == ([], 0)

@@ -1,15 +1,18 @@
 """Steps that meet a bad value and raise, or carry on without it."""
 
 import math
+import sys
 from contextlib import suppress
 
+import lightning as L
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributions import Categorical, MultivariateNormal, Normal
 from torch.multiprocessing import ProcessRaisedException
 
-from lightning_guard import AnomalyLocator, read_findings
+from lightning_guard import AnomalyLocator, GuardError, read_findings
 from tests.checks.anomaly.programs import SIZE, Model, log_loss, make_loader, plain_loss, source_of
 from tests.checks.anomaly.test_distributed import ROW as RANK_ONES_ROW
 from tests.checks.anomaly.test_distributed import Weights, fit_in_order, ordered
@@ -111,6 +114,35 @@ def test_a_nan_with_two_origins_behind_an_exception():
     with pytest.raises(Exception, match="Loss is NaN"):
         quiet_trainer(locator).fit(Model(twice), make_loader(bad=[ROW], value=-1))
     assert [(f.op in ("log", "sqrt"), f.samples) for f in locator.findings] == [(True, [1])]
+
+
+def test_a_step_that_exits_the_process():
+    def exits(module, features, targets):
+        loss = log_loss(module, features, targets)
+        return loss if math.isfinite(loss.item()) else sys.exit(3)
+
+    locator = AnomalyLocator()
+    with pytest.raises(SystemExit, match="3"):
+        quiet_trainer(locator).fit(Model(exits), make_loader(bad=[ROW], value=-1))
+    assert [(finding.op, finding.samples) for finding in locator.findings] == [("log", [1])]
+
+
+def test_a_nan_that_numpy_tests():
+    def tested(module, features, targets):
+        loss = log_loss(module, features, targets)
+        return loss if np.isfinite(loss.detach().numpy()) else None
+
+    quiet_trainer(locator := AnomalyLocator()).fit(Model(tested), make_loader(bad=[ROW], value=-1))
+    assert [(f.op, f.evidence["handled_by_step"]) for f in locator.findings] == [("log", True)]
+
+
+def test_a_callback_that_spoils_a_gradient_is_suspected_before_the_hardware():
+    class Noising(L.Callback):
+        def on_after_backward(self, trainer, module):
+            module.net[0].bias.grad /= 2 - trainer.global_step
+
+    with pytest.raises(GuardError, match=r"Noising\.on_after_backward"):
+        quiet_trainer(Noising(), AnomalyLocator()).fit(Model(), make_loader())
 
 
 def test_an_exception_in_validation():

@@ -83,6 +83,22 @@ CURES = {
         "torch.finfo(dtype).min",
         lambda y, f: pair(y).masked_fill(f == 0, -1e38).softmax(1)[:, 0],
     ),
+    "softplus": (
+        lambda y, f: (1 + sharp(y, f).exp()).log(),
+        "softplus(x)",
+        lambda y, f: F.softplus(sharp(y, f)),
+    ),
+    "ratio of exponentials": (
+        lambda y, f: -((e := pair(sharp(y, f)).exp())[:, 1] / e.sum(dim=1)).log(),
+        "logsumexp",
+        lambda y, f: -pair(sharp(y, f)).log_softmax(1)[:, 1],
+    ),
+    "loss of nothing": (
+        lambda y, f: F.smooth_l1_loss(y[: 4 * int(f.all())], f[: 4 * int(f.all())]),
+        "sum / max(count, 1)",
+        lambda y, f: y * 0,
+    ),
+    "xlogy": (lambda y, f: torch.xlogy(y, f), "x.clamp_min", None),
     "large exponent": (lambda y, f: sharp(y, f).exp(), "x.clamp_max(20)", None),
     "recomputed": (
         lambda y, f: checkpoint(lambda x: x.sqrt(), y.square() * f, use_reentrant=False),
@@ -160,7 +176,14 @@ def test_the_sample_is_named_as_its_dataset_names_it():
             return self.net(batch["x"]).mean()
 
     rows = [
-        {"x": x, "__key__": f"shard0/{n:03}", "user_id": 900 + n, "label": n, "text": f"a cat {n}"}
+        {
+            "x": x,
+            "__key__": f"shard0/{n:03}",
+            "user_id": 900 + n,
+            "class_id": 3,
+            "label": n,
+            "text": f"a cat {n}",
+        }
         for n, (x, _) in enumerate(make_data(bad=[27], column=4))
     ]
     data = Subset(Subset(rows, torch.arange(10, 32)), list(range(21, 5, -1)))

@@ -32,7 +32,9 @@ from tests.checks.anomaly.test_divergence import (
 )
 from tests.support import assert_identical, quiet_trainer, run_state
 
-pytestmark = pytest.mark.filterwarnings("ignore:lightning_guard ", "ignore:The lr scheduler dict")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:lightning_guard ", "ignore:The lr scheduler dict", "ignore:.*returned `None`"
+)
 
 ROW = 2 * SIZE + 1
 
@@ -63,7 +65,19 @@ def closed_form(optimizer):
     return lr_scheduler.LambdaLR(optimizer, lambda step: 60 if step >= JUMP else 1)
 
 
+class SetBesideAScheduler(Regressor):
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        optimizer.step(closure)
+        optimizer.param_groups[0]["lr"] = 1.2 if self.global_step >= JUMP else 0.02
+
+
+def giving_up(module, x, y):
+    return loss if (loss := regression(module, x, y)).isfinite() else None
+
+
 DIVERGING = {
+    "by hand and scheduled": lambda: SetBesideAScheduler(schedule=jumping(1)),
+    "handled": lambda: Regressor(schedule=jumping(60), loss=giving_up),
     "chained": lambda: Regressor(schedule=jumping(60)),
     "closed form": lambda: Regressor(schedule=closed_form),
     "manual": lambda: ManualRegressor(schedule=closed_form),
@@ -90,6 +104,27 @@ def test_a_resumed_run_remembers_the_lower_rate(name):
     trainer.fit(DIVERGING[name](), data(), ckpt_path="saved.ckpt", weights_only=True)
     assert after.used == pytest.approx([before.used[-1]] * 10)
     assert locator.rollbacks >= 1
+
+
+def test_an_average_that_a_callback_holds_is_rolled_back_too():
+    class Averaging(L.Callback):
+        def setup(self, trainer, module, stage):
+            self.average = torch.optim.swa_utils.AveragedModel(module.net)
+
+        def on_train_batch_end(self, trainer, module, *args):
+            self.average.update_parameters(module.net)
+
+    train(DIVERGING["chained"](), averaging := Averaging(), recovering(on_spike="warn"))
+    assert max(p.abs().max() for p in averaging.average.parameters()) < 10
+
+
+def test_no_rollback_is_spent_on_what_it_cannot_restore():
+    class Weighted(Model):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.weight = torch.tensor(math.nan if batch_idx > 2 else 1.0)
+
+    module, locator = Weighted(lambda m, x, y: m.weight * log_loss(m, x, y)), recovering()
+    assert (fault(module, make_loader(), locator).cause, locator.rollbacks) == ("bad_state", 0)
 
 
 def test_a_new_run_with_the_same_callback_starts_at_its_own_rate():

@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_guard import GradientMeanCheck
-from tests.checks.anomaly.programs import Model, half_precision, make_loader, plain_loss
+from tests.checks.anomaly.programs import Model, half_precision, make_loader
 from tests.remedies.test_accumulation import WORDS, Tagger, ignoring
 from tests.support import quiet_trainer
 
@@ -60,7 +60,7 @@ class Manual(Model):
         self.automatic_optimization, self.shrink = False, (shrink_loss, shrink_gradient)
 
     def training_step(self, batch, batch_idx):
-        self.manual_backward(self.shrink[0](plain_loss(self, *batch)))
+        self.manual_backward(self.shrink[0](self.loss(self, *batch)))
         if batch_idx % 3 == 2:
             for parameter in self.parameters():
                 parameter.grad /= self.shrink[1]
@@ -84,6 +84,24 @@ def test_manual_accumulation(shrink_loss, shrink_gradient, cause, has_scaler):
     assert finding.cause == cause
     assert ("3 times their mean" in finding.summary) is (cause == "wrong_scale")
     assert "Left out" not in finding.summary
+
+
+def hooked(loss):
+    loss.register_hook(lambda gradient: gradient / 3)
+    return loss
+
+
+@pytest.mark.parametrize("shrink", [hooked, lambda loss: loss / 2])
+def test_a_manual_window_that_is_not_plainly_a_sum_is_left_out(shrink):
+    finding = only_finding(Manual(shrink, 1), make_loader())
+    assert finding.cause == "verified"
+    assert "Left out: the gradient of a real update" in finding.summary
+
+
+def test_a_mean_written_as_a_sum_over_the_size_does_not_average_the_window():
+    module = Manual(lambda loss: loss, 1)
+    module.loss = lambda module, x, y: (module.net(x) - y).square().sum() / len(x)
+    assert only_finding(module, make_loader()).cause == "wrong_scale"
 
 
 def test_a_pass_names_what_it_could_not_test():

@@ -57,8 +57,11 @@ class Climb:
             if self._updates - self._last_high > _CALM_STEPS_TO_RECOVER:
                 self.diverged = None
             return False
-        if self._updates % UPDATES_PER_WEIGHING == 1 or 0 < curve.streak <= STEPS_HIGH:
+        # Small weights grow fast at first, and no more than about double as the updates do.
+        if self._updates.bit_count() == 1 or 0 < curve.streak <= STEPS_HIGH:
             self.weighings.append(self.weigh(step))
+        elif self._updates % UPDATES_PER_WEIGHING == 0:
+            self.weighings.append(self.weigh(step, with_sparse=False))
         if not curve.streak:
             return False
         self._last_high = self._updates
@@ -67,14 +70,16 @@ class Climb:
         curve.accept_lasting_rise()
         return curve.is_suspect
 
-    def weigh(self, step: int) -> Weighing:
+    def weigh(self, step: int, *, with_sparse: bool = True) -> Weighing:
         # A pass over a sparse table would cost more than many steps.
-        dense = {
+        chosen = {
             name: p
             for name, p in self.parameters.items()
-            if p.requires_grad and not is_lazy(p) and (p.grad is None or not p.grad.is_sparse)
+            if p.requires_grad
+            and not is_lazy(p)
+            and (with_sparse or not getattr(p.grad, "is_sparse", 0))
         }
-        names, norms = measure(dense)
+        names, norms = measure(chosen)
         return Weighing(step, names, self._host.readback.request(stacked(norms, self._host.device)))
 
     def go_back_to(self, step: int, now: int) -> None:

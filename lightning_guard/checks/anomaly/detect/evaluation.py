@@ -50,7 +50,7 @@ class EvaluationDetector:
         if self._running is not None and isinstance(value, Tensor):
             self._results[name] = value
 
-    def explain_exception(self, error: Exception) -> Fault | None:
+    def explain_exception(self, error: BaseException) -> Fault | None:
         if self._running is None:
             return None
         (record, loader_idx), self._running = self._running, None

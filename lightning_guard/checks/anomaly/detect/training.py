@@ -93,7 +93,7 @@ class TrainingDetector:
             batch.stand_in = math.nan
         self._conclude(batch)
 
-    def explain_exception(self, error: Exception) -> None:
+    def explain_exception(self, error: BaseException) -> None:
         self.response.explain_exception(self._open_batch().recorded, error)
 
     def with_history(self, fault: Fault) -> Fault:
@@ -209,7 +209,7 @@ class TrainingDetector:
         self.weights.start_afresh()
         self._scanner.sound_at.clear()
         self._scanner.watch_all_buffers_but(set())
-        self._window, self.response.streak = "clean", 0
+        self._window, self.response.streak, self.response.calm = "clean", 0, None
         for series in range(-1, len(self._host.optimizers)):
             self.response.counts.spikes.restart(series)
         for climb in self.response.climbs.values():

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lightning_guard.checks.anomaly.detect.climb import Climb
-from lightning_guard.checks.anomaly.detect.curve import RUNAWAY_FACTOR, Point
+from lightning_guard.checks.anomaly.detect.curve import RUNAWAY_FACTOR, STEPS_HIGH, Point
 from lightning_guard.checks.anomaly.explain.observer import Observation
 from lightning_guard.checks.anomaly.fault import Diverged, Fault
 from lightning_guard.engine.host import Host
@@ -44,7 +44,8 @@ def explain_climb(
         return None
     foot, last = curve.points[curve.foot()], curve.points[-1]
     earlier = [each for each in climb.weighings if each.step <= foot.step] or [climb.weighings[0]]
-    before, now = earlier[-1].norms(), climb.weigh(step).norms()
+    before = {name: norm for each in earlier for name, norm in each.norms().items()}
+    now = climb.weigh(step).norms()
     onset = climb.onset.norms() if climb.onset and curve.streak else before
     later = [each.norms() for each in climb.weighings if each.step > foot.step]
     before, onset, later = ranks.first((before, onset, [*later, now]))  # shards differ
@@ -96,6 +97,22 @@ def divergence_fault(position: Position, diverged: Diverged) -> Fault:
     module = diverged.first_to_grow and diverged.first_to_grow[0]
     fault = Fault(position, "divergence", "optimizer", diverged, module=module)
     return fault if diverged.has_ended else replace(fault, severity="warning")
+
+
+def has_left_the_weights_alone(climb: Climb, step: int) -> bool:
+    """Say whether the update before a leap was as ordinary as those before it."""
+    if len(points := climb.curve.points[-STEPS_HIGH:-1]) < 2:
+        return False
+    *earlier, last = points
+    if last.learning_rate is None:
+        return False
+    rate, losses = earlier[-1].learning_rate or 0, [abs(point.loss) for point in earlier]
+    weighed = [each for each in climb.weighings if each.step < step]
+    growth = _growth(weighed[-1].norms(), climb.weigh(step).norms()) if weighed else math.inf
+    is_flat = last.learning_rate <= _NOTICEABLE_GROWTH * rate and abs(
+        last.loss
+    ) <= _NOTICEABLE_GROWTH * max(losses)
+    return is_flat and growth < _NOTICEABLE_GROWTH
 
 
 def continued(climb: Climb, diverged: Diverged) -> Diverged:

@@ -28,7 +28,7 @@ def observe(attempt: Attempt, *, measure: bool = False) -> "Observation":
     seen = Observation(attempt, measure)
     try:
         attempt.step.run(attempt.batch, seen)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if type(error) is not attempt.options.error:
             raise
         seen.on_error(error)
@@ -73,7 +73,7 @@ class Observation(Observer):
     def let_go(self) -> None:
         del self._attempt, self._aside, self.tracer
 
-    def on_error(self, error: Exception) -> None:
+    def on_error(self, error: BaseException) -> None:
         taint: Taint = {}
         self.raised = [line for _, line in traceback.walk_tb(error.__traceback__)]
         if isinstance(tracer := self.tracer, DecisionTracer):
@@ -148,7 +148,11 @@ class Observation(Observer):
 
     @property
     def _tested(self) -> Taint:
-        return self.tracer.tested if isinstance(self.tracer, DecisionTracer) else {}
+        return (
+            self.tracer.tested or self.tracer.born
+            if isinstance(self.tracer, DecisionTracer)
+            else {}
+        )
 
     def _note_stand_in(self, loss: float) -> None:
         self.sinks[Sink("stand_in", "" if math.isnan(loss) else spell(loss))] = self._tested

@@ -68,9 +68,10 @@ def _columns(node: Any, size: int, place: str, depth: int) -> Iterator[tuple[str
             return
         is_named = bool(_NAMES_A_SAMPLE.search(place.replace("__", "")))
         is_text = all(isinstance(each, (str, os.PathLike)) for each in column)
-        # Texts that all differ and have no spaces are names; others are labels or the data itself.
-        is_unique = is_text and len(set(column)) == size and not any(" " in str(c) for c in column)
-        if is_unique or (is_named and (is_text or all(type(each) is int for each in column))):
+        # What repeats is a label, and a text with spaces is the data itself.
+        is_name = is_text and not any(" " in str(each) for each in column)
+        is_name |= is_named and (is_text or all(type(each) is int for each in column))
+        if is_name and len(set(column)) == size:
             yield place, list(column)
             return
     for suffix, member in (members(node) or ()) if depth < _DEEPEST else ():

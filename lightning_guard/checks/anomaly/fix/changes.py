@@ -18,6 +18,9 @@ Kind = Literal[
     "logsigmoid",
     "logsigmoid_of_negative",
     "exponent",
+    "softplus",
+    "logsumexp",
+    "masked",
     "floor",
     "ceiling",
     "between",
@@ -56,10 +59,12 @@ def _margin(tensor: Tensor) -> float:
     return max(1e-6, 10.0 ** math.ceil(math.log10(torch.finfo(tensor.dtype).eps)))
 
 
-def _floor(call: FunctionCall, edge: float = 0) -> Changed:
-    x = call.args[0]
+def _floor(call: FunctionCall, edge: float = 0, position: int = 0) -> Changed:
+    x = call.args[position]
     low = edge + (_margin(x) if edge else _tiny(x))
-    return Change("floor", low), call.on(x.clamp_min(low))
+    if x.is_complex():
+        return _away_from_zero(call)
+    return Change("floor", low), call.on(x.clamp_min(low), position)
 
 
 def _power(call: FunctionCall) -> Changed:
@@ -106,6 +111,19 @@ def _mean_of_targets(call: FunctionCall) -> Changed:
     return Change("count"), call.with_options(reduction="sum")
 
 
+def _divergence_of_targets(call: FunctionCall) -> Changed:
+    return _floor(call, position=1) if call.args[0].numel() else _mean_of_targets(call)
+
+
+def _masked(call: FunctionCall) -> Changed:
+    """Select with a mask, in place of multiplying by it."""
+    first, second = call.args[:2]
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return None
+    values, mask = (first, second) if first.isinf().any() else (second, first)
+    return Change("masked"), values.where(mask != 0, 0) * mask
+
+
 def _spread(call: FunctionCall) -> Changed:
     variance = torch.var(*call.args, **call.kwargs)
     if variance.isnan().any():
@@ -145,6 +163,10 @@ def _diagonal(call: FunctionCall) -> Changed:
 
 LOGARITHMS = {"log": 1.0, "log2": math.log(2), "log10": math.log(10)}
 _FACTORISATIONS = ("cholesky", "eigh", "eig", "svd", "inv", "inverse", "solve", "slogdet", "logdet")
+_LOSSES = (
+    *("cross_entropy", "nll_loss", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+)
 _DIVISIONS = ("div", "divide", "true_divide", "truediv")
 
 CHANGES: dict[str, Callable[[FunctionCall], Changed]] = {
@@ -158,7 +180,10 @@ CHANGES: dict[str, Callable[[FunctionCall], Changed]] = {
     **dict.fromkeys(_DIVISIONS, _divisor),
     **dict.fromkeys(("reciprocal", "rdiv", "rtruediv"), partial(_divisor, position=0)),
     "mean": _mean,
-    **dict.fromkeys(("cross_entropy", "nll_loss"), _mean_of_targets),
+    **dict.fromkeys(_LOSSES, _mean_of_targets),
+    "kl_div": _divergence_of_targets,
+    "xlogy": partial(_floor, position=1),
+    "mul": _masked,
     **dict.fromkeys(("var", "std"), _spread),
     **dict.fromkeys(("angle", "atan2", "hypot"), _away_from_zero),
     **dict.fromkeys(("normalize", "layer_norm", "group_norm", "batch_norm"), _eps),
@@ -172,6 +197,8 @@ _FUNCTIONS_OF_OPS = {
     "div": (*_DIVISIONS, "normalize"),
     "reciprocal": ("reciprocal", "rdiv", "rtruediv"),
     **dict.fromkeys(("nll_loss", "nll_loss2d"), ("cross_entropy", "nll_loss")),
+    "mean": ("mean", *_LOSSES),
+    "xlogy": ("xlogy", "kl_div"),
     "inv": ("inv", "inverse"),
     "slogdet": ("slogdet", "logdet"),
 }

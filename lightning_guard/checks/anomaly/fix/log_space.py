@@ -4,14 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, as_tensor
 
 from lightning_guard.checks.anomaly.fix.changes import LOGARITHMS, Change, Changed, Kind
 from lightning_guard.engine.ops.function_mode import FunctionCall
 
 _SELECTIONS = frozenset(
     {"getitem", "gather", "index_select", "take_along_dim", "diagonal", "view", "reshape"}
-    | {"flatten", "squeeze", "unsqueeze", "transpose", "permute", "contiguous", "float", "clone"}
+    | {
+        "flatten",
+        "squeeze",
+        "unsqueeze",
+        "transpose",
+        "permute",
+        "contiguous",
+        "float",
+        "clone",
+        "diag",
+    }
 )
 
 
@@ -37,15 +47,31 @@ class LogSpace:
             self._add(result, "exponent", lambda: x)
         elif name == "rsub" and id(x) in self._logits and _is_one(call.args[1]):
             self._add(result, "logsigmoid_of_negative", lambda: F.logsigmoid(-self._logits[id(x)]))
+        elif name in ("add", "radd") and _is_one(call.args[1]) and id(x) in self._known:
+            self._add(result, "softplus", lambda: F.softplus(self._log(x)))
+        elif name == "sum" and id(x) in self._known and call.argument(1, "dim") is not None:
+            axis, keep = call.argument(1, "dim"), bool(call.argument(2, "keepdim"))
+            self._add(result, "logsumexp", lambda: self._log(x).logsumexp(axis, keep))
+        elif name in ("mul", "div") and (kind := self._kind_of_any(call.args)):
+            sign, other = 1 if name == "mul" else -1, call.args[1]
+            self._add(result, kind, lambda: self._log(x) + sign * self._log(other))
         elif name in _SELECTIONS and id(x) in self._known and result is not x:
-            _, kind, logarithm = self._known[id(x)]
-            self._add(result, kind, lambda: call.on(logarithm()))
+            self._add(result, self._known[id(x)][1], lambda: call.on(self._log(x)))
 
     def logarithm(self, call: FunctionCall) -> Changed:
-        if call.name not in LOGARITHMS or id(call.args[0]) not in self._known:
+        if id(x := call.args[0]) not in self._known:
             return None
-        _, kind, logarithm = self._known[id(call.args[0])]
-        return Change(kind), logarithm() / LOGARITHMS[call.name]
+        if call.name == "log1p":
+            return Change("softplus"), F.softplus(self._log(x))
+        base = LOGARITHMS.get(call.name)
+        return (Change(self._known[id(x)][1]), self._log(x) / base) if base else None
+
+    def _log(self, value: Any) -> Tensor:
+        return self._known[id(value)][2]() if id(value) in self._known else as_tensor(value).log()
+
+    def _kind_of_any(self, values: tuple[Any, ...]) -> Kind | None:
+        kinds = [self._known[id(value)][1] for value in values if id(value) in self._known]
+        return "logsumexp" if "logsumexp" in kinds else next(iter(kinds), None)
 
     def _add(self, tensor: Tensor, kind: Kind, logarithm: Callable[[], Tensor]) -> None:
         self._known[id(tensor)] = tensor, kind, logarithm

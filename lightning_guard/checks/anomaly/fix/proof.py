@@ -23,6 +23,7 @@ from lightning_guard.engine.tensors.finite import is_finite
 _HALVES = ("float16", "bfloat16", "complex32")
 _CASTS = ("to", "half", "bfloat16", "float", "type", "type_as")
 _BOUNDED_BY_A_CLAMP = ("exp", "expm1", "exp2", "div", "reciprocal", "rsqrt")
+_ALL_BUT_INFINITE = 1e30
 _VANISHED = 1e-30
 """An operand below this is 0, or within a few products of it."""
 
@@ -35,6 +36,8 @@ def with_fix(rerun: Rerun[Observation], fault: Fault) -> Fault:
     op_fault, wider = detail.op_fault, _wider_dtype(rerun, detail.op_fault)
     fits = op_fault.cause != "overflow" or site.op in _BOUNDED_BY_A_CLAMP
     edits: list[_Edit] = [_AtLine(site)] if fits and functions_behind(site.op) else []
+    if site.op == "exp" and not site.backward:
+        edits.insert(0, _InLogSpace())
     if wider is torch.float32 and op_fault.cause == "overflow":
         edits.insert(0, _Widening(wider, site))
 
@@ -71,7 +74,9 @@ def _try(rerun: Rerun[Observation], edit: "_Edit") -> Fix | None:
         with suppress(Exception, CannotRerun):
             seen = rerun.run(mode=edit)
             loss = seen.losses[-1] if seen.losses else None
-            is_cured = not seen.sinks and edit.are_gradients_finite
+            is_cured = (
+                not seen.sinks and abs(loss or 0) < _ALL_BUT_INFINITE and edit.are_gradients_finite
+            )
             return Fix(list(edit.changes), is_cured, loss) if edit.changes else None
         return None
     finally:
@@ -108,6 +113,25 @@ class _AtLine(_Edit):
         result = call.run()
         if self._log_space:
             self._log_space.note(call, result)
+        return result
+
+
+class _InLogSpace(_Edit):
+    """Takes every logarithm that it can without the exponential that comes before it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._log_space = LogSpace()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self._log_space = LogSpace()
+
+    def on_call(self, call: FunctionCall) -> Any:
+        if call.args and not call.is_in_place and (changed := self._log_space.logarithm(call)):
+            self.changes[changed[0]] = None
+            return changed[1]
+        self._log_space.note(call, result := call.run())
         return result
 
 

@@ -77,12 +77,12 @@ class DecisionTracer(Tracer):
         self._masks: WeakKeyDictionary[Any, list[_Test]] = WeakKeyDictionary()
         self._failed_matrices: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
 
-    def refused_by_op(self, error: Exception) -> Origin | None:
+    def refused_by_op(self, error: BaseException) -> Origin | None:
         """Return the value for which an op raised this error."""
         text, origin = self._refusal or ("", None)
         return origin if text in f"{error} {error.__context__}" else None
 
-    def refused_by_code(self, error: Exception) -> Origin | None:
+    def refused_by_code(self, error: BaseException) -> Origin | None:
         """Return the value whose test came just before this error's `raise`. That is no proof."""
         if self._latest is None or isinstance(error, _BUGS):
             return None
@@ -185,7 +185,7 @@ def _least_eigenvalue(matrix: Tensor) -> float:
     return float((torch.linalg.eigvalsh if is_symmetric else torch.linalg.svdvals)(matrix).min())
 
 
-def _is_raised_after(error: Exception, test: OpCall) -> bool:
+def _is_raised_after(error: BaseException, test: OpCall) -> bool:
     last, file, line = error.__traceback__, test.site.file, test.site.line or 0
     while last is not None and last.tb_next is not None:
         last = last.tb_next

@@ -84,6 +84,13 @@ class Tracer(OpMode):
             if is_inexact(tensor):
                 self._named.setdefault(storage_key(tensor), []).append((kind, place, tensor))
 
+    @property
+    def born(self) -> Taint:
+        """What ops have made so far, other than masks."""
+        return {
+            o: trail for o, trail in self._so_far.items() if o.kind == "op" and not o.could_be_mask
+        }
+
     def taint_of(self, tensor: Tensor, reader: Site | None = None) -> Taint:
         """Return the origins of a tensor that is known to hold a non-finite value."""
         storage = storage_key(tensor)
@@ -136,7 +143,7 @@ class Tracer(OpMode):
 
     def _suspects(self, unseen: Origin) -> Taint:
         """Return what code that we cannot see into may have read. Healing each will tell."""
-        if unseen.is_mask or unseen.site is None:
+        if (unseen.is_mask and unseen.kind == "constant") or unseen.site is None:
             return {}
         for entries in list(self._named.values()):
             for kind, _, tensor in entries:
@@ -145,7 +152,7 @@ class Tracer(OpMode):
         return {
             origin: Trail(unseen.site, trail)
             for origin, trail in self._so_far.items()
-            if origin.kind in ("input", "op") and not (origin.is_mask or origin.could_be_mask)
+            if origin.kind in ("input", "op") and not origin.is_mask
         }
 
     def _mark(self, call: OpCall, before: dict[int, Tensor], output: Tensor, position: int) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.averaging.divisors import (
+    PlainLoss,
     Term,
     Uneven,
     divided_again,
@@ -17,6 +18,7 @@ from lightning_guard.checks.gradient.averaging.divisors import (
     uneven_counts,
 )
 from lightning_guard.checks.gradient.batch_check import BatchCheck
+from lightning_guard.checks.gradient.compare.finite_difference import slope_ratio
 from lightning_guard.checks.gradient.compare.projection import Sketch
 from lightning_guard.checks.gradient.probe.conditions import Conditions, Context, Traits
 from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober
@@ -31,6 +33,8 @@ from lightning_guard.engine.refusals import CannotRerun
 NOTICEABLE = 0.1
 """A gradient that uneven counts move by less than this share of its norm gets only a note."""
 
+_SLOPE_ERROR = 0.3
+"""Wide, since a gradient that is divided by the window is off by a factor of 2 at least."""
 _MOST_BATCHES = 4
 _MOST_WEIGHTED_BATCHES = 8
 _WHOLE = Conditions(frozen=False)
@@ -40,13 +44,15 @@ class CountsAcrossBatches:
     """Compares the loss's counts over the first few batches, at one forward pass for each.
 
     Attributes:
-        first_terms: Those of the first batch's loss.
+        plain_loss: A manual step's, once its window has a second batch.
+        is_cut_short: The window is longer than the batches that were looked at.
         slight: The largest unevenness so far, while all are too small for an alarm.
         has_compared: Some update's batches or ranks could be compared.
     """
 
     def __init__(self, host: Host, passed: Verdict, traits: Traits) -> None:
-        self.first_terms: list[Term] = []
+        self.plain_loss: PlainLoss | None = None
+        self.is_cut_short = False
         self.slight: Verdict | None = None
         self.has_compared = False
         self._host = host
@@ -75,12 +81,16 @@ class CountsAcrossBatches:
             if not ranks.any(host.is_last_batch and size < self._first_size):
                 with self._prober(check) as prober:
                     terms, count = terms_and_count(prober)
-                    self.first_terms = self.first_terms or terms
+                    if host.updates_in_step and len(self._checks) == 1 and not self.plain_loss:
+                        ratio = ranks.first(slope_ratio(prober, range(size)) or 0)
+                        is_plain = abs(ratio - 1) < _SLOPE_ERROR
+                        self.plain_loss = PlainLoss(terms, size) if is_plain else None
                     if is_first and (twice := next(_divided_twice(host, prober, terms), None)):
                         return twice
                 self._window += ranks.gather((terms, _weight_of(host, count, size)))
                 self._checks.append(replace(check, batch=clone_batch(check.batch)))
             # Only now are all the counts in, and the weights still those of the window.
+            self.is_cut_short = self.is_done and not host.updates_in_step and host.is_accumulating
             is_due = self.is_done or host.updates_in_step or not host.is_accumulating
             return self._judge() if is_due and len(self._window) > 1 else None
         except (ProbeFailed, CannotRerun):

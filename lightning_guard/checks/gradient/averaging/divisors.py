@@ -11,6 +11,7 @@ from lightning_guard.engine.ops.graph import Call, Key, Trace, Value
 from lightning_guard.engine.ops.source_location import Site
 
 _PASSING_ON = frozenset({"neg", "_to_copy", "clone", "view", "_unsafe_view", "squeeze", "alias"})
+_SCALINGS = ("div", "mul", "add", "sub")
 _MEAN_REDUCTION = 1
 _DEEPEST = 40
 _EQUAL_WITHIN = 1e-3
@@ -30,6 +31,13 @@ class Factor(NamedTuple):
 
 
 Term = tuple[Factor, ...]
+
+
+class PlainLoss(NamedTuple):
+    """The terms of a loss on `size` samples, whose gradient no hook or argument rescales."""
+
+    terms: list[Term]
+    size: int
 
 
 class Uneven(NamedTuple):
@@ -75,16 +83,27 @@ def uneven_counts(batches: Sequence[list[Term]], weights: Sequence[float]) -> Un
     return None
 
 
-def is_divided_by(terms: list[Term], batches: int) -> bool:
-    """Say whether a step may have divided its loss by the number of batches that it adds up."""
+def is_averaged(terms: list[Term], batches: int, size: int) -> bool | None:
+    """Say whether a step divides its mean loss by the batches that it adds up, if that is plain."""
 
-    def weight(term: Term) -> float:
-        return abs(math.prod(factor.value for factor in term if factor.site.op in ("div", "mul")))
+    def beyond_the_mean(term: Term) -> list[float] | None:
+        explicit = [abs(factor.value) for factor in term if factor.site.op in _SCALINGS]
+        if len(explicit) < len(term):
+            return explicit
+        by_size = next((f for f in explicit if not _vary([f * size, 1])), None)
+        return (
+            None
+            if by_size is None
+            else explicit[: (n := explicit.index(by_size))] + explicit[n + 1 :]
+        )
 
-    heaviest = max(terms, key=weight)
-    shares = (1 / abs(f.value) / batches for f in heaviest if f.site.op in ("div", "mul"))
-    is_multiple = any(share > 0.5 and not _vary([share, round(share)]) for share in shares)
-    return is_multiple or weight(heaviest) * batches <= 1 + _EQUAL_WITHIN
+    scalings = list(map(beyond_the_mean, terms))
+    heaviest = max((each for each in scalings if each is not None), key=math.prod, default=None)
+    if heaviest is None or None in scalings:
+        return None
+    if any(not _vary([f * batches, 1]) for f in (*heaviest, math.prod(heaviest))):
+        return True
+    return False if min(heaviest, default=1) >= 1 else None
 
 
 def divided_again(real: list[Term], alone: list[Term], by: int, reason: Reason) -> Verdict | None:
@@ -112,7 +131,10 @@ def _terms(value: Value, depth: int) -> list[Term]:
     if call.name in _PASSING_ON or (name == "sum" and is_scalar):
         return _terms(call.inputs[0], depth - 1)
     if name in ("add", "sub", "rsub", "stack") and all(v.shape.numel() == 1 for v in call.inputs):
-        return [term for v in call.inputs if v.learned for term in _terms(v, depth - 1)] or [()]
+        parts = [_terms(v, depth - 1) if v.learned else [] for v in call.inputs]
+        if (alpha := call.settings.get("alpha", 1)) != 1:
+            parts[-1] = _times(parts[-1], call, alpha, divides=False)
+        return [term for part in parts for term in part] or [()]
     if name in ("mul", "div"):
         return _product_terms(call, depth)
     if not is_scalar or (name != "mean" and call.settings.get("reduction") != _MEAN_REDUCTION):

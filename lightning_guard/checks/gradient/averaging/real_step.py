@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_guard.checks.gradient import messages
-from lightning_guard.checks.gradient.averaging.divisors import Term, is_divided_by
+from lightning_guard.checks.gradient.averaging.divisors import PlainLoss, is_averaged
 from lightning_guard.checks.gradient.compare.projection import Sketch, Sketcher
 from lightning_guard.checks.gradient.compare.tolerance import Rounding
 from lightning_guard.checks.gradient.verdict import Verdict, owner_of
@@ -68,18 +68,21 @@ class RealUpdate:
             return messages.SUMMED_OVER_RANKS(factor=factor)
         raise Unexplained
 
-    def undivided(self, terms: list[Term], batches: int, scale: float) -> Verdict | None:
+    def undivided(self, loss: PlainLoss | None, batches: int, scale: float) -> Verdict | None:
         """Compare before a manual step's update. A GradScaler's `scale` may be out by then."""
         actual, expected, _ = self._sketches()
         shares = (1, 1 / batches)
         matching = [
             s for s in shares if any(_matches(actual * n, s * expected) for n in (1, scale))
         ]
-        if not (matching and terms):
-            raise Unexplained
-        if matching != [1] or is_divided_by(terms, batches):
+        is_divided = loss and is_averaged(loss.terms, batches, loss.size)
+        if matching == [1 / batches] or (matching and is_divided):
             return None
-        return messages.NOT_DIVIDED(next((f.site for t in terms for f in t), None), count=batches)
+        if not matching or loss is None or is_divided is None:
+            raise Unexplained
+        return messages.NOT_DIVIDED(
+            next((f.site for t in loss.terms for f in t), None), count=batches
+        )
 
     def _sketches(self) -> Sketch:
         """Return the gradient, the sum of the passes and the latest, each as the ranks' mean."""

@@ -89,7 +89,9 @@ def _coupled(coupling: Coupling, prober: Prober) -> Verdict:
     if coupling.is_intended:
         is_local = prober.ranks.world_size > 1 and not prober.traits.collectives
         return messages.COUPLED(coupling.site, is_local=is_local)
-    return (messages.PAIRED if coupling.is_pairwise else messages.MIXED)(coupling.site)
+    return (messages.PAIRED if coupling.is_pairwise else messages.MIXED)(
+        coupling.site, is_made_up=not coupling.is_of_data
+    )
 
 
 def _first_size_changed_by_repeats(ladder: Ladder, first_bad: int) -> int | None:

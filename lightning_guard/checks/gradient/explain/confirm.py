@@ -66,11 +66,10 @@ def _doubt_from_noise(ladder: Ladder, verdict: Verdict) -> Verdict | None:
     op = verdict.site.op if verdict.site else ""
     is_by_place = reason in (messages.BY_POSITION, messages.SCALED) or op.startswith(_PICKING)
     has_kernel = prober.anywhere(bool(prober.sandbox.unknown_kernel))
-    if is_by_place or (has_kernel and reason == messages.MIXED):
-        is_seeded = (
-            has_kernel and prober.anywhere(prober.traits.draws > 0)
-        ) or noise.draws_from_python(ladder)
-        return messages.NOISY() if is_seeded else None
+    is_made_up = bool(verdict.values.get("is_made_up"))
+    if is_by_place or is_made_up or (has_kernel and reason == messages.MIXED):
+        is_seeded = (has_kernel or is_made_up) and prober.anywhere(prober.traits.draws > 0)
+        return messages.NOISY() if is_seeded or noise.draws_from_python(ladder) else None
     return None
 
 

@@ -17,6 +17,7 @@ from lightning_guard.engine.ops.graph import Key, Trace, Value
 from lightning_guard.engine.ops.source_location import Site
 
 _SAME_NOISE = 1e-3
+_RANKINGS = ("topk", "sort", "arg", "kthvalue")
 
 
 def level_python_noise(ladder: Ladder) -> bool:
@@ -93,15 +94,15 @@ def draw_that_follows_the_batch(ladder: Ladder) -> Site | None:
     ours, theirs = (dict(_noise_in(run.trace)) for run in runs)
     if in_one_only := {site for site, _ in ours} ^ {site for site, _ in theirs}:
         return min(in_one_only, key=str)
-    for key, value in ours.items():
-        first, second = _outline(value), _outline(theirs.get(key))
+    for key, first in ours.items():
+        second = theirs.get(key)
         if first is not None and second is not None and distance(first, second) > _SAME_NOISE:
             return key[0]
     return None
 
 
-def _noise_in(trace: Trace) -> Iterator[tuple[Key, Value]]:
-    """Yield the draws, and what is computed from them and from constants alone."""
+def _noise_in(trace: Trace) -> Iterator[tuple[Key, torch.Tensor | None]]:
+    """Outline the draws, and what is computed from them and from constants alone."""
     constant: set[Value] = set()
     noise: set[Value] = set()
     for call in trace.calls:
@@ -110,15 +111,18 @@ def _noise_in(trace: Trace) -> Iterator[tuple[Key, Value]]:
         )
         is_total = any(v.shape.numel() > w.shape.numel() for v in call.inputs for w in call.outputs)
         if call.draws or (is_free and not noise.isdisjoint(call.inputs)):
-            if call.draws or call.is_view or not is_total:
+            if call.name.startswith(_RANKINGS):  # a constant ranks by position, among so many
+                shape, axis = call.inputs[0].shape, call.settings.get("dim")
+                yield call.key, torch.tensor(shape.numel() if axis is None else shape[axis])
+            elif call.draws or call.is_view or not is_total:
                 noise.update(call.outputs)
-                yield from ((call.key, value) for value in call.outputs[-1:])
+                yield from ((call.key, _outline(value)) for value in call.outputs[-1:])
         elif is_free:
             constant.update(call.outputs)
 
 
-def _outline(value: Value | None) -> torch.Tensor | None:
-    values = None if value is None else numbers(value)
+def _outline(value: Value) -> torch.Tensor | None:
+    values = numbers(value)
     if values is None or not values.numel():
         return None
     return torch.stack([values.double().min(), values.double().mean(), values.double().max()])

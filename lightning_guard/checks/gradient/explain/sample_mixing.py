@@ -8,7 +8,13 @@ from lightning_guard.checks.gradient.probe.conditions import STEADY
 from lightning_guard.checks.gradient.probe.prober import Prober
 from lightning_guard.engine.ops.compare_values import Comparison, Relation, distance, numbers
 from lightning_guard.engine.ops.graph import Key, Value
-from lightning_guard.engine.ops.graph_diff import Difference, differences, origins, reachable
+from lightning_guard.engine.ops.graph_diff import (
+    Difference,
+    ancestors,
+    differences,
+    origins,
+    reachable,
+)
 from lightning_guard.engine.ops.source_location import Site
 
 _SIMILARITIES = ("mm", "dist", "linear")
@@ -20,12 +26,14 @@ class Coupling(NamedTuple):
 
     Attributes:
         rolls: The op, input and axis for each operand of a broadcast that may be accidental.
+        is_of_data: Its values come from the batch or the model, and were not just made up.
     """
 
     site: Site
     is_intended: bool
     is_pairwise: bool
     rolls: tuple[tuple[Key, int, int], ...] = ()
+    is_of_data: bool = True
 
 
 def find_coupling(prober: Prober, whole: int, part: int, *, order_matters: bool) -> Coupling | None:
@@ -89,7 +97,7 @@ def _couplings(
             is_negative = in_loss and start.value.learned and _is_also_used_in_place(start, run)
             couplings.append(Coupling(start.call.site, is_negative, False))
         elif start.value.learned or not (compares_pairs and in_loss):  # else a mask of the pairs
-            couplings.append(Coupling(start.call.site, False, False))
+            couplings.append(Coupling(start.call.site, False, False, (), _is_of_data(start.value)))
     # An index such as `arange(len(x))` is a poorer answer than an op on the data.
     on_data = {start.call.site for start in starts if start.call.inputs}
     return sorted(couplings, key=lambda coupling: coupling.site not in on_data)
@@ -100,6 +108,11 @@ def _pairs_unlike_orders(start: Difference, compare: Comparison) -> bool:
     twins = start.twin.call.inputs if start.twin.call else []
     axes = set(filter(None, map(compare.merged_axis, start.call.inputs, twins)))
     return len(axes) > len({length for length, _ in axes})
+
+
+def _is_of_data(value: Value) -> bool:
+    calls = (call for call in ancestors(value) if not (call.draws or call.name == "lift_fresh"))
+    return value.learned or any(v.call is None and v.shape for c in calls for v in c.inputs)
 
 
 def _is_layer(difference: Difference) -> bool:
