@@ -174,6 +174,8 @@ class BatchCheck:
                 return verdict
             # Only a pass confirms a guess at another size.
             may_alarm = guess.may_alarm and guess.size == guesses[0].size
+            # A guess that ran on every size and raised no alarm was not wrong about the form.
+            may_alarm &= has_alarm or not any(earlier.table for earlier in verdicts)
             if not verdicts or (verdict.is_alarm and may_alarm):
                 verdicts.append(verdict)
             if prober.together or self.step_error or verdict.reason.may_retry:

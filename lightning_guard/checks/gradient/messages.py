@@ -241,7 +241,7 @@ UNEVEN_COUNTS = Reason(
     "uneven_weighting",
     "Each batch divides its loss by a count of its own, and {averagers} averages those means, so "
     f"the gradient misses that of the combined batch {_OFF}.",
-    facts={"Counts": "{counts} in the batches of one update. We warn from {limit:.0%}."},
+    facts={"Counts": "{counts} in the batches of one update. Unlike counts warn from {limit:.0%}."},
 )
 WRONG_COUNT = UNEVEN_COUNTS._replace(
     summary="The loss is a mean over another count than the one that ExactAccumulation gets, so "

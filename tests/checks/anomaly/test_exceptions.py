@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*returned `None`", "ignore:ligh
 
 def validated_scale(module, features, targets):
     scale = 2 * features[:, :1]
-    return -Normal(module.net(features), scale).log_prob(targets).mean()
+    return -Normal(module.net(features), scale, validate_args=True).log_prob(targets).mean()
 
 
 def drawn_with_scale(module, features, targets):
@@ -37,7 +37,7 @@ def factorised(module, features, targets):
 
 
 def validated_covariance(module, features, targets):
-    spread = MultivariateNormal(features, 2 * features.diag_embed())
+    spread = MultivariateNormal(features, 2 * features.diag_embed(), validate_args=True)
     return module.net(spread.mean).mean()
 
 
@@ -148,7 +148,7 @@ def test_a_callback_that_spoils_a_gradient_is_suspected_before_the_hardware():
 def test_an_exception_in_validation():
     class Validating(Model):
         def validation_step(self, batch):
-            Categorical(logits=self.net(batch[0].log()))
+            Categorical(logits=self.net(batch[0].log()), validate_args=True)
 
     locator = AnomalyLocator()
     with pytest.raises(ValueError, match="logits"):

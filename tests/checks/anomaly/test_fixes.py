@@ -98,6 +98,7 @@ CURES = {
         "sum / max(count, 1)",
         lambda y, f: y * 0,
     ),
+    "masked sigmoid": (lambda y, f: (y.sigmoid() * f).log(), "x.clamp_min", None),
     "xlogy": (lambda y, f: torch.xlogy(y, f), "x.clamp_min", None),
     "large exponent": (lambda y, f: sharp(y, f).exp(), "x.clamp_max(20)", None),
     "recomputed": (

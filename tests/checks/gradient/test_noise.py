@@ -34,10 +34,11 @@ NOISES = {
 
 @pytest.mark.parametrize("name", NOISES)
 def test_no_alarm(name):
-    def loss(model, x):
-        return model(NOISES[name](x)).square().mean()
+    def loss(model, batch):
+        return model(NOISES[name](batch[0] + batch[1])).square().mean()
 
-    assert verify_gradients(nn.Linear(6, 3), torch.randn(8, 6), loss).finding.severity == "note"
+    batch = torch.randn(16, 6), torch.randn(16, 1)
+    assert verify_gradients(nn.Linear(6, 3), batch, loss).finding.severity == "note"
 
 
 def test_a_sum_over_shuffled_rows_is_still_a_sum():

@@ -36,6 +36,8 @@ def with_fix(rerun: Rerun[Observation], fault: Fault) -> Fault:
     op_fault, wider = detail.op_fault, _wider_dtype(rerun, detail.op_fault)
     fits = op_fault.cause != "overflow" or site.op in _BOUNDED_BY_A_CLAMP
     edits: list[_Edit] = [_AtLine(site)] if fits and functions_behind(site.op) else []
+    if edits and site.op in LOGARITHMS:  # what fed it may hold a true 0, as after a mask
+        edits.insert(0, _AtLine(site, LogSpace()))
     if site.op == "exp" and not site.backward:
         edits.insert(0, _InLogSpace())
     if wider is torch.float32 and op_fault.cause == "overflow":
@@ -93,10 +95,10 @@ class _Edit(FunctionMode):
 class _AtLine(_Edit):
     """Changes every call of the guilty function on the guilty line, as an edit would."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, log_space: LogSpace | None = None) -> None:
         super().__init__()
         self._line, self._names = (site.file, site.line), functions_behind(site.op)
-        self._log_space = LogSpace() if site.op in LOGARITHMS else None
+        self._log_space = log_space
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)

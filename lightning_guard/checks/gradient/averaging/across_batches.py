@@ -30,8 +30,10 @@ from lightning_guard.engine.ops.mode import OpCall, OpMode
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.refusals import CannotRerun
 
-NOTICEABLE = 0.1
+NOTICEABLE = 0.05
 """A gradient that uneven counts move by less than this share of its norm gets only a note."""
+ALIKE = 1.15
+"""So do counts within this factor. Near an optimum any change is a large share of the gradient."""
 
 _SLOPE_ERROR = 0.3
 """Wide, since a gradient that is divided by the window is off by a factor of 2 at least."""
@@ -102,7 +104,8 @@ class CountsAcrossBatches:
         if (uneven := uneven_counts(terms, declared)) is None:
             return None
         error, norm = self._error(uneven, np.array(declared))
-        is_slight = error < NOTICEABLE
+        weights = [given / n for given, n in zip(declared, uneven.counts, strict=True) if n]
+        is_slight = error < NOTICEABLE or max(weights) <= ALIKE * min(weights)
         ranks = self._checks[0].ranks.world_size
         reason = messages.WRONG_COUNT if self._host.is_exact else messages.UNEVEN_COUNTS
         verdict = reason._replace(is_note=is_slight)(
