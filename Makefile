@@ -34,6 +34,7 @@ test-git:
 
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/overhead.py mlp transformer --monitors rollback noise
 	$(BIN)/python benchmarks/long_run.py
 	$(BIN)/python benchmarks/diagnosis.py
 	$(BIN)/python benchmarks/peak_memory.py

@@ -146,9 +146,10 @@ def keeps_statistics(op: Op) -> bool:
 
 
 @private
-def is_tracing() -> bool:
+def is_tracing(types: Sequence[type]) -> bool:
     """Say whether ops run on fake tensors, as when a higher-order op derives its backward."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    has_fakes = any(kind.__module__.startswith("torch._subclasses") for kind in types)
+    return has_fakes or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 @cache

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from playwright.sync_api import expect
 from torch.utils.data import DataLoader
 
-from lightning_guard import Guard, GuardWarning, read_findings
+from lightning_guard import GradientMeanCheck, Guard, GuardWarning, read_findings
 from tests.board import serving, staging
 from tests.board.screenshot import TOUR
 from tests.board.staging import MARKUP, stage
@@ -48,10 +48,15 @@ def logs(browser, tmp_path_factory):
         stage(logs, write.__name__, write)
     stage(logs, "shared", staging.one_error)
     stage(logs, "shared", staging.nothing)
-    for name, batch_size, clip in [("healthy", 8, 1), ("single", 1, None)]:
+    for name, seconds, clip in [("healthy", 60, 1), ("unchecked", 0, None)]:
         logger = TensorBoardLogger(logs, name="", version=name)
-        trainer = quiet_trainer(Guard(), logger=logger, max_steps=20, gradient_clip_val=clip)
-        trainer.fit(BoringModel(), DataLoader(RandomDataset(32, 64), batch_size))
+        trainer = quiet_trainer(
+            Guard(gradient=GradientMeanCheck(max_seconds=seconds)),
+            logger=logger,
+            max_steps=20,
+            gradient_clip_val=clip,
+        )
+        trainer.fit(BoringModel(), DataLoader(RandomDataset(32, 64), 8))
     return logs
 
 
@@ -126,13 +131,13 @@ def test_a_healthy_run_reads_as_healthy(tab):
 
 
 def test_a_check_that_could_not_run_is_not_shown_as_passed(tab):
-    tab.select_option("#runs", "single")
+    tab.select_option("#runs", "unchecked")
     expect(tab.locator(".verdict h1")).to_have_text("No problems found, but 1 check could not run")
     expect(tab.locator(".tile.note")).to_have_text("iGradient meanNot checked")
 
 
 def test_an_unclipped_run_shows_its_norm_alone(tab):
-    tab.select_option("#runs", "single")
+    tab.select_option("#runs", "unchecked")
     expect(tab.locator("#clipping h3")).to_have_text("Whole gradient")
     expect(tab.locator("#clipping [data-series]")).to_have_count(1)
     expect(tab.locator(".tile", has_text="Clipping")).to_contain_text("Off")

@@ -62,3 +62,10 @@ def test_a_config_as_windows_saves_it(capsys):
     assert (guard.anomaly.max_bundle_mb, guard.memory) == (0.001, None)
     Path("mine.yaml").write_bytes(text.encode("utf-16"))
     assert "utf-8" in refusal(capsys, "--config=mine.yaml").lower()
+
+
+def test_the_flags_for_exact_accumulation_and_rollback():
+    flags = "--guard.exact_accumulation=true", "--guard.anomaly.on_finding=rollback"
+    cli = build(*flags, "--guard.anomaly.lr_backoff=0.3")
+    cli.trainer.fit(cli.model)
+    assert (cli.guard.exact_accumulation, cli.guard.anomaly.lr_backoff) == (True, 0.3)

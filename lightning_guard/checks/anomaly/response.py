@@ -208,7 +208,8 @@ class Response:
         """The last batch's loss has leapt too, after an ordinary update: the step has changed."""
         step = spike.position["global_step"] or 0
         is_next = self.calm is not None and (self.calm.position["global_step"] or 0) + 1 == step
-        if self.host.updates_in_step or not (spike.is_in_state and is_next and self.climbs):
+        is_plain = self.host.world_size == 1 and not self.host.updates_in_step
+        if not (is_plain and spike.is_in_state and is_next and self.climbs):
             return False
         return all(has_left_the_weights_alone(climb, step) for climb in self.climbs.values())
 

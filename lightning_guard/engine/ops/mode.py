@@ -70,7 +70,7 @@ class OpMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._is_paused or is_tracing():
+        if self._is_paused or is_tracing(types):
             return op(*args, **kwargs)
         if torch.is_inference_mode_enabled():  # where composite ops arrive whole
             with self:

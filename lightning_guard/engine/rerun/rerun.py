@@ -126,7 +126,7 @@ class Rerun(Generic[T]):
             for weights in self.options.weights[:1]:
                 load_weights(weights, parameters)
             for name in self.options.factors.keys() & parameters.keys():
-                parameters[name].data = parameters[name].data * self.options.factors[name]
+                parameters[name].data.mul_(self.options.factors[name])
             yield parameters
 
     def _keep_company(self) -> None:

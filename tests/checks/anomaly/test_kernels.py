@@ -121,3 +121,15 @@ def test_a_complex_overflow_is_measured():
     finding = fault(Model(loss), make_loader(bad=[ROW], value=1e25))
     assert (finding.cause, finding.evidence["dtype"]) == ("overflow", "complex64")
     assert finding.evidence["true_magnitude"] == pytest.approx(1e50, rel=1e-3)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="no mode can take a higher-order op")
+def test_nor_does_its_backward(accelerator, monkeypatch):
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)  # it refuses to train on a CPU
+
+    def loss(module, x, y):
+        return (attended(module.net[0](x))[:, 0, :, 0].square() * x[:, :1]).sqrt().mean()
+
+    finding = fault(Model(loss), make_loader(bad=[ROW], value=0), accelerator=accelerator)
+    assert (finding.op, finding.samples) == ("sqrt", [1])
+    assert "flex_attention" in finding.evidence["facts"]["Path"]

@@ -30,6 +30,7 @@ from tests.checks.anomaly.test_divergence import (
     regression,
     train,
 )
+from tests.simulated_device import on_simulated_device
 from tests.support import assert_identical, quiet_trainer, run_state
 
 pytestmark = pytest.mark.filterwarnings(
@@ -214,6 +215,18 @@ def test_a_healthy_run_is_bit_identical(accelerator):
         states.append(run_state(train(module, *callbacks, accelerator=accelerator)))
     assert_identical(*states)
     assert [finding.cause for finding in guard.findings] == ["verified"]
+
+
+def rolled_back_on(simulated):
+    module, locator = Regressor(lr=1.2), recovering()
+    train(module, locator, steps=40, **simulated.trainer_options())
+    return locator.rollbacks, loss_of(module)
+
+
+def test_on_a_device():
+    rollbacks, loss = on_simulated_device(rolled_back_on)
+    assert rollbacks >= 1
+    assert loss < loss_of(Regressor()) / 3
 
 
 def test_all_ranks_roll_back_together(tmp_path):
