@@ -53,10 +53,10 @@ def test_a_dense_batch_is_split_along_its_first_axis():
     assert_identical(layouts(batch, 4)[0].select(batch, [2]).adj, graphs[2].adj[None])
 
 
-def test_one_graph_a_batch_is_checked_with_what_the_note_asks_for():
+def test_one_graph_a_batch_is_checked_alone_or_with_copies():
     module, loader = programs.graph_model()
     loader = type(loader)(loader.dataset, batch_size=1)
-    assert "batch_sizes=[2, 4]" in verdict(module, loader).hint
+    assert "no larger one was tried" in verdict(module, loader).summary
     assert verdict(module, loader, batch_sizes=[2, 4]).cause == "verified"
 
 

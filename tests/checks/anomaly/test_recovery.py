@@ -218,14 +218,14 @@ def test_a_healthy_run_is_bit_identical(accelerator):
 
 
 def rolled_back_on(simulated):
-    module, locator = Regressor(lr=1.2), recovering()
-    train(module, locator, steps=40, **simulated.trainer_options())
-    return locator.rollbacks, loss_of(module)
+    module, locator = Regressor(lr=1.2), recovering(lr_backoff=0.05)
+    train(module, locator, steps=80, **simulated.trainer_options())
+    return [finding.cause for finding in locator.findings], locator.rollbacks, loss_of(module)
 
 
 def test_on_a_device():
-    rollbacks, loss = on_simulated_device(rolled_back_on)
-    assert rollbacks >= 1
+    causes, rollbacks, loss = on_simulated_device(rolled_back_on)
+    assert causes.count("divergence") == rollbacks >= 1
     assert loss < loss_of(Regressor()) / 3
 
 

@@ -44,7 +44,10 @@ def with_fix(rerun: Rerun[Observation], fault: Fault) -> Fault:
         edits.insert(0, _Widening(wider, site))
 
     in_wider = None
-    if wider and op_fault.value is not None and abs(op_fault.value) < _VANISHED:
+    has_vanished = op_fault.value is not None and abs(op_fault.value) < _VANISHED
+    # A derivative that meets an exact 0 in float32 has nearly always met a true one.
+    is_true_zero = site.derivative and op_fault.value == 0 and wider is torch.float64
+    if wider and has_vanished and not is_true_zero:
         in_wider = _try(rerun, _Widening(wider))
     elif wider is torch.float32:
         edits.append(_Widening(wider))
