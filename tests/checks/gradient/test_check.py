@@ -340,7 +340,7 @@ class ClassWeighted(Model):
 
 class Masked(Model):
     def loss(self, batch):
-        losses, mask = F.cross_entropy(self.net(batch[0]), batch[1], reduction="none"), batch[1] > 0
+        losses, mask = F.cross_entropy(self.net(batch[0]), batch[1], reduction="none"), batch[1] > 1
         total = (losses * mask).sum()
         return total / mask.sum().clamp(min=1)  # culprit
 
