@@ -35,7 +35,8 @@ MONITORS = {
     "noise": ("nothing", lambda root: {}),
     "guard": ("nothing", lambda root: {"callbacks": [Guard()]}),
     "locator": ("nothing", lambda root: {"callbacks": [AnomalyLocator()]}),
-    "rollback": ("locator", lambda root: {"callbacks": [AnomalyLocator(on_finding="rollback")]}),
+    "skip": ("locator", lambda root: {"callbacks": [AnomalyLocator(on_finding="skip")]}),
+    "rollback": ("skip", lambda root: {"callbacks": [AnomalyLocator(on_finding="rollback")]}),
     "board": (None, lambda root: {"logger": TensorBoardLogger(root)}),
     "guard+board": (
         "board",
