@@ -54,8 +54,8 @@ _HINTS: dict[str, dict[str | None, str]] = {
         "scaled_dot_product_attention": _MASKED_ROW,
         **dict.fromkeys(
             ("nll_loss", "nll_loss2d"),
-            'No target counts: filter out such samples, or use reduction="sum" and divide '
-            "by the count of targets, clamped to at least 1.",
+            "Every target is ignored or has no weight: filter out such samples, or use "
+            'reduction="sum" and divide by the count of targets, clamped to at least 1.',
         ),
         None: "Nothing was selected: skip this term when it is empty, or use sum() / max(n, 1).",
     },
