@@ -1,8 +1,9 @@
-"""How the heat map of gradient norms travels through event files.
+"""How a heat map travels through event files.
 
 The map is cut into tiles of a few columns, each a record of its own, so that a refresh writes the
 newest tile and not the whole map. Cells are bfloat16: two bytes that keep float32's range, NaN and
-infinity. The `layers` record names the rows and says which edition of the tiles is current.
+infinity. The record under the map's own name lists the rows, and says which edition of the tiles is
+current.
 """
 
 import base64
@@ -12,7 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-INDEX = "layers"
+GRADIENTS, UPDATES = "layers", "updates"
+"""The maps' names: gradient norms, and update size over weight size."""
 COLUMNS = 256
 TILE_COLUMNS = 8
 NO_GRADIENT = -1.0  # below every norm, so that pooling by maximum needs no special case
@@ -21,8 +23,8 @@ Grid = NDArray[np.float64]
 _LARGEST = 3.38e38  # still finite in bfloat16
 
 
-def tile_name(number: int) -> str:
-    return f"{INDEX}/{number}"
+def tile_name(name: str, number: int) -> str:
+    return f"{name}/{number}"
 
 
 def encode(cells: Grid) -> str:
@@ -41,14 +43,14 @@ def decode(text: str) -> Grid:
     return bits.view(np.float32).astype(np.float64)
 
 
-def assemble(records: Mapping[str, Mapping[str, Any]]) -> dict[str, Any] | None:
+def assemble(records: Mapping[str, Mapping[str, Any]], name: str) -> dict[str, Any] | None:
     """Join the current tiles into one map, column after column, or return `None` without any."""
-    if (index := records.get(INDEX)) is None:
+    if (index := records.get(name)) is None:
         return None
     grid = np.full((COLUMNS, len(index["names"])), NO_GRADIENT)
     columns, last_step = 0, index["first_step"]
     for number in range(COLUMNS // TILE_COLUMNS):
-        tile = records.get(tile_name(number))
+        tile = records.get(tile_name(name, number))
         if tile is None or tile["edition"] != index["edition"]:
             continue
         cells = decode(tile["cells"]).reshape(-1, tile["layers"])[:, : grid.shape[1]]

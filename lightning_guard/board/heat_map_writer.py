@@ -1,4 +1,4 @@
-"""Each layer's gradient norm over a whole run, in bounded space, for the Guard tab's heat map."""
+"""A number for each layer over a whole run, in bounded space, for the Guard tab's heat maps."""
 
 import uuid
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_guard.board import heat_map_tiles
-from lightning_guard.board.heat_map_tiles import COLUMNS, NO_GRADIENT, TILE_COLUMNS
+from lightning_guard.board.heat_map_tiles import COLUMNS, GRADIENTS, NO_GRADIENT, TILE_COLUMNS
 from lightning_guard.findings.outputs import Outputs
 
 # A refresh waits for both, so the event file grows with the logarithm of the run's length.
@@ -34,8 +34,8 @@ class LayerHistory:
     A cell holds the largest norm of its steps, so a spike or a NaN of one step stays visible.
     """
 
-    def __init__(self, outputs: Outputs) -> None:
-        self._outputs = outputs
+    def __init__(self, outputs: Outputs, name: str = GRADIENTS, least_width: int = 1) -> None:
+        self._outputs, self._name, self._least_width = outputs, name, least_width
         self._rows: dict[str, int] = {}
         self._layouts: dict[tuple[str, ...], _Layout] = {}
         self._names: Sequence[str] = ()
@@ -46,13 +46,13 @@ class LayerHistory:
         self._grid = np.full((COLUMNS, len(self._rows)), NO_GRADIENT)
         self._first_step, self._last_step = step, step or 0
         self._waiting: list[tuple[int, Sequence[float]]] = []
-        self._width = 1
+        self._width = self._least_width
         self._edition = _new_edition()
         self._indexed: tuple[str | None, int] = None, 0
         self._written_age, self._unwritten = 0, False
 
     def add(self, step: int, names: Sequence[str], norms: Sequence[float]) -> None:
-        """Take one step's gradient norm for each named parameter, and write now and then.
+        """Take one step's norm for each named parameter, and write now and then.
 
         Args:
             step: The step at which Lightning logs, so that the map lines up with the scalars.
@@ -88,7 +88,7 @@ class LayerHistory:
                 "last_step": self._last_step,
                 "cells": heat_map_tiles.encode(used[number * TILE_COLUMNS :][:TILE_COLUMNS]),
             }
-            self._outputs.record(heat_map_tiles.tile_name(number), tile)
+            self._outputs.record(heat_map_tiles.tile_name(self._name, number), tile)
         if self._indexed != (self._edition, len(self._rows)):
             self._indexed = self._edition, len(self._rows)
             index = {
@@ -97,7 +97,7 @@ class LayerHistory:
                 "first_step": self._first_step,
                 "steps_per_column": self._width,
             }
-            self._outputs.record(heat_map_tiles.INDEX, index)
+            self._outputs.record(self._name, index)
         self._written_age, self._written_at, self._unwritten = age, monotonic(), False
 
     def _enter_waiting(self) -> None:

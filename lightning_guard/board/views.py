@@ -18,7 +18,7 @@ def runs(source: Source) -> list[str]:
 
 def overview(source: Source, run: str) -> Record:
     """Return all but the heat map. `earlier` marks what a previous run left in the directory."""
-    records = source.records(run, lambda name: not name.startswith(heat_map_tiles.INDEX))
+    records = source.records(run, lambda name: not name.startswith(heat_map_tiles.GRADIENTS))
     latest = _latest_run(records)
     logged = [record for name, record in records.items() if name.startswith("findings/")]
     return {
@@ -32,11 +32,11 @@ def overview(source: Source, run: str) -> Record:
 
 def layers(source: Source, run: str) -> Record | None:
     """Return the heat map, which is large and changes less often than the rest."""
-    records = source.records(run, lambda name: name.startswith((heat_map_tiles.INDEX, "run")))
+    records = source.records(run, lambda name: name.startswith((heat_map_tiles.GRADIENTS, "run")))
     latest = _latest_run(records)
-    heat_map = heat_map_tiles.assemble(records)
+    heat_map = heat_map_tiles.assemble(records, heat_map_tiles.GRADIENTS)
     return heat_map and _dated(
-        heat_map | {"run_id": records[heat_map_tiles.INDEX]["run_id"]}, latest
+        heat_map | {"run_id": records[heat_map_tiles.GRADIENTS]["run_id"]}, latest
     )
 
 

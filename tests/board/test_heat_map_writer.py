@@ -21,7 +21,7 @@ class LastRecords(dict):
         self.written_bytes += len(text)
 
     def shown(self):
-        shown = heat_map_tiles.assemble(self)
+        shown = heat_map_tiles.assemble(self, heat_map_tiles.GRADIENTS)
         return shown | {
             "cells": heat_map_tiles.decode(shown["cells"]).reshape(-1, len(shown["names"]))
         }
@@ -86,7 +86,7 @@ def test_quick_steps_and_repeated_writes_add_nothing_to_the_file(run):
     history.write()
     history.add(0, (), [])
     history.add(0, ("a.weight",), [1.0])
-    assert heat_map_tiles.assemble(run) is None
+    assert heat_map_tiles.assemble(run, heat_map_tiles.GRADIENTS) is None
     history.write()
     written = run.written_bytes
     history.write()
