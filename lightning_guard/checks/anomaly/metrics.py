@@ -1,11 +1,12 @@
 """What the anomaly check sends to the loggers."""
 
-from collections.abc import Sequence
+import math
 
 import torch
 from torchmetrics import MaxMetric, MeanMetric
 
 from lightning_guard.board.heat_map_writer import LayerHistory
+from lightning_guard.checks.anomaly.detect.step_scan import Scan
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts
 from lightning_guard.engine.host import Host
 
@@ -17,9 +18,10 @@ class Metrics:
 
     def __init__(self, host: Host, counts: FaultCounts) -> None:
         self._host, self._counts = host, counts
-        self._is_active = host.has_loggers and host.rank == 0
+        self.is_active = host.has_loggers and host.rank == 0
         self._layers = LayerHistory(host.outputs) if host.outputs.has_board else None
         self._window: list[float] = []
+        self._unclipped: list[float] = []
         self._has_logged = False
         # The values are reduced over ranks already, by the step's one collective.
         self._statistics = {
@@ -27,11 +29,13 @@ class Metrics:
             "gradient_norm_max": MaxMetric(nan_strategy="ignore", sync_on_compute=False),
         }
 
-    def add(self, norm: float, names: tuple[str, ...], norms: Sequence[float]) -> None:
-        if self._is_active:
-            self._window.append(norm)
+    def add(self, scan: Scan) -> None:
+        if self.is_active:
+            self._window.append(scan.gradient_norm)
+            if scan.unclipped:
+                self._unclipped.append(math.hypot(*scan.unclipped))
             if self._layers is not None:
-                self._layers.add(self._host.logger_step, names, norms)
+                self._layers.add(self._host.logger_step, scan.names, scan.unclipped or scan.norms)
 
     def end_batch(self) -> None:
         is_due = not self._has_logged or len(self._window) >= _LONGEST_WINDOW
@@ -40,7 +44,7 @@ class Metrics:
 
     def flush(self) -> None:
         """Bring the loggers and the Guard tab up to date."""
-        if self._is_active:
+        if self.is_active:
             self._log()
             if self._layers is not None:
                 self._layers.write()
@@ -59,5 +63,7 @@ class Metrics:
                 statistic.update(window)
                 scalars[name] = float(statistic.compute())
                 statistic.reset()
+        if unclipped := list(filter(math.isfinite, self._unclipped)):
+            scalars["unclipped_norm_max"] = max(unclipped)
         self._host.log({f"guard/anomaly/{name}": value for name, value in scalars.items()})
-        self._window, self._has_logged = [], True
+        self._window, self._unclipped, self._has_logged = [], [], True

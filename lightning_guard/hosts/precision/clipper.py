@@ -160,12 +160,14 @@ class Clipper:
         coalesce = not isinstance(optimizer, SGD) or any(
             group["momentum"] for group in optimizer.param_groups
         )
-        logbook = self._logbook
+        logbook, norms = self._logbook, []
         if logbook is None or not logbook.is_due(optimizer):
             for rule, parameters in parts:
                 if coalesce and rule.limit > 0:
                     sum_duplicates_(parameters, coalesce=True)
-                _apply(rule, parameters)
+                norms.append((rule, _apply(rule, parameters)))
+            if logbook is not None:
+                logbook.note_norms(optimizer, norms)
             return
         tally = Tally()
         for rule, parameters in parts:
@@ -177,8 +179,10 @@ class Clipper:
             with logbook.tolerating():
                 tally.before(parameters, rule)
             total_norm = _apply(rule, parameters)
+            norms.append((rule, total_norm))
             with logbook.tolerating():
                 tally.after(parameters, rule, total_norm)
+        logbook.note_norms(optimizer, norms)
         with logbook.tolerating():
             logbook.note(optimizer, tally.reading())
 

@@ -1,15 +1,18 @@
 """When clipping is measured, and how the numbers reach the loggers without a sync."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_guard.hosts.trainer.host import TrainerHost
 from lightning_guard.hosts.trainer.private import logger_step
-from lightning_guard.remedies.clipping.metrics import Reading
+from lightning_guard.remedies.clipping.group_rules import Rule
+from lightning_guard.remedies.clipping.metrics import Peaks, Reading
 
 
 class Logbook:
@@ -25,19 +28,22 @@ class Logbook:
         self._every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
         self._logged_period: dict[Optimizer, int] = {}
         self._readings: dict[Optimizer, tuple[int, Reading]] = {}
+        self._peaks: dict[Optimizer, Peaks] = defaultdict(Peaks)
         self._outbox = ExitStack()
         self._outbox.enter_context(self._host.scalars.opened())
 
     def close(self) -> None:
-        self._outbox.close()
+        with self._outbox, self.tolerating():
+            for optimizer, peaks in self._peaks.items():  # those after the last logging step
+                if reading := peaks.reading():
+                    self._send(optimizer, reading)
 
     def is_due(self, optimizer: Optimizer) -> bool:
         """Say whether this is the optimizer's first step on or after a logging step."""
-        trainer = self._trainer
-        if not (self._every and trainer.loggers and trainer.is_global_zero):
+        if not self._logs():
             return False
         if optimizer not in self._logged_period:
-            passed = logger_step(trainer) // self._every
+            passed = logger_step(self._trainer) // self._every
             self._logged_period[optimizer] = -1 if self._from_first_step else passed
         return self._period() != self._logged_period[optimizer]
 
@@ -49,18 +55,29 @@ class Logbook:
     def note(self, optimizer: Optimizer, reading: Reading) -> None:
         self._readings[optimizer] = logger_step(self._trainer), reading
 
+    def note_norms(
+        self, optimizer: Optimizer, portions: Sequence[tuple[Rule, Tensor | None]]
+    ) -> None:
+        """Take the norms that clipping has returned, on any step."""
+        if self._logs():
+            with self.tolerating():
+                self._peaks[optimizer].add(portions)
+
     def end_step(self, optimizer: Optimizer) -> None:
         """Send off this step's reading."""
         if self.has_reading(optimizer):
             _, reading = self._readings.pop(optimizer)
             self._logged_period[optimizer] = self._period()
             with self.tolerating():
-                self._send(optimizer, reading)
+                self._send(optimizer, reading | self._peaks[optimizer].reading())
 
     @contextmanager
     def tolerating(self) -> Iterator[None]:
         with self._host.outputs.tolerating("could not measure the clipping"):
             yield
+
+    def _logs(self) -> bool:
+        return bool(self._every and self._trainer.loggers and self._trainer.is_global_zero)
 
     def _period(self) -> int:
         return (logger_step(self._trainer) + 1) // self._every

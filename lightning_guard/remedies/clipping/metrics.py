@@ -1,5 +1,6 @@
 """What one clipping did, as numbers that stay on the device."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from lightning_guard.remedies.clipping.group_rules import Rule
 from lightning_guard.remedies.clipping.sparse import entries_of
 
 Reading = dict[str, Tensor]
+_MOST_WAITING = 1024
 
 
 @torch.no_grad()
@@ -72,6 +74,45 @@ class Tally:
         return {self.prefix + name: value for name, value in local.items()}
 
 
+class Peaks:
+    """The largest finite norms since the last reading, from those that clipping by norm returns.
+
+    They wait as they are, so a step between two readings runs no op of ours.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: dict[tuple[float, ...], list[Tensor]] = {}  # by the portions' limits
+        self._largest: list[Tensor] = []
+
+    def add(self, portions: Sequence[tuple[Rule, Tensor | None]]) -> None:
+        """Take each portion's norm before clipping, unless some portion's is unknown."""
+        norms = [local_part(n) for _, n in portions if n is not None and _is_whole(n)]
+        if norms and len(norms) == len(portions):
+            waiting = self._waiting.setdefault(tuple(rule.limit for rule, _ in portions), [])
+            waiting += norms
+            if len(waiting) >= _MOST_WAITING:
+                self._reduce()
+
+    def reading(self) -> Reading:
+        self._reduce()
+        if not self._largest:
+            return {}
+        largest = self._largest.pop()
+        before, after = largest.masked_fill(largest < 0, math.nan)
+        return {"norm_before_max": before, "norm_after_max": after}
+
+    @torch.no_grad()
+    def _reduce(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        for limits, norms in waiting.items():
+            before = _stacked(norms).view(-1, len(limits)).T
+            after = torch.stack([before[n].clamp(max=limit) for n, limit in enumerate(limits)])
+            steps = torch.linalg.vector_norm(torch.stack([before, after]), dim=1)
+            self._largest.append(steps.where(steps[0].isfinite(), -1).amax(dim=1))
+        if self._largest:
+            self._largest = [_stacked(self._largest).amax(dim=0)]
+
+
 def _entries(parameters: Sequence[Tensor]) -> list[Tensor]:
     return [entries_of(parameter.grad) for parameter in parameters if parameter.grad is not None]
 
@@ -92,6 +133,10 @@ def _prefix(parameters: Sequence[Tensor]) -> str:
     """Name figures that cover only this rank's shards apart: the whole would take a collective."""
     gradients = (parameter.grad for parameter in parameters if parameter.grad is not None)
     return "shard_" if any(local_part(g).shape != g.shape for g in gradients) else ""
+
+
+def _is_whole(norm: Tensor) -> bool:
+    return not hasattr(norm, "placements") or _is_replicated(norm)
 
 
 def _is_replicated(tensor: Tensor) -> bool:

@@ -1,9 +1,11 @@
+import math
+
 import lightning as L
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_guard import GuardPrecision
+from lightning_guard import AnomalyLocator, GuardPrecision
 from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.findings.errors import DegradedWarning
 from lightning_guard.hosts.precision import logbook
@@ -46,6 +48,8 @@ def test_the_figures_are_right(algorithm, limit):
         "norm_after": float(after),
         "clipped_fraction": float(fraction),
     }
+    if algorithm == "norm":
+        expected |= {"norm_before_max": norm, "norm_after_max": after}
     assert logged(Model(), **clipping(algorithm, limit))[0] == pytest.approx(expected, rel=1e-5)
 
 
@@ -55,6 +59,62 @@ def test_the_norm_is_unscaled(fused, options):
     plugins = [GuardPrecision("16-mixed", scaler=scaler())]
     steps = logged(Model(not fused, sgd(fused)), plugins=plugins, **options)
     assert steps[0]["norm_before"] == pytest.approx(first_gradient().norm().item(), rel=1e-2)
+
+
+class Scripted(Model):
+    """At each step, the head's weight and bias have gradients of these norms."""
+
+    def __init__(self, norms, **options):
+        super().__init__(sparse=False, **options)
+        self.norms = norms
+
+    def training_step(self, batch, batch_idx):
+        weight, bias = self.norms[batch_idx]
+        return weight * self.head.weight[0, 0] + bias * self.head.bias[0]
+
+
+def peaks(steps):
+    return {n: (tags["norm_before_max"], tags["norm_after_max"]) for n, tags in steps.items()}
+
+
+@pytest.mark.parametrize("most_waiting", [2, 1024])
+def test_a_spike_between_logging_steps_or_after_the_last_is_logged(most_waiting, monkeypatch):
+    monkeypatch.setattr("lightning_guard.remedies.clipping.metrics._MOST_WAITING", most_waiting)
+    module = Scripted([(norm, 0) for norm in (1234, math.inf, 2, 3, 5, 4, 77)])
+    steps = logged(module, every=3, batches=7, **clipping("norm", 10))
+    assert peaks(steps) == {2: (1234, 10), 5: (5, 5), 7: (77, 10)}
+    assert steps[2]["norm_before"] == 2
+
+
+@algorithms
+def test_the_largest_norm_covers_every_group_or_is_left_out(algorithm):
+    def groups(module):
+        bias = {"params": [module.head.bias], **clipping(algorithm, 4)}
+        return torch.optim.SGD([{"params": [module.head.weight]}, bias], lr=0.1)
+
+    module = Scripted([(30, 40), (45, 0)], optimizer=groups)
+    steps = logged(module, every=2, batches=2, **clipping("norm", 3))
+    if algorithm == "norm":
+        assert peaks(steps) == {1: (50, 5)}
+    else:
+        assert "norm_before_max" not in steps[1]
+
+
+@pytest.mark.parametrize("scale", [None, 4.0])
+def test_the_anomaly_check_logs_a_manual_steps_norm_before_any_clipping(scale):
+    class Clipping(Scripted):
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            self.manual_backward(super().training_step(batch, batch_idx))
+            torch.nn.utils.clip_grad_norm_(self.parameters(), 10 * (scale or 1))
+            self.optimizers().step()
+
+    module = Clipping([(1, 0), (300, 400), (2, 0)])
+    module.automatic_optimization = False
+    plugins = [GuardPrecision("16-mixed", scaler=scaler(scale))] if scale else []
+    step = logged(module, AnomalyLocator(), every=3, batches=3, plugins=plugins)[2]
+    assert step["guard/anomaly/unclipped_norm_max"] == pytest.approx(500)
+    assert step["guard/anomaly/gradient_norm_max"] == pytest.approx(10)
 
 
 def test_only_logging_steps_are_measured(monkeypatch):

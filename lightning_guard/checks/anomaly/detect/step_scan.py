@@ -25,13 +25,14 @@ _NO_NORMS = Norms([], [])
 
 @dataclass
 class Scan:
-    """The result of one test. Only `own`, `names`, `norms` and `losses` differ between ranks.
+    """The result of one test. Only `own`, `losses` and what goes by `names` differ between ranks.
 
     Attributes:
         symptom: What any rank found non-finite; `own` is what this rank did.
         all_finite: Nothing needed a second look, not even the extra readings.
         parameters: Those that were tested, by name.
         names: Of the parameters that have a gradient; `norms` are those gradients', unscaled.
+        unclipped: Their norms as a manual backward left them, where those were measured.
         trains_new: Some of them have a gradient for the first time.
     """
 
@@ -46,6 +47,7 @@ class Scan:
     losses: list[float]
     symptom: Symptom = NO_SYMPTOM
     own: Symptom = NO_SYMPTOM
+    unclipped: list[float] | None = None
 
 
 class StepScanner:
@@ -64,6 +66,7 @@ class StepScanner:
         self._are_gradients_hidden = host.parallelism.opaque_engine is not None
         self._members: dict[Optimizer, tuple[int, dict[str, Tensor]]] = {}
         self._unclipped: dict[str, Tensor] = {}
+        self._unclipped_norms: dict[str, Tensor] = {}
         self._deliberate_buffers: set[str] = set()
         self._seen: set[str] = set()
         self._names: tuple[str, ...] = ()
@@ -72,12 +75,13 @@ class StepScanner:
         if loss is not None and loss.dtype.is_floating_point:
             self.losses.append(loss.detach().sum() if loss.ndim else loss)
 
-    def measure_before_clipping(self) -> None:
+    def measure_before_clipping(self, *, for_metrics: bool) -> None:
         """In manual optimization the user clips before our test, which can turn Inf finite."""
+        gradients = self._gradients(self._all_parameters())
         # An L1 norm, because it cannot be confirmed later and does not overflow early.
-        self._unclipped = dict(
-            zip(*measure(self._gradients(self._all_parameters()), 1), strict=True)
-        )
+        self._unclipped = dict(zip(*measure(gradients, 1), strict=True))
+        if for_metrics:
+            self._unclipped_norms = dict(zip(*measure(gradients), strict=True))
 
     def watch_all_buffers_but(self, names: set[str]) -> None:
         """Watch excused buffers again: a running minimum starts at Inf and then is finite."""
@@ -106,6 +110,9 @@ class StepScanner:
         if self._unclipped:
             unclipped = [name for name in gradients if name in self._unclipped]
             sections["unclipped"] = [self._unclipped[name] for name in unclipped]
+        # Each serves once: a later backward may bypass Lightning, and leave them stale.
+        if self._unclipped_norms and self._unclipped_norms.keys() >= gradients.keys():
+            sections["unclipped_norms"] = [self._unclipped_norms.pop(n) for n in reading.names]
         if scaler is not None and scaler.is_enabled():
             sections["scale"] = [scaler.scale(torch.ones((), device=device))]
         sections["gradients"], sections["buffers"] = reading.norms, buffer_reading.norms
@@ -157,6 +164,7 @@ class StepScanner:
         if scale:
             factor = self._gradient_factor(scale, stepping)
             norm, norms = norm * factor, [value * factor for value in norms]
+        unclipped = readings.sections.get("unclipped_norms")
         return Scan(
             readings.all_finite,
             loss,
@@ -167,6 +175,7 @@ class StepScanner:
             readings.flag,
             parameters,
             readings.sections["losses"],
+            unclipped=unclipped and [value / (scale or 1) for value in unclipped],
         )
 
     @staticmethod
@@ -183,4 +192,5 @@ class StepScanner:
 
     def _measure_exactly(self, result: Scan, gradients: dict[str, Tensor], factor: float) -> None:
         result.norms = [factor * exact_norm(gradients[name]) for name in result.names]
+        result.unclipped = None  # these have overflowed too
         result.gradient_norm = max(self._ranks.gather(math.hypot(*result.norms)))

@@ -108,7 +108,7 @@ class TrainingDetector:
 
     def after_own_backward(self) -> None:
         if self.batch:
-            self._scanner.measure_before_clipping()
+            self._scanner.measure_before_clipping(for_metrics=self.metrics.is_active)
 
     def before_update(self, optimizer: Optimizer) -> None:
         batch = self._open_batch()
@@ -185,7 +185,7 @@ class TrainingDetector:
         series = 0 if self._is_automatic else self._series_of(optimizer)
         if result.trains_new and self.weights.updates:
             self.response.counts.spikes.restart(series)
-        self.metrics.add(result.gradient_norm, result.names, result.norms)
+        self.metrics.add(result)
         if not result.all_finite and result.symptom:
             self._note_symptom(batch, result)
         elif self._window == "clean" and not batch.is_bad:
