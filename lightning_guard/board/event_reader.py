@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from fsspec.core import url_to_fs
 from tensorboard.context import RequestContext
@@ -21,6 +21,16 @@ _PREFIX = f"{PLUGIN_NAME}/"
 _NAMED_PATH = re.compile(r"(?![A-Za-z]:\\)([^/:][^:]*):(?!//)(.*)")
 
 
+class Reader(Protocol):
+    """What the views of one run need."""
+
+    def records(self, run: str, wanted: Callable[[str], bool]) -> dict[str, Record]: ...
+
+    def scalars(self, run: str, prefixes: tuple[str, ...]) -> dict[str, list[ScalarDatum]]: ...
+
+    def stored_files(self, run: str, name: str) -> Iterator[bytes]: ...
+
+
 class Source:
     """One request's view of the log directory."""
 
@@ -28,6 +38,12 @@ class Source:
         self._context = context
         self._request = request
         self._experiment = experiment
+
+    def all_runs(self) -> list[str]:
+        listed = self._context.data_provider.list_runs(
+            self._request, experiment_id=self._experiment
+        )
+        return [run.run_name for run in listed]
 
     def start_times(self) -> dict[str, float]:
         """Return, for each run directory with our data, when its latest run began."""

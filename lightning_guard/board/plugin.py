@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from posixpath import splitext
 from typing import Any
 
 from tensorboard import errors, plugin_util
@@ -13,15 +13,11 @@ from werkzeug import Request, Response
 from werkzeug.http import generate_etag
 
 from lightning_guard.board import views
+from lightning_guard.board.assets import CONTENT_TYPES, assets
 from lightning_guard.board.event_reader import Source
 from lightning_guard.findings.finding import json_safe
 from lightning_guard.findings.store import NewerFormatError
 from lightning_guard.findings.tensorboard_events import PLUGIN_NAME
-from lightning_guard.registry import CHECKS
-
-STATIC = Path(__file__).with_name("static")
-# Spelled out, because `mimetypes` reads the Windows registry, which can call JavaScript plain text.
-_CONTENT_TYPES = {".js": "text/javascript", ".css": "text/css"}
 
 
 class GuardPlugin(TBPlugin):  # type: ignore[misc]
@@ -45,15 +41,12 @@ class GuardPlugin(TBPlugin):  # type: ignore[misc]
     def get_plugin_apps(self) -> dict[str, Any]:
         routes: dict[str, Callable[[Request], Response]] = {
             "/runs": lambda request: _json(request, views.runs(self._source(request))),
-            "/run": partial(self._serve_view, views.overview),
-            "/layers": partial(self._serve_view, views.layers),
+            "/unguarded": lambda request: _json(request, views.unguarded(self._source(request))),
         }
-        checks = json.dumps({name: CHECKS[name]._asdict() for name in sorted(CHECKS)})
-        script = f"export const CHECKS = {checks};"
-        routes["/static/checks.js"] = lambda request: Respond(request, script, "text/javascript")
-        for path in STATIC.rglob("*"):
-            if path.suffix in _CONTENT_TYPES:
-                routes[f"/static/{path.relative_to(STATIC).as_posix()}"] = partial(_file, path)
+        for name, view in views.OF_A_RUN.items():
+            routes[f"/{name}"] = partial(self._serve_view, view)
+        for path, text in assets().items():
+            routes[f"/static/{path}"] = partial(_file, path, text)
         return {route: Request.application(serve) for route, serve in routes.items()}
 
     def _source(self, request: Request) -> Source:
@@ -72,8 +65,8 @@ class GuardPlugin(TBPlugin):  # type: ignore[misc]
             return Respond(request, str(error), "text/plain", code=422)
 
 
-def _file(path: Path, request: Request) -> Response:
-    return Respond(request, path.read_bytes(), _CONTENT_TYPES[path.suffix])
+def _file(path: str, text: str, request: Request) -> Response:
+    return Respond(request, text, CONTENT_TYPES[splitext(path)[1]])
 
 
 def _json(request: Request, content: Any) -> Response:

@@ -1,13 +1,16 @@
 """What the tab shows of a run, as JSON."""
 
+from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from lightning_guard.board import heat_map_tiles
-from lightning_guard.board.event_reader import Record, Source
+from lightning_guard.board.event_reader import Reader, Record, Source
+from lightning_guard.board.heat_map_tiles import GRADIENTS, UPDATES
 from lightning_guard.findings import store
 
-SCALARS = ("guard/anomaly/gradient_norm_max", "guard/clipping/")
+SCALARS = ("guard/anomaly/gradient_norm_max", "guard/anomaly/unclipped_norm_max", "guard/clipping/")
 
 
 def runs(source: Source) -> list[str]:
@@ -16,9 +19,14 @@ def runs(source: Source) -> list[str]:
     return sorted(started, key=started.__getitem__, reverse=True)
 
 
-def overview(source: Source, run: str) -> Record:
-    """Return all but the heat map. `earlier` marks what a previous run left in the directory."""
-    records = source.records(run, lambda name: not name.startswith(heat_map_tiles.GRADIENTS))
+def unguarded(source: Source) -> list[str]:
+    """Return the names of the directories in which no guarded run has begun."""
+    return sorted(set(source.all_runs()) - set(source.start_times()))
+
+
+def overview(source: Reader, run: str) -> Record:
+    """Return all but the heat maps. `earlier` marks what a previous run left in the directory."""
+    records = source.records(run, lambda name: name.partition("/")[0] not in (GRADIENTS, UPDATES))
     latest = _latest_run(records)
     logged = [record for name, record in records.items() if name.startswith("findings/")]
     return {
@@ -30,14 +38,19 @@ def overview(source: Source, run: str) -> Record:
     }
 
 
-def layers(source: Source, run: str) -> Record | None:
-    """Return the heat map, which is large and changes less often than the rest."""
-    records = source.records(run, lambda name: name.startswith((heat_map_tiles.GRADIENTS, "run")))
+def heat_map(name: str, source: Reader, run: str) -> Record | None:
+    """Return a heat map, which is large and changes less often than the rest."""
+    records = source.records(run, lambda each: each.partition("/")[0] in (name, "run"))
     latest = _latest_run(records)
-    heat_map = heat_map_tiles.assemble(records, heat_map_tiles.GRADIENTS)
-    return heat_map and _dated(
-        heat_map | {"run_id": records[heat_map_tiles.GRADIENTS]["run_id"]}, latest
-    )
+    cells = heat_map_tiles.assemble(records, name)
+    return cells and _dated(cells | {"run_id": records[name]["run_id"]}, latest)
+
+
+OF_A_RUN: dict[str, Callable[[Reader, str], Record | None]] = {
+    "run": overview,
+    GRADIENTS: partial(heat_map, GRADIENTS),
+    UPDATES: partial(heat_map, UPDATES),
+}
 
 
 def _latest_run(records: dict[str, Record]) -> Record:
@@ -51,7 +64,7 @@ def _dated(record: Record | None, latest: Record) -> Record | None:
     return record and record | {"earlier": record["run_id"] != latest["run_id"]}
 
 
-def _findings(source: Source, run: str, logged: list[Record]) -> list[Record]:
+def _findings(source: Reader, run: str, logged: list[Record]) -> list[Record]:
     """Merge the events with the findings file, where ranks without a writer leave theirs."""
     placed = [(store.from_record(record), record["step"]) for record in logged]
     for content in source.stored_files(run, store.FINDINGS_FILE):
@@ -64,7 +77,7 @@ def _findings(source: Source, run: str, logged: list[Record]) -> list[Record]:
     return list(distinct.values())
 
 
-def _scalars(source: Source, run: str, began: float) -> Record:
+def _scalars(source: Reader, run: str, began: float) -> Record:
     """Return the latest run's points or, where it has logged none, the directory's."""
     read = source.scalars(run, SCALARS)
     earlier = all(point.wall_time < began for points in read.values() for point in points)

@@ -58,9 +58,10 @@ class Board:
 
 
 @contextmanager
-def tensorboard(*flags):
-    """Run the `tensorboard` command as a user would, and yield it as a `Board`."""
-    command = [sys.executable, "-m", "tensorboard.main", "--host=127.0.0.1", "--port=0"]
+def tensorboard(*flags, prelude="pass"):
+    """Run the `tensorboard` command, after some Python of the test's, and yield it as a `Board`."""
+    program = f"{prelude}; from tensorboard.main import run_main; run_main()"
+    command = [sys.executable, "-c", program, "--host=127.0.0.1", "--port=0"]
     with tempfile.TemporaryDirectory() as scratch:
         log = Path(scratch, "output")
         with log.open("w") as output:
@@ -100,10 +101,14 @@ def chromium():
             browser.close()
 
 
-def open_tab(page, board):
+def open_tab(page, board, keys=""):
     """Go to the Guard tab, and return the frame that holds it."""
     page.set_default_timeout(1000 * PATIENCE_SECONDS)
-    page.goto(f"{board.url}#lightning_guard")
+    page.goto(f"{board.url}#lightning_guard{keys}")
+    return frame_of(page)
+
+
+def frame_of(page):
     return page.wait_for_selector("iframe[src*=lightning_guard]").content_frame()
 
 

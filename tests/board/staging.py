@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import lightning as L
 import numpy as np
+import torch
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_guard import Finding
+from lightning_guard import Finding, Guard
+from lightning_guard.board.heat_map_tiles import UPDATES
 from lightning_guard.board.heat_map_writer import LayerHistory
 from lightning_guard.findings import store
 from lightning_guard.hosts.trainer.host import TrainerHost
@@ -102,6 +104,57 @@ def large(outputs, trainer, layers=1000, steps=100_000, stride=97):
         for size, error in [(1, None), (2, 0.0), (4, 1e-7), (8, 0.3), (16, math.nan)]
     ]
     outputs.store(finding(outputs, check="gradient", cause="nonfinite", evidence={"table": rows}))
+
+
+def stack(outputs, trainer):
+    """Twelve layers, of which two never move and one moves late, and findings with wide tables."""
+    names = (*(f"layers.{n}.linear" for n in range(12)), "net.0", "subnet.0", "net.0.gate")
+    gradients, updates = LayerHistory(outputs), LayerHistory(outputs, UPDATES, least_width=16)
+    for step in range(0, 320, 16):
+        sizes = np.geomspace(1e-4, 1e-2, len(names)) / (1 + step / 100)
+        gradients.add(step, names, 100 * sizes)
+        sizes[[1, 12]], sizes[3] = 0, sizes[3] * (step > 200)
+        if step != 160:
+            updates.add(step, names, sizes)
+    gradients.write()
+    updates.write()
+    row = {"gradient_norm": 12345.678, "error": 1.25e-7, "spread": 0.000125, "tolerance": 1.25e-5}
+    table = [{"size": size, "first_global_step": 1_234_567, **row} for size in (1, 1024)]
+    facts = {"Measurements": "All of them."}
+    evidence = {"table": table, "facts": facts}
+    outputs.store(finding(outputs, check="gradient", cause="sum_reduction", evidence=evidence))
+    outputs.store(finding(outputs, check="update", severity="warning", cause="not_moving"))
+
+
+class Spiking(L.LightningModule):
+    """Has a gradient norm of 1,234 at step 13, between two logging steps, and else of 2.625."""
+
+    def __init__(self, is_manual=False):
+        super().__init__()
+        self.automatic_optimization = not is_manual
+        self.head = torch.nn.Linear(1, 1, bias=False)
+
+    def training_step(self, batch, batch_idx):
+        loss = self.head(batch * (1234 if batch_idx == 13 else 2.625)).mean()
+        if self.automatic_optimization:
+            return loss
+        self.zero_grad()
+        self.manual_backward(loss)
+        self.clip_gradients(self.optimizers(), 10, "norm")
+        return self.optimizers().step()
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.ones(60, 1), 2)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-6)
+
+
+def guarded(root, name, *callbacks, **options):
+    """Return a Trainer whose anomaly check and clipping write to the run directory `name`."""
+    logger = TensorBoardLogger(root, name="", version=name)
+    guard = Guard(gradient=False, memory=False)
+    return quiet_trainer(guard, *callbacks, logger=logger, log_every_n_steps=10, **options)
 
 
 def memory():

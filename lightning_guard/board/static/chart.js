@@ -1,7 +1,7 @@
 // Line charts. A series is `{name, kind, points}`, with `[x, y]` points and CSS classes as `kind`.
 
 import { html } from "./dom.js";
-import { number } from "./format.js";
+import { precise } from "./format.js";
 import { Plot, figure, legendEntry } from "./plot.js";
 import { hideTooltip, showTooltip } from "./tooltip.js";
 
@@ -12,7 +12,7 @@ const MOST_TOOLTIP_ROWS = 14;
  * Options beyond `Plot`'s: `describe(x)` titles the tooltip and `format(y)` fills it;
  * `under(plot)` and `over(plot)` draw more; `keys` are further legend entries.
  */
-export function lineChart({ title, series, describe, format = number, under, over, ...options }) {
+export function lineChart({ title, series, describe, format = precise, under, over, ...options }) {
   const plot = new Plot({ label: title, ...options });
   const drawn = series
     .map((line) => ({ ...line, points: line.points.filter(([, y]) => y !== null) }))

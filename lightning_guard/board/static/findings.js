@@ -3,7 +3,7 @@
 import { code, html } from "./dom.js";
 import { visible } from "./format.js";
 
-export { CHECKS } from "./checks.js"; // the plugin writes it from the registry
+export { CHECKS } from "./checks.js"; // `assets.py` writes it from the registry
 const WEIGHTS = { note: 0, warning: 1, error: 2 };
 const SYMBOLS = { ok: "✓", note: "i", warning: "!", error: "×", idle: "–" };
 // For causes whose names do not speak for themselves.
@@ -18,10 +18,19 @@ const HEADLINES = new Map([
   ["short_window", "Short accumulation window"],
   ["native", "Native memory growth"],
   ["near_limit", "Near the memory limit"],
+  ["no_gradient", "Weights get no gradient"],
+  ["not_optimized", "Weights in no optimizer"],
+  ["not_moving", "Weights do not move"],
+  ["stale_gradient", "Old gradient applied again"],
+  ["wrong_mode", "Wrong train or eval mode"],
+  ["duplicate_samples", "The same samples repeat"],
+  ["replicas_diverged", "Weights differ across ranks"],
 ]);
 
-export function identify(finding) {
-  return JSON.stringify([finding.time, finding.rank, finding.cause, finding.summary]);
+/** Return a name that is short enough for a link: the cause, and an FNV-1a hash of the rest. */
+export function identify({ time, rank, cause, summary }) {
+  const mix = (hash, character) => Math.imul(hash ^ character.codePointAt(0), 16777619) >>> 0;
+  return `${cause}-${[...`${time} ${rank} ${summary}`].reduce(mix, 2166136261).toString(36)}`;
 }
 
 export function isAlarm(finding) {

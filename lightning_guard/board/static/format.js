@@ -8,12 +8,20 @@ export function toNumber(value) {
   return typeof value === "number" ? value : (NON_FINITE.get(value) ?? null);
 }
 
+/** Digits before the point are never rounded to zeros, which would pass for measured ones. */
 export function number(value, digits = 3) {
   if (Number.isNaN(value)) return "NaN";
   if (!Number.isFinite(value)) return value > 0 ? "inf" : "-inf";
   const rounded = Number(value.toPrecision(digits));
   const isPlain = rounded === 0 || (Math.abs(rounded) >= 1e-3 && Math.abs(rounded) < 1e5);
-  return isPlain ? String(rounded) : rounded.toExponential().replace("+", "");
+  if (!isPlain) return rounded.toExponential().replace("+", "");
+  if (Math.abs(value) >= 10 ** digits) return whole(Math.round(value));
+  return (rounded || 0).toLocaleString("en-US", { maximumSignificantDigits: digits });
+}
+
+/** All the digits that a float32 is sure to hold. */
+export function precise(value) {
+  return number(value, 6);
 }
 
 export function whole(value) {

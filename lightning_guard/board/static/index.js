@@ -1,74 +1,30 @@
-// The Guard tab: lays out the panels, and keeps them fed with the chosen run.
+// The Guard tab: keeps the dashboard fed with the chosen run.
 
+import { onNavigation, recall, remember } from "./address.js";
 import { get } from "./api.js";
+import { dashboard, followAddress, showRun } from "./dashboard.js";
 import { code, emptyState, html, replace } from "./dom.js";
-import { gravest, identify } from "./findings.js";
-import { Panel, card } from "./panel.js";
-import { drawClipping } from "./panels/clipping.js";
-import { drawDetail } from "./panels/detail.js";
-import { drawGradient, findingToChart } from "./panels/gradient.js";
-import { drawHeatMap } from "./panels/heat_map.js";
-import { drawList, markChosen } from "./panels/list.js";
-import { drawMemory } from "./panels/memory.js";
-import { drawStatus } from "./panels/status.js";
-import { drawTimeline, stepRange } from "./panels/timeline.js";
+import { RunMenu } from "./run_menu.js";
 import { followTheme } from "./theme.js";
 import { tooltip } from "./tooltip.js";
 
 const REFRESH_MILLISECONDS = 3000;
+const VIEWS = ["run", "layers", "updates"];
 
-const state = { names: null, data: null, layers: null, chosen: null, shown: null, requests: 0 };
-const panels = {
-  status: new Panel("status", (_, ...data) => drawStatus(...data, reveal)),
-  timeline: new Panel("timeline", (...data) => marked(drawTimeline(...data, reveal))),
-  list: new Panel("list", (_, findings) => marked(drawList(findings, choose))),
-  detail: new Panel("detail", (_, ...data) => drawDetail(...data)),
-  heatMap: new Panel("heat-map", drawHeatMap),
-  clipping: new Panel("clipping", drawClipping),
-  gradient: new Panel("gradient", drawGradient),
-  memory: new Panel("memory", drawMemory),
-};
-const runs = html("select", { id: "runs", onchange: changeRun });
-const earlier = html("input", { type: "checkbox", onchange: show });
-const earlierLabel = html("label", { id: "earlier" }, earlier, "Include earlier runs");
-const filter = html("input", {
-  type: "search",
-  placeholder: "Filter layers",
-  "aria-label": "Filter layers",
-  oninput: show,
+const state = { run: recall("run"), guarded: [], unguarded: [], requests: 0 };
+const menu = new RunMenu((run) => {
+  remember({ run, finding: "" });
+  changeRun(run);
 });
 const problem = html("p", { id: "problem", role: "alert", hidden: "" });
-const welcome = html("div", { id: "welcome", class: "card", hidden: "" }, noRuns());
-const page = html("main", { hidden: "" }, layout());
+const welcome = html("div", { id: "welcome", class: "card", hidden: "" });
 
 export function render() {
   followTheme();
   const href = new URL("style.css", import.meta.url);
   document.head.append(html("link", { rel: "stylesheet", href, onload: poll }));
-  document.body.append(problem, welcome, page, tooltip);
-}
-
-function layout() {
-  const { status, timeline, list, detail, heatMap, clipping, gradient, memory } = panels;
-  const row = (kind, ...parts) => html("div", { class: kind }, parts);
-  return [
-    row("top", status.element, html("label", { class: "run" }, "Run", runs)),
-    card("Findings", earlierLabel, timeline.element, row("browser", list.element, detail.element)),
-    card("Gradient norms", filter, row("norms", heatMap.element, clipping.element)),
-    row(
-      "pair",
-      card("Gradient mean", null, gradient.element),
-      card("Memory", null, memory.element),
-    ),
-  ];
-}
-
-function noRuns() {
-  return emptyState(
-    "No guarded run in this log directory yet",
-    ["Train with ", code("Trainer(callbacks=[Guard()])"), " and a ", code("TensorBoardLogger")],
-    ", which is Lightning's default. This page fills in by itself once the run starts.",
-  );
+  document.body.append(problem, menu.element, welcome, dashboard, tooltip);
+  onNavigation(() => changeRun(recall("run")));
 }
 
 async function poll() {
@@ -77,73 +33,55 @@ async function poll() {
   setTimeout(poll, isWatched ? REFRESH_MILLISECONDS : REFRESH_MILLISECONDS / 10);
 }
 
+function changeRun(run) {
+  if (run !== state.run) showRun(null);
+  state.run = run;
+  menu.show(run, state.guarded, state.unguarded);
+  followAddress();
+  refresh();
+}
+
 async function refresh() {
   const request = ++state.requests;
+  const isOutdated = () => request !== state.requests; // another run was chosen meanwhile
   try {
-    listRuns(await get("runs"));
-    const run = runs.value;
-    const [data, layers] = run ? await Promise.all([get("run", run), get("layers", run)]) : [];
-    if (request !== state.requests) return; // another run was chosen meanwhile
-    Object.assign(state, { data, layers });
+    const [guarded, unguarded] = await Promise.all([get("runs"), get("unguarded")]);
+    if (isOutdated()) return;
+    listRuns(guarded, unguarded.filter((run) => !guarded.includes(run)));
+    const wanted = guarded.includes(state.run) ? VIEWS : [];
+    const views = await Promise.all(wanted.map(async (view) => [view, await get(view, state.run)]));
+    if (isOutdated()) return;
     problem.hidden = true;
-    show();
+    showRun(views.length ? Object.fromEntries(views) : null);
   } catch (error) {
-    if (request !== state.requests) return;
+    if (isOutdated()) return;
     replace(problem, error.message);
     problem.hidden = false;
   }
 }
 
-function listRuns(names) {
-  if (names === state.names) return;
-  const current = runs.value;
-  replace(runs, names.map((name) => html("option", { value: name }, name)));
-  if (names.includes(current)) runs.value = current;
-  state.names = names;
-  page.hidden = !names.length;
-  welcome.hidden = !page.hidden;
+/** A run that is not there is never replaced by another, whose verdict would pass for its own. */
+function listRuns(guarded, unguarded) {
+  if (!state.run && guarded.length) remember({ run: (state.run = guarded[0]) });
+  Object.assign(state, { guarded, unguarded });
+  menu.show(state.run, guarded, unguarded);
+  dashboard.hidden = !guarded.includes(state.run);
+  welcome.hidden = !dashboard.hidden;
+  const [title, ...advice] = absence();
+  const isSaid = welcome.querySelector("strong")?.textContent === title;
+  if (!isSaid) replace(welcome, emptyState(title, advice));
 }
 
-function changeRun() {
-  Object.assign(state, { data: null, chosen: null });
-  show();
-  refresh();
-}
-
-function show() {
-  const { data, layers } = state;
-  page.classList.toggle("waiting", !data); // never one run's verdict under another's name
-  if (!data) return;
-  const findings = data.findings.filter((finding) => earlier.checked || !finding.earlier);
-  const chosen = findings.find((each) => identify(each) === state.chosen) ?? gravest(findings);
-  state.shown = chosen;
-  earlierLabel.hidden = !data.findings.some((finding) => finding.earlier);
-  filter.hidden = !layers;
-  page.classList.toggle("no-findings", !findings.length);
-
-  panels.status.show(data, layers && { earlier: layers.earlier, last_step: layers.last_step });
-  panels.timeline.show(findings, stepRange(findings, data, layers));
-  panels.list.show(findings);
-  panels.detail.show(chosen, data.anomaly?.repeats?.[chosen?.time]);
-  panels.heatMap.show(layers, filter.value);
-  panels.clipping.show(data.scalars);
-  panels.gradient.show(findingToChart(data.findings, chosen));
-  panels.memory.show(data.memory);
-  marked(page);
-}
-
-// Marking in place, rather than drawing again, keeps the keyboard's focus and the list's scroll.
-function marked(element) {
-  if (element) markChosen(element, state.shown);
-  return element;
-}
-
-function choose(finding) {
-  state.chosen = identify(finding);
-  show();
-}
-
-function reveal(finding) {
-  choose(finding);
-  panels.list.element.querySelector("[aria-pressed=true]")?.scrollIntoView({ block: "nearest" });
+function absence() {
+  const [trainer, logger] = ["Trainer(callbacks=[Guard()])", "TensorBoardLogger"].map(code);
+  const how = ["Train with ", trainer, " and a ", logger];
+  if (!state.run) {
+    const soon = ", which is Lightning's default. This page fills in once the run starts.";
+    return ["No guarded run in this log directory yet", how, soon];
+  }
+  if (state.unguarded.includes(state.run)) {
+    return ["This run was not guarded", "Nothing was checked, so there is no verdict. ", how, "."];
+  }
+  const advice = "It shows here as soon as TensorBoard has read it. The menu has the other runs.";
+  return ["TensorBoard has no run of this name", advice];
 }

@@ -25,13 +25,29 @@ export class Panel {
   redraw() {
     this.#width = this.element.clientWidth;
     if (!this.#data || !this.#width) return;
+    const refocus = focusKeeper(this.element);
     try {
       replace(this.element, this.#draw(this.#width, ...this.#data));
     } catch (error) {
       console.error(error);
       replace(this.element, emptyState("This panel could not be drawn", String(error)));
     }
+    refocus();
   }
+}
+
+/** Return a function that hands the focus to the control that has replaced the focused one. */
+function focusKeeper(box) {
+  const controls = () => [...box.querySelectorAll("button, [tabindex]")];
+  const names = (control) =>
+    control.dataset.findings?.split("\n") ?? [control.querySelector("strong")?.textContent];
+  const position = controls().indexOf(document.activeElement);
+  if (position < 0) return () => {};
+  const [name] = names(document.activeElement);
+  return () => {
+    const heir = name && controls().find((control) => names(control).includes(name));
+    (heir || controls()[position])?.focus({ preventScroll: true });
+  };
 }
 
 export function card(title, control, ...content) {

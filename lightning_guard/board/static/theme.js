@@ -1,4 +1,5 @@
 // Follows TensorBoard's light or dark setting, which it shows only as a class on its own body.
+// A saved page follows the system's.
 
 export function followTheme() {
   const host = window.frameElement?.ownerDocument.body;

@@ -2,8 +2,7 @@
 
 import { code, emptyState, html } from "../dom.js";
 import { CHECKS, headline, isAlarm, place, prose, tone } from "../findings.js";
-import { count, listed, number, visible } from "../format.js";
-
+import { count, listed, number, visible, whole } from "../format.js";
 
 export function drawDetail(finding, repeats) {
   if (!finding) {
@@ -44,7 +43,7 @@ function source({ file, line, op, module, evidence }) {
     "div",
     { class: "source" },
     html("header", {}, labels.filter(Boolean).map((label) => html("span", {}, visible(label)))),
-    lines.length > 0 && html("pre", {}, lines),
+    lines.length > 0 && html("pre", { tabindex: 0 }, lines),
   );
 }
 
@@ -97,12 +96,13 @@ function path(hops, reached) {
 
 function table(rows) {
   const columns = [...new Set(rows.flatMap(Object.keys))];
-  const text = (value) => {
-    const isFraction = typeof value === "number" && !Number.isInteger(value);
-    return isFraction ? number(value) : visible(value ?? "–");
+  const cell = (value) => {
+    if (typeof value !== "number") return html("td", {}, visible(value ?? "–"));
+    return html("td", { title: value }, Number.isSafeInteger(value) ? whole(value) : number(value));
   };
   const title = (name) => name.replace(/_mb$/, " (MB)").replaceAll("_", " ");
   const head = html("tr", {}, columns.map((name) => html("th", {}, title(name))));
-  const line = (row) => html("tr", {}, columns.map((name) => html("td", {}, text(row[name]))));
-  return html("table", {}, head, rows.map(line));
+  const line = (row) => html("tr", {}, columns.map((name) => cell(row[name])));
+  const scroller = { class: "table", tabindex: 0, role: "group", "aria-label": "Measured" };
+  return html("div", scroller, html("table", {}, head, rows.map(line)));
 }

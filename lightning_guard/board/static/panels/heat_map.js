@@ -1,8 +1,9 @@
-// Gradient norm by layer and step.
+// A heat map by layer and step.
 
 import { code, emptyState, html } from "../dom.js";
 import { count, number, visible, whole } from "../format.js";
 import { NO_GRADIENT, RAMP, colour, colourRange, decode, pool } from "../heat_grid.js";
+import { matchingRows } from "../layer_filter.js";
 import { takeaway } from "../panel.js";
 import { Plot, figure, legendEntry } from "../plot.js";
 import { steps } from "../scales.js";
@@ -12,17 +13,13 @@ export const HEIGHT = 280;
 const LEAST_BAND_HEIGHT = 2;
 const LABEL = { height: 14, characterWidth: 6.7, mostCharacters: 30 };
 
-export function drawHeatMap(width, layers, filter) {
-  if (!layers) {
-    return emptyState(
-      "No gradient norms yet",
-      [code("AnomalyLocator"), ", which ", code("Guard()"), " includes, records each layer's"],
-      " norm during training. The first arrive within seconds.",
-    );
-  }
-  const { names } = layers;
-  const wanted = filter.trim().toLowerCase();
-  const rows = [...names.keys()].filter((row) => names[row].toLowerCase().includes(wanted));
+/**
+ * `words` has the map's `label`, what its `absent` and `zero` cells mean, and maybe a
+ * `remark(grid, rows)` that opens the takeaway.
+ */
+export function drawHeatMap(width, layers, filter, words) {
+  const { names, first_step, steps_per_column } = layers;
+  const rows = matchingRows(names, filter);
   if (!rows.length) {
     const example = code(visible(names[0]));
     return emptyState("No layer matches the filter", "Layers have names such as ", example, ".");
@@ -30,28 +27,29 @@ export function drawHeatMap(width, layers, filter) {
 
   const longest = rows.reduce((most, row) => Math.max(most, names[row].length), 8);
   const characters = Math.min(longest, LABEL.mostCharacters, Math.floor(width / 24));
+  const grid = decode(layers);
   const plot = new Plot({
     width,
     height: HEIGHT,
     left: Math.ceil(characters * LABEL.characterWidth) + 12,
-    x: steps(layers.first_step, layers.last_step + 1),
+    x: steps(first_step, first_step + grid.columns * steps_per_column),
     xTitle: "step",
-    label: "Gradient norm by layer and step",
+    label: words.label,
   });
-  const grid = decode(layers);
   const bands = pool(grid, rows, Math.floor(plot.height / LEAST_BAND_HEIGHT));
   const cells = bands.flatMap((band) => band.cells);
   const range = colourRange(cells.map((cell) => cell.value));
   const canvas = paint(plot, bands, range);
   labelRows(plot, bands, (row) => shorten(visible(names[row]), characters));
   pointOut(plot, bands);
-  followPointer(plot, layers, bands);
+  followPointer(plot, layers, bands, words);
 
   const amount = count(names.length, "layer");
-  const title = `By layer (${wanted ? `${whole(rows.length)} of ${amount}` : amount})`;
+  const title = `By layer (${filter.trim() ? `${whole(rows.length)} of ${amount}` : amount})`;
+  const stack = html("div", { class: "stack" }, canvas, plot.element);
   return [
-    figure(title, legend(cells, range), html("div", { class: "stack" }, canvas, plot.element)),
-    takeaway(layers, highlights(layers, grid, cells)),
+    figure(title, legend(cells, range, words), stack),
+    takeaway(layers, words.remark?.(grid, rows), highlights(layers, grid, cells)),
   ];
 }
 
@@ -111,21 +109,21 @@ function pointOut(plot, bands) {
   }
 }
 
-function followPointer(plot, layers, bands) {
+function followPointer(plot, layers, bands, words) {
   plot.element.addEventListener("pointerleave", hideTooltip);
   plot.element.addEventListener("pointermove", (event) => {
     const [x, y] = plot.locate(event);
     const band = bands[Math.floor(((y - plot.top) / plot.height) * bands.length)];
     const cell = band?.cells[Math.floor(((x - plot.left) / plot.width) * band.cells.length)];
     if (!cell) return hideTooltip();
-    const norm = cell.value === NO_GRADIENT ? "no gradient" : number(cell.value, 2);
-    const rows = [[describeSteps(layers, cell.column), norm]];
+    const value = cell.value === NO_GRADIENT ? words.absent : number(cell.value);
+    const rows = [[describeSteps(layers, cell.column), value]];
     if (band.members.length > 1) rows.push(["largest of", count(band.members.length, "layer")]);
     showTooltip(event, visible(layers.names[cell.row]), rows);
   });
 }
 
-function legend(cells, range) {
+function legend(cells, range, words) {
   const has = (test) => cells.some(({ value }) => test(value));
   const [low, high] = range.map((end) => number(end, 2));
   const ramp = html("i", { class: "ramp" });
@@ -135,8 +133,8 @@ function legend(cells, range) {
     { class: "legend" },
     html("span", { class: "key" }, `≤ ${low}`, ramp, `≥ ${high}`),
     has((value) => !Number.isFinite(value)) && legendEntry("patch broken", "NaN or inf"),
-    has((value) => value === 0) && legendEntry("patch zero", "zero"),
-    has((value) => value === NO_GRADIENT) && legendEntry("patch absent", "no gradient"),
+    has((value) => value === 0) && legendEntry("patch zero", words.zero),
+    has((value) => value === NO_GRADIENT) && legendEntry("patch absent", words.absent),
   );
 }
 
@@ -149,7 +147,7 @@ function highlights(layers, grid, cells) {
   const affected = broken ? layers.names.filter(isBroken).length : 0;
   const layersHit = affected > 1 ? count(affected, "layer") : undefined;
   return [
-    largest && `Largest: ${number(largest.value, 2)} in ${at(largest)}. `,
+    largest?.value > 0 && `Largest: ${number(largest.value)} in ${at(largest)}. `,
     broken && `First non-finite: ${at(broken, layersHit)}.`,
   ];
 }

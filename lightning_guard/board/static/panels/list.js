@@ -6,6 +6,7 @@ import { whole } from "../format.js";
 import { earlierBadge } from "../panel.js";
 
 export function drawList(findings, choose) {
+  const title = ({ check }) => CHECKS[check]?.title ?? check;
   const entry = (finding) =>
     html(
       "button",
@@ -13,9 +14,17 @@ export function drawList(findings, choose) {
       icon(tone(finding)),
       html("strong", {}, headline(finding), finding.earlier && earlierBadge()),
       html("span", { class: "step" }, `step ${whole(finding.step)}`),
-      html("span", { class: "about" }, `${CHECKS[finding.check]?.title} · `, prose(finding.summary)),
+      html("span", { class: "about" }, `${title(finding)} · `, prose(finding.summary)),
     );
   return html("div", { class: "entries" }, findings.map(entry));
+}
+
+/** Scroll the list alone: `scrollIntoView` would move the page from under the pointer. */
+export function scrollToChosen(list) {
+  const entry = list.querySelector("[aria-pressed=true]")?.getBoundingClientRect();
+  if (!entry) return;
+  const { top, bottom } = list.getBoundingClientRect();
+  list.scrollTop += Math.min(entry.top - top, Math.max(entry.bottom - bottom, 0));
 }
 
 /** Highlight the list entry and the timeline marker that stand for the chosen finding. */

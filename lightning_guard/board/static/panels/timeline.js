@@ -19,7 +19,7 @@ export function stepRange(findings, { scalars, memory }, layers) {
   return extent(known);
 }
 
-export function drawTimeline(width, findings, range, choose) {
+export function drawTimeline(width, findings, range, visit) {
   if (!findings.length) return null;
   const lanes = Object.entries(CHECKS).map(([check, { title }]) => [check, title]);
   const height = lanes.length * LANE_HEIGHT + 32;
@@ -30,7 +30,7 @@ export function drawTimeline(width, findings, range, choose) {
     plot.line(plot.left, y, plot.right, y, "lane");
     plot.text(plot.left - 22, y, name, "end", "name");
     const own = findings.filter((finding) => finding.check === check);
-    for (const group of clusters(own, plot)) drawMarker(plot, y, group, choose);
+    for (const group of clusters(own, plot)) drawMarker(plot, y, group, visit);
   });
   return plot.element;
 }
@@ -46,17 +46,25 @@ function clusters(findings, plot) {
   return groups;
 }
 
-function drawMarker(plot, y, group, choose) {
+function drawMarker(plot, y, group, visit) {
   const worst = gravest(group);
   const isAlone = group.length === 1;
   const title = isAlone ? headline(worst) : `${count(group.length, "finding")}: click for the next`;
   const rows = group.slice(0, 8).map((each) => [`step ${whole(each.step)}`, headline(each)]);
-  let next = group.indexOf(worst);
+  const what = isAlone ? headline(worst) : count(group.length, "finding");
   const attributes = {
     class: `marker ${tone(worst)}`,
     transform: `translate(${plot.x(group[0].step)} ${y})`,
     "data-findings": group.map(identify).join("\n"),
-    onclick: () => choose(group[next++ % group.length]),
+    role: "button",
+    tabindex: 0,
+    "aria-label": `${what}, ${rows[0][0]}`,
+    onclick: () => visit(group),
+    onkeydown: (event) => {
+      if (event.key !== "Enter" && event.key !== " ") return;
+      event.preventDefault(); // the space bar would scroll
+      visit(group);
+    },
     onpointermove: (event) => showTooltip(event, title, isAlone ? [[rows[0][0], ""]] : rows),
     onpointerleave: hideTooltip,
   };
