@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from lightning_guard.hosts.trainer.callbacks import AnomalyLocator as AnomalyLocator
     from lightning_guard.hosts.trainer.callbacks import GradientMeanCheck as GradientMeanCheck
     from lightning_guard.hosts.trainer.callbacks import MemoryTracker as MemoryTracker
+    from lightning_guard.hosts.trainer.callbacks import UpdateCheck as UpdateCheck
     from lightning_guard.hosts.trainer.guard import Guard as Guard
     from lightning_guard.hosts.verify import verify_gradients as verify_gradients
     from lightning_guard.remedies.clipping.functional import clip_grad_norm_ as clip_grad_norm_

@@ -10,9 +10,11 @@ class Entry(NamedTuple):
     title: str
 
 
-# In the order in which they get an event. The gradient is probed before a NaN can end the batch.
+# In the order in which they get an event. The gradient is probed before a NaN can end the batch,
+# and an update that a NaN calls off is not judged.
 CHECKS = {
     "gradient": Entry("GradientMeanCheck", "Gradient mean"),
     "anomaly": Entry("AnomalyLocator", "Anomalies"),
+    "update": Entry("UpdateCheck", "Updates"),
     "memory": Entry("MemoryTracker", "Memory"),
 }

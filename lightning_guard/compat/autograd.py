@@ -1,6 +1,6 @@
 """Private torch names for hooks on tensors, and for autograd's graph."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from threading import get_ident
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_guard.compat.patching import Method, wrapped
 from lightning_guard.compat.private import private
 
 SAVED_TENSORS_ARE_VISIBLE = hasattr(getattr(torch._C._autograd, "SavedTensor", None), "data")
@@ -102,3 +103,31 @@ def _saved_names(kind: type) -> tuple[str, ...]:
 def node_number(node: Any) -> int | None:
     """Return a node's place in the order of creation."""
     return node._sequence_nr() if hasattr(node, "_sequence_nr") else None
+
+
+@private
+def is_in_custom_function() -> bool:
+    """Tell the forward pass of an `autograd.Function` from the user's own `no_grad`."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def around_backward(
+    before: Callable[[], None], after: Callable[[], None]
+) -> AbstractContextManager[None]:
+    """Call two functions around each of this thread's passes that add to `.grad`."""
+    thread, is_running = get_ident(), False
+
+    def run_between(run: Method, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_running
+        if is_running or get_ident() != thread or not kwargs.get("accumulate_grad"):
+            return run(*args, **kwargs)
+        before()
+        is_running = True  # a reentrant checkpoint makes passes of its own
+        try:
+            result = run(*args, **kwargs)
+        finally:
+            is_running = False
+        after()
+        return result
+
+    return wrapped(torch.autograd, "_engine_run_backward", run_between)

@@ -163,3 +163,9 @@ def is_a_draw(op: Op) -> bool:
 def enters_compiled_code(module: object, function: str) -> bool:
     """Say whether a function is the wrapper that `torch.compile` returns."""
     return module == "torch._dynamo.eval_frame" and function == "compile_wrapper"
+
+
+def ops_named(name: str) -> list[Op]:
+    """Return the overloads behind a function of torch's, such as `relu`."""
+    packet = getattr(torch.ops.aten, name, None)
+    return [getattr(packet, each) for each in getattr(packet, "overloads", tuple)()]

@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 
 from lightning_guard.compat.private import private
 
+UNSCALING_KERNEL = "amp_foreach_non_finite_check_and_unscale"
+
 
 @private
 def is_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:

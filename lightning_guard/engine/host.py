@@ -24,12 +24,16 @@ class Parallelism(NamedTuple):
         unaveraged: The parameters that are declared as each rank's own.
         is_sharded: A forward pass gathers parameters, so no rank can run it alone.
         opaque_engine: Names one that keeps the gradients to itself, and allows no rerun.
+        may_drift: The replicas take steps of their own, and are averaged now and then.
+        data_rank: Ranks that hold parts of one model share it, and are meant to get one batch.
     """
 
     is_replicated: bool = False
     is_sharded: bool = False
     opaque_engine: str | None = None
     unaveraged: Container[str] = ()
+    may_drift: bool = False
+    data_rank: int = 0
 
 
 class Damage(Protocol):
@@ -56,6 +60,8 @@ class Host(ABC):
         is_rehearsing: A few evaluation batches run before training, to see that they do.
         is_trial: The whole run is only a few batches long, for the same purpose.
         is_resumed: The run goes on from a checkpoint.
+        planned_epochs: How many epochs training is set to last, if anything says so.
+        progress: The share of the planned training that is done, likewise.
         logger_step: The step under which loggers file this batch.
     """
 
@@ -85,6 +91,8 @@ class Host(ABC):
     is_rehearsing: bool
     is_trial: bool
     is_resumed: bool
+    planned_epochs: float | None
+    progress: float | None
     saves_checkpoints: bool
     has_loggers: bool
     logger_step: int

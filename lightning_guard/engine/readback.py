@@ -17,15 +17,17 @@ class PendingRead:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
-        self.values: list[float] | None = None
 
     @property
     def has_arrived(self) -> bool:
-        return self.values is not None
+        return self.tensor.is_cpu
 
     def read(self) -> list[float]:
+        return self.on_cpu().tolist()
+
+    def on_cpu(self) -> Tensor:
         """Return the numbers, and wait for them if they have not arrived."""
-        return self.tensor.cpu().tolist() if self.values is None else self.values
+        return self.tensor.cpu()
 
 
 class QueuedCopy(PendingRead):
@@ -46,10 +48,10 @@ class QueuedCopy(PendingRead):
     def has_arrived(self) -> bool:
         return self._done is None or self._done.query()
 
-    def read(self) -> list[float]:
+    def on_cpu(self) -> Tensor:
         if self._done is not None and not self._done.query():
             self._done.synchronize()
-        return super().read()
+        return self.tensor
 
 
 class Readings(NamedTuple):
@@ -83,7 +85,7 @@ class Readback:
             self._pending = None
 
     def request(self, numbers: Tensor) -> PendingRead:
-        """Start bringing a short vector to the CPU, without a sync of its own."""
+        """Start bringing a vector to the CPU, without a sync of its own."""
         if self._pending is None or numbers.is_cpu:
             return QueuedCopy(numbers)
         self._pending.append(pending := PendingRead(numbers))
@@ -94,22 +96,18 @@ class Readback:
     ) -> Readings:
         """Read scalars; `losses` and `gradients` also give the shared figures. A collective."""
         scalars = [value for section in sections.values() for value in section]
-        count, pending = len(scalars), self._pending or []
-        for each in pending:
-            scalars += each.tensor.unbind()
-        if ranks.world_size > 1:
+        if ranks.world_size > 1 or self._pending:
             with torch.no_grad():
                 vector = stacked(scalars, device)
-                digest = _digest(vector[:count], sections, has_failed=False, flag=flag)
-                values = torch.cat([vector, ranks.maximum(digest)]).cpu().tolist()
+                if ranks.world_size > 1:
+                    digest = _digest(vector, sections, has_failed=False, flag=flag)
+                    vector = torch.cat([vector, ranks.maximum(digest)])
+                values = self._read_with_pending(vector)
         else:
             values = to_cpu(scalars, device)
         local, start = {}, 0
         for name, section in sections.items():
             local[name] = values[start : (start := start + len(section))]
-        for each in pending:
-            each.values = values[start : (start := start + len(each.tensor))]
-        pending.clear()
         if ranks.world_size > 1:
             any_bad, loss, norm, has_failed, raised = values[start:]
             if has_failed:
@@ -117,7 +115,16 @@ class Readback:
             return Readings(local, not any_bad, loss, norm, bool(raised))
         loss = (local.get("losses") or [-math.inf])[-1]
         norm = math.hypot(*local.get("gradients", ()))
-        return Readings(local, math.isfinite(sum(values[:count])), loss, norm, flag)
+        return Readings(local, math.isfinite(sum(values)), loss, norm, flag)
+
+    def _read_with_pending(self, vector: Tensor) -> list[float]:
+        pending = self._pending or []
+        parts = [vector, *(each.tensor.to(vector.device) for each in pending)]
+        own, *others = torch.cat(parts).cpu().split([len(part) for part in parts])
+        for each, numbers in zip(pending, others, strict=True):
+            each.tensor = numbers
+        pending.clear()
+        return own.tolist()
 
 
 def announce_failure(device: torch.device, ranks: Ranks) -> None:

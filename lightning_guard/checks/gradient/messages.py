@@ -47,8 +47,7 @@ _HINTS: dict[str, str] = {
     ),
     "rank_mismatch": (
         "DDP averages only what was trainable when it wrapped the model: start with these "
-        "parameters trainable and freeze them later (with `find_unused_parameters=True`), or give "
-        "them a learning rate of zero."
+        "parameters trainable and freeze them later (with `find_unused_parameters=True`)."
     ),
 }
 _SPLITTER = (

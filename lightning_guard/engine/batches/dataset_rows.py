@@ -90,13 +90,17 @@ class RowFinder:
         return entry[0] if entry else None
 
     def _loaders(self, phase: Phase) -> list[tuple[str, Any]]:
-        loaders = self._host.loaders(phase)
-        is_collection = isinstance(loaders, (dict, list, tuple)) and len(loaders) <= _MOST_COMBINED
-        return list(leaves(loaders)) if is_collection else [("batch", loaders)]
+        return loaders_by_place(self._host.loaders(phase))
 
     def _release(self, keep: set[int]) -> None:
         for key in self._taps.keys() - keep:
             self._taps.pop(key)[1].close()
+
+
+def loaders_by_place(loaders: Any) -> list[tuple[str, Any]]:
+    """Return each of a phase's loaders with the place that its part has in a combined batch."""
+    is_collection = isinstance(loaders, (dict, list, tuple)) and len(loaders) <= _MOST_COMBINED
+    return list(leaves(loaders)) if is_collection else [("batch", loaders)]
 
 
 def _through_subsets(dataset: Any, rows: list[Any]) -> list[Any] | None:

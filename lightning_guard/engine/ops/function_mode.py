@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_guard.compat.autograd import backward_under
+from lightning_guard.compat.function_modes import with_dropped_arguments
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -34,8 +35,17 @@ class FunctionCall(NamedTuple):
         return spelling == "__setitem__" or (spelling.endswith("_") and spelling[-2:] != "__")
 
     @property
+    def is_attribute(self) -> bool:
+        return getattr(self.function, "__name__", "") == "__get__"
+
+    @property
+    def runs_backward(self) -> bool:
+        return any(self.function is each for each in _BACKWARDS)
+
+    @property
     def _spelling(self) -> str:
-        return getattr(self.function, "__name__", "")
+        named = getattr(self.function, "__self__", None) if self.is_attribute else self.function
+        return getattr(named, "__name__", "")
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -63,8 +73,8 @@ class FunctionMode(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        call = FunctionCall(function, args, kwargs or {})
-        if not any(function is each for each in _BACKWARDS):
+        call = FunctionCall(function, args, with_dropped_arguments(function, args, kwargs or {}))
+        if not call.runs_backward:
             return self.on_call(call)
         with backward_under(self):
             return call.run()

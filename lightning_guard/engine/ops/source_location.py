@@ -72,7 +72,7 @@ class SiteFinder:
         self._newest_node = newest_node_number()
 
     def __call__(self, op: Op) -> Site:
-        site, recomputing, lacks_user = self._from_stack(display_name(op))
+        site, recomputing, lacks_user = self._from_stack(display_name(op), sys._getframe(1))
         node = running_node_number()
         forward = None if node is None else self._forward_sites.get(node)
         if forward and lacks_user:  # the backward engine called a library, for this forward line
@@ -90,7 +90,11 @@ class SiteFinder:
             self._forward_sites[newest] = site
         return site
 
-    def _from_stack(self, op: str) -> tuple[Site, bool, bool]:
+    def at(self, frame: FrameType | None, op: str) -> Site:
+        """Return the site of a call in a forward pass, which `frame` or its caller makes."""
+        return self._from_stack(op, frame)[0]
+
+    def _from_stack(self, op: str, frame: FrameType | None) -> tuple[Site, bool, bool]:
         """Read the frames up to the rerun or the backward engine, whichever called the step.
 
         Also say whether a checkpoint is recomputing, and whether every frame is a library's.
@@ -100,7 +104,6 @@ class SiteFinder:
         own_line: tuple[str, int] | None = None
         outermost: tuple[str, int] | None = None
         recomputing = in_library = False
-        frame: FrameType | None = sys._getframe(2)
         while frame is not None:
             code = frame.f_code
             kind = _classify(code.co_filename, code.co_name, frame.f_globals.get("__name__"))

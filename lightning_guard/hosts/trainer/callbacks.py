@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_guard.checks.anomaly.check import AnomalyCheck
 from lightning_guard.checks.gradient.check import GradientCheck
 from lightning_guard.checks.memory.check import MemoryCheck
+from lightning_guard.checks.update.check import LearningCheck
 from lightning_guard.engine.check import Check
 from lightning_guard.engine.monitor import Monitor, Reporter
 from lightning_guard.findings.finding import Finding
@@ -122,6 +123,10 @@ class AnomalyLocator(AnomalyCheck, CheckCallback):
 
 class GradientMeanCheck(GradientCheck, CheckCallback):
     __doc__ = GradientCheck.__doc__
+
+
+class UpdateCheck(LearningCheck, CheckCallback):
+    __doc__ = LearningCheck.__doc__
 
 
 class MemoryTracker(MemoryCheck, CheckCallback):

@@ -24,8 +24,9 @@ class CheckpointGate:
     def __init__(self, trainer: Trainer, damage: Damage) -> None:
         self._trainer, self._damage = trainer, damage
         self._is_alone = trainer.world_size == 1
-        _, is_sharded, opaque_engine, _ = parallelism_of(trainer)
-        self._writes_together = not self._is_alone and bool(is_sharded or opaque_engine)
+        spread = parallelism_of(trainer)
+        is_split = spread.is_sharded or spread.opaque_engine is not None
+        self._writes_together = is_split and not self._is_alone
         self._is_cleared = self._was_damaged = self._has_explained = False
         self._overrides = stack = ExitStack()
         for callback in trainer.checkpoint_callbacks:

@@ -21,6 +21,7 @@ from lightning_guard.hosts.trainer.callbacks import (
     CheckCallback,
     GradientMeanCheck,
     MemoryTracker,
+    UpdateCheck,
     own_attributes,
 )
 from lightning_guard.hosts.trainer.host import TrainerHost
@@ -37,12 +38,13 @@ TWO_GUARDS = (
 
 
 class Guard(Callback):
-    """Finds the cause of NaNs, wrong gradients and growing memory, and clips sparse gradients.
+    """Finds the cause of NaNs, wrong gradients, runs that do not learn and growing memory.
 
     Args:
         anomaly: Locate NaN, Inf and spikes: True, False or a configured `AnomalyLocator`.
         gradient: Verify that the gradient is the batch's mean: True, False or a configured
             `GradientMeanCheck`.
+        update: Find weights that silently do not learn: True, False or a configured `UpdateCheck`.
         memory: Explain growing memory: True, False or a configured `MemoryTracker`.
         clipping: Make `gradient_clip_val` work on sparse gradients and with fused optimizers,
             under whichever precision the Trainer has.
@@ -60,22 +62,31 @@ class Guard(Callback):
         *,
         anomaly: bool | AnomalyLocator = True,
         gradient: bool | GradientMeanCheck = True,
+        update: bool | UpdateCheck = True,
         memory: bool | MemoryTracker = True,
         clipping: bool = True,
         exact_accumulation: bool = False,
     ) -> None:
         self.anomaly = _part("anomaly", anomaly, AnomalyLocator)
         self.gradient = _part("gradient", gradient, GradientMeanCheck)
+        self.update = _part("update", update, UpdateCheck)
         self.memory = _part("memory", memory, MemoryTracker)
         self.clipping = options.flag("clipping", clipping)
         self.exact_accumulation = options.flag("exact_accumulation", exact_accumulation)
         self._reset()
 
     def __getstate__(self) -> dict[str, Any]:
-        return own_attributes(self, but=("_parts", "_listeners", "_cleanup"))
+        state = own_attributes(self, but=("_parts", "_listeners", "_cleanup"))
+        # As builtins, since a program's allow-list for `torch.load` may be older than this class.
+        if type(self.update) is UpdateCheck:
+            state["update"] = self.update.__getstate__()
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"exact_accumulation": False} | state)
+        vars(self).update({"exact_accumulation": False, "update": UpdateCheck()} | state)
+        if isinstance(saved := state.get("update"), dict):
+            self.update = UpdateCheck()
+            self.update.__setstate__(saved)
         self._reset()
 
     def _reset(self) -> None:

@@ -129,6 +129,22 @@ class TrainerHost(Host):
         """Return the host that `join` made, from any hook and on any single rank."""
         return _HOSTS[trainer]
 
+    @property
+    def planned_epochs(self) -> float | None:  # type: ignore[override]
+        trainer, length = self._trainer(), self.epoch_length("train")
+        ends = [trainer.max_epochs] if (trainer.max_epochs or 0) > 0 else []
+        if trainer.max_steps > 0 and length:
+            ends.append(trainer.max_steps * self.accumulation / length)
+        return min(ends, default=None)
+
+    @property
+    def progress(self) -> float | None:  # type: ignore[override]
+        trainer, length = self._trainer(), self.epoch_length("train") or math.inf
+        shares = [self.global_step / trainer.max_steps] if trainer.max_steps > 0 else []
+        if (trainer.max_epochs or 0) > 0:
+            shares.append((self.epoch + self.batch_idx / length) / trainer.max_epochs)
+        return max(shares, default=None)
+
     def training_position(self) -> Position:
         trainer = self._trainer()
         loop = trainer.fit_loop.epoch_loop

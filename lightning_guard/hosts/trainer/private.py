@@ -64,6 +64,11 @@ def skips_backward(trainer: Trainer) -> bool:
     return getattr(trainer.fit_loop, "_skip_backward", False)
 
 
+def averages_weights(trainer: Trainer) -> bool:
+    """Say whether DDP runs as local SGD."""
+    return getattr(trainer.strategy, "_model_averaging_period", None) is not None
+
+
 @contextmanager
 def after_logging(
     trainer: Trainer, of_step: Callable[[], None], of_epoch: Callable[[], None]

@@ -4,6 +4,7 @@ from lightning.pytorch import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_guard.engine.host import Parallelism
+from lightning_guard.hosts.trainer.private import averages_weights
 
 _OPAQUE = {"FSDPStrategy": "FSDP1", "DeepSpeedStrategy": "DeepSpeed", "XLAStrategy": "XLA"}
 _OPAQUE |= {"XLAFSDPStrategy": "XLA", "SingleDeviceXLAStrategy": "XLA"}
@@ -12,9 +13,12 @@ _OPAQUE |= {"XLAFSDPStrategy": "XLA", "SingleDeviceXLAStrategy": "XLA"}
 def parallelism_of(trainer: Trainer) -> Parallelism:
     strategy = trainer.strategy
     names = [kind.__name__ for kind in type(strategy).__mro__]
+    sampling = (trainer.world_size > 1 and trainer.distributed_sampler_kwargs) or {}
     return Parallelism(
         is_replicated=isinstance(strategy.model, DistributedDataParallel),
         is_sharded="ModelParallelStrategy" in names,
         opaque_engine=next(filter(None, map(_OPAQUE.get, names)), None),
         unaveraged=getattr(strategy.model, "parameters_to_ignore", ()),
+        may_drift=averages_weights(trainer),
+        data_rank=sampling.get("rank", trainer.global_rank),
     )

@@ -160,7 +160,7 @@ class _Widening(_Edit):
         self.changes[self._change] = None
         first = next(iter(call.args), None)
         # Attributes and draws stay as they are: a wider dtype draws other numbers.
-        if call.name == "get" or call.name.endswith("_like"):
+        if call.is_attribute or call.name.endswith("_like"):
             return call.run()
         # A parameter whose `.data` changes its dtype loses DDP's hook for good.
         if (call.is_in_place or call.name == "set") and isinstance(first, Tensor):

@@ -1,0 +1,1 @@
+"""Is each update the one that was meant?"""

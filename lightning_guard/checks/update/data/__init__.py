@@ -1,0 +1,1 @@
+"""Find workers and ranks that repeat each other."""

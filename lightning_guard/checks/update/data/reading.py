@@ -1,0 +1,130 @@
+"""Read the first batches of an epoch."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_guard.checks.update.data.fingerprints import Fingerprints, fingerprints_of
+from lightning_guard.checks.update.data.generators import PostingCollate
+from lightning_guard.checks.update.data.repeats import Loading, Source, repeats
+from lightning_guard.checks.update.verdict import Reason, Verdict
+from lightning_guard.compat.dataloader import around_new_iterators
+from lightning_guard.compat.patching import replaced
+from lightning_guard.engine.batches.dataset_rows import loaders_by_place
+from lightning_guard.engine.batches.splits import Loader
+from lightning_guard.engine.batches.tree import members
+from lightning_guard.engine.host import Host
+from lightning_guard.engine.ranks import Ranks
+
+MOST_BATCHES = 64
+_MOST_SAMPLES = 4096
+_RANKS_IN_FULL, _FEW_ROUNDS = 8, 4
+"""The other ranks send only their first batches, and none of their samples."""
+
+
+class Reading:
+    """Begins when new training loaders are opened, and ends within their first epoch."""
+
+    def __init__(self, host: Host, ranks: Ranks) -> None:
+        self.batches = 0
+        self._host, self._ranks = host, ranks
+        self._read: dict[str, list[Fingerprints | None]] = defaultdict(list)
+        self._collates: dict[int, PostingCollate] = {}
+        self._taps = ExitStack()
+
+    def tap(self, loader: Any) -> None:
+        def make_iterator(make: Callable[[], Any]) -> Any:
+            try:
+                collate = PostingCollate(loader.collate_fn, loader.num_workers)
+            except RuntimeError:  # no shared memory is left, which is for the loader to report
+                return make()
+            self._collates[id(loader)] = collate
+            with replaced(loader, "collate_fn", collate):
+                return make()
+
+        # The workers of a stream may share a seed on purpose, to shuffle alike before they split.
+        if _workers(loader) > 1 and not _is_stream(loader):
+            self._taps.enter_context(around_new_iterators(loader, make_iterator))
+
+    @property
+    def has_several_sources(self) -> bool:
+        loaders = loaders_by_place(self._host.loaders("train"))
+        return self._ranks.world_size > 1 or any(_workers(loader) > 1 for _, loader in loaders)
+
+    def close(self) -> None:
+        self._taps.close()
+
+    def add(self, batch: Any) -> None:
+        self.batches += 1
+        for place, loader in loaders_by_place(self._host.loaders("train")):
+            if self._ranks.world_size > 1 or _workers(loader) > 1:
+                part = next((node for where, node in _nodes(batch, place) if where == place), None)
+                found = fingerprints_of(part, place, Loader.of(loader).size)
+                if found and self.batches * len(found.samples) > _MOST_SAMPLES:
+                    found = found._replace(samples=[])
+                self._read[place].append(found)
+
+    def verdicts(self) -> list[Verdict]:
+        """A collective."""
+        host, verdicts = self._host, []
+        loaders = dict(loaders_by_place(host.loaders("train")))
+        everyones = self._ranks.gather((host.parallelism.data_rank, self._sent(loaders)))
+        # Of the ranks that hold parts of one model, the first speaks for all.
+        speakers = dict(reversed(everyones)).values()
+        for place, loader in loaders.items():
+            delivered = {s: each for sent in speakers for s, each in sent.get(place, {}).items()}
+            is_shuffled = getattr(getattr(loader, "sampler", None), "shuffle", True)
+            has_passes = bool(
+                host.epoch_length("train") or host.is_last_batch
+            ) or host.expects_an_end("train")
+            loading = Loading(_is_stream(loader), is_shuffled, has_passes)
+            if verdict := repeats(dict(sorted(delivered.items())), loading) or self._in_workers(
+                loader
+            ):
+                verdict.figures["is_stream"] = loading.is_stream
+                verdicts.append(verdict)
+        return verdicts
+
+    def _sent(self, loaders: dict[str, Any]) -> dict[str, dict[Source, list[Fingerprints]]]:
+        rank, sent = self._host.rank, {}
+        for place, read in self._read.items():
+            if place in loaders and len(found := list(filter(None, read))) == len(read):
+                workers = _workers(loaders[place]) if _is_stream(loaders[place]) else 1
+                if rank >= _RANKS_IN_FULL:
+                    found = [each._replace(samples=[]) for each in found[: _FEW_ROUNDS * workers]]
+                sent[place] = {  # workers deliver in turn
+                    Source(rank, worker if workers > 1 else None): found[worker::workers]
+                    for worker in range(min(workers, len(found)))
+                }
+        return sent
+
+    def _in_workers(self, loader: Any) -> Verdict | None:
+        collate = self._collates.get(id(loader))
+        for place, workers in (collate.shared() if collate else {}).items():
+            figures = {
+                "generator": place,
+                "repeating": [[Source(self._host.rank, worker)._asdict() for worker in workers]],
+                "wasted_share": (len(workers) - 1) / loader.num_workers,
+            }
+            return Verdict(Reason.SAME_GENERATOR, figures=figures)
+        return None
+
+
+def _workers(loader: Any) -> int:
+    is_in_turn = isinstance(loader, DataLoader) and getattr(loader, "in_order", True)
+    return max(getattr(loader, "num_workers", 1), 1) if is_in_turn else 1
+
+
+def _is_stream(loader: Any) -> bool:
+    return isinstance(getattr(loader, "dataset", None), IterableDataset)
+
+
+def _nodes(node: Any, goal: str, place: str = "batch") -> Iterator[tuple[str, Any]]:
+    """Yield the parts of a batch that lie on the way to a place."""
+    yield place, node
+    for suffix, child in members(node) or ():
+        if goal.startswith(place + suffix):
+            yield from _nodes(child, goal, place + suffix)

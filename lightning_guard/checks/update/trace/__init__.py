@@ -1,0 +1,1 @@
+"""See the calls of one step, to find the line."""

@@ -1,0 +1,57 @@
+"""Find dropout, and updates of running statistics, in an evaluation step."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_guard.checks.update.trace.watcher import Watcher
+from lightning_guard.compat.devices import RandomState
+from lightning_guard.compat.dispatch import argument_defaults, ops_named, tensors_in
+from lightning_guard.engine.ops.function_mode import FunctionCall
+from lightning_guard.engine.ops.source_location import Site
+
+
+class EvaluationCalls(Watcher):
+    """Calls with gradients on belong to some training that the step does, such as an inner loop.
+
+    Attributes:
+        dropout: The calls that apply dropout, by their own account, and have drawn.
+        readers: By the `id` of a running statistic, the call that was handed it.
+    """
+
+    def __init__(self, root: nn.Module, device: torch.device, statistics: list[Tensor]) -> None:
+        super().__init__(root)
+        self.dropout: list[Site] = []
+        self.readers: dict[int, Site] = {}
+        self._device, self._statistics = device, set(map(id, statistics))
+
+    def before(self, call: FunctionCall) -> RandomState | None:
+        if torch.is_grad_enabled():
+            return None
+        for tensor in tensors_in([*call.args, *call.kwargs.values()]):
+            if id(tensor) in self._statistics and not call.is_attribute:
+                self.readers[id(tensor)] = self.site(call.name)
+        function = call.function if inspect.isfunction(call.function) else None
+        is_candidate = _mentions_dropout(call.name, function)
+        return RandomState.capture(self._device, quick=True) if is_candidate else None
+
+    def after(self, call: FunctionCall, noted: RandomState, result: Any) -> None:
+        if has_drawn_since(noted):
+            self.dropout.append(self.site(call.name))
+
+
+def has_drawn_since(state: RandomState) -> bool:
+    """Say whether torch's streams have moved on."""
+    now = RandomState.capture(state.device, quick=True)
+    pairs = (state.host, now.host), (state.on_device, now.on_device)
+    return any(a is not None and b is not None and not a.equal(b) for a, b in pairs)
+
+
+@cache
+def _mentions_dropout(name: str, function: Any) -> bool:
+    arguments = [argument for op in ops_named(name) for argument in argument_defaults(op)]
+    arguments += inspect.signature(function).parameters if function else ()
+    return any("dropout" in each for each in (name, *arguments))

@@ -1,0 +1,65 @@
+"""A function mode that may see a real step, and so must change nothing."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_guard.compat.function_modes import unnoticed, with_dropped_arguments
+from lightning_guard.engine.ops.function_mode import FunctionCall
+from lightning_guard.engine.ops.source_location import Site, SiteFinder
+from lightning_guard.engine.refusals import current
+
+
+class Watcher(TorchFunctionMode):
+    """Sees each call of torch's functions. A dispatch mode would change which kernels run.
+
+    Attributes:
+        failure: An error of ours, after which the step went on unwatched.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__()
+        self.failure: Exception | None = None
+        self._sites, self._is_in_rerun = SiteFinder(root), False
+
+    def before(self, call: FunctionCall) -> Any:
+        """Return what `after` needs, or `None` to skip it."""
+        raise NotImplementedError
+
+    def after(self, call: FunctionCall, noted: Any, result: Any) -> None:
+        raise NotImplementedError
+
+    def site(self, op: str) -> Site:
+        return self._sites.at(sys._getframe(1), op)
+
+    @contextmanager
+    def watching(self, *, is_rerun: bool = False) -> Iterator[None]:
+        self._is_in_rerun = is_rerun
+        with unnoticed(self):
+            yield
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **(kwargs or {}))
+        call = FunctionCall(function, args, with_dropped_arguments(function, args, kwargs or {}))
+        if self.failure or current.is_running != self._is_in_rerun:  # another check's rerun
+            return call.run()
+        noted = self._safely(self.before, call)
+        result = call.run()
+        if noted is not None:
+            self._safely(self.after, call, noted, result)
+        return result
+
+    def _safely(self, work: Any, *args: Any) -> Any:
+        try:
+            return work(*args)
+        except Exception as error:
+            self.failure = error
+            return None

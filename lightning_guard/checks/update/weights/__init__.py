@@ -1,0 +1,1 @@
+"""Follow the weights and their gradients from update to update."""

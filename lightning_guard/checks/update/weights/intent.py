@@ -1,0 +1,79 @@
+"""Recognise parts of a model that are meant not to train."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from torch import Tensor, nn
+
+from lightning_guard.checks.update.weights.sample import arrived, is_trainable, request, sample
+from lightning_guard.engine.host import Host
+
+
+class Intent:
+    """A part is frozen on purpose if it is held in eval mode, or is a copy of one that trains."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        trainable = {n: p for n, p in host.module.named_parameters() if is_trainable(p)}
+        self._names = list(trainable)
+        self._first = request(host, list(map(sample, trainable.values())))
+
+    def undeclared(self, names: Collection[str]) -> list[str]:
+        """Take the parameters that do not train, and return those that nothing excuses."""
+        root, idle = self._host.module, set(names)
+        modules = dict(root.named_modules())
+        active = (n for n, p in root.named_parameters() if p.requires_grad and n not in idle)
+        learning = {path for name in active for path in _paths_above(name)}
+        # A library may load a whole model in eval mode, which then says nothing.
+        has_modes = any(
+            modules[path].training for path in learning if _holds_weights(modules[path])
+        )
+        parts = {path for name in idle for path in _paths_above(name) if path in modules} - learning
+        declared = {
+            path
+            for path in parts
+            if (has_modes and not modules[path].training)
+            or any(self._is_copy(path, other, modules) for other in learning)
+        }
+        return [name for name in names if declared.isdisjoint(_paths_above(name))]
+
+    def _is_copy(self, path: str, other: str, modules: dict[str, nn.Module]) -> bool:
+        if type(modules[path]) is not type(modules[other]) or _are_in_one_stack(path, other):
+            return False
+        own, others = (dict(modules[each].named_parameters()) for each in (path, other))
+        if _shapes(own) != _shapes(others):
+            return False
+        if self._host.is_resumed:  # the copy is some steps old
+            return True
+        rows = dict(
+            zip(self._names, arrived(self._first).reshape(len(self._names), -1), strict=True)
+        )
+        pairs = [(rows.get(f"{path}.{name}"), rows.get(f"{other}.{name}")) for name in own]
+        known = [(a, b) for a, b in pairs if a is not None and b is not None]
+        # Norm layers all begin with the same constants.
+        return any(a.std() for a, _ in known) and all((a == b).all() for a, b in known)
+
+
+def _paths_above(name: str) -> Iterator[str]:
+    """Yield the paths of the modules that hold a parameter, apart from the root.
+
+    >>> list(_paths_above("net.0.weight"))
+    ['net.0', 'net']
+    """
+    while name := name.rpartition(".")[0]:
+        yield name
+
+
+def _are_in_one_stack(path: str, other: str) -> bool:
+    """The layers of a stack are often made by copying the first."""
+    differing = [
+        pair for pair in zip(path.split("."), other.split("."), strict=False) if len(set(pair)) > 1
+    ]
+    return all(part.isdigit() for pair in differing for part in pair)
+
+
+def _holds_weights(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters(recurse=False))
+
+
+def _shapes(parameters: dict[str, Tensor] | dict[str, nn.Parameter]) -> Iterable[object]:
+    return [(name, parameter.shape) for name, parameter in parameters.items()]

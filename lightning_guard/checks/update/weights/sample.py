@@ -1,0 +1,103 @@
+"""A few elements of each parameter, which show whether it moves."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lightning_guard.compat.devices import widest_dtype
+from lightning_guard.compat.tensors import local_part, stored_indices, stored_values
+from lightning_guard.engine.host import Host
+from lightning_guard.engine.readback import PendingRead
+from lightning_guard.engine.tensors.norms import measure, stacked
+
+ELEMENTS = 64
+Numbers = NDArray[np.float64]
+# Multiples of the golden ratio spread evenly, and follow no row or column.
+_SPREAD = np.arange(1, ELEMENTS + 1) * 0.6180339887498949 % 1
+
+
+def parameters_by_name(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict[str, Tensor]:
+    """Return the module's parameters, and any others that the optimizers hold."""
+    named: dict[str, Tensor] = dict(module.named_parameters())
+    known = set(map(id, named.values()))
+    for number, optimizer in enumerate(optimizers):
+        for index, group in enumerate(optimizer.param_groups):
+            for place, parameter in enumerate(group["params"]):
+                if id(parameter) not in known:
+                    known.add(id(parameter))
+                    name = f"optimizers[{number}].param_groups[{index}]['params'][{place}]"
+                    named[name] = parameter
+    return named
+
+
+def is_trainable(parameter: Tensor) -> bool:
+    """Leave out what cannot be sampled too: tensors that are not made yet, or are sparse."""
+    is_dense = parameter.layout is torch.strided
+    return parameter.requires_grad and is_dense and not (is_lazy(parameter) or parameter.is_meta)
+
+
+def sample(tensor: Tensor, places: Tensor | None = None) -> Tensor:
+    """Return elements of this rank's part of a tensor: by default, always the same ones."""
+    part = local_part(tensor).detach()
+    if part.is_complex():
+        part = part.real
+    if not (count := part.numel()):
+        return part.new_zeros(ELEMENTS)
+    if places is not None or part.is_contiguous():
+        flat = part.view(-1)
+        return flat.index_select(0, _places((count,), part.device)[0] if places is None else places)
+    return part[_places(part.shape, part.device)]
+
+
+def touched_places(parameter: Tensor, gradient: Tensor) -> Tensor | None:
+    """Return places in the rows of a sparse gradient, since an update leaves the others alone."""
+    if not (gradient.is_sparse and gradient.sparse_dim() == 1 and parameter.is_contiguous()):
+        return None
+    if not stored_values(gradient).numel():
+        return None
+    width = parameter.numel() // len(parameter)
+    return sample(stored_indices(gradient)) * width + _places((width,), parameter.device)[0]
+
+
+@lru_cache(maxsize=1024)
+def _places(shape: Sequence[int], device: torch.device) -> tuple[Tensor, ...]:
+    flat = (_SPREAD * np.prod(shape)).astype(np.int64)
+    return tuple(torch.from_numpy(each.copy()).to(device) for each in np.unravel_index(flat, shape))
+
+
+def request(host: Host, tensors: Sequence[Tensor]) -> PendingRead:
+    """Start bringing tensors of one shape to the CPU, as one vector."""
+    numbers = stacked(list(tensors), tensors[0].device if tensors else host.device)
+    is_wide = numbers.dtype == torch.float64
+    dtype = widest_dtype(host.device) if is_wide else torch.float32
+    return host.readback.request(numbers.view(-1).to(host.device, dtype))
+
+
+def arrived(pending: PendingRead) -> Numbers:
+    return pending.on_cpu().double().numpy()
+
+
+class PendingNorms(NamedTuple):
+    """Norms on their way to the CPU."""
+
+    names: list[str]
+    pending: PendingRead | None
+
+    @classmethod
+    def of(cls, host: Host, tensors: Mapping[str, Tensor]) -> "PendingNorms":
+        names, norms = measure(tensors)
+        return cls(names, request(host, norms) if names else None)
+
+    def read(self) -> dict[str, float]:
+        return dict(zip(self.names, self.pending.read() if self.pending else (), strict=True))
+
+
+def gradients_of(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: g for name, parameter in parameters.items() if (g := parameter.grad) is not None}

@@ -1,0 +1,136 @@
+"""Gradients that an update applies although they were not made for it."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_guard.checks.update.verdict import Reason, Verdict
+from lightning_guard.checks.update.weights.sample import PendingNorms, gradients_of
+from lightning_guard.compat.tensors import local_part, version_of
+from lightning_guard.engine.host import Host
+
+_SIGHTINGS = 2
+"""One may be the seam between two stages of training."""
+
+
+@dataclass(eq=False)
+class Pass:
+    """A backward pass.
+
+    Attributes:
+        kept: The gradients that it found in place. `norms` tells which of them had been zeroed.
+        touched: Those that it added to.
+        owners: The optimizers that stepped before the next pass.
+    """
+
+    kept: set[str]
+    norms: PendingNorms
+    touched: list[str] = field(default_factory=list)
+    owners: set[int] = field(default_factory=set)
+
+
+class Update(NamedTuple):
+    optimizer: int
+    names: list[str]
+
+
+class PassLog:
+    """The passes and updates of some batches in a row. Gradients set to `None` need no norm."""
+
+    def __init__(self, host: Host, parameters: Mapping[str, Tensor]) -> None:
+        self.events: list[Pass | Update] = []
+        self._host, self._parameters = host, parameters
+        self._seen: dict[str, weakref.ref[Tensor]] = {}
+        self._versions: dict[str, int] = {}
+        self._outlived_an_update: set[str] = set()
+        self._latest: Pass | None = None
+
+    def before_backward(self) -> None:
+        gradients = gradients_of(self._parameters)
+        kept = self._kept(gradients)
+        self._outlived_an_update &= kept
+        doubtful = {name: gradients[name] for name in self._outlived_an_update}
+        self._latest = Pass(kept, PendingNorms.of(self._host, doubtful))
+        self.events.append(self._latest)
+        self._remember(gradients)
+
+    def after_backward(self) -> None:
+        if self._latest is not None:
+            gradients, versions = gradients_of(self._parameters), self._versions
+            kept = self._kept(gradients)
+            self._remember(gradients)
+            self._latest.touched = [
+                n for n in gradients if n not in kept or versions[n] != self._versions[n]
+            ]
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._latest is not None:
+            number = self._host.optimizers.index(optimizer)
+            own = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            kept = self._kept(gradients_of(self._parameters))
+            self._outlived_an_update = kept
+            self._latest.owners.add(number)
+            names = [n for n, p in self._parameters.items() if id(p) in own and n in kept]
+            self.events.append(Update(number, names))
+
+    def _kept(self, gradients: Mapping[str, Tensor]) -> set[str]:
+        return {name for name, seen in self._seen.items() if seen() is gradients.get(name, self)}
+
+    def _remember(self, gradients: Mapping[str, Tensor]) -> None:
+        self._seen = {name: weakref.ref(gradient) for name, gradient in gradients.items()}
+        self._versions = {name: version_of(local_part(g)) for name, g in gradients.items()}
+
+
+class Staleness:
+    """Judges one log after another."""
+
+    def __init__(self) -> None:
+        self._sightings: Counter[tuple[Reason, int]] = Counter()
+
+    def verdicts(self, log: PassLog) -> list[Verdict]:
+        found = list(_stale_updates(log.events))
+        counts = Counter((reason, update.optimizer) for reason, update, _ in found)
+        self._sightings = Counter({key: n + self._sightings[key] for key, n in counts.items()})
+        latest = {(reason, update.optimizer): (update, passes) for reason, update, passes in found}
+        verdicts = []
+        for (reason, optimizer), (update, passes) in latest.items():
+            is_implied = (
+                reason is Reason.OTHER_OPTIMIZER and (Reason.EARLIER_UPDATE, optimizer) in latest
+            )
+            if self._sightings[reason, optimizer] >= _SIGHTINGS and not is_implied:
+                others = sorted({owner for each in passes for owner in each.owners})
+                figures = {"optimizer": optimizer, "stale_passes": len(passes), "made_for": others}
+                verdicts.append(Verdict(reason, update.names, figures=figures))
+        return verdicts
+
+
+def _stale_updates(events: list[Pass | Update]) -> Iterator[tuple[Reason, Update, set[Pass]]]:
+    """Yield each such update with only its stale gradients, and the passes that made them so."""
+    held: dict[str, list[Pass]] = {}
+    passes: list[Pass] = []
+    applied: dict[int, set[Pass]] = {}
+    for event in events:
+        if isinstance(event, Pass):
+            norms = event.norms.read()
+            held = {n: each for n, each in held.items() if n in event.kept and norms.get(n) != 0}
+            for name in event.touched:
+                held.setdefault(name, []).append(event)
+            passes.append(event)
+            continue
+        earlier, own = applied.get(event.optimizer, set()), {event.optimizer}
+        if passes[-1] in earlier:  # a second step on the same gradient, or on one that was set
+            continue
+        applied[event.optimizer] = set(passes)
+        # A trunk that steps together with a head has no loss of its own, and takes every head's.
+        has_own_loss = passes[-1].owners == own
+        foreign = {
+            each for each in passes if each.owners and not own & each.owners and has_own_loss
+        }
+        for reason, stale in (Reason.EARLIER_UPDATE, earlier), (Reason.OTHER_OPTIMIZER, foreign):
+            if names := [name for name in event.names if not stale.isdisjoint(held.get(name, ()))]:
+                yield reason, event._replace(names=names), stale.intersection(held[names[0]])
