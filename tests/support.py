@@ -15,6 +15,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lightning_guard.engine.refusals import current
 
@@ -23,6 +24,13 @@ CASES = ROOT / "tests" / "cases"
 needs_fsdp2_on_cpu = pytest.mark.skipif(
     not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard on a CPU"
 )
+
+
+class ForkedModelParallel(ModelParallelStrategy):
+    """A forked rank cannot hand sharded weights back, so the module deletes them `on_fit_end`."""
+
+    def _configure_launcher(self):
+        self._launcher = L.pytorch.strategies.launchers._MultiProcessingLauncher(self, "fork")
 
 
 def quiet_trainer(*callbacks, **options):

@@ -4,7 +4,7 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -12,7 +12,7 @@ from lightning_guard import ExactAccumulation, GradientMeanCheck, Guard
 from tests.checks.anomaly.programs import half_precision
 from tests.checks.anomaly.test_distributed import Weights
 from tests.simulated_device import on_simulated_device
-from tests.support import needs_fsdp2_on_cpu, quiet_trainer
+from tests.support import ForkedModelParallel, needs_fsdp2_on_cpu, quiet_trainer
 from tests.test_devices import Meter
 
 pytestmark = pytest.mark.filterwarnings(
@@ -166,7 +166,7 @@ class Sharded(Tagger):
         fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
     def on_fit_end(self):
-        del self.net  # a forked rank cannot hand sharded weights back
+        del self.net
 
 
 def in_order(data):
@@ -196,11 +196,7 @@ def test_two_ranks():
 
 @needs_fsdp2_on_cpu
 def test_fsdp2():
-    class Forking(ModelParallelStrategy):
-        def _configure_launcher(self):
-            self._launcher = L.pytorch.strategies.launchers._MultiProcessingLauncher(self, "fork")
-
-    strategy = Forking(data_parallel_size=2, tensor_parallel_size=1)
+    strategy = ForkedModelParallel(data_parallel_size=2, tensor_parallel_size=1)
     on_two_ranks(Sharded(masking), strategy, ExactAccumulation())
 
 

@@ -9,13 +9,19 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_guard import GradientMeanCheck, GuardError, read_findings
 from tests.checks.gradient.models import blamed_code
-from tests.support import Case, assert_identical, needs_fsdp2_on_cpu, quiet_trainer
+from tests.support import (
+    Case,
+    ForkedModelParallel,
+    assert_identical,
+    needs_fsdp2_on_cpu,
+    quiet_trainer,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:lightning_guard (warning|error)")
 
@@ -241,7 +247,6 @@ def test_a_fault_on_one_rank_is_one_finding_and_all_react(policy):
 
 @needs_fsdp2_on_cpu
 def test_sharded_parameters_are_not_checked():
-    from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
     from torch.distributed.fsdp import fully_shard
 
     class Sharded(Model):
@@ -249,20 +254,11 @@ def test_sharded_parameters_are_not_checked():
             fully_shard(self.head, mesh=self.device_mesh["data_parallel"])
             fully_shard(self.backbone, mesh=self.device_mesh["data_parallel"])
 
-    class Launcher(_MultiProcessingLauncher):
-        def _collect_rank_zero_results(self, trainer, results):
-            return "done"
+        def on_fit_end(self):
+            del self.backbone, self.head
 
-        def _recover_results_in_main_process(self, worker_output, trainer):
-            raise SystemExit
-
-    class Forking(ModelParallelStrategy):
-        def _configure_launcher(self):
-            self._launcher = Launcher(self, start_method="fork")
-
-    strategy = Forking(data_parallel_size=2, tensor_parallel_size=1)
-    with pytest.raises(SystemExit):
-        quiet_trainer(GradientMeanCheck(), strategy=strategy, devices=2).fit(Sharded())
+    strategy = ForkedModelParallel(data_parallel_size=2, tensor_parallel_size=1)
+    quiet_trainer(GradientMeanCheck(), strategy=strategy, devices=2).fit(Sharded())
     [note] = read_findings(Path.cwd())
     assert (note.cause, "ModelParallelStrategy" in note.summary) == ("not_checked", True)
 
