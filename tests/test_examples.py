@@ -87,6 +87,15 @@ def check_survive_bad_batches(main, request):
     assert replays == ["domain", "resolved"]
 
 
+def check_backbone_never_trains(main, request):
+    ([finding], stunted), (after_the_fix, accuracy) = main()
+    assert finding.cause == "no_gradient"
+    assert blamed_code(finding) == "features = self.backbone(images).detach()"
+    assert {name.split(".")[0] for name in finding.evidence["parameters"]} == {"backbone"}
+    assert after_the_fix == []
+    assert accuracy > max(0.9, stunted + 0.1)
+
+
 def check_sparse_embedding(main, request):
     model = main(items=500, width=8, steps=60)
     assert model.largest_entry == 1
