@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -60,30 +61,46 @@ def seed_streams(seed: int, device: torch.device) -> None:
 
 
 class DeviceMemory(NamedTuple):
-    """Bytes on an accelerator; `None` where its back end does not tell."""
+    """Bytes on an accelerator; `None` where its back end does not tell.
+
+    Attributes:
+        limit: The most that this process's allocator can get.
+        peak: The most that was allocated since the user last reset that counter.
+    """
 
     allocated: int
     reserved: int | None
     limit: int | None
+    peak: int | None = None
 
 
 def device_memory(device: torch.device) -> DeviceMemory | None:
     """Read the allocator's counters without a sync. Return `None` for a device that has none."""
     if allocated := _backend_function(device, "memory_allocated"):
-        reserved = _backend_function(device, "memory_reserved")
-        properties = _backend_function(device, "get_device_properties")
-        return DeviceMemory(
-            allocated(device),
-            reserved(device) if reserved else None,
-            properties(device).total_memory if properties else None,
-        )
+        read_reserved = _backend_function(device, "memory_reserved")
+        reserved = read_reserved(device) if read_reserved else None
+        peak = _backend_function(device, "max_memory_allocated")
+        limit = _allocatable(device, reserved)
+        return DeviceMemory(allocated(device), reserved, limit, peak(device) if peak else None)
     if allocated := _backend_function(device, "current_allocated_memory"):  # as MPS spells it
-        reserved = _backend_function(device, "driver_allocated_memory")
-        limit = _backend_function(device, "recommended_max_memory")
-        return DeviceMemory(
-            allocated(), reserved() if reserved else None, limit() if limit else None
-        )
+        taken = _backend_function(device, "driver_allocated_memory")
+        most = _backend_function(device, "recommended_max_memory")
+        return DeviceMemory(allocated(), taken() if taken else None, most() if most else None)
     return None
+
+
+def _allocatable(device: torch.device, reserved: int | None) -> int | None:
+    properties = _backend_function(device, "get_device_properties")
+    if properties is None:
+        return None
+    total: int = properties(device).total_memory
+    bounds = [total]
+    with suppress(RuntimeError, ValueError):  # not every driver tells
+        if reserved is not None and (free := _backend_function(device, "mem_get_info")):
+            bounds.append(free(device)[0] + reserved)  # the context and other processes take some
+        if share := _backend_function(device, "get_per_process_memory_fraction"):
+            bounds.append(int(share(device) * total))
+    return min(bounds)
 
 
 @cache
@@ -119,3 +136,9 @@ def pinned_bytes() -> int | None:
     statistics = read() if read else {}
     # The key for "taken from the driver" was renamed from `reserved` to `allocated`.
     return statistics.get("reserved_bytes.current", statistics.get("allocated_bytes.current"))
+
+
+def is_profiler_recording() -> bool:
+    """Say whether a profiler keeps this thread's ops in memory. NVTX and ITT only pass them on."""
+    kind = getattr(torch._C._autograd, "_profiler_type", None)
+    return kind is not None and kind().name in ("KINETO", "LEGACY")

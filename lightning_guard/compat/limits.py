@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -20,13 +21,11 @@ Resource = Literal["memory", "shared", "files", "device"]
 PROC_SELF = Path("/proc/self")
 SHARED_MEMORY = Path("/dev/shm")
 
-_CGROUP_FILES = {
-    "cgroup2": ("memory.max", "memory.current", (b"inactive_file", b"active_file")),
-    "cgroup": (
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        (b"total_inactive_file", b"total_active_file"),
-    ),
+_THROTTLE = "memory.high"
+_CGROUP_LIMITS = {"cgroup2": ("memory.max", _THROTTLE), "cgroup": ("memory.limit_in_bytes",)}
+_CGROUP_USE = {
+    "cgroup2": ("memory.current", (b"inactive_file", b"active_file")),
+    "cgroup": ("memory.usage_in_bytes", (b"total_inactive_file", b"total_active_file")),
 }
 
 
@@ -35,6 +34,9 @@ class Usage(NamedTuple):
 
     Attributes:
         scope: The same for ranks that share the limit on one machine; `None` if it is per process.
+        transient: What a step takes on top of `used`, and gives back before it ends.
+        doubt: How much more than that a step may take.
+        throttles: Past this limit a run is slowed down, and not killed.
     """
 
     name: str
@@ -42,10 +44,13 @@ class Usage(NamedTuple):
     scope: str | None
     size: int
     used: int
+    transient: int = 0
+    doubt: int = 0
+    throttles: bool = False
 
     @property
     def room(self) -> int:
-        return max(self.size - self.used, 0)
+        return max(self.size - self.used - self.transient, 0)
 
 
 Limit = Callable[[], Usage]
@@ -86,10 +91,10 @@ def _cgroups() -> Iterator[Limit]:
     """Yield the limits of this process's cgroup and of its ancestors, which bind it too."""
     machine = psutil.virtual_memory().total
     for version, mount, folder in _cgroup_folders():
-        for level in (folder, *folder.parents):
+        for level, file in product((folder, *folder.parents), _CGROUP_LIMITS[version]):
             with suppress(OSError, ValueError):  # no such level in a container, or "max"
-                if level.is_relative_to(mount) and _cgroup(version, level).size < machine:
-                    yield partial(_cgroup, version, level)
+                if level.is_relative_to(mount) and _cgroup(version, level, file).size < machine:
+                    yield partial(_cgroup, version, level, file)
 
 
 def _cgroup_folders() -> Iterator[tuple[str, Path, Path]]:
@@ -107,15 +112,16 @@ def _cgroup_folders() -> Iterator[tuple[str, Path, Path]]:
             yield version, mount, mount / inside
 
 
-def _cgroup(version: str, folder: Path) -> Usage:
-    limit, usage, caches = _CGROUP_FILES[version]
+def _cgroup(version: str, folder: Path, limit: str) -> Usage:
+    usage, caches = _CGROUP_USE[version]
     size, used = int(read_file(folder / limit)), int(read_file(folder / usage))
     with suppress(FileNotFoundError):
         words = read_file(folder / "memory.stat").split()
         statistics = dict(zip(words[::2], words[1::2], strict=False))
         # The kernel drops cached files before it kills anything.
         used -= sum(int(statistics.get(name, 0)) for name in caches)
-    return Usage("the cgroup's memory limit", "memory", str(folder), size, used)
+    name = f"the cgroup's {limit if limit == _THROTTLE else 'memory limit'}"
+    return Usage(name, "memory", str(folder), size, used, throttles=limit == _THROTTLE)
 
 
 def _rlimits() -> Iterator[Limit]:

@@ -1,7 +1,8 @@
 """What the operating system and the C allocator say about one process.
 
 On Linux the figures come straight from /proc: psutil does not separate anonymous memory from
-mapped files, which the kernel can drop at any time. Elsewhere they are psutil's.
+mapped files, which the kernel can drop at any time. Elsewhere they are psutil's, apart from the
+physical footprint on macOS, whose resident size leaves out the pages that it has compressed.
 """
 
 import ctypes
@@ -45,6 +46,18 @@ class Heap(NamedTuple):
     free: int
 
 
+class Pages(NamedTuple):
+    """What a walk of a process's page tables finds.
+
+    Attributes:
+        private: The bytes that no other process shares.
+        touched: The anonymous bytes that it has read or written since it was forked.
+    """
+
+    private: int
+    touched: int | None = None
+
+
 def footprint(pid: int) -> Footprint:
     if HAS_PROC and b"RssAnon:" in (status := read_file(f"/proc/{pid}/status")):
         resident = _kibibytes(status, b"RssAnon") + _kibibytes(status, b"VmSwap")
@@ -53,17 +66,20 @@ def footprint(pid: int) -> Footprint:
     info = psutil.Process(pid).memory_info()
     if not info.rss:
         raise psutil.ZombieProcess(pid)
-    return Footprint(info.rss, 0, info.vms, info.vms)
+    return Footprint(_physical_footprint(pid) or info.rss, 0, info.vms, info.vms)
 
 
-def private_bytes(pid: int) -> int:
-    """Return the memory that no other process shares. This walks the page tables: 25 ms a GB."""
+def pages(pid: int) -> Pages:
+    """Walk the page tables: 25 ms a GB."""
     if HAS_PROC and os.path.exists("/proc/self/smaps_rollup"):
-        pages = read_file(f"/proc/{pid}/smaps_rollup")
-        if not pages:
+        text = read_file(f"/proc/{pid}/smaps_rollup")
+        if not text:
             raise psutil.ZombieProcess(pid)
-        return _kibibytes(pages, b"Private_Dirty") + _kibibytes(pages, b"SwapPss")
-    return psutil.Process(pid).memory_full_info().uss
+        private = _kibibytes(text, b"Private_Dirty") + _kibibytes(text, b"SwapPss")
+        of_files = _kibibytes(text, b"Rss") - _kibibytes(text, b"Anonymous")
+        # A fork begins with all of its pages marked as not accessed.
+        return Pages(private, max(_kibibytes(text, b"Referenced") - of_files, 0))
+    return Pages(_physical_footprint(pid) or psutil.Process(pid).memory_full_info().uss)
 
 
 def open_files(pid: int) -> int:
@@ -116,6 +132,32 @@ def _stat(pid: int) -> list[bytes]:
 def _kibibytes(text: bytes, name: bytes) -> int:
     _, found, rest = text.partition(b"\n" + name + b":")
     return int(rest.split(None, 1)[0]) * 1024 if found else 0
+
+
+class _ResourceUsage(ctypes.Structure):
+    """`rusage_info_v0` of macOS's <sys/resource.h>."""
+
+    _fields_ = (
+        ("uuid", ctypes.c_uint8 * 16),
+        *(
+            (name, ctypes.c_uint64)
+            for names in (
+                ("user_time", "system_time", "pkg_idle_wkups", "interrupt_wkups", "pageins"),
+                ("wired_size", "resident_size", "phys_footprint", "start_time", "exit_time"),
+            )
+            for name in names
+        ),
+    )
+
+
+def _physical_footprint(pid: int) -> int | None:
+    read, usage = _proc_pid_rusage(), _ResourceUsage()
+    return usage.phys_footprint if read and read(pid, 0, ctypes.byref(usage)) == 0 else None
+
+
+@cache
+def _proc_pid_rusage() -> Callable[..., int] | None:
+    return getattr(ctypes.CDLL(None), "proc_pid_rusage", None) if psutil.MACOS else None
 
 
 class _Mallinfo(ctypes.Structure):

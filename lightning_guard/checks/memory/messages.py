@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning_guard.checks.memory.holders.diff import Holding, Measure
+from lightning_guard.checks.memory.growth.last_resort import PROFILER
+from lightning_guard.checks.memory.holders.diff import Holding, Measure, Reach
 from lightning_guard.checks.memory.limits.forecast import Forecast
 from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.checks.memory.verdict import Verdict
 from lightning_guard.compat.limits import Usage
 from lightning_guard.findings.finding import Finding, Severity
-from lightning_guard.findings.render import listed, render_table
+from lightning_guard.findings.render import MOST_LISTED, listed, render_table
 
 _SUBJECTS = {
     "main": "RAM in the main process",
@@ -41,6 +42,9 @@ _HINTS = {
     "compute it under `torch.no_grad()`.",
     "retained_objects": "Empty it once it has been used (`.clear()` at the end of the epoch), keep "
     "a summary instead of the items, or bound it with `deque(maxlen=...)`.",
+    "profiler": "Give the profiler a `schedule`, or profile only a few steps. If memory grows "
+    "without it too, the next run will say why.",
+    "registry": "It keeps each of these until you close or remove it, as with `plt.close(figure)`.",
     "metric": "Call the metric's `reset()` at the end of each epoch, or pass the metric object to "
     "`self.log`, which does.",
     "cache": "Give the cache a `maxsize` that fits in memory (each worker has its own copy), and "
@@ -85,6 +89,7 @@ def describe(
 
     Args:
         ranks: All that reached this verdict; empty in a single process.
+        earlier: The warnings that still stand.
     """
     holder = verdict.holder and f"{verdict.holder}, +{_rate(verdict, both=False)}"
     facts = {"Holder": holder} if holder else {}
@@ -92,15 +97,18 @@ def describe(
         facts["Bound"] = f"It stops only after another {size(verdict.to_come)}."
     if verdict.is_unseen:
         facts["Size"] = "Python cannot see how large these objects are; nothing else grew."
+    if _is_profilers(verdict):
+        facts["Size"] = "Python cannot see how large its records are; no other holder was found."
+    if verdict.reach:
+        facts["Searched"] = _searched(verdict.reach, verdict.process == "worker")
     if verdict.bystander:
         facts["Also grew"] = f"{verdict.bystander}, far too small to be the growth itself."
     if verdict.garbage_bytes:
         facts["Garbage"] = f"gc.collect() freed {verdict.garbage_bytes / 1e6:,.0f} MB."
     if verdict.largest:
         facts["Largest"] = str(verdict.largest)
-    leaks = [finding for finding in earlier if finding.severity == "warning"]
-    if verdict.cause == "near_limit" and leaks:
-        facts["Earlier"] = leaks[-1].summary
+    if verdict.cause == "near_limit" and earlier:
+        facts["Earlier"] = earlier[-1].summary
     if verdict.reading:
         facts["In use"] = f"{_in_use(verdict.reading)}."
     if forecast:
@@ -126,6 +134,7 @@ def describe(
         "finishes_first": forecast and forecast.finishes_first,
         "ranks_sharing_limit": forecast and forecast.ranks,
         "checkpoint": checkpoint,
+        "search": verdict.reach and _reach(verdict.reach),
         "facts": facts,
         "table": verdict.table,
     }
@@ -137,6 +146,29 @@ def describe(
         cause=verdict.cause,
         summary=f"On rank {ranks[0]}: {summary}" if ranks else summary,
         hint=_HINTS[_remedy(verdict)],
+        evidence=evidence,
+        **verdict.position,
+    )
+
+
+def withdraw(finding: Finding, verdict: Verdict) -> Finding:
+    """Return the note that a finding's growth has stopped."""
+    facts = {"Withdrawn": f"At global step {finding.global_step}: {finding.summary}"}
+    if verdict.reading:
+        facts["In use"] = f"{_in_use(verdict.reading)}."
+    evidence = {
+        "resolves": [finding.time],
+        "process": verdict.process,
+        "holder": finding.evidence["holder"],
+        "facts": facts,
+        "table": verdict.table,
+    }
+    return Finding(
+        check="memory",
+        severity="note",
+        cause="resolved",
+        summary="Growth that we reported has stopped.",
+        hint="None, if the memory in use is acceptable. New growth will be reported again.",
         evidence=evidence,
         **verdict.position,
     )
@@ -187,6 +219,31 @@ def _in_use(reading: Reading) -> str:
     return ", ".join([*parts, _counted(reading.files, "open file")])
 
 
+def _reach(reach: Reach) -> dict[str, Any]:
+    partial = sorted(reach.partial.items(), key=lambda pair: pair[1])
+    return {
+        "objects": reach.objects,
+        "unfinished": reach.unfinished[:MOST_LISTED],
+        "partial": dict(partial[:MOST_LISTED]),
+    }
+
+
+def _searched(reach: Reach, in_worker: bool) -> str:
+    start = "the dataset and its functions" if in_worker else "your objects, code and the Trainer"
+    text = f"{_counted(reach.objects, 'object')}, starting from {start}."
+    if reach.unfinished:
+        text += f" It did not get to the end of {listed(reach.unfinished, 3)}."
+    if reach.partial:
+        least = sorted(reach.partial.items(), key=lambda pair: pair[1])
+        parts = [f"{100 * share:.2g}% of {path}" for path, share in least]
+        text += f" It saw only {listed(parts, 2)}."
+    return text
+
+
+def _is_profilers(verdict: Verdict) -> bool:
+    return verdict.holder is not None and verdict.holder.path == PROFILER
+
+
 def _summary(verdict: Verdict) -> str:
     if verdict.cause == "near_limit":
         usage = verdict.usages[0]
@@ -200,6 +257,8 @@ def _summary(verdict: Verdict) -> str:
         reason = _REASONS_WITHOUT_HOLDER["garbage" if verdict.garbage_bytes else verdict.cause]
     else:
         reason = _REASONS[verdict.cause].format(holder=verdict.holder.path)
+    if _is_profilers(verdict):
+        reason = "a PyTorch profiler is recording, and keeps every op until it is stopped"
     if verdict.measure == "workers":
         keeper = verdict.holder.path if verdict.holder else "something"
         reason = f"{keeper} keeps old workers alive"
@@ -230,6 +289,8 @@ def _remedy(verdict: Verdict) -> str:
     if holder is None or verdict.cause not in ("retained_objects", "open_files"):
         return verdict.cause
     special = {
+        "profiler": _is_profilers(verdict),
+        "registry": holder.in_module,
         "shared": holder.total["files"] and verdict.per_second.get("shared"),
         "open_files": verdict.cause == "open_files",
         "metric": holder.in_metric,
@@ -252,14 +313,20 @@ def _outlook(forecast: Forecast, verdict: Verdict) -> str:
         text += f" ({_counted(round(forecast.epochs_to_limit or 0), 'epoch')})"
     if verdict.seconds_left is None:
         return f"{text}; when the run ends is not known."
-    order = "finishes first" if forecast.finishes_first else "will not finish"
-    return f"{text}. It has {duration(verdict.seconds_left)} to go, so it {order}."
+    text += f". It has {duration(verdict.seconds_left)} to go"
+    if forecast.finishes_first is None:
+        peak = f"the allocator's highest peak so far, which leaves {size(usage.doubt)} less"
+        return f"{text}, but may not finish if a step comes near {peak}."
+    if forecast.finishes_first:
+        return f"{text}, so it finishes first."
+    return f"{text}, so it will {'be throttled' if usage.throttles else 'not finish'}."
 
 
 def _left(usage: Usage) -> str:
     if usage.resource == "files":
         return f"{usage.room:,} of {usage.size:,} left"
-    return f"{size(usage.room)} of {size(usage.size)} left"
+    when = " at a step's peak" if usage.transient else ""
+    return f"{size(usage.room)} of {size(usage.size)} left{when}"
 
 
 def _counted(count: int, noun: str) -> str:

@@ -3,22 +3,27 @@
 from collections.abc import Sequence
 from time import perf_counter
 
-from lightning_guard.checks.memory.growth.by_phase import Curve, Point
-from lightning_guard.checks.memory.growth.trend import MB
-from lightning_guard.checks.memory.limits.forecast import Forecast, Share
+from lightning_guard.checks.memory.growth.curve import Curve, Point
+from lightning_guard.checks.memory.growth.trend import HELD, MB
+from lightning_guard.checks.memory.limits.forecast import Share, finishes_first
 from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.checks.memory.sample.schedule import Sampler
+from lightning_guard.checks.memory.verdict import Key
 from lightning_guard.compat.devices import pinned_bytes
 
 SECONDS_APART = 10.0
 
 
 class Metrics:
-    """Logs scalars every few seconds, and the curve less and less often."""
+    """Logs scalars every few seconds, and the curve less and less often.
+
+    Attributes:
+        pressing: The standing findings whose forecast is that RAM runs out.
+    """
 
     def __init__(self, sampler: Sampler) -> None:
-        self.neighbours: Sequence[Share] = ()
-        self.forecast: Forecast | None = None
+        self.pressing: set[Key] = set()
+        self._neighbours: Sequence[Share] = ()
         self.queued: dict[str, int] = {}
         self.sampler, self._curve = sampler, Curve()
         self._noted: Reading | None = None
@@ -35,7 +40,7 @@ class Metrics:
         is_new, self._noted = reading is not self._noted, reading
         with self.sampler.budget.spending():
             if is_new:
-                self._curve.add(self._point(reading, host.global_step))
+                self._curve.add(_point(reading, host.global_step))
                 if len(reading.workers) >= len(self._workers):
                     self._workers = [worker.private for worker in reading.workers.values()]
             if is_new and (log or now >= self._scalars_due) and not host.is_rehearsing:
@@ -43,14 +48,19 @@ class Metrics:
                 host.log({f"guard/memory/{k}": v for k, v in self._scalars(reading).items()})
             if (record or now >= self._record_due) and outputs.has_board:
                 self._record_due = now + max(SECONDS_APART, reading.when.seconds / 20)
-                outputs.record("memory", self._curve.record() | self._prospects())
+                outputs.record("memory", self._curve.record() | self._prospects(reading))
 
-    def _point(self, reading: Reading, step: int) -> Point:
-        """Count the machine's other ranks in, since the limit and the forecast do."""
-        main = reading.main + sum(each.main for each in self.neighbours)
-        workers = reading.in_workers + sum(each.workers for each in self.neighbours)
-        device = reading.device.allocated if reading.device else None
-        return Point(reading.when.seconds, step, reading.when.phase, main, workers or None, device)
+    def hear_from(self, neighbours: Sequence[Share]) -> None:
+        """Take in what the machine's other ranks have just told."""
+        self._neighbours = neighbours
+        if (reading := self.sampler.latest) and neighbours and all(n.main for n in neighbours):
+            self._curve.add_others(
+                reading.when.seconds,
+                len(neighbours),
+                main=sum(each.main for each in neighbours),
+                workers=sum(each.workers for each in neighbours),
+                allocated=sum(each.allocated for each in neighbours),
+            )
 
     def _scalars(self, reading: Reading) -> dict[str, float]:
         pace, device = self.sampler.pace, reading.device
@@ -77,15 +87,32 @@ class Metrics:
             scalars["data_wait_ms"] = 1e3 * (pace.waited - waited) / (pace.steps - steps)
         return scalars
 
-    def _prospects(self) -> dict[str, object]:
-        surroundings = self.sampler.surroundings
-        in_ram = (usage for usage in surroundings.usages("memory") if usage.scope)
-        limit = min(in_ram, key=lambda usage: usage.room, default=None)
+    def _prospects(self, reading: Reading) -> dict[str, object]:
+        """Return the nearest limit and, while a finding stands, the way there at today's rate."""
+        pressures = self.sampler.surroundings.pressures.values()
+        in_ram = (
+            each for each in pressures if each.usage.resource == "memory" and each.usage.scope
+        )
+        pressure = min(in_ram, key=lambda each: each.usage.room, default=None)
+        if pressure is None:
+            return {"limit_bytes": None, "forecast": None}
+        limit, ledger = pressure.usage, self.sampler.ledger
+        per_second, per_step = ledger.rate or (0.0, None)
+        per_second += sum(each.rate for each in self._neighbours)
+        if self.pressing.difference(ledger.growing, *(each.growing for each in self._neighbours)):
+            per_second = per_second or pressure.per_second  # no trend stands behind that finding
         forecast = None
-        if self.forecast and limit:
+        if self.pressing and per_second > 0:
+            seconds_left = self.sampler.seconds_left(reading, per_step)
             forecast = {
-                "bytes_per_second": self.forecast.per_second,
-                "seconds_to_limit": limit.room / self.forecast.per_second,
-                "finishes_first": self.forecast.finishes_first,
+                "bytes_per_second": per_second,
+                "seconds_to_limit": limit.room / per_second,
+                "finishes_first": finishes_first(limit, per_second, seconds_left),
             }
-        return {"limit_bytes": limit and limit.size, "forecast": forecast}
+        return {"limit_bytes": limit.size, "forecast": forecast}
+
+
+def _point(reading: Reading, step: int) -> Point:
+    when, device = reading.when, reading.device.allocated if reading.device else None
+    workers, allocated = reading.in_workers or None, HELD.level(reading) or None
+    return Point(when.seconds, step, when.phase, reading.main, workers, device, allocated)

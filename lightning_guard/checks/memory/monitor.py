@@ -12,13 +12,14 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from lightning_guard.checks.memory import messages
+from lightning_guard.checks.memory.growth.trend import HELD
 from lightning_guard.checks.memory.limits.forecast import Share, forecasts, neighbours
 from lightning_guard.checks.memory.metrics import Metrics
 from lightning_guard.checks.memory.oom import add_note, lacks_readings
 from lightning_guard.checks.memory.sample.schedule import Sampler
 from lightning_guard.checks.memory.sample.surroundings import Surroundings
 from lightning_guard.checks.memory.sample.workers import Loaders
-from lightning_guard.checks.memory.verdict import Verdict
+from lightning_guard.checks.memory.verdict import Key, Verdict
 from lightning_guard.engine.monitor import Monitor, Reporter, contained
 from lightning_guard.findings.finding import Finding, Phase
 
@@ -30,16 +31,21 @@ _SAMPLERS: "WeakKeyDictionary[nn.Module, Sampler]" = WeakKeyDictionary()
 
 @dataclass
 class History:
-    """What one tracker keeps from one run to the next."""
+    """What one tracker keeps from one run to the next.
 
-    reported: set[tuple[str, str]] = field(default_factory=set)
+    Attributes:
+        standing: The findings that have not been withdrawn, each with the key of its gauge.
+    """
+
+    reported: set[Key] = field(default_factory=set)
+    standing: dict[Key, tuple[Finding, Key]] = field(default_factory=dict)
     metrics: Metrics | None = None
 
 
 class MemoryMonitor(Monitor):
     def __init__(self, reporter: Reporter, history: History) -> None:
         super().__init__(reporter)
-        host, self._reported = self.host, history.reported
+        host, self._reported, self._standing = self.host, history.reported, history.standing
         earlier = history.metrics
         known = (earlier and earlier.sampler, _SAMPLERS.get(host.module))
         idle = (each for each in known if each and each.pid == getpid() and not each.is_active)
@@ -54,9 +60,19 @@ class MemoryMonitor(Monitor):
         self._steps_agreed = _FIRST_AGREEMENT
         self._steps_to_agreement = _FIRST_AGREEMENT if self.ranks.world_size > 1 else -1
         self._is_near_limit = False
+        self._others_have_judged = self.ranks.world_size == 1
         reporter.cleanup.callback(self._loaders.close)
         reporter.cleanup.callback(sampler.end)
         sampler.begin(Surroundings(host, self._loaders), host.first_phase)
+
+    @property
+    def has_judged(self) -> bool:
+        """Say whether a leak would have been reported by now, and no growth is still in doubt.
+
+        The other ranks count as they stood when all last agreed.
+        """
+        sampler = self._sampler
+        return sampler.has_judged and not sampler.verdicts and self._others_have_judged
 
     @contained
     def loader_opened(self, loader: Any) -> None:
@@ -80,6 +96,11 @@ class MemoryMonitor(Monitor):
 
     def evaluation_batch_started(self, batch_idx: int, loader_idx: int) -> None:
         self.batch_started(None, batch_idx)
+
+    def before_backward(self) -> None:
+        pace, latest = self._pace, self._sampler.latest
+        if pace.steps + 1 >= pace.due and latest and latest.device:  # a reading is next
+            self.reporter.safely(self._sampler.before_backward)
 
     def batch_ended(self, batch: Any) -> None:
         is_urgent = self._count_step(batch, 0)
@@ -144,8 +165,16 @@ class MemoryMonitor(Monitor):
         if ranks.world_size > 1:
             self._steps_agreed = min(2 * self._steps_agreed, *(each.patience for each in shares))
             self._steps_to_agreement = self._steps_agreed
-        self._metrics.neighbours = neighbours(shares, ranks.rank)
-        news = [(n, v) for n, each in enumerate(shares) for v in each.verdicts if self._is_news(v)]
+        self._metrics.hear_from(neighbours(shares, ranks.rank))
+        self._others_have_judged = all(
+            s.has_judged for n, s in enumerate(shares) if n != ranks.rank
+        )
+        verdicts = [(n, verdict) for n, each in enumerate(shares) for verdict in each.verdicts]
+        for _, verdict in verdicts:
+            if verdict.stopped and not any(verdict.stopped in each.growing for each in shares):
+                with host.outputs.tolerating("could not report on memory"):
+                    self._withdraw(verdict.stopped, verdict)
+        news = [(n, v) for n, v in verdicts if not v.stopped and self._is_news(v)]
         self._is_near_limit = any(verdict.cause == "near_limit" for _, verdict in news)
         must_stop = self._stops and any(verdict.cause != "not_checked" for _, verdict in news)
         has_work_to_lose = must_stop and host.first_phase == "train"
@@ -165,25 +194,53 @@ class MemoryMonitor(Monitor):
     ) -> Finding | None:
         alike = [n for n, s in enumerate(shares) if verdict.key in (v.key for v in s.verdicts)]
         outlook = forecasts(verdict, neighbours(shares, rank))
-        in_ram = (f for f in outlook if f.usage.resource == "memory" and not f.levels_off)
-        self._metrics.forecast = next(in_ram, self._metrics.forecast)
+        if any(each.usage.resource == "memory" and not each.levels_off for each in outlook):
+            self._metrics.pressing.add(verdict.key)
         self._metrics.note(record=True)
         soonest, ranks = next(iter(outlook), None), alike if len(shares) > 1 else []
-        earlier = self.reporter.check.findings
-        return self.reporter.report(messages.describe(verdict, soonest, ranks, checkpoint, earlier))
+        earlier = [finding for finding, _ in self._standing.values()]
+        finding = self.reporter.report(
+            messages.describe(verdict, soonest, ranks, checkpoint, earlier)
+        )
+        if finding and finding.severity == "warning":
+            self._standing[verdict.key] = finding, _gauge_key(verdict)
+        return finding
+
+    def _withdraw(self, key: Key, verdict: Verdict) -> None:
+        """Say that some growth has stopped on every rank. If it resumes, it is news again."""
+        if key not in self._standing:
+            return
+        finding, gauge = self._standing.pop(key)
+        self._reported.discard(key)
+        if all(gauge != other for _, other in self._standing.values()):
+            self._reported.discard(gauge)
+        self._metrics.pressing.discard(key)
+        self._metrics.note(record=True)
+        self.reporter.report(messages.withdraw(finding, verdict))
 
     def _share(self) -> Share:
         sampler, machine = self._sampler, socket.gethostname()
-        if sampler.latest is None:
+        if (latest := sampler.latest) is None:
             return Share(machine)
         verdicts, sampler.verdicts = sampler.verdicts, []
-        scopes = frozenset(usage.scope for usage in sampler.surroundings.usages())
-        sizes = sampler.latest.main, sampler.latest.in_workers
-        return Share(machine, verdicts, *sizes, scopes, sampler.paces(), sampler.limits.safe_steps)
+        rate = sampler.ledger.rate
+        return Share(
+            machine,
+            verdicts,
+            main=latest.main,
+            workers=latest.in_workers,
+            allocated=HELD.level(latest),
+            scopes=frozenset(usage.scope for usage in sampler.surroundings.usages()),
+            paces=sampler.paces(),
+            patience=sampler.limits.safe_steps,
+            growing=frozenset(sampler.ledger.growing),
+            rate=rate.per_second if rate else 0.0,
+            has_judged=sampler.has_judged,
+        )
 
     def _is_news(self, verdict: Verdict) -> bool:
         """Note a verdict, and say whether it is the first of its kind and not ignored."""
-        explained = (verdict.process, f"<{verdict.measure}>")
+        explained = _gauge_key(verdict)
         is_vague = verdict.holder is None and verdict.cause != "near_limit"
         if verdict.key in self._reported or (is_vague and explained in self._reported):
             return False
@@ -191,3 +248,7 @@ class MemoryMonitor(Monitor):
         if verdict.cause not in ("near_limit", "not_checked"):
             self._reported.add(explained)
         return not self.reporter.check.ignores(verdict.cause)
+
+
+def _gauge_key(verdict: Verdict) -> Key:
+    return verdict.process, f"<{verdict.measure}>"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lightning_guard.checks.memory.growth.trend import Process
-from lightning_guard.checks.memory.holders.diff import Holding, Measure
+from lightning_guard.checks.memory.holders.diff import Holding, Measure, Reach
 from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.compat.limits import Resource, Usage
 from lightning_guard.findings.finding import Phase, Position
@@ -18,7 +18,10 @@ MemoryCause = Literal[
     "fragmentation",
     "near_limit",
     "not_checked",
+    "resolved",
 ]
+Key = tuple[str, str]
+"""The same for two sightings of one problem."""
 
 
 @dataclass(kw_only=True)
@@ -31,6 +34,8 @@ class Verdict:
         to_come: The bytes after which the growth stops by itself, if it does.
         is_unseen: The holder's objects are of unknown size, and nothing else grew.
         bystander: Grew too, but by far too little; `largest` is the largest holder near a limit.
+        reach: Of the search that found no holder.
+        stopped: The key of the growth that a `resolved` verdict is about.
         window: The trend and scale that showed it, for other ranks to add their growth over it.
         usages: The limits that the forecast may refer to.
         seconds_per_step: Of training, with its share of validation. `seconds_left`: of the run.
@@ -49,6 +54,8 @@ class Verdict:
     bystander: Holding | None = None
     largest: Holding | None = None
     garbage_bytes: float = 0
+    reach: Reach | None = None
+    stopped: Key | None = None
     window: str | None = None
     usages: list[Usage] = field(default_factory=list)
     seconds_per_step: float | None = None
@@ -59,8 +66,7 @@ class Verdict:
     table: list[dict[str, Any]] = field(default_factory=list)
 
     @property
-    def key(self) -> tuple[str, str]:
-        """The same for two sightings of one problem."""
+    def key(self) -> Key:
         if self.cause == "near_limit":
             return self.cause, self.usages[0].name
         return ("holder", self.holder.path) if self.holder else (self.process, self.cause)

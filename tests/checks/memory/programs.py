@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 import itertools
+import json
 import mmap
 import os
 import random
@@ -12,6 +13,7 @@ from collections import OrderedDict, deque
 import lightning as L
 import numpy as np
 import torch
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchmetrics import CatMetric
@@ -117,6 +119,12 @@ def fit(model=None, train=None, val=None, *callbacks, tracker=None, **options):
         model or Model(), loader() if train is None else train, loader(2) if val is None else val
     )
     return tracker.findings
+
+
+def tab_records(logger):
+    (file,) = (entry.path for entry in os.scandir(logger.log_dir) if "tfevents" in entry.name)
+    values = (value for event in EventFileLoader(file).Load() for value in event.summary.value)
+    return [json.loads(v.tensor.string_val[0]) for v in values if v.tag == "lightning_guard/memory"]
 
 
 def keep(owner, *args, size=MB):
@@ -273,6 +281,57 @@ def images_of_unseen_size():
     from PIL import Image
 
     return fit(Model(lambda self: self.kept.append(Image.new("L", (1000, 1000), 1))))
+
+
+def few_fat_records_among_many():
+    def decode(self, index):
+        self.records[index]["image"] = np.ones(MB, np.uint8)
+
+    records = [{"id": index} for index in range(250_000)]
+    train = loader(len(records), decode, attributes={"records": records}, shuffle=True)
+    return fit(train=train, limit_train_batches=10, max_epochs=5)
+
+
+def fat_records_at_the_front_in_a_worker():
+    def decode(self, index):
+        self.records[index]["tokens"] = list(range(1000, 2000))
+
+    records = [{"id": index} for index in range(250_000)]
+    train = loader(len(records), decode, workers=1, attributes={"records": records})
+    return fit(train=train, max_steps=800)
+
+
+def native_beside_fat_records_that_rest():
+    records = [{"id": index} for index in range(50_000)]
+    for record in random.sample(records, 50):
+        record["image"] = np.ones(MB, np.uint8)
+    return fit(Model(lambda self: lose(MB), records=records), max_epochs=5)
+
+
+def items_of_many_objects():
+    class Node:
+        def __init__(self, tree):
+            self.tree, self.text = tree, os.urandom(500)
+
+    def parse(self):
+        tree = {}
+        tree.update({n: Node(tree) for n in range(1500)})
+        self.kept.append(tree)
+
+    return fit(Model(parse))
+
+
+def unclosed_figures():
+    class Plotter(L.Callback):
+        def on_validation_end(self, *args):
+            from matplotlib import pyplot
+
+            pyplot.switch_backend("agg")
+            figure, axes = pyplot.subplots(figsize=(16, 16))
+            axes.plot([1, 2])
+            figure.canvas.draw()
+
+    return fit(None, None, None, Plotter())
 
 
 def unreachable_cycles():

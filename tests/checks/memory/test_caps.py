@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch.utilities import AttributeDict
 
 from lightning_guard.checks.memory.holders.census import Tier, take_census
+from lightning_guard.checks.memory.holders.emptying import emptied_between_epochs
 
 LIMIT = 80
 
@@ -62,6 +63,33 @@ def pops_fewer_than_it_adds(self):
         self.kept.pop()
 
 
+def doubles_when_long(self):
+    if len(self.kept) > 80:
+        self.kept = self.kept + self.kept
+
+
+def adds_either_way(self):
+    if len(self.kept) < 80:
+        self.kept.append(block())
+    else:
+        self.kept.append(None)
+
+
+def pops_on_another_condition(self):
+    if len(self.kept) > 80 and self.epoch < 0:
+        self.kept.pop(0)
+
+
+def adds_on_another_condition(self):
+    if len(self.kept) < 80 or self.epoch > 0:
+        self.kept.append(block())
+
+
+def drops_the_oldest(self):
+    if len(self.kept) > 80:
+        self.kept = self.kept[1:]
+
+
 def holding_of(method, **attributes):
     owner = type("Owner", (), {"step": method})()
     vars(owner).update(kept=[block() for _ in range(20)], count=20, epoch=3)
@@ -70,17 +98,59 @@ def holding_of(method, **attributes):
 
 
 @pytest.mark.parametrize(
-    "method", [pops, evicts_in_a_loop, fills_a_pool, keeps_a_heap, keeps_the_tail, deletes_the_tail]
+    "method",
+    [
+        pops,
+        evicts_in_a_loop,
+        fills_a_pool,
+        keeps_a_heap,
+        keeps_the_tail,
+        deletes_the_tail,
+        drops_the_oldest,
+    ],
 )
 def test_a_cap_by_hand_is_read(method):
     assert holding_of(method).filled == 0.25
 
 
 @pytest.mark.parametrize(
-    "method", [only_reads, counts_something_else, starts_from_a_slice, pops_fewer_than_it_adds]
+    "method",
+    [
+        only_reads,
+        counts_something_else,
+        starts_from_a_slice,
+        pops_fewer_than_it_adds,
+        doubles_when_long,
+        adds_either_way,
+        pops_on_another_condition,
+        adds_on_another_condition,
+    ],
 )
 def test_a_look_alike_is_no_cap(method):
     assert holding_of(method).filled is None
+
+
+def test_only_a_new_value_or_clearing_counts_as_emptying():
+    class Owner:
+        def on_train_epoch_end(self):
+            self.cleared.clear()
+            self.rebound = []
+            self.first, self.second = [], {}
+            self.made = torch.empty(0)
+            self.by_phase["train"] = []
+            del self.cut[:]
+
+            self.bank = self.bank + [1]  # noqa: RUF005
+            self.summed += [1]
+            old = self.aliased
+            self.aliased = [*old, 1]
+            self.other, self.paired = [], [*self.paired, 1]
+            self.history[self.epoch] = block()
+            self.queue.pop()
+            del self.ring[0]
+
+    emptied = emptied_between_epochs([Owner()]) - {"other"}
+    assert emptied == {"cleared", "rebound", "first", "second", "made", "by_phase", "cut"}
 
 
 def test_a_tensor_is_capped_by_its_rows():

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from lightning_guard import MemoryTracker
-from lightning_guard.checks.memory.growth.by_phase import MOST_POINTS, Curve, Point
+from lightning_guard.checks.memory.growth.curve import MOST_POINTS, Curve, Point
 from lightning_guard.checks.memory.growth.trend import steady_slope
 from lightning_guard.checks.memory.holders.census import Tier, take_census
 from lightning_guard.checks.memory.holders.diff import compare

@@ -1,6 +1,7 @@
 """Each kind of growth gets its cause, holder and rate; each look-alike gets nothing."""
 
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -35,6 +36,10 @@ LEAKS = {
     "late_leak": (OBJECTS, "main", "train", "module.kept", None),
     "native_beside_an_innocent_list": ("native", "main", "train", None, 10),
     "images_of_unseen_size": (OBJECTS, "main", "train", "module.kept: list of 40 Images", 10),
+    "few_fat_records_among_many": (OBJECTS, "main", "train", "dataset.records", 10),
+    "fat_records_at_the_front_in_a_worker": (OBJECTS, "worker", "train", "dataset.records", None),
+    "native_beside_fat_records_that_rest": ("native", "main", "train", None, 10),
+    "items_of_many_objects": (OBJECTS, "main", "train", "module.kept: list of 40 dicts", 10),
     "unreachable_cycles": (OBJECTS, "main", "train", None, 80),
     "native_mappings": ("native", "main", "train", None, 20),
     "fragmentation": ("fragmentation", "main", "train", None, 36),
@@ -104,16 +109,20 @@ def test_a_faulty_case_gets_one_finding_by_the_fourth_epoch(case, isolate, accel
     truth, findings = isolate(run_case, case, accelerator, max_epochs=4)
     (finding,) = findings
     assert finding.global_step <= 800
+    assert all(text in finding.summary for text in truth.get("says", ()))
+    holder = truth.get("holder", finding.evidence["holder"])
     if accelerator == "cpu":
-        wanted = (truth[key] for key in ("cause", "process", "phase", "holder", "mb_per_epoch"))
-        assert_matches(finding, *wanted)
+        wanted = (truth[key] for key in ("cause", "process", "phase"))
+        assert_matches(finding, *wanted, holder, truth.get("mb_per_epoch"))
     else:  # what a step keeps is on the device there
-        assert (truth["holder"] or "") in (finding.evidence["holder"] or "")
+        assert (holder or "") in (finding.evidence["holder"] or "")
 
 
 @pytest.mark.parametrize("case", Case.all("memory", healthy=True), ids=str)
-def test_a_healthy_case_gets_no_finding(case, isolate, accelerator):
-    assert isolate(run_case, case, accelerator)[1] == []
+def test_a_healthy_case_ends_with_no_finding_standing(case, isolate, accelerator):
+    truth, findings = isolate(run_case, case, accelerator)
+    causes = [finding.cause for finding in findings]
+    assert causes == (["retained_objects", "resolved"] if truth.get("withdrawn") else [])
 
 
 @pytest.mark.parametrize("name", LEAKS)
@@ -122,6 +131,31 @@ def test_a_leak_gets_one_right_finding(name, isolate):
     assert len(findings) == 1, [finding.summary for finding in findings]
     cause, process, phase, holder, megabytes = LEAKS[name]
     assert_matches(findings[0], [cause], process, [phase], holder, megabytes)
+
+
+def test_figures_are_found_where_the_library_keeps_them(isolate):
+    if find_spec("matplotlib") is None:
+        pytest.skip("needs matplotlib")
+    (finding,) = isolate(programs.unclosed_figures)
+    assert_matches(finding, [OBJECTS], "main", ["validation"], "Gcf.figs: OrderedDict of 4", 10.5)
+    assert "plt.close" in finding.hint
+
+
+def native_beside_a_large_dataset():
+    records = [{"id": index} for index in range(500_000)]
+    train = programs.loader(
+        10, lambda *args: programs.lose(2_000_000), workers=1, attributes={"records": records}
+    )
+    return programs.fit(train=train)
+
+
+def test_native_says_how_far_the_search_got(isolate):
+    (finding,) = isolate(native_beside_a_large_dataset)
+    search, path = finding.evidence["search"], "train_dataloader.dataset.records"
+    assert finding.cause == "native"
+    assert 0.01 < search["partial"][path] < 0.5  # all of it would cost the worker 100 MB
+    assert search["objects"] > search["partial"][path] * 500_000
+    assert f"% of {path}" in finding.evidence["facts"]["Searched"]
 
 
 @pytest.mark.parametrize("name", HEALTHY)

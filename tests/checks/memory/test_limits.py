@@ -1,13 +1,16 @@
 """Limits are found, forecast and acted on. The cgroups here are stand-in folders."""
 
+import ctypes
 import json
 import os
 import signal
+import struct
 import sys
 import time
 import warnings
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +18,7 @@ import torch
 from lightning_guard import GuardError, MemoryTracker, read_findings
 from lightning_guard.checks.memory.sample import schedule as watch
 from lightning_guard.compat import limits, os_counters
-from lightning_guard.compat.devices import DeviceMemory
+from lightning_guard.compat.devices import DeviceMemory, device_memory
 from tests.checks.memory.programs import MB, Model, endless, fit, keep, loader, nothing
 from tests.support import quiet_trainer
 
@@ -63,6 +66,32 @@ def test_an_ancestors_limit_binds_and_cached_files_are_free(version, tmp_path, m
     monkeypatch.setattr(limits, "PROC_SELF", proc)
     (usage,) = (u for u in (read() for read in limits.find_limits()) if "cgroup" in u.name)
     assert (usage.size, usage.room) == (900 * MB, 600 * MB)
+
+
+def test_memory_high_binds_before_memory_max(tmp_path, monkeypatch):
+    proc = stand_in_cgroup(tmp_path, V2, limit=900 * MB, used=500 * MB)
+    (tmp_path / "cgroup/job/memory.high").write_text("max\n")
+    (tmp_path / "cgroup/job/step/memory.high").write_text(f"{600 * MB}\n")
+    monkeypatch.setattr(limits, "PROC_SELF", proc)
+    usages = (read() for read in limits.find_limits())
+    found = {u.name: (u.room, u.throttles) for u in usages if "cgroup" in u.name}
+    assert found == {
+        "the cgroup's memory.high": (100 * MB, True),
+        "the cgroup's memory limit": (400 * MB, False),
+    }
+
+
+@pytest.mark.parametrize("status", [0, -1])
+def test_macos_is_asked_for_the_physical_footprint(monkeypatch, status):
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)
+    def proc_pid_rusage(pid, flavor, buffer):
+        ctypes.memmove(buffer, struct.pack("16x10Q", *range(1, 11)), 96)  # it is the eighth
+        return status
+
+    monkeypatch.setattr(os_counters, "HAS_PROC", False)
+    monkeypatch.setattr(os_counters, "_proc_pid_rusage", lambda: proc_pid_rusage)
+    sizes = os_counters.footprint(os.getpid()).resident, os_counters.pages(os.getpid()).private
+    assert sizes == (8, 8) if status == 0 else min(sizes) > MB
 
 
 def test_without_cgroups_the_machine_is_the_limit(tmp_path, monkeypatch):
@@ -173,6 +202,66 @@ def test_device_counters_are_judged_against_the_devices_limit(isolate):
     assert (growth.evidence["limit_bytes"], growth.evidence["room_bytes"]) == (200 * MB, 120 * MB)
     assert (near.cause, near.evidence["process"]) == ("near_limit", "device")
     assert growth.summary in near.evidence["facts"].values()
+
+
+def device_with_a_peak(before_backward, in_backward, old_peak=0):
+    """Leak 1 MB a step on a 1 GB device. `None` stands for a device with no peak counter."""
+
+    class Stepping(Model):
+        live, peak = 100 * MB, old_peak * MB
+
+        def training_step(self, batch, batch_idx):
+            self.live += MB + before_backward * MB
+            return super().training_step(batch, batch_idx)
+
+        def on_after_backward(self):
+            self.peak = max(self.peak, self.live + (in_backward or 0) * MB)
+            self.live -= before_backward * MB
+
+    model = Stepping()
+    watch.device_memory = lambda device: DeviceMemory(
+        model.live, None, 1000 * MB, None if in_backward is None else model.peak
+    )
+    with pytest.raises(GuardError) as error:
+        fit(model, tracker=MemoryTracker(on_finding="raise"), max_epochs=30)
+    return error.value.finding
+
+
+@pytest.mark.parametrize(
+    ("options", "room", "finishes"),
+    [
+        ((500, 260), 100, False),
+        ((760, None), 100, False),
+        ((100, 60), 700, True),
+        ((100, 60, 990), 760, None),  # the counter stems from before the run
+    ],
+)
+def test_a_devices_room_is_what_is_left_at_the_steps_peak(isolate, options, room, finishes):
+    finding = isolate(device_with_a_peak, *options)
+    assert finding.evidence["room_bytes"] == room * MB
+    assert finding.evidence["finishes_first"] is finishes
+    assert "at a step's peak" in finding.evidence["facts"]["Forecast"]
+
+
+def test_a_device_that_is_full_only_at_the_peak_is_near_its_limit_in_time(isolate):
+    finding = isolate(device_with_a_peak, 500, 375)
+    assert finding.cause == "near_limit"
+    assert 15 < finding.global_step < 25  # the 26th step would not fit
+
+
+def test_what_others_take_of_a_device_is_not_room(monkeypatch):
+    counters = {
+        "memory_allocated": 10,
+        "memory_reserved": 30,
+        "max_memory_allocated": 25,
+        "get_device_properties": SimpleNamespace(total_memory=100),
+        "mem_get_info": (50, 100),
+    }
+    backend = SimpleNamespace(**{name: lambda _, n=n: n for name, n in counters.items()})
+    monkeypatch.setattr(torch, "cuda", backend)
+    assert device_memory(torch.device("cuda")) == (10, 30, 80, 25)
+    backend.get_per_process_memory_fraction = lambda _: 0.5
+    assert device_memory(torch.device("cuda")).limit == 50
 
 
 def fail(kind):

@@ -1,7 +1,6 @@
 """The tracker as a callback: what it logs, where it runs, and that it does no harm."""
 
 import gc
-import json
 import os
 import pickle
 import random
@@ -19,13 +18,12 @@ import pytest
 import torch
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.tuner import Tuner
-from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_guard import MemoryTracker
 from lightning_guard.checks.memory.sample import workers as loaders
 from lightning_guard.compat import os_counters
-from tests.checks.memory.programs import MB, Model, endless, fit, keep, loader
+from tests.checks.memory.programs import MB, Model, endless, fit, keep, loader, tab_records
 from tests.support import assert_identical, quiet_trainer, run_state
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, /proc and glibc")
@@ -96,9 +94,7 @@ def test_the_first_epoch_logs_every_figure_and_counts_shared_pages_once(isolate)
 def recorded():
     logger = TensorBoardLogger(".")
     fit(Model(keep), loader(workers=1), logger=logger, max_epochs=5)
-    (file,) = (entry.path for entry in os.scandir(logger.log_dir) if "tfevents" in entry.name)
-    values = (value for event in EventFileLoader(file).Load() for value in event.summary.value)
-    return [json.loads(v.tensor.string_val[0]) for v in values if v.tag == "lightning_guard/memory"]
+    return tab_records(logger)
 
 
 def test_the_tab_gets_the_curve_and_after_a_finding_the_forecast(isolate):
@@ -109,6 +105,8 @@ def test_the_tab_gets_the_curve_and_after_a_finding_the_forecast(isolate):
         "steps",
         "phases",
         "processes",
+        "allocated",
+        "ranks",
         "limit_bytes",
         "forecast",
     }
@@ -206,7 +204,7 @@ def with_denied_readings(name):
     return fit(Model(keep), loader(workers=1), max_epochs=6), len(calls)
 
 
-@pytest.mark.parametrize("name", ["footprint", "private_bytes", "open_files"])
+@pytest.mark.parametrize("name", ["footprint", "pages", "open_files"])
 def test_a_denied_reading_costs_only_itself(isolate, name):
     findings, calls = isolate(with_denied_readings, name)
     assert [finding.cause for finding in findings] == ["retained_objects"]
@@ -228,6 +226,32 @@ def test_holders_are_named_with_what_psutil_offers(isolate, in_worker):
     (finding,) = isolate(with_psutil_alone, in_worker)
     assert ".kept: list of 40 tensors" in finding.evidence["holder"]
     assert finding.evidence["bytes_per_epoch"] == pytest.approx(30 * MB, rel=0.1)
+
+
+def wrapped_collate():
+    class Collate:
+        def __init__(self):
+            self.kept = []
+
+        def __call__(self, samples):
+            keep(self)
+            return samples
+
+    class Wrapper:
+        __module__ = "lightning_guard.checks.another"
+
+        def __init__(self, function):
+            self.__wrapped__ = function
+
+        def __call__(self, samples):
+            return self.__wrapped__(samples)
+
+    return fit(train=loader(workers=1, collate_fn=Wrapper(Collate())))
+
+
+def test_our_own_wrapper_does_not_hide_a_holder_or_change_its_path(isolate):
+    (finding,) = isolate(wrapped_collate)
+    assert finding.evidence["holder"].startswith("train_dataloader.collate_fn.kept: ")
 
 
 def worker_that_cannot_answer():

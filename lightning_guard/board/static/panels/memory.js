@@ -37,10 +37,15 @@ function byProcess(width, memory) {
     points: overTime(memory, amounts),
     dots: amounts.length === 1,
   }));
+  // What a finding about the main process rests on. Older records lack it.
+  if (memory.allocated?.some((amount) => amount !== null)) {
+    const points = overTime(memory, memory.allocated);
+    series.splice(1, 0, { name: "allocated", kind: "blue dashed", points });
+  }
   const seen = PHASES.filter((phase) => memory.phases.includes(phase));
   return lineChart({
     ...axes(memory, series),
-    title: "By process",
+    title: memory.ranks > 1 ? `By process, over ${whole(memory.ranks)} ranks` : "By process",
     width,
     series,
     keys: seen.map((phase) => legendEntry(`patch phase ${phase}`, phase)),

@@ -1,8 +1,8 @@
-"""Two bounded records of a run: growth per phase, and the curve for the TensorBoard tab."""
+"""A bounded record of a run's growth in each phase."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_guard.checks.memory.growth.trend import (
     DEVICE,
@@ -19,7 +19,7 @@ from lightning_guard.findings.finding import Phase
 
 MOST_ROWS = 32
 ROWS_SHOWN = 8
-MOST_POINTS = 300
+_MAIN = RESIDENT._replace(name="main", level=lambda reading: reading.main)
 
 
 @dataclass
@@ -49,7 +49,7 @@ class GrowthByPhase:
             self._rows.append(row := _Row(epoch, phase, reading))
         row.last = reading
         row.steps += sum(reading.when.steps.values()) - sum(previous.when.steps.values())
-        row.growth.update({g.name: g.level(reading) - g.level(previous) for g in GAUGES})
+        row.growth.update({g.name: g.level(reading) - g.level(previous) for g in (*GAUGES, _MAIN)})
 
     def lose_track(self) -> None:
         """Say that a phase ended without a reading, so that the next change belongs to none."""
@@ -63,9 +63,9 @@ class GrowthByPhase:
         return growth.most_common(1)[0][0] if growth else since.when.phase
 
     def table(self) -> list[dict[str, Any]]:
-        eventful = (r for r in self._rows if r.steps or abs(r.growth[RESIDENT.name]) >= MB)
+        eventful = (r for r in self._rows if r.steps or abs(r.growth[_MAIN.name]) >= MB)
         rows = list(eventful)[-ROWS_SHOWN:]
-        columns = {"main_+MB": (RESIDENT, MB), "workers_+MB": (PRIVATE, MB)}
+        columns = {"main_+MB": (_MAIN, MB), "workers_+MB": (PRIVATE, MB)}
         optional = {"allocated_+MB": (HELD, MB), "device_+MB": (DEVICE, MB), "+files": (FILES, 1)}
         for name, (gauge, unit) in optional.items():
             if any(round(row.growth[gauge.name] / unit) for row in rows):
@@ -79,37 +79,3 @@ class GrowthByPhase:
             }
             for row in rows
         ]
-
-
-class Point(NamedTuple):
-    seconds: float
-    step: int
-    phase: Phase
-    main: int
-    workers: int | None
-    device: int | None
-
-
-class Curve:
-    """Points from the start of the run to now, thinned as it goes on."""
-
-    def __init__(self) -> None:
-        self._points: list[Point] = []
-        self._gap = 0.0
-
-    def add(self, point: Point) -> None:
-        points = self._points
-        if len(points) > 1 and points[-1].seconds - points[-2].seconds < self._gap:
-            points.pop()
-        points.append(point)
-        if len(points) > MOST_POINTS:
-            del points[1:-1:2]
-            self._gap = (point.seconds - points[0].seconds) / len(points)
-
-    def record(self) -> dict[str, Any]:
-        seconds, steps, phases, main, workers, device = map(list, zip(*self._points, strict=True))
-        processes = {"main": main, "workers": workers}
-        if any(each is not None for each in device):
-            processes["device"] = device
-        rounded = [round(each, 3) for each in seconds]
-        return {"seconds": rounded, "steps": steps, "phases": phases, "processes": processes}

@@ -1,6 +1,6 @@
 """From two looks into some processes, say what made a gauge rise between them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from lightning_guard.checks.memory.growth.trend import MB, PRIVATE, RESIDENT, Rise
@@ -32,6 +32,7 @@ class Explanation(NamedTuple):
     Attributes:
         held: The growth that holders without a bound account for.
         bounded: The growth in holders that will stop.
+        share: The part of `held` that is the named holder's.
     """
 
     cause: MemoryCause | None
@@ -41,6 +42,7 @@ class Explanation(NamedTuple):
     to_come: float | None = None
     unseen: bool = False
     bystander: Holding | None = None
+    share: float = 1.0
 
 
 def growers_between(before: Looks, after: Looks) -> list[Grower]:
@@ -54,10 +56,16 @@ def explain(
     before: Looks,
     after: Looks,
     circumstances: Callable[[Grower], Circumstances],
+    appraised: Sequence[Grower] = (),
 ) -> Explanation:
-    """Explain `grown`, the part of a rise that lies between two looks."""
+    """Explain `grown`, the part of a rise that lies between two looks.
+
+    Args:
+        appraised: Better figures for some holders than the looks have.
+    """
     measure = rise.gauge.measure
-    growers = growers_between(before, after)
+    by_path = {each.after.path: each for each in (*growers_between(before, after), *appraised)}
+    growers = list(by_path.values())
     unseen = _credit_unseen(growers, grown) if measure == "bytes" else None
     loose: list[tuple[Grower, float | None]] = []
     bounded = 0.0
@@ -76,12 +84,15 @@ def explain(
             bounded += gain
         else:
             loose.append((grower, to_come))
-    held = sum(grower.gain[measure] for grower, _ in loose)
+    held: float = sum(grower.gain[measure] for grower, _ in loose)
     matters = held / grown * rise.amount >= _MOST * rise.floor or not bounded
     if loose and matters and held >= _ENOUGH_TO_BLAME * (grown - bounded):
         top, to_come = loose[0]
         cause = _cause_of(top, measure)
-        return Explanation(cause, top.after, held, bounded, to_come, top is unseen)
+        share = top.gain[measure] / held
+        if top.after.is_rough and grown > bounded:  # the gauge knows the rate better
+            held, share = grown - bounded, 1.0
+        return Explanation(cause, top.after, held, bounded, to_come, top is unseen, share=share)
     if bounded >= _MOST * grown:
         return Explanation(None, bounded=bounded)
     lengthening = [grower for grower in growers if grower.new_items > 0]
@@ -115,7 +126,8 @@ def _credit_unseen(growers: list[Grower], grown: float) -> Grower | None:
     candidates = [
         grower
         for grower in growers
-        if (grower.gain["opaque"] and grower.new_items > 0) or grower.gain["graph"] >= least_graph
+        if (grower.gain["opaque"] and (grower.new_items > 0 or grower.after.is_rough))
+        or grower.gain["graph"] >= least_graph
     ]
     if missing < _MOST * grown or not candidates:
         return None

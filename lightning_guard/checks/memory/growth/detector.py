@@ -2,18 +2,21 @@
 
 import gc
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
+from itertools import pairwise
 
-from lightning_guard.checks.memory.growth import classify, rates
+from lightning_guard.checks.memory.growth import classify, last_resort, rates
 from lightning_guard.checks.memory.growth.by_phase import GrowthByPhase
 from lightning_guard.checks.memory.growth.classify import Explanation, Looks
+from lightning_guard.checks.memory.growth.follow_up import FollowUp
 from lightning_guard.checks.memory.growth.trend import (
     FILES,
     GAUGES,
     HELD,
     MB,
+    PRIVATE,
     RESIDENT,
     WORKER_COUNT,
     WORKER_FILES,
@@ -21,8 +24,10 @@ from lightning_guard.checks.memory.growth.trend import (
     Rise,
     Trend,
 )
+from lightning_guard.checks.memory.holders import registries
 from lightning_guard.checks.memory.holders.capacity import Circumstances
 from lightning_guard.checks.memory.holders.diff import Grower
+from lightning_guard.checks.memory.holders.thorough import Brief
 from lightning_guard.checks.memory.sample.process_tree import Budget, Reading
 from lightning_guard.checks.memory.sample.surroundings import Surroundings
 from lightning_guard.checks.memory.verdict import Verdict
@@ -38,6 +43,8 @@ class _Inquiry:
 
     Attributes:
         amount: The growth that led to it.
+        lengths: Of the containers that modules keep.
+        brief: That of the first census, if it was a thorough one.
         peak: The highest level since.
         by_phase: For each path, what it gained in each phase.
     """
@@ -47,6 +54,8 @@ class _Inquiry:
     looks: Looks
     amount: float
     latest: Looks
+    lengths: Mapping[str, int]
+    brief: Brief | None = None
     peak: int = 0
     stages: int = 0
     by_phase: defaultdict[str, Counter[Phase | None]] = field(
@@ -66,10 +75,20 @@ class _Inquiry:
 
 
 class GrowthDetector:
-    """Follows one trend."""
+    """Follows one trend.
 
-    def __init__(self, trend: Trend, by_phase: GrowthByPhase, budget: Budget) -> None:
+    Attributes:
+        doubts: The gauges that have been rising for a reason that is not known yet.
+    """
+
+    def __init__(
+        self, trend: Trend, by_phase: GrowthByPhase, budget: Budget, reported: Container[Gauge]
+    ) -> None:
         self.trend, self._by_phase, self._budget = trend, by_phase, budget
+        self._reported = reported
+        self.doubts: set[Gauge] = set()
+        self._unexamined: set[Gauge] = set()
+        self._searched: set[Gauge] = set()
         self.inquiries: dict[Gauge, _Inquiry] = {}
         self._quiet: dict[Gauge, tuple[float, float]] = {}  # from and up to which level
 
@@ -78,7 +97,17 @@ class GrowthDetector:
         if self.trend.unit == "step" and reading.when.phase == self.trend.phase:
             for gauge, inquiry in list(self.inquiries.items()):
                 if inquiry.is_sawtooth(gauge, reading):
-                    del self.inquiries[gauge]
+                    self.clear(gauge)
+
+    def clear(self, gauge: Gauge) -> None:
+        """Suspect a gauge no longer."""
+        self.inquiries.pop(gauge, None)
+        self.doubts.discard(gauge)
+
+    def start_afresh(self, gauge: Gauge, level: float) -> None:
+        """Forget the growth so far, and look again once a gauge is above some level."""
+        self.clear(gauge)
+        self._quiet[gauge] = level - gauge.floor, level
 
     def end_phase(self, phase: Phase | None, look: Callable[[], Looks]) -> None:
         """Learn in which phase each holder grows."""
@@ -89,12 +118,11 @@ class GrowthDetector:
 
     def consider(
         self, reading: Reading, surroundings: Surroundings, reread: Callable[[], Reading]
-    ) -> Iterator[Verdict]:
+    ) -> Iterator[tuple[Verdict, FollowUp | None]]:
         """Add a reading to the trend, and yield what can now be concluded."""
         scales = self.trend.add(reading)
         in_main, in_workers = (
-            cache(surroundings.look),
-            cache(lambda: surroundings.loaders.look(reading.workers)),
+            cache(partial(look_into, surroundings, reading, g)) for g in (HELD, PRIVATE)
         )
         rising: dict[Gauge, Rise] = {}
         for gauge in GAUGES:
@@ -105,19 +133,43 @@ class GrowthDetector:
                     del self.inquiries[gauge]
                 continue
             rising[gauge] = rise
-            is_quiet = gauge.level(reading) < self._quiet.get(gauge, (0, 0))[1]
-            if is_quiet or _follows_from_another(rise, rising):
+            if self._is_quiet(gauge, reading) or _follows_from_another(gauge, rising):
                 self.inquiries.pop(gauge, None)
                 continue
             look = in_workers if _is_inside_workers(gauge) else in_main
-            with self._budget.spending():
-                if inquiry is None and self._budget.affords():
-                    self.inquiries[gauge] = _Inquiry(scale, reading, look(), rise.amount, look())
-                elif inquiry is not None and rise.ripe:
-                    verdict = self._conclude(rise, inquiry, look(), surroundings, reread)
-                    if verdict is not None:
-                        verdict.window = self.window_name(scale)
-                        yield verdict
+            if inquiry is None and self._budget.affords():
+                with self._budget.spending():
+                    looks = look()
+                # The first count of the modules' containers would use up the censuses' budget.
+                self._open(scale, rise, looks)
+            elif inquiry is not None and rise.ripe:
+                with self._budget.spending():
+                    found = self._conclude(rise, inquiry, look(), surroundings, reread)
+                if found is not None:
+                    found[0].window = self.window_name(scale)
+                    yield found
+        suspects = (g for g in GAUGES if g in rising or self._has_risen_twice(g))
+        self.doubts = {*self.inquiries, *(self._unexamined & rising.keys())} | {
+            gauge
+            for gauge in suspects
+            if not self._is_quiet(gauge, reading) and not _follows_from_another(gauge, rising)
+        }
+
+    def _is_quiet(self, gauge: Gauge, reading: Reading) -> bool:
+        return gauge.level(reading) < self._quiet.get(gauge, (0, 0))[1]
+
+    def _has_risen_twice(self, gauge: Gauge) -> bool:
+        """Say whether the last readings climb too fast for an all-clear, however unevenly."""
+        levels = [gauge.level(reading) for reading in self.trend.windows[0]][-3:]
+        return len(levels) == 3 and all(b - a >= gauge.floor for a, b in pairwise(levels))
+
+    def _open(self, scale: int, rise: Rise, looks: Looks) -> _Inquiry:
+        gauge = rise.gauge
+        is_weighed_in_main = gauge.process != "worker" and gauge.measure != "files"
+        lengths = registries.lengths() if is_weighed_in_main else {}
+        inquiry = _Inquiry(scale, rise.readings[-1], looks, rise.amount, looks, lengths)
+        self.inquiries[gauge] = inquiry
+        return inquiry
 
     def window_name(self, scale: int) -> str:
         return f"{self.trend.phase} {self.trend.unit} {scale}"
@@ -144,7 +196,7 @@ class GrowthDetector:
         looks: Looks,
         surroundings: Surroundings,
         reread: Callable[[], Reading],
-    ) -> Verdict | None:
+    ) -> tuple[Verdict, FollowUp | None] | None:
         gauge, first, last = rise.gauge, inquiry.reading, rise.readings[-1]
         between = self.trend.position(last) - self.trend.position(first)
         grown = min(rise.slope.typical * between, gauge.level(last) - gauge.level(first))
@@ -152,8 +204,10 @@ class GrowthDetector:
             return None
         if not looks.keys() & inquiry.looks.keys():
             self._dismiss(rise)
-            lasting = first.workers.keys() & last.workers.keys()
-            return Verdict(cause="not_checked", process="worker") if lasting else None
+            if not first.workers.keys() & last.workers.keys():
+                return None
+            self._unexamined.add(gauge)
+            return Verdict(cause="not_checked", process="worker"), None
         if not _is_inside_workers(gauge) and inquiry.stages < MOST_STAGES:
             inquiry.end_stage(looks, last.when.phase, gauge)
 
@@ -171,14 +225,31 @@ class GrowthDetector:
             phase = phase_of(grower.after.path) or self.trend.phase
             return rates.circumstances(self.trend, rise, first, phase, surroundings, emptied)
 
-        explanation = classify.explain(rise, grown, inquiry.looks, looks, circumstances)
+        explain = partial(classify.explain, rise, grown, inquiry.looks)
+        search = partial(look_into, surroundings, last, gauge)
+        after = search(inquiry.brief) if inquiry.brief else looks
+        explanation = explain(after, circumstances)
+        if last_resort.is_called_for(explanation, grown) and self._may_search(rise, inquiry):
+            self._searched.add(gauge)
+            room = surroundings.room("memory")
+            brief = last_resort.brief(rise, inquiry.looks, inquiry.lengths, room)
+            after = search(brief) or looks
+            explanation = explain(looks, circumstances, last_resort.appraised(rise, grown, after))
+            is_open = last_resort.is_called_for(explanation, grown)
+            if is_open and last_resort.sees_more(rise, looks, after):
+                # Whether what it has found also grows will show at the next reading.
+                again = self._open(inquiry.scale, rise, looks)
+                again.looks, again.brief = after, brief
+                return None
+        if explanation.cause == "native":
+            explanation = last_resort.profiler(rise, inquiry.looks, looks) or explanation
         phase = phase_of(explanation.holder.path if explanation.holder else None)
         garbage = 0
         if explanation.cause in ("native", "fragmentation"):
-            if not _is_beyond_doubt(rise, explanation) or phase is None:
-                self.inquiries[gauge] = _Inquiry(inquiry.scale, last, looks, rise.amount, looks)
-                if not self._budget.affords():
-                    del self.inquiries[gauge]
+            if not _is_beyond_doubt(rise, explanation.cause) or phase is None:
+                del self.inquiries[gauge]
+                if self._budget.affords():
+                    self._open(inquiry.scale, rise, looks)
                 return None
             if explanation.cause == "native" and gauge.process != "worker":
                 gc.collect()
@@ -194,7 +265,22 @@ class GrowthDetector:
             return None
         verdict = rates.verdict(self.trend, rise, first, explanation, phase, surroundings)
         verdict.garbage_bytes = garbage
-        return verdict
+        verdict.reach = last_resort.reach(after or looks) if verdict.cause == "native" else None
+        # The copies stay, so copying that has ended is not withdrawn.
+        if verdict.cause == "copy_on_write":
+            return verdict, None
+        own = (explanation.held * explanation.share or grown - explanation.bounded) / between
+        path = explanation.holder.path if explanation.holder else None
+        return verdict, FollowUp(self.trend, rise, own, path)
+
+    def _may_search(self, rise: Rise, inquiry: _Inquiry) -> bool:
+        """Search thoroughly if `native` would be reported otherwise, or once if it is cheap."""
+        gauge = rise.gauge
+        if inquiry.brief or gauge in self._reported:
+            return False
+        is_cheap = gauge.process != "worker" and self._budget.affords()
+        is_first = gauge not in self._searched
+        return _is_beyond_doubt(rise, "native") or (is_cheap and is_first)
 
     def _dismiss(self, rise: Rise, at_least: float = 0) -> None:
         """Look again only when the growth has doubled."""
@@ -204,23 +290,31 @@ class GrowthDetector:
         del self.inquiries[gauge]
 
 
+def look_into(
+    surroundings: Surroundings, reading: Reading, gauge: Gauge, brief: Brief | None = None
+) -> Looks:
+    """Take a census of the processes that can hold what a gauge measures."""
+    if _is_inside_workers(gauge):
+        return surroundings.loaders.look(reading.workers, brief)
+    return surroundings.look(brief)
+
+
 def _is_inside_workers(gauge: Gauge) -> bool:
     return gauge.process == "worker" and gauge is not WORKER_COUNT
 
 
-def _follows_from_another(rise: Rise, rising: dict[Gauge, Rise]) -> bool:
+def _follows_from_another(gauge: Gauge, rising: dict[Gauge, Rise]) -> bool:
     """Say whether a sharper gauge shows the same growth."""
-    gauge = rise.gauge
     if gauge is not WORKER_COUNT and WORKER_COUNT in rising:
         return _is_inside_workers(gauge) or gauge is FILES
     if gauge is WORKER_FILES:
         return FILES in rising  # forked workers inherit them
-    return (
-        gauge is RESIDENT and HELD in rising and rise.slope.typical < 3 * rising[HELD].slope.typical
-    )
+    if gauge is not RESIDENT or HELD not in rising:
+        return False
+    return gauge not in rising or rising[gauge].slope.typical < 3 * rising[HELD].slope.typical
 
 
-def _is_beyond_doubt(rise: Rise, explanation: Explanation) -> bool:
+def _is_beyond_doubt(rise: Rise, cause: str) -> bool:
     """With no holder as a witness, ask for more growth and a straighter line."""
-    floors = 3 if explanation.cause == "fragmentation" else 2
+    floors = 3 if cause == "fragmentation" else 2
     return rise.amount >= floors * rise.floor and rise.slope.evenness >= 0.8

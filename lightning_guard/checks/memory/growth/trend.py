@@ -42,7 +42,7 @@ def _held(reading: Reading) -> int:
 
 WORKER_COUNT = Gauge("workers", "worker", "workers", 3, lambda r: len(r.workers))
 HELD = Gauge("held", "main", "bytes", 12 * MB, _held)
-RESIDENT = Gauge("resident", "main", "bytes", 24 * MB, lambda r: r.main)
+RESIDENT = Gauge("resident", "main", "bytes", 24 * MB, lambda r: r.resident)
 PRIVATE = Gauge("private", "worker", "bytes", 12 * MB, lambda r: r.in_workers)
 FILES = Gauge("files", "main", "files", 12, lambda r: r.files)
 WORKER_FILES = Gauge(
@@ -125,6 +125,11 @@ class Trend:
             self.windows[scale].append(reading)
         self._count += 1
         return scales
+
+    @property
+    def is_ripe(self) -> bool:
+        """Say whether there are enough readings for a verdict."""
+        return self._count >= self._ripe
 
     def position(self, reading: Reading) -> int:
         counts = reading.when.epochs if self.unit == "epoch" else reading.when.steps

@@ -1,17 +1,10 @@
 """Decide whether a growing holder will stop by itself while there is still room."""
 
-import dis
-import inspect
 import re
-import types
-from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from lightning_guard.checks.memory.holders.diff import Grower, Measure
-from lightning_guard.engine.ops.code_owner import BUILT_IN, code_owner
 
-_BOUNDARY_HOOK = re.compile(r"on_(train|validation|test|predict)(_epoch)?_(start|end)")
-_EMPTYING_METHODS = frozenset({"clear", "reset", "pop", "popleft", "popitem"})
 _LARGEST_USELESS_CACHE = 2e9
 
 
@@ -93,34 +86,3 @@ def _lasts_an_epoch(grower: Grower, given: Circumstances) -> bool:
     is_lightnings = path.startswith("trainer.") and "predictions" in path
     names = set(re.findall(r"\.(\w+)", path))
     return grower.after.in_metric or is_lightnings or bool(names & given.emptied)
-
-
-def emptied_between_epochs(owners: Iterable[object]) -> frozenset[str]:
-    """Return the attributes and globals that epoch hooks of these objects clear or rebind."""
-    names: set[str] = set()
-    for kind in map(type, owners):
-        for hook in filter(_BOUNDARY_HOOK.fullmatch, dir(kind)):
-            for code in _code_of(kind, hook):
-                helpers = (each for name in code.co_names for each in _code_of(kind, name))
-                names.update(*map(_emptied_by, (code, *helpers)))
-    return frozenset(names)
-
-
-def _code_of(kind: type, name: str) -> Iterator[types.CodeType]:
-    member = inspect.getattr_static(kind, name, None)
-    if isinstance(member, types.FunctionType) and code_owner(member.__module__) not in BUILT_IN:
-        yield inspect.unwrap(member).__code__
-
-
-def _emptied_by(code: types.CodeType) -> Iterator[str]:
-    loaded: list[str] = []
-    for step in dis.get_instructions(code):
-        name = step.argval
-        if step.opname in ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR"):
-            yield name
-        elif step.opname in ("DELETE_SUBSCR", "STORE_SUBSCR", "STORE_SLICE"):
-            yield from loaded[-1:]
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL"):
-            if name in _EMPTYING_METHODS:
-                yield from loaded[-2:] if loaded[-1:] == ["values"] else loaded[-1:]
-            loaded.append(name)

@@ -19,9 +19,10 @@ from torch.utils.data import Dataset
 
 from lightning_guard.checks.memory.holders import containers, source_caps
 from lightning_guard.checks.memory.holders.containers import ATOMS, Contents, Edge
-from lightning_guard.checks.memory.holders.diff import Census, Holding
+from lightning_guard.checks.memory.holders.diff import Census, Holding, Reach
 from lightning_guard.checks.memory.holders.labels import module_label
 from lightning_guard.checks.memory.holders.object_size import Scales
+from lightning_guard.checks.memory.holders.outliers import Sieve
 from lightning_guard.compat.autograd import tensor_hooks
 from lightning_guard.compat.frames import locals_of
 from lightning_guard.compat.tensors import unobserved
@@ -30,6 +31,8 @@ from lightning_guard.engine.ops.code_owner import BUILT_IN, code_owner, names_in
 SMALLEST_LISTED = 8192
 _SMALLEST_CAPPED = 500_000
 _LONGEST_PATH = 300
+_MOST_SIFTED = 4_000_000
+_MOST_OUTLIERS = 256
 _HUBS = frozenset({"Trainer", "Logger", "RootLogger"})
 _KINDS = {
     "Tensor": "tensor",
@@ -71,6 +74,8 @@ class Effort(NamedTuple):
 IN_MAIN = Effort((60_000, 10_000, 10_000, 5_000, 10_000), 1.0, 128, 20_000)
 IN_WORKER = Effort((800, 300, 0, 0, 200), 0.1, 32, 500)
 """A forked worker copies each page that a census touches."""
+THOROUGH_IN_MAIN = IN_MAIN._replace(objects=(120_000, 30_000, 30_000, 15_000, 10_000))
+THOROUGH_IN_WORKER = IN_WORKER._replace(objects=(3000, 1000, 0, 0, 500))
 
 
 class _Visit(NamedTuple):
@@ -91,58 +96,92 @@ def take_census(roots: Iterable[tuple[str, Any, Tier]], effort: Effort = IN_MAIN
     >>> census["kept"].total["bytes"] // 10_000
     1
     """
-    walk = _Walk(effort)
-    for path, value, tier in roots:
-        walk.queues[tier].append(_Visit(value, path, None))
-    with unobserved():
-        walk.run()
-        census = _summed(walk.census)
-        with suppress(Exception):  # another thread may be changing what the code names
-            walk.find_caps(census)
-    return census
+    return Walk(effort).take(roots)
 
 
-class _Walk:
-    def __init__(self, effort: Effort) -> None:
-        self.census: Census = {}
-        self.queues: list[deque[_Visit]] = [deque() for _ in Tier]
+def kind_name(value: object) -> str:
+    name = type(value).__name__
+    return _KINDS.get(name, name)
+
+
+class Walk:
+    """One census.
+
+    Args:
+        known: Objects to leave out, with all that is reachable only through them.
+        sift_bytes: How much memory it may touch to find what a container's sample misses.
+    """
+
+    def __init__(
+        self, effort: Effort, *, known: Iterable[object] = (), sift_bytes: float = 0
+    ) -> None:
+        self.seen = {id(each): each for each in known}  # the values keep their ids from reuse
+        self.named: dict[str, Any] = {}
+        self._census: Census = {}
+        self._queues: list[deque[_Visit]] = [deque() for _ in Tier]
         self._effort = effort
         self._tier = Tier.DATA
         self._objects_left = list(map(float, effort.objects))
         self._scales = Scales(effort.nodes)
-        self._seen: dict[int, object] = {}  # the values keep their ids from being reused
-        self._named: dict[str, Any] = {}
+        self._sieve = Sieve(_MOST_SIFTED, sift_bytes, self.seen) if sift_bytes else None
         self._classes: set[type] = set()
         self._pages: set[int] = set()
+        self._partial: dict[str, float] = {}
 
-    def run(self) -> None:
+    @property
+    def sifted_bytes(self) -> int:
+        return self._sieve.page_bytes if self._sieve else 0
+
+    def take(self, roots: Iterable[tuple[str, Any, Tier]]) -> Census:
+        for path, value, tier in roots:
+            self._queues[tier].append(_Visit(value, path, None))
+        with unobserved():
+            self._run()
+            census = _summed(self._census)
+            with suppress(Exception):  # another thread may be changing what the code names
+                self._find_caps(census)
+        return census
+
+    def reach(self) -> Reach:
+        waiting = (visit for queue in self._queues for visit in queue)
+        roots = dict.fromkeys(self._root_of(visit) for visit in waiting)
+        objects = len(self.seen) + (self._sieve.objects if self._sieve else 0)
+        return Reach(objects, list(roots), self._partial)
+
+    def _root_of(self, visit: _Visit) -> str:
+        holding = visit.owner
+        while holding and holding.parent:
+            holding = self._census[holding.parent]
+        return holding.path if holding else str(visit.path)
+
+    def _run(self) -> None:
         for self._tier in Tier:
-            queue = self.queues[self._tier]
+            queue = self._queues[self._tier]
             while queue and self._objects_left[self._tier] > 0:
                 # A container that another thread is changing, or an exotic tensor, is left out.
                 with suppress(Exception):
                     self._visit(queue.popleft())
 
-    def find_caps(self, census: Census) -> None:
+    def _find_caps(self, census: Census) -> None:
         """Note how full the large holdings are, where the code around them sets a limit."""
         sizes = {path: held.total["bytes"] + held.total["device"] for path, held in census.items()}
         large = [path for path, size in sizes.items() if size >= _SMALLEST_CAPPED]
         names = frozenset(name for path in large for name in re.findall(r"\w+", path)[-1:])
-        shares = source_caps.shares_filled(self._named.values(), names) if names else {}
+        shares = source_caps.shares_filled(self.named.values(), names) if names else {}
         for path in large:
-            census[path].filled = shares.get(id(self._named[path]))
+            census[path].filled = shares.get(id(self.named[path]))
 
     def _visit(self, visit: _Visit) -> None:
         value, kind = visit.value, type(visit.value)
-        if id(value) in self._seen or kind is types.ModuleType:
+        if id(value) in self.seen or kind is types.ModuleType:
             return
         lineage = {cls.__name__: code_owner(cls.__module__) for cls in kind.__mro__}
         if "ours" in lineage.values():
             return
         if self._tier < Tier.TRAINER and any(lineage.get(n) == "framework" for n in _HUBS):
-            self.queues[Tier.TRAINER].append(visit)  # everything is reachable from these
+            self._queues[Tier.TRAINER].append(visit)  # everything is reachable from these
             return
-        self._seen[id(value)] = value
+        self.seen[id(value)] = value
         if issubclass(kind, type):
             self._enter_class(value)
             return
@@ -154,13 +193,13 @@ class _Walk:
 
     def _holding_for(self, visit: _Visit, is_metric: bool) -> Holding:
         owner, kind = visit.owner, type(visit.value)
-        if visit.path is None or visit.path in self.census:
-            return owner or self.census[str(visit.path)]
-        self._named[visit.path] = visit.value
-        self.census[visit.path] = holding = Holding(
+        if visit.path is None or visit.path in self._census:
+            return owner or self._census[str(visit.path)]
+        self.named[visit.path] = visit.value
+        self._census[visit.path] = holding = Holding(
             visit.path,
             owner.path if owner else None,
-            _KINDS.get(kind.__name__, kind.__name__),
+            kind_name(visit.value),
             in_dataset=issubclass(kind, Dataset) or bool(owner and owner.in_dataset),
             in_metric=is_metric or bool(owner and owner.in_metric),
         )
@@ -182,8 +221,11 @@ class _Walk:
             edges = containers.hidden_parts(value, most) if value.gi_yieldfrom else []
         elif kind is containers.CACHE:
             self._enter_items(visit, holding, containers.cached(value, most))
-        elif base := next((b for b in containers.CONTAINERS if issubclass(kind, b)), None):
-            self._enter_items(visit, holding, containers.contents(value, base, most))
+        elif base := containers.base_of(kind):
+            items = containers.contents(value, base, most)
+            if items.scale > 1:
+                self._sift(visit, holding, items, base)
+            self._enter_items(visit, holding, items)
         elif issubclass(kind, Tensor):
             variables.update(tensor_hooks(value))
         elif issubclass(kind, np.ndarray):
@@ -222,15 +264,32 @@ class _Walk:
                 holding.capacity = visit.capacity
             holding.keyed = kind is containers.CACHE or issubclass(kind, (dict, set))
             if items.edges and kind is not containers.CACHE:
-                name = type(items.edges[-1][1]).__name__
-                holding.items = _KINDS.get(name, name)
+                holding.items = kind_name(items.edges[-1][1])
         self._follow(items.edges, visit, holding, visit.weight * items.scale, visit.capacity)
+
+    def _sift(self, visit: _Visit, holding: Holding, sample: Contents, base: type) -> None:
+        """Count a container's large things apart, so that its sample stands for the rest."""
+        share = 1 / sample.scale
+        if self._sieve:
+            groups, share = self._sieve.sift(visit.value, base)
+            chosen: set[int] = set()
+            for large, scale in groups:
+                edges: list[Edge] = [(None, x) for x in large[:: len(large) // _MOST_OUTLIERS + 1]]
+                weight = visit.weight * scale * len(large) / (len(edges) or 1)
+                large.clear()  # `_follow` counts references
+                self._follow(edges, visit, holding, weight, None)
+                chosen.update(id(each) for _, each in edges)
+            in_sample = self._sieve.large_under([item for _, item in sample.edges])
+            self.seen.update({key: x for key, x in in_sample.items() if key not in chosen})
+            holding.is_rough = True
+        if share < 1:
+            self._partial[holding.path] = min(share, self._partial.get(holding.path, 1))
 
     def _follow(
         self, edges: list[Edge], visit: _Visit, owner: Holding, weight: float, capacity: int | None
     ) -> None:
         has_path = owner.path == visit.path and len(owner.path) < _LONGEST_PATH
-        queue = self.queues[self._tier]
+        queue = self._queues[self._tier]
         for label, value in edges:
             kind = type(value)
             if value is None or (kind in containers.CONTAINERS and not value):
@@ -242,8 +301,8 @@ class _Walk:
             # An object that many items share is there once, however many items are sampled.
             share = max(weight / containers.references(value), 1) if weight > 1 else 1
             small = kind in ATOMS and value.__sizeof__() < SMALLEST_LISTED
-            if small and id(value) not in self._seen:
-                self._seen[id(value)] = value
+            if small and id(value) not in self.seen:
+                self.seen[id(value)] = value
                 self._scales.weigh(value, owner.own, share)
             elif not small:
                 path = owner.path + label if has_path and label else None
@@ -284,7 +343,7 @@ class _Walk:
 
     def _add_root(self, path: str, value: object, tier: Tier) -> None:
         if value is not None:
-            self.queues[max(tier, self._tier)].append(_Visit(value, path, None))
+            self._queues[max(tier, self._tier)].append(_Visit(value, path, None))
 
 
 def _repeats(part: object, variables: dict[str, Any], named: set[int]) -> bool:

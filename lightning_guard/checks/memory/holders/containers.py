@@ -57,6 +57,24 @@ def contents(container: Any, base: type, most: int) -> Contents:
     return Contents(edges, size, size / (len(picked) or 1), capacity)
 
 
+def base_of(kind: type) -> Any:
+    """Return the built-in container that a type is or derives from, if any."""
+    return next((base for base in CONTAINERS if issubclass(kind, base)), None)
+
+
+def length(value: object) -> int:
+    base = base_of(type(value))
+    return base.__len__(value) if base else 0
+
+
+def newest(container: Any, count: int) -> list[Any]:
+    """Return the last items, the very last first. A set gives any."""
+    base = base_of(type(container))
+    if issubclass(base, dict):
+        return list(islice(reversed(base.values(container)), count))
+    return list(islice(getattr(base, "__reversed__", base.__iter__)(container), count))
+
+
 def cached(cache: Any, most: int) -> Contents:
     """Return entries of a `functools.lru_cache` or `functools.cache`."""
     info = cache.cache_info()

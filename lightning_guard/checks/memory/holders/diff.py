@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Measure = Literal["bytes", "device", "graph", "pages", "files", "workers", "opaque"]
 """
@@ -25,6 +25,8 @@ class Holding:
         keyed: Items are stored under keys, as in a cache.
         hit_rate: Of a `functools` cache.
         sampled: The amounts are scaled up from some of the items.
+        is_rough: The amounts come from a thorough search. They show who grows, not how fast.
+        in_module: Only a search of all modules has found it.
     """
 
     path: str
@@ -39,6 +41,8 @@ class Holding:
     keyed: bool = False
     hit_rate: float | None = None
     sampled: bool = False
+    is_rough: bool = False
+    in_module: bool = False
     own: Counter[Measure] = field(default_factory=Counter)
     total: Counter[Measure] = field(default_factory=Counter)
 
@@ -51,6 +55,19 @@ class Holding:
 
 Census = dict[str, Holding]
 """Holdings by path; a parent comes before its children."""
+
+
+class Reach(NamedTuple):
+    """How far a census got.
+
+    Attributes:
+        unfinished: The starting points from which it did not get to the end.
+        partial: The share of the items that it saw, for each container of which it saw only some.
+    """
+
+    objects: int
+    unfinished: list[str]
+    partial: dict[str, float]
 
 
 @dataclass
@@ -87,7 +104,7 @@ def _steadied(grower: Grower) -> Grower:
     if after.sampled and after.count and grower.new_items > 0:
         share = grower.new_items / after.count
         gain = Counter({name: round(share * amount) for name, amount in after.own.items()})
-    elif after.sampled:
+    elif after.sampled and not after.is_rough:
         gain = Counter({name: n for name, n in gain.items() if n > 0.15 * after.own[name]})
     grower.gain = +gain
     return grower

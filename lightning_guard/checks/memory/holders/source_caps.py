@@ -105,29 +105,60 @@ def _caps_in(code: types.CodeType) -> list[_Cap]:
 
 def _guarded(branch: ast.If | ast.While) -> Iterator[_Cap]:
     """Find `if len(x) > n: x.pop(0)` and `if len(x) < n: x.append(y)`."""
-    for test in ast.walk(branch.test):
-        if isinstance(test, ast.Compare):
-            below = isinstance(test.ops[0], (ast.Lt, ast.LtE, ast.NotEq))
-            sides = test.left, test.comparators[0]
-            for (counter, limit), has_room in ((sides, below), (sides[::-1], not below)):
-                blocks = branch.body, branch.orelse
-                room, full = blocks if has_room else blocks[::-1]
-                for container in (*_changed(room, adds=True), *_changed(full, adds=False)):
+    match branch.test:
+        case ast.BoolOp(op=ast.And(), values=tests):
+            pass
+        case only:
+            tests = [only]
+    for test in tests:
+        if not isinstance(test, ast.Compare):
+            continue
+        others = {ast.unparse(other) for other in tests if other is not test}
+        below = isinstance(test.ops[0], (ast.Lt, ast.LtE, ast.NotEq))
+        sides = test.left, test.comparators[0]
+        for (counter, limit), has_room in ((sides, below), (sides[::-1], not below)):
+            blocks = branch.body, branch.orelse
+            room, full = blocks if has_room else blocks[::-1]
+            overfilled = {ast.unparse(each) for each in _called(full, _ADDING)}
+            for container in _added_to(room):
+                if ast.unparse(container) not in overfilled and (has_room or not others):
+                    yield _Cap(container, limit, counter)
+            for container in _taken_from(full):
+                # Any other condition may keep it from ever being trimmed.
+                if has_room or others <= {ast.unparse(container)}:
                     yield _Cap(container, limit, counter)
 
 
-def _changed(block: list[ast.stmt], *, adds: bool) -> Iterator[ast.expr]:
-    """Yield what some statements may add to, or else what they may take from."""
-    for node in (node for statement in block for node in ast.walk(statement)):
+def _nodes(block: list[ast.stmt]) -> Iterator[ast.AST]:
+    return (node for statement in block for node in ast.walk(statement))
+
+
+def _called(block: list[ast.stmt], methods: frozenset[str]) -> Iterator[ast.expr]:
+    """Yield the containers on which some statements call one of these methods."""
+    for node in _nodes(block):
         match node:
-            case ast.Call(func=ast.Attribute(value=owner, attr=name), args=arguments):
-                if name in (_ADDING if adds else _REMOVING):
-                    yield arguments[0] if name.startswith("heap") and arguments else owner
-            case ast.Subscript(value=container, ctx=ast.Store() | ast.Del() as use):
-                if adds == isinstance(use, ast.Store):
+            case ast.Call(ast.Attribute(owner, name), arguments) if name in methods:
+                yield arguments[0] if name.startswith("heap") and arguments else owner
+
+
+def _added_to(block: list[ast.stmt]) -> Iterator[ast.expr]:
+    yield from _called(block, _ADDING)
+    for node in _nodes(block):
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            yield node.value
+
+
+def _taken_from(block: list[ast.stmt]) -> Iterator[ast.expr]:
+    yield from _called(block, _REMOVING)
+    for node in _nodes(block):
+        match node:
+            case ast.Subscript(value=container, ctx=ast.Del()):
+                yield container
+            case ast.Assign([container], ast.List(elts=[]) | ast.Dict(keys=[])):
+                yield container
+            case ast.Assign([container], ast.Subscript(whole, ast.Slice())):
+                if ast.unparse(container) == ast.unparse(whole):
                     yield container
-            case ast.Attribute(ctx=ast.Store()) | ast.Name(ctx=ast.Store()) if not adds:
-                yield node
 
 
 def _sliced(statement: ast.Assign | ast.Delete) -> Iterator[_Cap]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_guard.checks.memory.verdict import Verdict
+from lightning_guard.checks.memory.verdict import Key, Verdict
 from lightning_guard.compat.limits import Resource, Usage
 
 
@@ -14,15 +14,20 @@ class Share(NamedTuple):
         scopes: The shared limits that bind it.
         paces: Its growth per second, by window.
         patience: The training steps that may pass before the ranks next agree.
+        growing: Its verdicts whose growth goes on, and `rate` their present bytes of RAM a second.
     """
 
     host: str
     verdicts: Sequence[Verdict] = ()
     main: int = 0
     workers: int = 0
+    allocated: int = 0
     scopes: frozenset[str | None] = frozenset()
     paces: dict[str, dict[Resource, float]] | None = None
     patience: int = 100
+    growing: frozenset[Key] = frozenset()
+    rate: float = 0.0
+    has_judged: bool = False
 
 
 class Forecast(NamedTuple):
@@ -57,6 +62,14 @@ def forecasts(verdict: Verdict, others: Sequence[Share]) -> list[Forecast]:
     return sorted(found, key=lambda forecast: (forecast.levels_off, forecast.seconds_to_limit))
 
 
+def finishes_first(usage: Usage, per_second: float, seconds_left: float | None) -> bool | None:
+    """Say whether the run ends before it reaches a limit, or return `None` if we cannot tell."""
+    if seconds_left is None:
+        return None
+    spare = usage.room - per_second * seconds_left
+    return None if 0 < spare <= usage.doubt else spare > 0
+
+
 def _forecast(verdict: Verdict, usage: Usage, others: Sequence[Share]) -> Forecast:
     sharing = [each for each in others if usage.scope and usage.scope in each.scopes]
     # A limit's own readings, behind `near_limit`, have no window and count everyone already.
@@ -64,14 +77,13 @@ def _forecast(verdict: Verdict, usage: Usage, others: Sequence[Share]) -> Foreca
     pace = verdict.per_second[usage.resource] + sum(each.get(usage.resource, 0) for each in theirs)
     ranks, seconds = 1 + len(sharing), usage.room / pace
     is_bounded = verdict.to_come is not None and usage.resource != "files"
-    levels_off = is_bounded and (verdict.to_come or 0) * ranks < usage.room
-    finishes = None if verdict.seconds_left is None else verdict.seconds_left < seconds
+    levels_off = is_bounded and (verdict.to_come or 0) * ranks < usage.room - usage.doubt
     return Forecast(
         usage=usage,
         per_second=pace,
         ranks=ranks,
         seconds_to_limit=seconds,
         epochs_to_limit=seconds / verdict.seconds_per_epoch if verdict.seconds_per_epoch else None,
-        finishes_first=levels_off or finishes,
+        finishes_first=levels_off or finishes_first(usage, pace, verdict.seconds_left),
         levels_off=levels_off,
     )

@@ -6,6 +6,7 @@ from contextlib import suppress
 from lightning_guard.checks.memory.growth.trend import STEPS_APART, Process
 from lightning_guard.checks.memory.holders.diff import Measure
 from lightning_guard.checks.memory.limits.pressure import Pressure
+from lightning_guard.checks.memory.limits.step_peak import StepPeak
 from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.checks.memory.sample.surroundings import Surroundings
 from lightning_guard.checks.memory.verdict import Verdict
@@ -24,6 +25,7 @@ class LimitReader:
 
     def __init__(self, surroundings: Surroundings) -> None:
         self.surroundings = surroundings
+        self.step_peak = StepPeak()
         self._limits = find_limits()
         self._near: set[object] = set()
         self._last: Reading | None = None
@@ -46,9 +48,7 @@ class LimitReader:
             with suppress(*UNREADABLE, ValueError):  # denied, or a limit that has been lifted
                 usages[limit] = limit()
         if (device := reading.device) and device.limit:
-            usages["device"] = Usage(
-                "the device's memory", "device", None, device.limit, device.allocated
-            )
+            usages["device"] = self.step_peak.usage(device, device.limit)
         verdicts = []
         moment = reading.when.seconds, sum(reading.when.steps.values())
         for key, usage in usages.items():
@@ -76,7 +76,7 @@ class LimitReader:
             or now.footprint.mapped - last.footprint.mapped > _NOTICEABLE * room("memory")
             or now.shared - last.shared > _NOTICEABLE * room("shared")
             or now.files - last.files > _NOTICEABLE * room("files")
-            or bool(now.device and last.device and now.device.allocated > last.device.allocated)
+            or now.device != last.device
         )
 
     def _own_part(self, usage: Usage, reading: Reading) -> float:

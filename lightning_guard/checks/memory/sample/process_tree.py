@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from time import perf_counter, thread_time
 from typing import Literal, NamedTuple
 
+from lightning_guard.checks.memory.sample.forks import Forks
 from lightning_guard.compat import os_counters
 from lightning_guard.compat.devices import DeviceMemory
-from lightning_guard.compat.os_counters import UNREADABLE, Footprint, Heap
+from lightning_guard.compat.os_counters import UNREADABLE, Footprint, Heap, Pages
 from lightning_guard.findings.finding import Phase
 
 Walk = Literal["no", "if_cheap", "on_credit"]
@@ -68,7 +69,11 @@ class WorkerReading(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """Bytes and counts at one moment. `main` plus `in_workers` counts each page once."""
+    """Bytes and counts at one moment. `main` plus `in_workers` counts each page once.
+
+    Attributes:
+        left_behind: Pages that forked workers keep only because the main process wrote to them.
+    """
 
     when: Moment
     footprint: Footprint
@@ -78,10 +83,15 @@ class Reading:
     files: int
     workers: Mapping[int, WorkerReading]
     device: DeviceMemory | None
+    left_behind: int = 0
+
+    @property
+    def resident(self) -> int:
+        return self.footprint.resident + self.shared
 
     @property
     def main(self) -> int:
-        return self.footprint.resident + self.shared
+        return self.resident + self.left_behind
 
     @property
     def in_workers(self) -> int:
@@ -96,7 +106,7 @@ class _Sharing(NamedTuple):
     """What a walk of a worker's page tables found.
 
     Attributes:
-        inherited: Its resident bytes that were not private.
+        inherited: Its resident bytes that were not of its own making.
         rest: The seconds until another walk is worth taking; long if this one changed nothing.
     """
 
@@ -109,7 +119,7 @@ class _Sharing(NamedTuple):
 class Meter:
     """Reads the main process and its workers.
 
-    A worker's private bytes are its resident bytes less those that it still shares. The former are
+    A worker's private bytes are its resident bytes less those that it has inherited. The former are
     cheap. The latter take a walk of the page tables, so one worker stands for its family, the
     workers of one loader, and the figure is kept until the budget allows another walk.
     """
@@ -118,6 +128,7 @@ class Meter:
         self.page_walks = Budget(0.08, 0.0005)
         self._walks: dict[int, _Sharing] = {}
         self._last: dict[int, WorkerReading] = {}
+        self._forks = Forks()
         self._segments = self._objects = (0, 0)
 
     def read(
@@ -127,8 +138,13 @@ class Meter:
         device: DeviceMemory | None,
         *,
         walk: Walk,
+        may_copy: bool,
     ) -> Reading | None:
-        """Return a reading, or `None` if the system denies it."""
+        """Return a reading, or `None` if the system denies it.
+
+        Args:
+            may_copy: The workers read a large dataset of Python objects.
+        """
         try:
             own, heap = os_counters.footprint(os.getpid()), os_counters.heap()
             files = os_counters.open_files(os.getpid())
@@ -137,12 +153,13 @@ class Meter:
             return None
         pids = {pid for family in families for pid in family}
         self._walks = {pid: each for pid, each in self._walks.items() if pid in pids}
+        self._forks.update(pids, own, heap)
         workers = {pid: each for pid, each in self._last.items() if pid in pids}
         for family in sorted(
             families, key=lambda pids: self._walks.get(pids[0], _Sharing(0)).taken
         ):
             with suppress(*UNREADABLE):
-                self._update_walk(family, own, walk)
+                self._update_walk(family, own, walk, may_copy)
             for pid in family:
                 with suppress(*UNREADABLE, KeyError):  # its last reading stands
                     private = max(
@@ -151,11 +168,12 @@ class Meter:
                     seen = workers[pid].first_seen if pid in workers else when
                     workers[pid] = WorkerReading(private, _files(pid), seen)
         self._last = workers
-        return Reading(
-            when, own, heap, self._small_objects(own, heap), shared, files, workers, device
-        )
+        objects, left_behind = self._small_objects(own, heap), self._forks.left_behind
+        return Reading(when, own, heap, objects, shared, files, workers, device, left_behind)
 
-    def _update_walk(self, family: Sequence[int], parent: Footprint, walk: Walk) -> None:
+    def _update_walk(
+        self, family: Sequence[int], parent: Footprint, walk: Walk, may_copy: bool
+    ) -> None:
         pid = family[0]
         if pid in self._walks and walk == "no":
             return
@@ -163,20 +181,26 @@ class Meter:
         if pid not in self._walks:
             guess = min(parent.resident, resident) if os_counters.is_fork(pid) else 0
             self._walks |= dict.fromkeys(family, _Sharing(guess))
+            if guess:
+                self._forks.add(family, guess)
         last, now = self._walks[pid], perf_counter()
         # The dearer the walk, the more pages must have been touched since the last one.
         least = max(0.04 * (resident - 5e8), 1e6)
-        is_idle = faulted is not None and faulted - (last.faulted or -math.inf) < least
+        # A page is copied by whichever side of the fork writes to it.
+        by_both = faulted and faulted + (os_counters.faulted_bytes(os.getpid()) or 0)
+        is_idle = by_both is not None and by_both - (last.faulted or -math.inf) < least
         if is_idle or now - last.taken < last.rest or (walk == "no" and self.page_walks.spent):
             return
         price = -CREDIT_SECONDS if walk == "on_credit" else resident * SECONDS_PER_BYTE
         if self.page_walks.affords(price):
             with self.page_walks.spending():
-                private = os_counters.private_bytes(pid)
-            inherited = resident - private
-            has_settled = last.taken and abs(inherited - last.inherited) < 1e6
-            rest = 3 * (now - last.taken) if has_settled else 0.0
-            self._walks |= dict.fromkeys(family, _Sharing(inherited, faulted, now, rest))
+                pages, left_behind = os_counters.pages(pid), self._forks.left_behind
+            # Short of memory, the kernel forgets what was touched, which would hide the copying.
+            pages = Pages(pages.private) if may_copy else pages
+            inherited = resident - self._forks.own_part(family, pages, resident, faulted)
+            change = max(abs(inherited - last.inherited), self._forks.left_behind - left_behind)
+            rest = 3 * (now - last.taken) if last.taken and change < 1e6 else 0.0
+            self._walks |= dict.fromkeys(family, _Sharing(inherited, by_both, now, rest))
 
     def _shared_segments(self, own: Footprint) -> int:
         """Parse the map of the address space only when its shared part may have changed much."""

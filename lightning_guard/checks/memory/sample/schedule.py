@@ -4,13 +4,14 @@ import math
 import os
 from collections import Counter, defaultdict
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from time import perf_counter
 
 from lightning_guard.checks.memory.growth import rates
 from lightning_guard.checks.memory.growth.by_phase import GrowthByPhase
 from lightning_guard.checks.memory.growth.classify import LEAST_COPIED
-from lightning_guard.checks.memory.growth.detector import GrowthDetector
+from lightning_guard.checks.memory.growth.detector import GrowthDetector, look_into
+from lightning_guard.checks.memory.growth.ledger import Ledger
 from lightning_guard.checks.memory.growth.trend import MB, STEPS_APART, Trend, Unit
 from lightning_guard.checks.memory.limits.near import LimitReader
 from lightning_guard.checks.memory.sample.process_tree import Budget, Meter, Moment, Reading, Walk
@@ -45,6 +46,7 @@ class Sampler:
         self.pace = Pace()
         self.budget = Budget(0.05, 0.0005)
         self.by_phase = GrowthByPhase()
+        self.ledger = Ledger()
         self.latest: Reading | None = None
         self.verdicts: list[Verdict] = []
         self._limit_reader: LimitReader | None = None
@@ -60,6 +62,19 @@ class Sampler:
         self._attentive, self._boundaries = True, 0
         self._first_step = self._last_read = 0
         self._copies_checked, self._copying_found = 0, False
+        self._first_phase: Phase | None = None
+        self._has_seen_enough = False
+
+    @property
+    def has_judged(self) -> bool:
+        """Say whether a leak in this call would have shown, and no rise is left unexplained."""
+        relevant = (
+            d
+            for (unit, phase), d in self._detectors.items()
+            if unit == "step" or phase == self._first_phase
+        )
+        doubts = (gauge for detector in relevant for gauge in detector.doubts)
+        return self._has_seen_enough and all(gauge in self.ledger for gauge in doubts)
 
     @property
     def is_active(self) -> bool:
@@ -78,6 +93,8 @@ class Sampler:
         """Start a Trainer call."""
         self._limit_reader, self._first_step = LimitReader(surroundings), self.pace.steps
         self._attentive, self._boundaries = True, 0
+        self._first_phase, self._has_seen_enough = phase, False
+        self._detectors = {key: d for key, d in self._detectors.items() if key[0] == "epoch"}
         self.enter(phase)
         self.begin_epoch(phase)
 
@@ -119,8 +136,10 @@ class Sampler:
         self._epochs[phase] += 1
         self._epoch_lengths[phase] = self._steps[phase] - self._epoch_began[phase]
         detector = self._detector("epoch", phase)
-        if self._attentive and (reading := self._read(phase, exact=True)):
+        is_wanted = self._attentive or bool(self.ledger.growing)
+        if is_wanted and (reading := self._read(phase, exact=True)):
             self._consider(detector, reading)
+            self._clear_sawteeth(detector.trend)
             self.limits.end_epoch()
         # Epochs of a few milliseconds are read only now and then.
         is_early = self._epochs[phase] < EPOCHS_ALWAYS_READ
@@ -144,6 +163,18 @@ class Sampler:
                     self._check_copies(reading)
         self._schedule()
 
+    def before_backward(self) -> None:
+        """Look at the device while a step's activations are alive."""
+        if device := device_memory(self.surroundings.host.device):
+            self.limits.step_peak.note_before_backward(device)
+
+    def seconds_left(self, reading: Reading, per_step: float | None) -> float | None:
+        """Return how long training will go on, by default at its mean pace so far."""
+        host, when = self.surroundings.host, reading.when
+        length = host.epoch_length("train") or self._epoch_lengths.get("train")
+        mean = when.seconds / max(when.steps.get("train", 0), 1)
+        return host.seconds_left(per_step or mean, length)
+
     def paces(self) -> dict[str, dict[Resource, float]]:
         """Return this rank's growth over each window, for a forecast that another rank makes."""
         return {
@@ -159,7 +190,9 @@ class Sampler:
     def _detector(self, unit: Unit, phase: Phase) -> GrowthDetector:
         if (unit, phase) not in self._detectors:
             budget = self._census_budgets[unit]
-            self._detectors[unit, phase] = GrowthDetector(Trend(unit, phase), self.by_phase, budget)
+            self._detectors[unit, phase] = GrowthDetector(
+                Trend(unit, phase), self.by_phase, budget, self.ledger
+            )
         return self._detectors[unit, phase]
 
     def _count_steps(self) -> None:
@@ -192,7 +225,9 @@ class Sampler:
         device = device_memory(self.surroundings.host.device)
         # Copy-on-write shows in nothing but a page walk.
         walk: Walk = "no" if not exact else "on_credit" if self._may_copy else "if_cheap"
-        return self._meter.read(when, self.surroundings.loaders.families(), device, walk=walk)
+        loaders = self.surroundings.loaders
+        may_copy = loaders.copyable >= LEAST_COPIED
+        return self._meter.read(when, loaders.families(), device, walk=walk, may_copy=may_copy)
 
     def _read(self, phase: Phase, *, exact: bool = False, routine: bool = False) -> Reading | None:
         self._last_read = self.pace.steps
@@ -212,10 +247,34 @@ class Sampler:
         def reread() -> Reading:
             return self._measure(reading.when.phase, exact=False) or reading
 
+        trend = detector.trend
         with suppress(*UNREADABLE):
-            for verdict in detector.consider(reading, self.surroundings, reread):
-                self._add_verdict(verdict, reading)
+            self._follow_up(trend, reading)
+            for verdict, follow_up in detector.consider(reading, self.surroundings, reread):
+                if follow_up is None or self.ledger.admit(verdict.key, follow_up, reading):
+                    self._add_verdict(verdict, reading)
+            self._has_seen_enough |= trend.is_ripe and trend.phase == self._first_phase
         self._check_copies(reading)
+
+    def _follow_up(self, trend: Trend, reading: Reading) -> None:
+        look = partial(look_into, self.surroundings, reading)
+        for key, stopped in self.ledger.update(trend, reading, look):
+            gauge = stopped.gauge
+            for detector in self._detectors.values():
+                detector.start_afresh(gauge, gauge.level(reading) + gauge.floor / 2)
+            verdict = Verdict(
+                cause="resolved", process=gauge.process, phase=self._phase, stopped=key
+            )
+            self._add_verdict(verdict, reading)
+
+    def _clear_sawteeth(self, by_epoch: Trend) -> None:
+        """What rose inside an epoch is harmless if the epoch ends where the one before did."""
+        if len(ends := by_epoch.windows[0]) < 2:
+            return
+        for detector in (d for (unit, _), d in self._detectors.items() if unit == "step"):
+            for gauge in list(detector.doubts):
+                if gauge.level(ends[-1]) - gauge.level(ends[-2]) < gauge.floor / 2:
+                    detector.clear(gauge)
 
     def _check_copies(self, reading: Reading) -> None:
         if self._may_copy and reading.in_workers >= 1.1 * self._copies_checked + 8 * MB:
@@ -224,7 +283,7 @@ class Sampler:
                 self._add_verdict(verdict, reading)
 
     def _add_verdict(self, verdict: Verdict, reading: Reading) -> None:
-        surroundings, when = self.surroundings, reading.when
+        surroundings = self.surroundings
         host = surroundings.host
         is_training = host.phase == "train" and host.total_batch_idx >= 0
         verdict.position = host.position(host.batch_idx if is_training else None)
@@ -232,8 +291,6 @@ class Sampler:
             verdict.position |= Position(phase=verdict.phase, batch_idx=None)
         verdict.table, verdict.reading = self.by_phase.table(), reading
         verdict.usages = verdict.usages or surroundings.usages()
-        length = surroundings.host.epoch_length("train") or self._epoch_lengths.get("train")
-        per_step = verdict.seconds_per_step or when.seconds / max(when.steps.get("train", 0), 1)
-        verdict.seconds_left = surroundings.host.seconds_left(per_step, length)
+        verdict.seconds_left = self.seconds_left(reading, verdict.seconds_per_step)
         self.verdicts.append(verdict)
         self._copying_found |= verdict.cause == "copy_on_write"

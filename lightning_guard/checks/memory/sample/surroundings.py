@@ -6,13 +6,16 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_guard.checks.memory.holders.capacity import emptied_between_epochs
-from lightning_guard.checks.memory.holders.census import Tier, take_census
+from lightning_guard.checks.memory.holders.census import IN_MAIN, THOROUGH_IN_MAIN, Tier, Walk
+from lightning_guard.checks.memory.holders.emptying import emptied_between_epochs
 from lightning_guard.checks.memory.holders.labels import module_label
+from lightning_guard.checks.memory.holders.registries import registries
+from lightning_guard.checks.memory.holders.thorough import Brief, search
 from lightning_guard.checks.memory.limits.pressure import Pressure
 from lightning_guard.checks.memory.sample.worker_channel import Look
 from lightning_guard.checks.memory.sample.workers import Loaders
 from lightning_guard.compat import os_counters
+from lightning_guard.compat.devices import is_profiler_recording
 from lightning_guard.compat.frames import locals_of
 from lightning_guard.compat.limits import Resource, Usage
 from lightning_guard.engine.host import Host
@@ -26,11 +29,17 @@ class Surroundings:
         self.host, self.loaders = host, loaders
         self.pressures: dict[object, Pressure] = {}
 
-    def look(self) -> dict[int, Look]:
-        """Take a census of the main process."""
+    def look(self, brief: Brief | None = None) -> dict[int, Look]:
+        """Take a census of the main process; with a brief, a thorough one."""
         pid = os.getpid()
         footprint, heap = os_counters.footprint(pid), os_counters.heap()
-        return {pid: Look(take_census(self._roots()), footprint, heap)}
+        if brief is None:
+            walk = Walk(IN_MAIN)
+            look = Look(walk.take(self._roots()), walk.reach(), footprint, heap)
+        else:
+            found = search(self._roots(), THOROUGH_IN_MAIN, brief, registries())
+            look = Look(found.census, found.reach, footprint, heap, appraised=found.appraised)
+        return {pid: look._replace(is_profiled=is_profiler_recording())}
 
     def usages(self, resource: Resource | None = None) -> list[Usage]:
         """Return the last reading of each limit, or of each on one resource."""

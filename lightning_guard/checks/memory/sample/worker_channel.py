@@ -8,7 +8,7 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
 from time import monotonic
@@ -16,12 +16,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from lightning_guard.checks.memory.holders.census import IN_WORKER, Tier, take_census
-from lightning_guard.checks.memory.holders.diff import Census
+from lightning_guard.checks.memory.holders.census import IN_WORKER, THOROUGH_IN_WORKER, Tier, Walk
+from lightning_guard.checks.memory.holders.diff import Census, Grower, Reach
+from lightning_guard.checks.memory.holders.thorough import Brief, search
 from lightning_guard.compat import os_counters
 from lightning_guard.compat.dataloader import WORKER_LOOP
 from lightning_guard.compat.frames import locals_of
 from lightning_guard.compat.os_counters import Footprint, Heap
+from lightning_guard.engine.ops.code_owner import code_owner
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
@@ -34,14 +36,19 @@ class Look(NamedTuple):
 
     Attributes:
         copied: At most this many bytes are pages that a forked worker copied by touching them.
-        allocated: The bytes that a worker has allocated since it started.
+        allocated: The bytes that a worker has allocated since it started, or copied for us.
+        appraised: What a thorough search has found to have lengthened.
+        is_profiled: A PyTorch profiler is recording.
     """
 
     census: Census
+    reach: Reach
     footprint: Footprint
     heap: Heap | None
     copied: int = 0
     allocated: int = 0
+    appraised: Sequence[Grower] = ()
+    is_profiled: bool = False
 
 
 class Channel:
@@ -51,10 +58,10 @@ class Channel:
         self._line, self.far_end = Pipe()
         self._question = 0
 
-    def ask(self) -> None:
+    def ask(self, brief: Brief | None) -> None:
         self._question += 1
         with suppress(OSError):
-            self._line.send(self._question)
+            self._line.send((self._question, brief))
 
     def answer(self, deadline: float) -> Look | None:
         """Return the answer to the last question, or `None` if the worker is gone or stuck."""
@@ -78,7 +85,7 @@ class StartChannel:
         self, original: Callable[[int], None] | None, name: str, lines: "list[Connection[Any, Any]]"
     ) -> None:
         self.original, self._name, self._lines = original, name, lines
-        self._forked = True
+        self._forked, self._sifted = True, 0
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_forked": False}
@@ -93,25 +100,31 @@ class StartChannel:
 
     def _serve(self, line: "Connection[Any, Any]") -> None:
         with suppress(OSError, EOFError):
-            while (question := line.recv()) is not None:
-                look = None
+            while (request := line.recv()) is not None:
+                (question, brief), look = request, None
                 # A full collection would write to every inherited container.
                 collecting = gc.isenabled()
                 gc.disable()
                 with suppress(Exception):
-                    look = self._look()
+                    look = self._look(brief)
                 if collecting:
                     gc.enable()
                 line.send((question, look))
 
-    def _look(self) -> Look:
+    def _look(self, brief: Brief | None) -> Look:
         footprint, heap = os_counters.footprint(os.getpid()), os_counters.heap()
         allocated = footprint.resident - self._born[0].resident
         if heap and self._born[1]:
             allocated = max(allocated, heap.used - self._born[1].used)
         copied = (os_counters.faulted_bytes(os.getpid()) or 0) if self._forked else 0
-        census = take_census(self._roots(), IN_WORKER)
-        return Look(census, footprint, heap, copied, max(allocated, 0))
+        allocated = max(allocated, 0) + self._sifted
+        if brief is None:
+            walk = Walk(IN_WORKER)
+            return Look(walk.take(self._roots()), walk.reach(), footprint, heap, copied, allocated)
+        # No registries: to look through all modules would copy tens of megabytes.
+        found = search(self._roots(), THOROUGH_IN_WORKER, brief, {})
+        self._sifted = max(self._sifted, found.page_bytes)
+        return Look(found.census, found.reach, footprint, heap, copied, allocated, found.appraised)
 
     def _roots(self) -> Iterator[tuple[str, Any, Tier]]:
         yield f"{self._name}.dataset", getattr(get_worker_info(), "dataset", None), Tier.DATA
@@ -120,6 +133,14 @@ class StartChannel:
         while frame is not None and frame.f_code.co_name != function:
             frame = frame.f_back
         fetcher = locals_of(frame).get(variable) if frame else None
-        yield f"{self._name}.collate_fn", getattr(fetcher, "collate_fn", None), Tier.DATA
+        collate = _unwrapped(getattr(fetcher, "collate_fn", None))
+        yield f"{self._name}.collate_fn", collate, Tier.DATA
         yield f"iter({self._name}.dataset)", getattr(fetcher, "dataset_iter", None), Tier.DATA
-        yield f"{self._name}.worker_init_fn", self.original, Tier.DATA
+        yield f"{self._name}.worker_init_fn", _unwrapped(self.original), Tier.DATA
+
+
+def _unwrapped(function: object) -> object:
+    """Look through another check's wrappers, at which a census would stop."""
+    while code_owner(type(function).__module__) == "ours":
+        function = getattr(function, "__wrapped__", None)
+    return function

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from lightning_guard.checks.memory.holders.census import IN_WORKER, Tier, take_census
 from lightning_guard.checks.memory.holders.containers import attributes
+from lightning_guard.checks.memory.holders.thorough import Brief
 from lightning_guard.checks.memory.sample.worker_channel import (
     PATIENCE_SECONDS,
     Channel,
@@ -92,11 +93,11 @@ class Loaders:
             families.setdefault(key, []).append(pid)
         return list(families.values())
 
-    def look(self, pids: Iterable[int]) -> dict[int, Look]:
+    def look(self, pids: Iterable[int], brief: Brief | None = None) -> dict[int, Look]:
         """Ask workers for a census. Those that do not answer are left out."""
         channels = {pid: self.workers[pid].channel for pid in pids if pid in self.workers}
         for channel in channels.values():
-            channel.ask()
+            channel.ask(brief)
         deadline = monotonic() + PATIENCE_SECONDS
         return {
             pid: look for pid, channel in channels.items() if (look := channel.answer(deadline))

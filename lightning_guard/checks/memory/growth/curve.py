@@ -1,0 +1,92 @@
+"""A bounded record of a run's memory over time, for the TensorBoard tab."""
+
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from lightning_guard.findings.finding import Phase
+
+MOST_POINTS = 300
+
+
+class Point(NamedTuple):
+    """This rank at one reading. `allocated` is what the main process has in use."""
+
+    seconds: float
+    step: int
+    phase: Phase
+    main: int
+    workers: int | None
+    device: int | None
+    allocated: int | None = None
+
+
+class _Level(NamedTuple):
+    seconds: float
+    size: int
+
+
+P = TypeVar("P", Point, _Level)
+
+
+class _Thinned(Generic[P]):
+    """Points from the start of the run to now, thinned as it goes on."""
+
+    def __init__(self) -> None:
+        self.points: list[P] = []
+        self._gap = 0.0
+
+    def add(self, point: P) -> None:
+        points = self.points
+        if len(points) > 1 and points[-1].seconds - points[-2].seconds < self._gap:
+            points.pop()
+        points.append(point)
+        if len(points) > MOST_POINTS:
+            del points[1:-1:2]
+            self._gap = (point.seconds - points[0].seconds) / len(points)
+
+
+class Curve:
+    """The memory of all ranks on a machine, since the limit and the forecast count them all.
+
+    The others are heard from only now and then. They are interpolated, and taken to have been
+    there from the start, so that news of them does not look like a jump.
+    """
+
+    def __init__(self) -> None:
+        self._own = _Thinned[Point]()
+        self._others = {name: _Thinned[_Level]() for name in ("main", "workers", "allocated")}
+        self._ranks = 1
+
+    def add(self, point: Point) -> None:
+        self._own.add(point)
+
+    def add_others(self, seconds: float, ranks: int, **sizes: int) -> None:
+        """Take in the sums over the other ranks."""
+        self._ranks = 1 + ranks
+        for name, size in sizes.items():
+            if size:  # between two epochs there may be no workers
+                self._others[name].add(_Level(seconds, size))
+
+    def record(self) -> dict[str, Any]:
+        points = self._own.points
+        processes = {name: self._with_others(name) for name in ("main", "workers")}
+        if any(point.device is not None for point in points):
+            processes["device"] = [point.device for point in points]
+        return {
+            "seconds": [round(point.seconds, 3) for point in points],
+            "steps": [point.step for point in points],
+            "phases": [point.phase for point in points],
+            "processes": processes,
+            "allocated": self._with_others("allocated"),
+            "ranks": self._ranks,
+        }
+
+    def _with_others(self, name: str) -> list[int | None]:
+        points, levels = self._own.points, self._others[name].points
+        own = [getattr(point, name) for point in points]
+        if not levels:
+            return own
+        times, sizes = zip(*levels, strict=True)
+        theirs = np.interp([point.seconds for point in points], times, sizes)
+        return [size and size + round(more) for size, more in zip(own, theirs, strict=True)]

@@ -1,0 +1,75 @@
+"""Book a page that a fork has stopped sharing to the process that wrote to it.
+
+When the main process writes to a shared page it gets a new one, and its resident size stays. The
+old page is left behind in the worker, where the kernel counts it as private.
+"""
+
+import math
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from lightning_guard.compat.os_counters import Footprint, Heap, Pages
+
+
+class _Fork(NamedTuple):
+    """A forked worker, as of the last walk of its page tables.
+
+    Attributes:
+        born_with: Its resident bytes at the fork.
+        copied: The inherited bytes that it may have written to itself.
+        filled: What the main process had put into inherited heap by then.
+    """
+
+    born_with: int
+    left_behind: int = 0
+    copied: int = 0
+    faulted: int = 0
+    filled: int = 0
+
+
+class Forks:
+    """A page is the worker's unless there is evidence that it is the main process's."""
+
+    def __init__(self) -> None:
+        self._forks: dict[int, _Fork] = {}
+        self._before: tuple[int, Heap] | None = None
+        self._filled = 0
+
+    @property
+    def left_behind(self) -> int:
+        # Several workers still share what is left behind, so no walk shows it as private.
+        return max(sum(fork.left_behind for fork in self._forks.values()), self._filled)
+
+    def add(self, family: Sequence[int], born_with: int) -> None:
+        self._forks |= dict.fromkeys(family, _Fork(born_with, filled=self._filled))
+
+    def update(self, alive: Container[int], own: Footprint, heap: Heap | None) -> None:
+        """Follow how much the main process puts into heap that was free when it forked."""
+        self._forks = {pid: fork for pid, fork in self._forks.items() if pid in alive}
+        if self._forks and self._before and heap:
+            resident, then = self._before
+            unseen = (heap.used - then.used) - (own.resident - resident)
+            self._filled = max(self._filled, min(unseen, then.free - heap.free))
+        else:
+            self._before, self._filled = heap and (own.resident, heap), 0
+
+    def own_part(
+        self, family: Sequence[int], pages: Pages, resident: int, faulted: int | None
+    ) -> int:
+        """Take in a walk of a family's first worker, and return the bytes of its own making."""
+        if (last := self._forks.get(family[0])) is None:
+            return pages.private
+        grown = max(resident - last.born_with, 0)
+        parted = max(pages.private - grown, 0)
+        filled = self._filled - last.filled if len(self._forks) == 1 else 0
+        newly_parted = max(parted - last.left_behind - last.copied, 0)
+        bounds = (
+            parted - last.left_behind - min(filled, newly_parted),
+            # To copy a page, the worker must touch it and take a fault.
+            math.inf if faulted is None else last.copied + faulted - last.faulted,
+            math.inf if pages.touched is None else pages.touched - grown,
+        )
+        copied = int(max(min(bounds), 0))
+        fork = _Fork(last.born_with, parted - copied, copied, faulted or 0, self._filled)
+        self._forks |= dict.fromkeys(family, fork)
+        return pages.private - fork.left_behind

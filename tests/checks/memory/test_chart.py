@@ -1,0 +1,79 @@
+"""The tab's curve shows growth in the process that causes it."""
+
+import ctypes
+import sys
+
+import numpy as np
+import pytest
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from tests.checks.memory.programs import MB, Model, fit, keep, libc, loader, tab_records
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, /proc and glibc")
+
+
+def curves(*args, **options):
+    """Return the findings, and each curve from the first training step on."""
+    logger = TensorBoardLogger(".")
+    findings = fit(*args, logger=logger, **options)
+    record = tab_records(logger)[-1]
+    start = record["steps"].index(1)
+    series = record["processes"] | {"allocated": record["allocated"]}
+    return findings, {name: sizes[start:] for name, sizes in series.items()}
+
+
+def growth(sizes):
+    return (sizes[-1] - sizes[0]) / MB
+
+
+def leak_into_inherited_heap(workers):
+    libc.free.argtypes = [ctypes.c_void_p]
+    buffers = [libc.malloc(60_000) for _ in range(1200)]
+    for index, buffer in enumerate(buffers):
+        ctypes.memset(buffer, 1, 60_000)
+        if index % 100 != 99:  # the rest keep malloc from returning the holes
+            libc.free(buffer)
+    model = Model(lambda self: self.kept.extend(b"x" * (50_000 + n) for n in range(20)))
+    return curves(model, loader(workers=workers))
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_leak_into_pages_that_workers_share_is_the_main_processs(isolate, workers):
+    (finding,), sizes = isolate(leak_into_inherited_heap, workers)
+    assert finding.evidence["process"] == "main"
+    assert growth(sizes["allocated"]) == pytest.approx(40, abs=6)
+    assert growth(sizes["main"]) > 30
+    assert growth(sizes["workers"]) < 12 * workers
+    assert sum(row["main_+MB"] for row in finding.evidence["table"]) > 30
+
+
+def overwritten_after_the_fork(writer):
+    table, rows = np.ones((40, 2 * MB), np.uint8), iter(range(40))
+
+    def overwrite(*args):
+        table[next(rows)] = 2
+
+    if writer == "main":
+        return curves(Model(overwrite), loader(workers=1))[1]
+    return curves(Model(), loader(10, overwrite, workers=1))[1]
+
+
+@pytest.mark.parametrize(("writer", "other"), [("main", "workers"), ("workers", "main")])
+def test_a_copied_page_counts_for_the_process_that_wrote_to_it(isolate, writer, other):
+    sizes = isolate(overwritten_after_the_fork, writer)
+    assert growth(sizes[writer]) > 50
+    assert growth(sizes[other]) < 25
+
+
+def two_ranks():
+    logger = TensorBoardLogger(".", version=0)
+    fit(Model(keep), loader(20), logger=logger, strategy="ddp_fork", devices=2, max_epochs=2)
+    return tab_records(logger)[-1]
+
+
+def test_a_second_rank_is_there_from_the_start(isolate):
+    record = isolate(two_ranks)
+    main = record["processes"]["main"]
+    assert record["ranks"] == 2
+    assert max(np.diff(main)) < 0.1 * main[0]
+    assert growth(main) > 32  # 20 MB on each
