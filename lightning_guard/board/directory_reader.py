@@ -6,7 +6,6 @@ import struct
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from datetime import datetime
 from typing import IO
 
 import numpy as np
@@ -15,8 +14,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.data.provider import ScalarDatum
 
 from lightning_guard.board.event_reader import MOST_POINTS, Record
-from lightning_guard.findings import store
 from lightning_guard.findings.errors import GuardWarning
+from lightning_guard.findings.marker import Marker
+from lightning_guard.findings.stored_run import log_files, read_run
 from lightning_guard.findings.tensorboard_events import PLUGIN_NAME
 
 # An event lies between its length with a checksum, and a checksum of its own.
@@ -31,6 +31,7 @@ class Directory:
     """
 
     def __init__(self, location: str) -> None:
+        self._location = location
         self._fs, self.path = url_to_fs(location)
         self._fs.invalidate_cache()
         self._records: dict[str, tuple[float, int, bytes]] = {}
@@ -54,6 +55,9 @@ class Directory:
     def stored_files(self, run: str, name: str) -> Iterator[bytes]:
         if self._fs.isfile(path := f"{self.path}/{name}"):
             yield self._fs.cat_file(path)
+
+    def log_files(self, run: str) -> list[str]:
+        return log_files(self._location)
 
     def _logged(self, wanted: Callable[[str], bool]) -> dict[str, Record]:
         records = {}
@@ -89,26 +93,13 @@ class Directory:
                 self._records[name] = event.wall_time, event.step, b"".join(value.tensor.string_val)
 
     def _latest_run(self) -> Record:
-        markers = {}
-        # A run with no logger may have left no marker; its first finding then dates it.
-        for content in self.stored_files("", store.FINDINGS_FILE):
-            findings = store.parse_lines(content, f"{self.path}/{store.FINDINGS_FILE}")
-            for finding in sorted(findings, key=lambda finding: finding.time, reverse=True):
-                markers[finding.run_id] = store.to_record(finding)
-        for marker in [*self._logged("run".__eq__).values(), *self._stored_marker()]:
-            markers[marker["run_id"]] = marker
-        if not markers:
+        logged = map(Marker.from_record, self._logged("run".__eq__).values())
+        run = read_run(self._location, logged)
+        for message in run.unreadable:
+            warnings.warn(message, GuardWarning, stacklevel=2)
+        if run.marker is None:
             raise FileNotFoundError(f"{self.path} holds no findings and no guarded run.")
-        return max(markers.values(), key=lambda marker: marker["time"])
-
-    def _stored_marker(self) -> Iterator[Record]:
-        for content in self.stored_files("", store.RUN_FILE):
-            try:
-                marker = json.loads(content)
-                datetime.fromisoformat(marker["time"])
-                yield marker | {"version": int(marker["version"]), "run_id": str(marker["run_id"])}
-            except (ValueError, TypeError, KeyError):
-                _skip(f"{self.path}/{store.RUN_FILE}", "it is cut off or is not a run's marker")
+        return run.marker.to_record()
 
 
 def _contents(file: IO[bytes], size: int) -> Iterator[bytes]:

@@ -12,6 +12,7 @@ from tensorboard.context import RequestContext
 from tensorboard.data.provider import RunTagFilter, ScalarDatum
 from tensorboard.plugins.base_plugin import TBContext
 
+from lightning_guard.findings.stored_run import log_files
 from lightning_guard.findings.tensorboard_events import PLUGIN_NAME
 
 Record = dict[str, Any]
@@ -30,6 +31,8 @@ class Reader(Protocol):
 
     def stored_files(self, run: str, name: str) -> Iterator[bytes]: ...
 
+    def log_files(self, run: str) -> list[str]: ...
+
 
 class Source:
     """One request's view of the log directory."""
@@ -45,11 +48,12 @@ class Source:
         )
         return [run.run_name for run in listed]
 
-    def start_times(self) -> dict[str, float]:
+    def start_times(self) -> dict[str, str]:
         """Return, for each run directory with our data, when its latest run began."""
         tag = f"{_PREFIX}run"
         read = self._ask(self._context.data_provider.read_tensors, None, [tag], downsample=1)
-        return {run: point.wall_time for run in read for point in read[run].get(tag, ())}
+        points = ((run, point) for run in read for point in read[run].get(tag, ()))
+        return {run: str(json.loads(point.numpy.item()).get("time")) for run, point in points}
 
     def has_run(self, run: str) -> bool:
         return f"{_PREFIX}run" in self._tags(run)
@@ -82,6 +86,13 @@ class Source:
                 fs, root = url_to_fs(directory)
                 fs.invalidate_cache()
                 yield fs.cat_file(f"{root}/{name}")
+
+    def log_files(self, run: str) -> list[str]:
+        names = []
+        for directory in self._directories(run):
+            with suppress(Exception):
+                names += log_files(directory)
+        return names
 
     def _directories(self, run: str) -> Iterator[str]:
         spec = getattr(self._context.flags, "logdir_spec", "")

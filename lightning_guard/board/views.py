@@ -1,6 +1,7 @@
 """What the tab shows of a run, as JSON."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -9,6 +10,9 @@ from lightning_guard.board import heat_map_tiles
 from lightning_guard.board.event_reader import Reader, Record, Source
 from lightning_guard.board.heat_map_tiles import GRADIENTS, UPDATES
 from lightning_guard.findings import store
+from lightning_guard.findings.finding import Finding
+from lightning_guard.findings.marker import Marker
+from lightning_guard.findings.run_verdict import judge
 
 SCALARS = ("guard/anomaly/gradient_norm_max", "guard/anomaly/unclipped_norm_max", "guard/clipping/")
 
@@ -27,21 +31,25 @@ def unguarded(source: Source) -> list[str]:
 def overview(source: Reader, run: str) -> Record:
     """Return all but the heat maps. `earlier` marks what a previous run left in the directory."""
     records = source.records(run, lambda name: name.partition("/")[0] not in (GRADIENTS, UPDATES))
-    latest = _latest_run(records)
+    latest = Marker.from_record(records["run"])
     logged = [record for name, record in records.items() if name.startswith("findings/")]
+    placed = _findings(source, run, logged)
+    verdict = judge(latest, (finding for finding, _ in placed), source.log_files(run))
+    began = datetime.fromisoformat((latest.follows or latest).time)
     return {
-        "began": latest["time"],
-        "findings": [_dated(finding, latest) for finding in _findings(source, run, logged)],
+        "began": latest.time,
+        "verdict": asdict(verdict),
+        "findings": [_dated(store.to_record(f) | {"step": step}, latest) for f, step in placed],
         "anomaly": _dated(records.get("anomaly"), latest),
         "memory": _dated(records.get("memory"), latest),
-        "scalars": _scalars(source, run, datetime.fromisoformat(latest["time"]).timestamp()),
+        "scalars": _scalars(source, run, began.timestamp()),
     }
 
 
 def heat_map(name: str, source: Reader, run: str) -> Record | None:
     """Return a heat map, which is large and changes less often than the rest."""
     records = source.records(run, lambda each: each.partition("/")[0] in (name, "run"))
-    latest = _latest_run(records)
+    latest = Marker.from_record(records["run"])
     cells = heat_map_tiles.assemble(records, name)
     return cells and _dated(cells | {"run_id": records[name]["run_id"]}, latest)
 
@@ -53,27 +61,20 @@ OF_A_RUN: dict[str, Callable[[Reader, str], Record | None]] = {
 }
 
 
-def _latest_run(records: dict[str, Record]) -> Record:
-    latest = records["run"]
-    if latest["version"] > store.FORMAT_VERSION:
-        raise store.NewerFormatError("This run", latest["version"], store.FORMAT_VERSION)
-    return latest
+def _dated(record: Record | None, latest: Marker) -> Record | None:
+    return record and record | {"earlier": record["run_id"] not in latest.run_ids}
 
 
-def _dated(record: Record | None, latest: Record) -> Record | None:
-    return record and record | {"earlier": record["run_id"] != latest["run_id"]}
-
-
-def _findings(source: Reader, run: str, logged: list[Record]) -> list[Record]:
+def _findings(source: Reader, run: str, logged: list[Record]) -> list[tuple[Finding, int]]:
     """Merge the events with the findings file, where ranks without a writer leave theirs."""
     placed = [(store.from_record(record), record["step"]) for record in logged]
     for content in source.stored_files(run, store.FINDINGS_FILE):
         stored = store.parse_lines(content, f"{run}/{store.FINDINGS_FILE}")
         placed += [(finding, finding.global_step or 0) for finding in stored]
-    distinct: dict[tuple[Any, ...], Record] = {}
+    distinct: dict[tuple[Any, ...], tuple[Finding, int]] = {}
     for finding, step in sorted(placed, key=lambda pair: pair[0].time):
         key = finding.time, finding.rank, finding.cause, finding.summary
-        distinct.setdefault(key, store.to_record(finding) | {"step": step})
+        distinct.setdefault(key, (finding, step))
     return list(distinct.values())
 
 

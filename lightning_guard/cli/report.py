@@ -1,57 +1,77 @@
-"""`lightning-guard report`: the latest run's findings. Nothing here may import torch."""
+"""`lightning-guard report`: the latest run's verdict and findings, without importing torch."""
 
 import json
+import re
 import sys
-import warnings
-from collections import Counter
+import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 
 from lightning_guard.findings import store
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.render import printable, render, render_line
+from lightning_guard.findings.marker import Marker
+from lightning_guard.findings.render import WIDTH, printable, render, render_line
+from lightning_guard.findings.run_verdict import judge
+from lightning_guard.findings.stored_run import StoredRun, log_files, read_run
 
 MAX_DEPTH = 5
 
 
-@dataclass(frozen=True)
-class StoredRun:
-    directory: str
-    id: str | None
-    began: str
-    findings: list[Finding]
-    unreadable: list[str]
-    is_lost: bool
-    """Its file of findings has lines, and none of them could be read."""
-
-
-def report(log_dir: str, *, as_json: bool) -> int:
-    """Print the findings and return the exit status."""
+def report(log_dir: str, *, as_json: bool, html: str | None = None) -> int:
+    """Print the findings, save them as a page if `html` names a file, and return the status."""
     try:
-        run = latest_run(log_dir)
+        return _report(log_dir, as_json, html)
     except (OSError, ValueError, ImportError) as error:  # fsspec's drivers are optional packages
         _complain(f"error: {error}")
         return 2
-    findings = run.findings if run else []
-    for message in run.unreadable if run else [f"{log_dir} holds no findings and no guarded run."]:
-        _complain(message)
-    if run and run.is_lost:
-        _complain(f"error: nothing in {run.directory}/{store.FINDINGS_FILE} could be read.")
-        return 2
-    if as_json:
-        print(json.dumps(list(map(store.to_record, findings)), indent=2))
-    elif run:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(_as_text(run).encode(encoding, "backslashreplace").decode(encoding))
-    return int(any(finding.severity == "error" for finding in findings))
 
 
 def latest_run(log_dir: str) -> StoredRun | None:
     """Return the run that began last in a log directory, or else in any directory below it."""
+    return _latest(_search(log_dir)[0])
+
+
+def _report(log_dir: str, as_json: bool, html: str | None) -> int:
+    guarded, others = _search(log_dir)
+    run = _latest(guarded)
+    findings = run.findings if run else []
+    for message in run.unreadable if run else ():
+        _complain(message)
+    if run and run.is_lost:
+        raise ValueError(f"nothing in {run.directory}/{store.FINDINGS_FILE} could be read.")
+    if run and run.marker:
+        text = _as_text(run, run.marker)
+        if directory := _begun_after(run.began, others):
+            _complain(f"A later run, in {directory}, had no Guard and was not checked.")
+    elif html:
+        raise FileNotFoundError(f"{log_dir} holds no findings and no guarded run.")
+    else:
+        text = ""
+        _complain(f"{log_dir} holds no findings and no guarded run.")
+    if run and html:
+        from lightning_guard.board.page import page  # TensorBoard's protos are slow to import
+
+        Path(html).write_text(page(run.directory), encoding="utf-8")
+    if as_json:
+        print(json.dumps(list(map(store.to_record, findings)), indent=2))
+    elif text:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
+    return int(any(finding.severity == "error" for finding in findings))
+
+
+def _latest(directories: list[str]) -> StoredRun | None:
+    return max(map(read_run, directories), key=lambda run: run.began, default=None)
+
+
+def _search(log_dir: str) -> tuple[list[str], list[str]]:
+    """Return the directories that hold a guarded run, and the paths of the other files seen."""
     fs, root = url_to_fs(log_dir)
     if not fs.exists(root):
         raise FileNotFoundError(f"{log_dir} does not exist.")
@@ -60,58 +80,46 @@ def latest_run(log_dir: str) -> StoredRun | None:
             root = parent
     if fs.isfile(root):
         raise NotADirectoryError(f"{log_dir} is a file; pass the run's log directory.")
-    runs = (run for found in _log_dirs(fs, root, MAX_DEPTH) for run in _runs_in(fs, found))
-    return max(runs, key=lambda run: run.began, default=None)
+    others: list[str] = []
+    found = list(_log_dirs(fs, root, MAX_DEPTH, others))
+    return found if isinstance(fs, LocalFileSystem) else list(
+        map(fs.unstrip_protocol, found)
+    ), others
 
 
 def _has_run(fs: AbstractFileSystem, directory: str) -> bool:
     return any(fs.isfile(f"{directory}/{name}") for name in (store.RUN_FILE, store.FINDINGS_FILE))
 
 
-def _log_dirs(fs: AbstractFileSystem, directory: str, depth: int) -> Iterator[str]:
+def _log_dirs(
+    fs: AbstractFileSystem, directory: str, depth: int, others: list[str]
+) -> Iterator[str]:
     if found := [each for each in store.log_dirs(fs, directory) if _has_run(fs, each)]:
         yield from found
     elif depth:
         for entry in fs.ls(directory, detail=True):
             path = entry["name"].rstrip("/")
             is_folder = entry["type"] == "directory" or (entry.get("islink") and fs.isdir(path))
-            if is_folder and path != directory and not path.rpartition("/")[2].startswith("."):
+            if not is_folder:
+                others.append(path)
+            elif path != directory and not path.rpartition("/")[2].startswith("."):
                 with suppress(PermissionError):  # somebody else's folder on a shared disk
-                    yield from _log_dirs(fs, path, depth - 1)
+                    yield from _log_dirs(fs, path, depth - 1, others)
 
 
-def _runs_in(fs: AbstractFileSystem, directory: str) -> Iterator[StoredRun]:
-    findings: list[Finding] = []
-    with warnings.catch_warnings(record=True) as skipped:
-        warnings.simplefilter("always")
-        if fs.isfile(path := f"{directory}/{store.FINDINGS_FILE}"):
-            findings = store.parse_lines(fs.cat_file(path), path)
-    unreadable = [str(warning.message) for warning in skipped]
-    is_lost = bool(unreadable) and not findings
-    findings.sort(key=lambda finding: finding.time)
-    # A run with no logger may have left no marker; its first finding then dates it.
-    began = {finding.run_id: finding.time for finding in reversed(findings)}
-    if fs.isfile(path := f"{directory}/{store.RUN_FILE}"):
-        try:
-            marker = json.loads(fs.cat_file(path))
-            if marker["version"] > store.FORMAT_VERSION:
-                raise store.NewerFormatError(path, marker["version"], store.FORMAT_VERSION)
-            began[str(marker["run_id"])] = str(marker["time"])
-        except store.NewerFormatError:
-            raise
-        except (ValueError, TypeError, KeyError):
-            unreadable.append(f"Skipped {path}: it is cut off or is not a run's marker.")
-    for run_id, time in (began or {None: ""}).items():
-        own = [finding for finding in findings if finding.run_id == run_id]
-        yield StoredRun(directory, run_id, time, own, unreadable, is_lost)
+def _begun_after(time: str, paths: list[str]) -> str | None:
+    """Return the directory of the newest event file, if that is newer. Its name has its time."""
+    named = filter(None, (re.fullmatch(r"(.*)/events\.out\.tfevents\.(\d+).*", p) for p in paths))
+    began, directory = max(((int(each[2]), each[1]) for each in named), default=(0, ""))
+    return directory if began and began > datetime.fromisoformat(time).timestamp() else None
 
 
-def _as_text(run: StoredRun) -> str:
-    counts = sorted(Counter(finding.severity for finding in run.findings).items())
-    total = ", ".join(f"{n} {severity}{'s' * (n > 1)}" for severity, n in counts)
-    when = f" of {run.began[:19].replace('T', ' ')} UTC" if run.began else ""
-    title = f"Run {run.id or 'without an id'}{when}, in {run.directory}: {total or 'no findings'}."
-    return "\n\n".join([printable(title), *map(_shown, run.findings)])
+def _as_text(run: StoredRun, marker: Marker) -> str:
+    when = f"{run.began[:19].replace('T', ' ')} UTC"
+    title = printable(f"Run {marker.run_id or 'without an id'} of {when}, in {run.directory}")
+    verdict = judge(marker, run.findings, log_files(run.directory))
+    words = textwrap.fill(printable(verdict.in_words()), WIDTH, break_long_words=False)
+    return "\n\n".join([f"{title}\n{words}", *map(_shown, run.findings)])
 
 
 def _shown(finding: Finding) -> str:

@@ -11,9 +11,11 @@ from torch.optim import Optimizer
 
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.readback import Readback
+from lightning_guard.engine.run import Run
 from lightning_guard.engine.step import Step
-from lightning_guard.findings.finding import Phase, Position
+from lightning_guard.findings.finding import Finding, Phase, Position
 from lightning_guard.findings.outputs import Outputs
+from lightning_guard.findings.stored_run import log_files
 
 
 class Parallelism(NamedTuple):
@@ -66,6 +68,7 @@ class Host(ABC):
     """
 
     outputs: Outputs
+    run: Run
     readback: Readback
     module: nn.Module
     device: torch.device
@@ -109,6 +112,14 @@ class Host(ABC):
             "global_step": self.global_step,
             "rank": self.rank,
         }
+
+    def log_files(self) -> list[str]:
+        """Name what the loggers have written, now that the call is over."""
+        return log_files(self.outputs.log_dir)
+
+    @abstractmethod
+    def show(self, finding: Finding) -> None:
+        """Hand a finding to the loggers that keep text, other than TensorBoard's."""
 
     @abstractmethod
     def training_position(self) -> Position:

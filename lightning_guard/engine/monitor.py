@@ -1,12 +1,12 @@
 """A check during one run of a host: the events that it gets, and how it reports."""
 
-import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -15,9 +15,9 @@ from lightning_guard.engine.ranks import OtherRankFailed
 from lightning_guard.engine.signals import HandlerRaised
 from lightning_guard.engine.step import Step
 from lightning_guard.findings import terminal
-from lightning_guard.findings.errors import GuardError, GuardWarning, disown, is_ours, warn
+from lightning_guard.findings.errors import GuardError, disown, is_ours, warn, warn_of
 from lightning_guard.findings.finding import Finding, Phase
-from lightning_guard.findings.render import render_line
+from lightning_guard.findings.render import silencer
 
 if TYPE_CHECKING:
     from lightning_guard.engine.check import Check
@@ -43,6 +43,13 @@ class Reporter:
         self.cleanup = ExitStack()
         self.is_running = True
         self.leave: Callable[[BaseException], None] = lambda error: self.close()
+        if host.updates_in_step:  # events then come from within a step, which may be compiled
+            self.safely = torch.compiler.disable(self.safely)  # type: ignore[method-assign]
+
+    def start(self) -> "Monitor":
+        """Return the check's monitor, which from now on counts towards the run's verdict."""
+        self.host.run.follow(monitor := self.check._monitor(self))
+        return monitor
 
     def safely(self, work: Callable[..., None], *args: Any) -> None:
         """Keep a failure of ours from ending the run: it switches the check off, on every rank."""
@@ -62,13 +69,28 @@ class Reporter:
         Args:
             shared: Every rank makes this call with the same finding, and rank zero writes it.
         """
-        if self.check.ignores(finding.cause):
+        if self.ignores(finding.cause):
             return None
+        if finding.severity != "note":
+            name, causes = self.check.check, [*self.check.ignore, finding.cause]
+            silence = silencer(name, causes, self.host.run.silencing(name))
+            finding = replace(finding, evidence=finding.evidence | {"silence": silence})
         is_writer = self.host.rank == 0 or not shared
         finding = self._keep(finding, is_writer)
         if is_writer:
             terminal.show(finding)
+            self.host.run.add(finding)
         return finding
+
+    def ignores(self, cause: str) -> bool:
+        """Say whether a cause that has occurred is to be ignored. The verdict will say so."""
+        if is_ignored := self.check.ignores(cause):
+            _add_once(self.host.run.coverage(self.check.check).ignored, cause)
+        return is_ignored
+
+    def note_repeat(self, cause: str) -> None:
+        """A fault has occurred that is not reported again, because an earlier run has."""
+        _add_once(self.host.run.coverage(self.check.check).repeated, cause)
 
     def react(self, finding: Finding | None, action: str | None = None) -> None:
         """Raise, stop or warn. With several ranks, all must call this for `raise` and `stop`."""
@@ -78,12 +100,10 @@ class Reporter:
         if action == "raise":
             raise GuardError(finding)
         if action == "stop":
+            self.host.run.note_stop()
             self.cleanup.enter_context(self.host.stopping())
-        if self.host.rank == 0 and finding.severity == "warning":  # the run may well be healthy
-            warn(render_line(finding), GuardWarning)
-        elif self.host.rank == 0:
-            with suppress(OSError, ValueError):  # stderr is closed
-                warnings.warn(render_line(finding), GuardWarning, stacklevel=2)
+        if self.host.rank == 0:
+            warn_of(finding)
 
     def close(self, error: BaseException | None = None) -> None:
         """Take down what the check has set up. `error` is what ends the run, if anything."""
@@ -111,10 +131,16 @@ class Reporter:
             hint="Training goes on without this check; please report this as a bug.",
             **self.host.position(),
         )
-        self._keep(note, is_own)
+        note = self._keep(note, is_own)
         if is_own:
+            self.host.run.add(note)
             warn(f"{note.summary}. {note.hint}")
         self.leave(error)
+
+
+def _add_once(causes: list[str], cause: str) -> None:
+    if cause not in causes:
+        causes.append(cause)
 
 
 def contained(handler: Handler) -> Handler:
@@ -141,6 +167,11 @@ class Monitor:
 
     def __init__(self, reporter: Reporter) -> None:
         self.reporter, self.host, self.ranks = reporter, reporter.host, reporter.ranks
+
+    @property
+    def has_judged(self) -> bool:
+        """Whether it has seen enough of the run to have caught a fault."""
+        return False
 
     def handles(self, *events: str) -> bool:
         return any(getattr(type(self), name) is not getattr(Monitor, name) for name in events)

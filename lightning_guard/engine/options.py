@@ -1,7 +1,8 @@
 """Checks of constructor arguments, with errors that list the valid choices."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from pkgutil import resolve_name
 from typing import Any, TypeVar, get_args
 
 T = TypeVar("T")
@@ -37,6 +38,17 @@ def share(name: str, value: float) -> float:
     if not (is_number and 0 < value <= 1):
         raise ValueError(f"`{name}` must be a number above 0 and at most 1; got {value!r}.")
     return value
+
+
+def function(name: str, value: str | Callable[..., T] | None) -> Callable[..., T] | None:
+    """Return a function that is given as itself or by its import path."""
+    try:
+        found = resolve_name(value) if isinstance(value, str) else value
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"`{name}` names {value!r}, which cannot be imported: {error}") from error
+    if found is not None and not callable(found):
+        raise ValueError(f"`{name}` must be a function or its import path; got {value!r}.")
+    return found
 
 
 def flag(name: str, value: bool) -> bool:

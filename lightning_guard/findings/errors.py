@@ -2,11 +2,13 @@
 
 import re
 import warnings
+from contextlib import redirect_stderr, suppress
+from io import StringIO
 from typing import Any
 
 from lightning_guard.findings import terminal
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.render import render_briefly
+from lightning_guard.findings.render import render_briefly, render_line
 
 
 class GuardError(RuntimeError):
@@ -26,6 +28,16 @@ class GuardWarning(UserWarning):
 
 class DegradedWarning(GuardWarning):
     """The guard itself failed at something, and the run goes on without it."""
+
+
+def warn_of(finding: Finding) -> None:
+    """Hand a finding to the warning filters and handlers. The terminal has its report already.
+
+    Where warnings are errors only an error raises, since the run may well be healthy.
+    """
+    survived = () if finding.severity == "error" else (GuardWarning,)
+    with redirect_stderr(StringIO()), suppress(*survived):
+        warnings.warn(render_line(finding), GuardWarning, stacklevel=2)
 
 
 def warn(message: str, category: type[GuardWarning] = DegradedWarning) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, Literal, TypedDict
 
+from lightning_guard.findings.notebook import as_html
 from lightning_guard.findings.render import render
 
 Severity = Literal["note", "warning", "error"]
@@ -63,6 +64,9 @@ class Finding:
 
     def __str__(self) -> str:
         return render(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
 
 
 def json_safe(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from lightning_guard.findings import store, tensorboard_events
 from lightning_guard.findings.errors import is_ours, warn
 from lightning_guard.findings.finding import Finding, utc_now
+from lightning_guard.findings.marker import Marker
 
 
 class Outputs:
@@ -29,15 +30,14 @@ class Outputs:
     def has_board(self) -> bool:
         return bool(self._boards())
 
-    def announce(self, *, is_own_folder: bool) -> None:
-        """Mark this run as the directory's latest, so that a clean run hides older findings."""
-        marker = {"version": store.FORMAT_VERSION, "run_id": self.run_id, "time": self.began}
-        self.record("run", marker)
+    def mark(self, marker: Marker, *, is_own_folder: bool) -> None:
+        """Replace the directory's marker. A folder of the user's gets one only beside findings."""
+        self.record("run", record := marker.to_record())
+        self.flush()
         # An unwritable directory is worth a message only once a finding is lost.
         with suppress(Exception):
             if is_own_folder or store.has_findings(self.log_dir):
-                fs, path = store.prepare(self.log_dir, store.RUN_FILE)
-                fs.pipe_file(path, json.dumps(marker).encode())
+                store.replace_file(self.log_dir, store.RUN_FILE, json.dumps(record).encode())
 
     def store(self, finding: Finding) -> None:
         with self.tolerating(f"could not store findings in {self.log_dir}"):

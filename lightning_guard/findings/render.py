@@ -1,20 +1,25 @@
 """A finding as plain text that fits one screen.
 
-Three `evidence` keys are meant for readers, and are shown here and in the TensorBoard tab:
+Four `evidence` keys are meant for readers, and are shown here and in the TensorBoard tab:
 
 - `facts`: label to sentence, in order.
 - `source`: `{"first_line": int, "lines": [str]}`, the code around `Finding.line`.
 - `table`: a list of rows, each a dict from column name to value.
+- `silence`: what the user would type to ignore the cause.
 """
 
+import json
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_guard.registry import CHECKS
 
 if TYPE_CHECKING:
     from lightning_guard.findings.finding import Finding
+
+Silencing = Literal["callback", "code", "flag", "file"]
+"""Where a check got its options: alone, in a `Guard(...)`, by flags, or from a YAML file."""
 
 WIDTH = 100
 MOST_LISTED = 12
@@ -23,6 +28,8 @@ OWN_LINE = "Your line"
 """The fact that leads from a line in a library back to the user's code."""
 CALLER = "Caller"
 """Takes its place where the step itself is a library's."""
+EMPHASISED = (r"^  [A-Z][\w ]{1,8}?(?=  )", r"^ +(?:>|&gt;) +\d+ \|.*")
+"""Match a report's labels and its culprit line, also once it is escaped for HTML."""
 _LABEL_WIDTH = 10
 
 
@@ -44,7 +51,8 @@ def render(finding: "Finding") -> str:
         lines += ["", *(f"  {line}" for line in render_table(table).splitlines()), ""]
     lines += _row("Fix", finding.hint)
     if finding.severity != "note" and finding.check in CHECKS:
-        lines += _row("Silence", f'{CHECKS[finding.check].callback}(ignore=["{finding.cause}"])')
+        silence = finding.evidence.get("silence") or silencer(finding.check, [finding.cause])
+        lines.append(_label("Silence") + printable(silence))
     return "\n".join(lines).rstrip()
 
 
@@ -80,6 +88,26 @@ def render_table(rows: Sequence[Mapping[str, Any]]) -> str:
     cells += [[_cell(row.get(column)) for column in columns] for row in rows[-MOST_ROWS:]]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)
+
+
+def silencer(check: str, causes: Sequence[str], silencing: Silencing = "callback") -> str:
+    """Return what makes a check ignore the last of these causes as well as the others.
+
+    >>> silencer("memory", ["native"], "code")
+    'Guard(memory=MemoryTracker(ignore=["native"]))'
+    """
+    callback = f"{CHECKS[check].callback}(ignore={json.dumps(list(causes))})"
+    in_file = f"guard: {{{check}: {{ignore: [{', '.join(causes)}]}}}}"
+    return {
+        "callback": callback,
+        "code": f"Guard({check}={callback})",
+        "flag": f"--guard.{check}.ignore+={causes[-1]}",
+        "file": f"{in_file} in a YAML file, with LIGHTNING_GUARD set to its path",
+    }[silencing]
+
+
+def counted(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
 
 
 def listed(items: Sequence[object], most: int = MOST_LISTED) -> str:

@@ -148,6 +148,16 @@ def append_finding(log_dir: Location, finding: Finding) -> None:
         file.write(_separator(file.read(1)) + to_line(finding))
 
 
+def replace_file(log_dir: Location, name: str, content: bytes) -> None:
+    """Write a file so that neither a reader nor a crash meets half of it."""
+    fs, path = prepare(log_dir, name)
+    if isinstance(fs, LocalFileSystem):
+        fs.pipe_file(draft := f"{path}.{os.getpid()}.tmp", content)
+        os.replace(draft, path)
+    else:
+        fs.pipe_file(path, content)
+
+
 def has_findings(log_dir: Location) -> bool:
     fs, root = url_to_fs(os.fspath(log_dir))
     return fs.exists(f"{root}/{FINDINGS_FILE}")

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.render import printable, render, render_line
+from lightning_guard.findings.render import EMPHASISED, printable, render, render_line
 
 _COLOURS = {"note": "green", "warning": "bold yellow", "error": "bold red"}
 FIRST_PROGRESS_SECONDS = 5.0
@@ -26,8 +26,8 @@ def show(finding: Finding) -> None:
         text = Text(f"{render_line(finding)} {printable(hint or '')}".rstrip())
     else:
         text = Text(render(finding) + "\n")
-        text.highlight_regex(r"(?m)^  [A-Z][\w ]{1,8}?(?=  )", "bold")
-        text.highlight_regex(r"(?m)^ +> +\d+ \|.*", "bold")
+        for pattern in EMPHASISED:
+            text.highlight_regex(f"(?m){pattern}", "bold")
     text.highlight_regex(r"\Alightning_guard \w+: \S+", _COLOURS[finding.severity])
     _print(text)
 

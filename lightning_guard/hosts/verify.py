@@ -44,6 +44,9 @@ class GradientReport:
     def __repr__(self) -> str:
         return str(self.finding)
 
+    def _repr_html_(self) -> str:
+        return self.finding._repr_html_()
+
 
 @dataclass
 class _LossFunction(TrainerStep):

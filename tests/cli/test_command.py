@@ -107,7 +107,7 @@ def test_the_run_that_began_last_hides_the_others_in_its_directory(command):
     began("logs", "clean", 2)
     found("logs", "old", 3)
     status, text, _ = command("report", "logs")
-    assert (status, text.rpartition(": ")[2]) == (0, "no findings.\n")
+    assert (status, "No findings" in text, "It broke." in text) == (0, True, False)
     unmarked = found("logs", "unmarked", 4)
     assert json.loads(command("report", "logs", "--json")[1]) == [store.to_record(unmarked)]
 

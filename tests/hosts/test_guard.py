@@ -50,11 +50,6 @@ def test_a_nan_in_the_first_batch_is_left_to_the_locator(capsys):
     assert "1 error (anomaly/bad_input), stored in" in capsys.readouterr().err
 
 
-def test_a_healthy_run_ends_with_one_line(capsys):
-    quiet_trainer(Guard()).fit(Model(), make_loader())
-    assert capsys.readouterr().err.splitlines()[-1] == "lightning_guard: no problems found."
-
-
 def test_parts_can_be_off_or_configured():
     guard = Guard(anomaly=AnomalyLocator(on_finding="skip"), gradient=False, memory=False)
     quiet_trainer(guard).fit(Model(), make_loader(bad=[ROW]))
@@ -121,7 +116,7 @@ def test_every_part_logs_in_the_first_epoch(tmp_path):
     with open(f"{logger.log_dir}/metrics.csv") as file:
         tags = file.readline().strip().split(",")
     parts = {tag.split("/")[1] for tag in tags if tag.startswith("guard/")}
-    assert parts == {"anomaly", "gradient", "clipping", "memory"}
+    assert parts == {"anomaly", "gradient", "update", "clipping", "memory"}
 
 
 def test_with_the_tuner():
@@ -169,7 +164,7 @@ def test_an_engine_that_hides_its_gradients_gets_the_loss_test_and_one_note_a_pa
     with pytest.raises(GuardError, match="DeepSpeed"):
         quiet_trainer(guard, strategy=DeepSpeedStrategy()).fit(Model(), make_loader(bad=[ROW]))
     notes = [finding.check for finding in guard.findings if finding.cause == "not_checked"]
-    assert sorted(notes) == ["anomaly", "gradient"]
+    assert sorted(notes) == ["anomaly", "gradient", "update"]
 
 
 def test_a_long_diagnosis_shows_progress(monkeypatch, capsys):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from lightning_guard.checks.anomaly.fault_counts import FaultCounts
+from lightning_guard.checks.anomaly.fault_counts import FaultCounts, in_order
 from lightning_guard.checks.anomaly.monitor import AnomalyMonitor
 from lightning_guard.checks.anomaly.policy import Action
 from lightning_guard.engine import options
@@ -102,7 +102,7 @@ class AnomalyCheck(Check):
     @property
     def dataset_indices(self) -> dict[str, list[int | str]]:
         """By phase, the dataset rows behind every fault so far, repeats included."""
-        return self._counts.sorted_rows()
+        return in_order(self._counts.rows)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | self._counts.state_dict()

@@ -1,5 +1,7 @@
 """The faults that a run has met, how often, and the dataset rows behind them."""
 
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_guard.checks.anomaly import messages
@@ -9,49 +11,75 @@ from lightning_guard.checks.anomaly.fault import Fault
 MOST_ROWS = 10_000
 
 
+Rows = dict[str, set[int | str]]
+
+
+@dataclass
+class Tally:
+    """One run's part of the counts, without what it has taken over from a checkpoint."""
+
+    run_id: str = ""
+    faults: Counter[str] = field(default_factory=Counter)
+    labels: dict[str, str] = field(default_factory=dict)
+    rows: Rows = field(default_factory=dict)
+    skipped_batches: int = 0
+    rollbacks: int = 0
+
+
 class FaultCounts:
-    """What outlives one `fit` call and travels in a checkpoint."""
+    """What outlives one `fit` call and travels in a checkpoint, and this run's `own` part of it."""
 
     def __init__(self) -> None:
         self.faults: dict[str, dict[str, Any]] = {}
-        self.rows: dict[str, set[int | str]] = {}
+        self.rows: Rows = {}
+        self.own = Tally()
         self.skipped_batches = 0
         self.rollbacks = 0
         self.lr_factor = 1.0
         self.bundles = 0
         self.spikes = SpikeDetector()
 
+    def begin(self, run_id: str) -> None:
+        if self.own.run_id != run_id:
+            self.own = Tally(run_id)
+
+    def count_skip(self) -> None:
+        self.skipped_batches += 1
+        self.own.skipped_batches += 1
+
+    def count_rollback(self) -> None:
+        self.rollbacks += 1
+        self.own.rollbacks += 1
+
     def count_unlocated_spike(self) -> None:
         first = {"time": None, "label": messages.label_of(None), "count": 0}
         self.faults.setdefault("spike", first)["count"] += 1
+        self.own.faults["spike"] += 1
+        self.own.labels["spike"] = messages.label_of(None)
 
     def enter(self, fault: Fault) -> bool:
         """Count a fault, and return whether it is new."""
         first = {"time": fault.time, "label": messages.label_of(fault), "count": 0}
         entry = self.faults.setdefault(fault.key, first)
         entry["count"] += 1
+        self.own.faults[fault.key] += 1
+        self.own.labels[fault.key] = entry["label"]
         # Only a fault's first batch gets the experiment that can acquit its rows.
         if entry.setdefault("follows_data", fault.follows_data) and fault.rows:
-            rows = self.rows.setdefault(fault.position["phase"] or "train", set())
-            for row in fault.rows.indices[: MOST_ROWS - len(rows)]:
-                rows.add(row if isinstance(row, int) else str(row))
+            for by_phase in (self.rows, self.own.rows):
+                rows = by_phase.setdefault(fault.position["phase"] or "train", set())
+                for row in fault.rows.indices[: MOST_ROWS - len(rows)]:
+                    rows.add(row if isinstance(row, int) else str(row))
         return entry is first
 
     @property
     def total(self) -> int:
         return sum(fault["count"] for fault in self.faults.values())
 
-    def sorted_rows(self) -> dict[str, list[int | str]]:
-        return {
-            phase: sorted(rows, key=lambda row: (isinstance(row, str), row))
-            for phase, rows in self.rows.items()
-            if rows
-        }
-
     def state_dict(self) -> dict[str, Any]:
         return {
             "faults": {key: dict(fault) for key, fault in self.faults.items()},
-            "rows": self.sorted_rows(),
+            "rows": in_order(self.rows),
             "skipped_batches": self.skipped_batches,
             "rollbacks": self.rollbacks,
             "lr_factor": self.lr_factor,
@@ -66,3 +94,11 @@ class FaultCounts:
         self.rollbacks, self.lr_factor = state.get("rollbacks", 0), state.get("lr_factor", 1.0)
         self.bundles = state["bundles"]
         self.spikes.load_state_dict(state["spikes"])
+
+
+def in_order(by_phase: Rows) -> dict[str, list[int | str]]:
+    return {
+        phase: sorted(rows, key=lambda row: (isinstance(row, str), row))
+        for phase, rows in by_phase.items()
+        if rows
+    }

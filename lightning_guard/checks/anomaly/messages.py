@@ -34,7 +34,7 @@ from lightning_guard.findings.finding import Finding, Position
 from lightning_guard.findings.render import CALLER, OWN_LINE, listed
 
 if TYPE_CHECKING:
-    from lightning_guard.checks.anomaly.fault_counts import FaultCounts
+    from lightning_guard.checks.anomaly.fault_counts import Tally
 
 IN_PROGRESS = "rerunning an anomalous step"
 INTERRUPTED = "the run was interrupted"
@@ -183,13 +183,14 @@ def finite_now(original: Finding, ran_on: str, runs_on: str) -> Finding:
     return note if ran_on == runs_on else replace(note, hint=hint)
 
 
-def summary_of(counts: "FaultCounts") -> list[str]:
-    batches = "batch" if counts.total == 1 else "batches"
-    rollbacks = f", {counts.rollbacks} rolled back" if counts.rollbacks else ""
-    lines = [f"{counts.total} anomalous {batches}, {counts.skipped_batches} skipped{rollbacks}."]
-    lines += [f"  {fault['count']} x {fault['label']}" for fault in counts.faults.values()]
-    for phase, rows in counts.sorted_rows().items():
-        lines.append(f"  Rows of the {phase} dataset: {', '.join(map(str, rows))}")
+def summary_of(tally: "Tally", rows: dict[str, list[int | str]]) -> list[str]:
+    total = tally.faults.total()
+    batches = "batch" if total == 1 else "batches"
+    rollbacks = f", {tally.rollbacks} rolled back" if tally.rollbacks else ""
+    lines = [f"{total} anomalous {batches}, {tally.skipped_batches} skipped{rollbacks}."]
+    lines += [f"  {count} x {tally.labels[key]}" for key, count in tally.faults.items()]
+    for phase, indices in rows.items():
+        lines.append(f"  Rows of the {phase} dataset: {', '.join(map(str, indices))}")
     return lines
 
 

@@ -49,7 +49,7 @@ class Metrics:
             if self._layers is not None:
                 self._layers.write()
             repeats = {fault["time"]: fault["count"] for fault in self._counts.faults.values()}
-            skipped = self._counts.skipped_batches
+            skipped = self._counts.own.skipped_batches
             self._host.outputs.record("anomaly", {"repeats": repeats, "skipped_batches": skipped})
 
     def _log(self) -> None:

@@ -13,7 +13,7 @@ from lightning_guard.checks.anomaly.detect.training import TrainingDetector
 from lightning_guard.checks.anomaly.detect.weight_scan import WeightScanner
 from lightning_guard.checks.anomaly.explain.explainer import Explainer, Limits
 from lightning_guard.checks.anomaly.fault import Fault
-from lightning_guard.checks.anomaly.fault_counts import FaultCounts
+from lightning_guard.checks.anomaly.fault_counts import FaultCounts, in_order
 from lightning_guard.checks.anomaly.policy import Action, Policy
 from lightning_guard.checks.anomaly.recovery import Recovery, Rollbacks
 from lightning_guard.checks.anomaly.response import Response
@@ -74,13 +74,19 @@ class AnomalyMonitor(Monitor):
         self._training: Any = None  # a `TrainingDetector`, once all ranks train
         self._recovery: Recovery
         self._cpu_batch: dict[str, Tensor] = {}
+        self._reports = 0
         self._has_stepped = self._is_untested = self._owes_reduction = False
-        self._has_ended_an_epoch = False
+        self._has_ended_an_epoch = self._has_judged = False
+        counts.begin(host.outputs.run_id)
         reporter.leave = self._leave
-        reporter.cleanup.callback(self._summarise, counts.total, len(check.findings))
+        reporter.cleanup.callback(self._summarise, counts.own.faults.total())
         reporter.cleanup.callback(self._rows.close)
         if engine := host.parallelism.opaque_engine:
             self._note(messages.limited_by(engine))
+
+    @property
+    def has_judged(self) -> bool:
+        return self._has_judged
 
     def loader_opened(self, loader: Any) -> None:
         self._rows.tap(loader)
@@ -159,7 +165,7 @@ class AnomalyMonitor(Monitor):
         if self._is_untested:
             self._test(self._training.after_accumulating)
         if self._has_stepped:
-            self._has_stepped = False
+            self._has_stepped, self._has_judged = False, True
             self._safely(self._training.end_batch)
 
     @contained
@@ -214,13 +220,14 @@ class AnomalyMonitor(Monitor):
             self.reporter.close()
 
     def _judge_evaluation(self, output: Any) -> None:
+        self._has_judged |= self.host.first_phase != "train"
         if fault := self._evaluation.after_step(output):
             self._respond(fault, "warn", shared=False)
 
     def _respond(self, fault: Fault, action: Action, *, shared: bool = True) -> None:
         if fault.severity == "note":
             self._note(messages.describe(fault))
-        elif not self._policy.ignores(fault.cause):
+        elif not self.reporter.ignores(fault.cause):
             if fault.stage == "state" and self._training is not None:
                 fault = self._training.with_history(fault)
             if action == "rollback":
@@ -232,16 +239,20 @@ class AnomalyMonitor(Monitor):
             if is_new or action in (*_ENDINGS, "rollback"):
                 if self._training is not None:
                     self._training.metrics.flush()
+                self._reports += 1
                 finding = self.reporter.report(messages.describe(fault), shared=shared)
                 self.reporter.react(finding, action)
+            elif self._counts.faults[fault.key]["time"] < self.host.outputs.began:
+                self.reporter.note_repeat(fault.cause)
 
     def _note(self, note: Finding) -> None:
-        if all(other.summary != note.summary for other in self.reporter.check.findings):
+        said = ((other.run_id, other.summary) for other in self.reporter.check.findings)
+        if (self.host.outputs.run_id, note.summary) not in said:
             self.reporter.report(note)
 
-    def _summarise(self, faults_before: int, findings_before: int) -> None:
+    def _summarise(self, faults_before: int) -> None:
         """Print what the reports have not said: the repeats, and all their rows."""
-        faults = self._counts.total - faults_before
-        reports = len(self.reporter.check.findings) - findings_before
-        if self.host.rank == 0 and faults and (faults > reports or self._counts.skipped_batches):
-            terminal.say(*messages.summary_of(self._counts))
+        own = self._counts.own
+        faults = own.faults.total() - faults_before
+        if self.host.rank == 0 and faults and (faults > self._reports or own.skipped_batches):
+            terminal.say(*messages.summary_of(own, in_order(own.rows)))

@@ -61,8 +61,6 @@ class Policy:
             scale: The GradScaler's, if there is one.
             reversible: A skip could undo what this batch has done so far.
         """
-        if self.ignores(fault.cause):
-            return None
         if fault.stage in ("optimizer", "state"):
             if self.on_finding == "skip":
                 fault = fault.ending("error", Outcome("in_state"))

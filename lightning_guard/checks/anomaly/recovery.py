@@ -86,7 +86,7 @@ class Recovery:
         if (step := self._restore(fault)) is None:
             return fault.ending("error", Outcome("no_state")), "raise"
         self._made += 1
-        self._counts.rollbacks += 1
+        self._counts.count_rollback()
         fault = fault.ending("warning", Outcome("rolled_back", self._made, step=step))
         if isinstance(fault.detail, Diverged) and self._rollbacks.backoff != 1:
             backoff = self._backoff or self._start_backoff()

@@ -179,6 +179,9 @@ class Response:
         if fault.stage == "state":
             self.weights.accept(weights=True, buffers=[])
             fault = self._blame_own_update(fault, record)
+        if self.policy.ignores(fault.cause):
+            self.respond(fault, "warn")  # which only notes that it has occurred
+            return None
         reversible = self._is_reversible(batch, record)
         return self.policy.decide(fault, shared, self.streak + 1, batch.scale, reversible)
 
@@ -239,7 +242,7 @@ class Response:
     def _undo(self, batch: BatchState, record: StepRecord, action: Action) -> None:
         if action == "skip":
             undo_batch(record)
-            self.counts.skipped_batches += 1
+            self.counts.count_skip()
         elif action == "rollback":
             undo_batch(record)
         else:

@@ -63,7 +63,7 @@ class GradientMonitor(Monitor):
         self._due_at: float = 0
         self._held: tuple[Verdict, Position] | None = None
         self._tries, self._seconds_spent, self._overflows = 0, 0.0, 0
-        self._has_accumulated = self._is_new_epoch = False
+        self._has_accumulated = self._is_new_epoch = self._has_judged = False
         self._counts: CountsAcrossBatches | None = None
         self._plain_loss: PlainLoss | None = None
         self._has_updated = True
@@ -72,6 +72,10 @@ class GradientMonitor(Monitor):
         self._compared: set[tuple[int, int, int]] = set()
         self._reported: set[tuple[object, ...]] = set()
         reporter.cleanup.callback(self._drop_update)
+
+    @property
+    def has_judged(self) -> bool:
+        return self._has_judged
 
     @contained
     def epoch_started(self) -> None:
@@ -280,6 +284,7 @@ class GradientMonitor(Monitor):
             if _key_of(verdict) in self._reported:
                 return
             self._reported.add(_key_of(verdict))
+        self._has_judged |= verdict.cause != "short_window"
         self.reporter.react(self.reporter.report(messages.describe(verdict, position)))
 
     def _drop_update(self) -> None:

@@ -1,7 +1,7 @@
 """The checks as Lightning callbacks."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import wraps
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -55,10 +55,11 @@ class CheckCallback(Check, Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._end()
         self._reporter = reporter = Reporter(self, host := TrainerHost.join(trainer))
+        self._call.enter_context(host.run.call())
 
         def start() -> None:
             reporter.cleanup.enter_context(host.scalars.opened())
-            self._active = self._monitor(reporter)
+            self._active = reporter.start()
             self._handlers = TrainerEvents(trainer, pl_module, self._active).handlers
 
         reporter.safely(start)
@@ -67,8 +68,10 @@ class CheckCallback(Check, Callback):
         try:
             if self._active is not None:
                 self._active.run_ended()
-        finally:
-            self._end()
+        except BaseException as error:
+            self._end(error)
+            raise
+        self._end()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -79,7 +82,7 @@ class CheckCallback(Check, Callback):
 
     def _reset(self) -> None:
         super()._reset()
-        self._spawned = SpawnedFindings()
+        self._spawned, self._call = SpawnedFindings(), ExitStack()
         self._reporter, self._active, self._handlers = None, None, {}
 
     def _add(self, finding: Finding, is_writer: bool) -> None:
@@ -90,8 +93,11 @@ class CheckCallback(Check, Callback):
 
     def _end(self, error: BaseException | None = None) -> None:
         reporter, self._reporter, self._active, self._handlers = self._reporter, None, None, {}
-        if reporter is not None:
-            reporter.close(error)
+        with self._call:
+            if reporter is not None:
+                reporter.close(error)
+                if error is not None:
+                    reporter.host.run.note_error(error)
 
     def _listener(self, hook: str) -> Callable[..., None] | None:
         """Return what has to be called for a hook in this run, by the shortest way."""

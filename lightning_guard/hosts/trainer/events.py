@@ -45,6 +45,7 @@ class TrainerEvents:
 
     def __init__(self, trainer: Trainer, module: LightningModule, monitor: Monitor) -> None:
         self._trainer, self._module, self._monitor = trainer, module, monitor
+        self._pulse = monitor.host.run.pulse
         self._is_in_batch = self._is_in_lightnings_update = False
         # These hooks of the module come after all callbacks', and may make or mend a NaN.
         self._late_hooks = {
@@ -60,7 +61,7 @@ class TrainerEvents:
         self.handlers = self._handlers()
         strategy = trainer.strategy
         self._wrap(strategy, "process_dataloader", self._open_loader, "loader_opened")
-        self._wrap(trainer, RUNS_ALL_LOOPS, self._run_loops, "run_raised")
+        monitor.reporter.cleanup.enter_context(wrapped(trainer, RUNS_ALL_LOOPS, self._run_loops))
         # Its loaders start before any hook announces it.
         self._wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate, "phase_changed")
         if strategy.root_device.type != "cpu":
@@ -111,6 +112,7 @@ class TrainerEvents:
 
     def _start_batch(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
         self._is_in_batch = True
+        self._pulse()
         self._monitor.batch_started(batch, batch_idx)
 
     def _end_batch(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, _: int) -> None:
@@ -125,6 +127,7 @@ class TrainerEvents:
     def _start_evaluation_batch(
         self, trainer: Trainer, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
+        self._pulse()
         self._monitor.evaluation_batch_started(batch_idx, dataloader_idx)
 
     def _end_evaluation_batch(
@@ -147,6 +150,7 @@ class TrainerEvents:
             return run()
         except BaseException as error:  # in a spawned rank it reaches no hook
             self._monitor.run_raised(error)
+            self._monitor.host.run.note_error(error)
             raise
 
     def _validate(self, run: Method) -> Any:

@@ -1,6 +1,7 @@
 """Every check in one callback."""
 
-from collections import Counter
+import copy
+import pickle
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -10,10 +11,10 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_guard.engine import options
 from lightning_guard.engine.check import Check
-from lightning_guard.findings import terminal
+from lightning_guard.engine.run import Guarding
+from lightning_guard.findings.errors import GuardWarning, warn
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.render import listed
-from lightning_guard.findings.store import FINDINGS_FILE
+from lightning_guard.findings.render import Silencing
 from lightning_guard.hosts.precision.attach import guarded_clipping
 from lightning_guard.hosts.trainer.accumulation import exact_accumulation
 from lightning_guard.hosts.trainer.callbacks import (
@@ -36,6 +37,11 @@ TWO_GUARDS = (
     "`trainer.callbacks`."
 )
 
+_NOTIFY_LEFT_OUT = (
+    "A Guard was pickled without its `notify`, which pickle cannot store. Pass a module's own "
+    "function or its import path, so that spawned processes can call it."
+)
+
 
 class Guard(Callback):
     """Finds the cause of NaNs, wrong gradients, runs that do not learn and growing memory.
@@ -50,12 +56,17 @@ class Guard(Callback):
             under whichever precision the Trainer has.
         exact_accumulation: Weight accumulated batches and ranks by their counts, as
             `ExactAccumulation` does. This changes the gradients.
+        notify: A function, or its import path. It gets each warning and error as a `Finding`, on
+            rank zero and before anything is raised.
 
     Example:
         >>> guard = Guard(anomaly=AnomalyLocator(on_finding="skip"), memory=False)
         >>> guard.anomaly.on_finding, guard.memory
         ('skip', None)
     """
+
+    silencing: Silencing = "code"
+    """Whatever builds a Guard from flags or a file says so here, for a report's `Silence` line."""
 
     def __init__(
         self,
@@ -66,6 +77,7 @@ class Guard(Callback):
         memory: bool | MemoryTracker = True,
         clipping: bool = True,
         exact_accumulation: bool = False,
+        notify: str | Callable[[Finding], object] | None = None,
     ) -> None:
         self.anomaly = _part("anomaly", anomaly, AnomalyLocator)
         self.gradient = _part("gradient", gradient, GradientMeanCheck)
@@ -73,17 +85,34 @@ class Guard(Callback):
         self.memory = _part("memory", memory, MemoryTracker)
         self.clipping = options.flag("clipping", clipping)
         self.exact_accumulation = options.flag("exact_accumulation", exact_accumulation)
+        options.function("notify", notify)
+        self.notify = notify
         self._reset()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Guard":
+        """A copy notifies the same function, and not a copy of the object that it belongs to."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self._state(), memo) | {"notify": self.notify})
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
-        state = own_attributes(self, but=("_parts", "_listeners", "_cleanup"))
+        try:
+            pickle.dumps(self.notify)
+        except Exception:
+            warn(_NOTIFY_LEFT_OUT, GuardWarning)  # a checkpoint may be what is being saved
+            return self._state()
+        return self._state() | {"notify": self.notify}
+
+    def _state(self) -> dict[str, Any]:
+        state = own_attributes(self, but=("_parts", "_listeners", "_cleanup", "notify"))
         # As builtins, since a program's allow-list for `torch.load` may be older than this class.
         if type(self.update) is UpdateCheck:
             state["update"] = self.update.__getstate__()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"exact_accumulation": False, "update": UpdateCheck()} | state)
+        newer = {"exact_accumulation": False, "update": UpdateCheck(), "notify": None}
+        vars(self).update(newer | state)
         if isinstance(saved := state.get("update"), dict):
             self.update = UpdateCheck()
             self.update.__setstate__(saved)
@@ -102,9 +131,9 @@ class Guard(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._refuse_twins(trainer)
-        TrainerHost.join(trainer)
+        run = TrainerHost.join(trainer).run
         self._cleanup = cleanup = ExitStack()
-        cleanup.callback(self._summarise, trainer, stage, len(self.findings))
+        cleanup.enter_context(run.call(self._guarding()))
         if self.clipping and stage == "fit":
             cleanup.enter_context(guarded_clipping(trainer))
         if self.exact_accumulation and stage == "fit":
@@ -124,6 +153,8 @@ class Guard(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        if self._cleanup is not None:
+            TrainerHost.of(trainer).run.note_error(exception)
         with self._ending() as ending:
             for part in self._parts:
                 ending.callback(part.on_exception, trainer, pl_module, exception)
@@ -155,20 +186,9 @@ class Guard(Callback):
                     f"Pass yours to it instead: Guard({part.check}={name}(...))."
                 )
 
-    def _summarise(self, trainer: Trainer, stage: str, earlier: int) -> None:
-        outputs = TrainerHost.of(trainer).outputs
-        findings = [finding for finding in self.findings if finding.run_id == outputs.run_id]
-        if not trainer.is_global_zero or (stage != "fit" and len(self.findings) == earlier):
-            return
-        alarms = [finding for finding in findings if finding.severity != "note"]
-        unchecked = sorted({f.check for f in findings if f.cause == "not_checked"})
-        line = "no problems found."
-        if alarms:
-            counts = sorted(Counter(finding.severity for finding in alarms).items())
-            total = " and ".join(f"{n} {severity}{'s' * (n > 1)}" for severity, n in counts)
-            causes = listed(list(dict.fromkeys(f"{f.check}/{f.cause}" for f in alarms)), 5)
-            line = f"{total} ({causes}), stored in {outputs.log_dir}/{FINDINGS_FILE}."
-        terminal.say(f"{line} Not fully checked: {listed(unchecked)}." if unchecked else line)
+    def _guarding(self) -> Guarding:
+        checks = [part.check for part in self._parts]
+        return Guarding(checks, self.silencing, options.function("notify", self.notify))
 
 
 def _part(name: str, choice: bool | Part, kind: type[Part]) -> Part | None:

@@ -18,10 +18,13 @@ from lightning_guard.engine.host import Damage, Host
 from lightning_guard.engine.ops.code_owner import is_overridden
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.readback import Readback
+from lightning_guard.engine.run import Run
 from lightning_guard.engine.step import Step
 from lightning_guard.findings import store
-from lightning_guard.findings.finding import Phase, Position
+from lightning_guard.findings.finding import Finding, Phase, Position
 from lightning_guard.findings.outputs import Outputs
+from lightning_guard.findings.stored_run import log_files
+from lightning_guard.hosts.trackers import Trackers
 from lightning_guard.hosts.trainer.accumulation import EXACT
 from lightning_guard.hosts.trainer.checkpoint_gate import CheckpointGate
 from lightning_guard.hosts.trainer.namespaces import lightning_classes
@@ -108,7 +111,8 @@ class TrainerHost(Host):
         self.rank, self.world_size = trainer.global_rank, trainer.world_size
         run_id = trainer.strategy.broadcast(uuid.uuid4().hex[:12])
         self.outputs = Outputs(run_id, self._boards, lambda: self.logger_step)
-        self.readback = Readback()
+        self.run, self.readback = Run(self), Readback()
+        self._trackers = Trackers(self.outputs)
         self.scalars = Outbox(cast(Callable[[], Trainer], self._trainer), self.outputs)
         warn_of_missing_names(trainer)
 
@@ -119,9 +123,7 @@ class TrainerHost(Host):
             _HOSTS[trainer] = cls(trainer)
         host = _HOSTS[trainer]
         host.outputs.log_dir = host._find_log_dir()
-        if trainer.is_global_zero:
-            # Without a logger the directory is the user's own: leave nothing in it needlessly.
-            host.outputs.announce(is_own_folder=host.has_loggers)
+        host.run.announce()
         return host
 
     @classmethod
@@ -144,6 +146,16 @@ class TrainerHost(Host):
         if (trainer.max_epochs or 0) > 0:
             shares.append((self.epoch + self.batch_idx / length) / trainer.max_epochs)
         return max(shares, default=None)
+
+    def log_files(self) -> list[str]:
+        for logger in self._trainer().loggers:
+            if isinstance(logger, lightning_classes("loggers.CSVLogger")):
+                logger.save()  # type: ignore[attr-defined]  # as Lightning is about to
+        folders = {self.outputs.log_dir, *(board.get_logdir() for board in self._boards())}
+        return sorted({name for folder in folders for name in log_files(folder)})
+
+    def show(self, finding: Finding) -> None:
+        self._trackers.show(finding, self._trainer().loggers)
 
     def training_position(self) -> Position:
         trainer = self._trainer()

@@ -55,6 +55,7 @@ function dedent(lines) {
 
 function facts(finding) {
   const { samples, evidence, check, cause } = finding;
+  const silence = evidence.silence ?? `${CHECKS[check]?.callback}(ignore=["${cause}"])`;
   const told = Object.entries(evidence.facts ?? {});
   const isTold = (text) => told.some(([, sentence]) => String(sentence).includes(text));
   const indices = evidence.dataset_indices;
@@ -73,7 +74,7 @@ function facts(finding) {
       .map(([label, sentence]) => [visible(label), prose(sentence)]),
     ["Bundle", evidence.bundle && !isTold(evidence.bundle) && code(visible(evidence.bundle))],
     ["Measured", evidence.table?.length && table(evidence.table)],
-    ["Silence", isAlarm(finding) && code(`${CHECKS[check]?.callback}(ignore=["${cause}"])`)],
+    ["Silence", isAlarm(finding) && code(visible(silence))],
   ].filter(([, content]) => content);
   const entries = rows.map(([label, content]) => [html("dt", {}, label), html("dd", {}, content)]);
   return html("dl", { class: "facts" }, entries);

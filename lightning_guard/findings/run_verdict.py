@@ -1,0 +1,180 @@
+"""The one verdict on a run, for the closing line, the Guard tab and `lightning-guard report`."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
+from typing import Literal
+
+from lightning_guard.findings.finding import Finding
+from lightning_guard.findings.marker import Coverage, Marker, State
+from lightning_guard.findings.render import counted, listed
+
+Outcome = Literal["found", "not_checked", "ignores", "too_early", "passed"]
+Tone = Literal["error", "warning", "note", "idle", "ok"]
+
+LONGEST_SILENCE = timedelta(minutes=30)
+"""A live run rewrites its marker far more often, while it takes steps."""
+_GROUPS: dict[Outcome, str] = {
+    "passed": "Passed",
+    "too_early": "Too early to tell",
+    "not_checked": "Not fully checked",
+    "ignores": "Ignores causes",
+}
+
+
+@dataclass(frozen=True)
+class CheckVerdict:
+    """`causes` are those that the check found, or else those that it ignores."""
+
+    outcome: Outcome
+    causes: list[str]
+
+
+@dataclass(frozen=True)
+class RunVerdict:
+    """Its tone is "ok" only where every check in use has judged, and nothing stands against it.
+
+    Attributes:
+        title: The gist, in a few words.
+        course: Sentences on how the run is doing or how it ended, and on what is not covered.
+        checks: Those that were in use, as far as is known.
+        withdrawn: The `time` of each finding that no longer holds.
+    """
+
+    state: State
+    tone: Tone
+    title: str
+    course: list[str]
+    checks: dict[str, CheckVerdict]
+    withdrawn: list[str]
+
+    def in_words(self, stored_in: str | None = None) -> str:
+        """Return it all in one line. Only an all-clear is as short as its title."""
+        found = [
+            f"{name}/{cause}" for name in self._with("found") for cause in self.checks[name].causes
+        ]
+        where = f", stored in {stored_in}" if stored_in else ""
+        gist = f"{self.title} ({listed(found, 5)}){where}." if found else f"{self.title}."
+        if self.tone == "ok" and self.state == "finished":
+            return " ".join([gist, *self.course[1:]])
+        groups = [
+            f"{label}: {', '.join(map(self._with_causes, names))}."
+            for outcome, label in _GROUPS.items()
+            if (names := self._with(outcome))
+        ]
+        return " ".join([gist, *self.course, *groups])
+
+    def _with(self, outcome: Outcome) -> list[str]:
+        return [name for name, check in self.checks.items() if check.outcome == outcome]
+
+    def _with_causes(self, name: str) -> str:
+        return f"{name} ({listed(causes)})" if (causes := self.checks[name].causes) else name
+
+
+def judge(marker: Marker, findings: Iterable[Finding], logs: Iterable[str] = ()) -> RunVerdict:
+    """Return the verdict on a run, and on the training that it follows.
+
+    Args:
+        findings: Those of other runs are left out.
+        logs: The directory's `log_files` as they are now.
+    """
+    own = [finding for finding in findings if finding.run_id in marker.run_ids]
+    withdrawn = [time for finding in own for time in _resolved_by(finding)]
+    standing = [finding for finding in own if finding.time not in withdrawn]
+    runs = [marker.follows, marker] if marker.follows else [marker]
+    checks = _checks(runs, standing)
+    state, course = _course(marker, "The run")
+    if marker.follows:
+        earlier, before = _course(marker.follows, "The training before it in this directory")
+        state, course = state if earlier == "finished" else earlier, course + before
+    gaps = _gaps(runs, logs)
+    remarks = [f"{counted(len(withdrawn), 'finding')} no longer held."] if withdrawn else []
+    tone, title = _gist(state, checks, standing, has_gaps=bool(gaps))
+    return RunVerdict(state, tone, title, course + gaps + remarks, checks, withdrawn)
+
+
+def _resolved_by(finding: Finding) -> list[str]:
+    times = finding.evidence.get("resolves")
+    return times if finding.cause == "resolved" and isinstance(times, list) else []
+
+
+def _checks(runs: Sequence[Marker], findings: Sequence[Finding]) -> dict[str, CheckVerdict]:
+    names = {name for run in runs for name in run.checks or ()} | {f.check for f in findings}
+    has_trained = any(run.has_trained for run in runs)
+    return {
+        name: _check(
+            [run.checks[name] for run in runs if run.checks and name in run.checks],
+            [finding for finding in findings if finding.check == name],
+            has_trained,
+        )
+        for name in sorted(names)
+    }
+
+
+def _check(coverages: list[Coverage], findings: list[Finding], has_trained: bool) -> CheckVerdict:
+    found = [finding.cause for finding in findings if finding.severity != "note"]
+    found += [f"{cause} again" for each in coverages for cause in each.repeated]
+    if found:
+        return CheckVerdict("found", list(dict.fromkeys(found)))
+    occurred = {cause for each in coverages for cause in each.ignored}
+    ignores = sorted({cause for each in coverages for cause in each.ignores})
+    causes = [f"{cause}, which occurred" if cause in occurred else cause for cause in ignores]
+    notes = {finding.cause for finding in findings}
+    if "not_checked" in notes and not occurred:
+        return CheckVerdict("not_checked", [])
+    if not (occurred or "verified" in notes or any(each.has_judged for each in coverages)):
+        return CheckVerdict("too_early" if has_trained and coverages else "not_checked", [])
+    return CheckVerdict("ignores" if causes else "passed", causes)
+
+
+def _course(marker: Marker, subject: str) -> tuple[State, list[str]]:
+    step = f"global step {marker.global_step:,}" if marker.global_step is not None else "its start"
+    heard = datetime.fromisoformat(marker.heard or marker.time).astimezone(timezone.utc)
+    last = f"last heard from at {step}, on {heard:%Y-%m-%d at %H:%M} UTC"
+    error = (marker.error or "").rstrip(".")
+    if marker.state == "finished":
+        return "finished", [f"{subject} finished."]
+    if marker.state == "stopped":
+        return "stopped", [f"{subject} was stopped at {step} by {error or 'a finding'}."]
+    if marker.state == "died":
+        return "died", [f"{subject} died at {step} of {error}."]
+    if marker.state == "unknown":
+        return "unknown", [f"{subject} has not recorded how it ended."]
+    if marker.has_lost_its_process:
+        return "died", [f"{subject} was killed without an exception; it was {last}."]
+    if datetime.now(timezone.utc) - heard > LONGEST_SILENCE:
+        return "unknown", [f"{subject} was {last}, and may have been killed."]
+    return "live", [f"{subject} is live, and was {last}."]
+
+
+def _gaps(runs: Sequence[Marker], logs: Iterable[str]) -> list[str]:
+    gaps = []
+    if silent := max(run.silent_ranks for run in runs):
+        gaps.append(f"Nothing came from {counted(silent, 'other rank')} at the end.")
+    if (known := runs[-1].logs) is not None and not set(logs) <= set(known):
+        gaps.append("Something without a Guard has logged here since, and was not checked.")
+    return gaps
+
+
+def _gist(
+    state: State, checks: dict[str, CheckVerdict], findings: list[Finding], *, has_gaps: bool
+) -> tuple[Tone, str]:
+    alarms = Counter(finding.severity for finding in findings if finding.severity != "note")
+    outcomes = Counter(check.outcome for check in checks.values())
+    if alarms:
+        title = " and ".join(counted(n, severity) for severity, n in sorted(alarms.items()))
+        return "error" if "error" in alarms or state == "died" else "warning", title
+    if state == "died":
+        return "error", "The run died"
+    if outcomes["found"]:
+        return "warning", "A fault that an earlier run reported is back"
+    if state == "stopped":
+        return "note", "Stopped early"
+    if state == "unknown" or has_gaps:
+        return "idle", "No findings, and no all-clear"
+    if not outcomes.keys() - {"too_early"}:
+        return "idle", "Too early to tell"
+    if outcomes["passed"] < len(checks):
+        return "note", f"{outcomes['passed']} of {counted(len(checks), 'check')} passed"
+    return "ok", "No problems so far" if state == "live" else "No problems found"

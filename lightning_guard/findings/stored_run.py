@@ -1,0 +1,76 @@
+"""Read a log directory's latest run."""
+
+import json
+import posixpath
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fsspec.core import url_to_fs
+
+from lightning_guard.findings import store
+from lightning_guard.findings.finding import Finding
+from lightning_guard.findings.marker import Marker
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """The run that began last in a directory.
+
+    Attributes:
+        marker: `None` if the directory has no run that could be read.
+        findings: Its own, and those of the run that it follows.
+        unreadable: A sentence for each thing that was skipped.
+        is_lost: The file of findings has lines, and none of them could be read.
+    """
+
+    directory: str
+    marker: Marker | None
+    findings: list[Finding]
+    unreadable: list[str]
+    is_lost: bool
+
+    @property
+    def began(self) -> str:
+        return self.marker.time if self.marker else ""
+
+
+def read_run(directory: str, logged: Iterable[Marker] = ()) -> StoredRun:
+    """Read a path or an fsspec URL. `logged` are the markers that its events hold."""
+    fs, root = url_to_fs(directory)
+    fs.invalidate_cache()
+    findings: list[Finding] = []
+    with warnings.catch_warnings(record=True) as skipped:
+        warnings.simplefilter("always")
+        if fs.isfile(path := f"{root}/{store.FINDINGS_FILE}"):
+            findings = store.parse_lines(fs.cat_file(path), path)
+    unreadable = [str(warning.message) for warning in skipped]
+    is_lost = bool(unreadable) and not findings
+    findings.sort(key=lambda finding: finding.time)
+    # A run with no logger may have left no marker; its first finding then dates it.
+    markers = {f.run_id: Marker(f.run_id, f.time) for f in reversed(findings)}
+    markers |= {marker.run_id: marker for marker in logged}
+    if fs.isfile(path := f"{root}/{store.RUN_FILE}"):
+        try:
+            stored = Marker.from_record(json.loads(fs.cat_file(path)), path)
+            markers[stored.run_id] = stored
+        except store.NewerFormatError:
+            raise
+        except (ValueError, TypeError, KeyError, AttributeError):
+            unreadable.append(f"Skipped {path}: it is cut off or is not a run's marker.")
+    latest = max(markers.values(), key=lambda marker: marker.time, default=None)
+    own = [finding for finding in findings if latest and finding.run_id in latest.run_ids]
+    return StoredRun(directory, latest, own, unreadable, is_lost)
+
+
+def log_files(directory: str) -> list[str]:
+    """Name the files of TensorBoard's and the CSV logger, so that a later run changes the list.
+
+    The one starts a file for each run, and the other writes the same file again.
+    """
+    fs, root = url_to_fs(directory)
+    fs.invalidate_cache()
+    entries = fs.ls(root, detail=True) if fs.isdir(root) else []
+    sizes = {posixpath.basename(each["name"]): each["size"] for each in entries}
+    tables = [f"{name} of {size} bytes" for name, size in sizes.items() if name == "metrics.csv"]
+    return sorted(name for name in sizes if "tfevents" in name) + tables
