@@ -88,11 +88,11 @@ def test_the_trainer_survives_the_pickling_that_ddp_spawn_does(command, monkeypa
     assert type(copies[0].callbacks[0]).__name__ == "Guard"
 
 
-def test_help_and_a_mistyped_subcommand_list_all_five(command):
+def test_help_and_a_mistyped_subcommand_list_them_all(command):
     for args, expected in [(["--help"], 0), (["reprot"], 2), ([], 2)]:
         status, *output = command(*args)
         assert status == expected
-        assert "{fit,validate,test,predict,report}" in "".join(output)
+        assert "{run,fit,validate,test,predict,report}" in "".join(output)
 
 
 @pytest.mark.parametrize(("severity", "status"), [("note", 0), ("warning", 0), ("error", 1)])

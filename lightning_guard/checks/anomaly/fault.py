@@ -42,10 +42,16 @@ NO_SYMPTOM = Symptom()
 
 
 class Sink(NamedTuple):
-    """A non-finite result of a step, or what the step did in place of returning one."""
+    """A non-finite result of a step, or what the step did in place of returning one.
+
+    Attributes:
+        has_nan: For an output, that it holds more than infinities; `is_number` that it is no array.
+    """
 
     kind: Literal["loss", "buffer", "gradient", "output", "error", "stand_in"]
     name: str
+    has_nan: bool = False
+    is_number: bool = False
 
 
 class Fix(NamedTuple):

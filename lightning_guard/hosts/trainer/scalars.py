@@ -1,13 +1,12 @@
-"""Collect every part's scalars, and send them to the loggers in one call."""
+"""Send our scalars when the Trainer sends the user's."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from lightning.pytorch import Trainer
 
-from lightning_guard.engine.readback import PendingRead
 from lightning_guard.findings.outputs import Outputs
+from lightning_guard.hosts.scalar_queue import ScalarQueue
 from lightning_guard.hosts.trainer.private import (
     after_logging,
     is_accumulating,
@@ -15,20 +14,13 @@ from lightning_guard.hosts.trainer.private import (
     logger_step,
 )
 
-_Copies = list[tuple[Sequence[str], PendingRead]]
 
-
-class Outbox:
+class Outbox(ScalarQueue):
     """Sends after the first step, on logging steps, and when an epoch or a Trainer's call ends."""
 
     def __init__(self, trainer: Callable[[], Trainer], outputs: Outputs) -> None:
-        self._trainer, self._tolerating = trainer, outputs.tolerating
-        self._scalars: dict[str, float] = {}
-        self._copies: _Copies = []
-        self._sealed: deque[tuple[int, dict[str, float], _Copies]] = deque()
-        self._is_urgent = False
-        self._users = 0
-        self._hooks = ExitStack()
+        super().__init__(lambda: trainer().loggers, lambda: logger_step(trainer()), outputs)
+        self._trainer, self._users, self._hooks = trainer, 0, ExitStack()
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -46,37 +38,8 @@ class Outbox:
             if not self._users:
                 self._hooks.close()
 
-    def add(self, scalars: Mapping[str, float], *, urgent: bool = False) -> None:
-        self._scalars.update(scalars)
-        self._is_urgent |= urgent
-
-    def add_later(self, tags: Sequence[str], copy: PendingRead) -> None:
-        """Take values that are still on a device. The others wait for them."""
-        self._copies.append((tags, copy))
-
-    def send(self) -> None:
-        """Send everything, and wait for the device if need be."""
-        self._seal()
-        while self._sealed:
-            self._post(*self._sealed.popleft())
-
     def _end_batch(self) -> None:
         trainer = self._trainer()
-        if (self._is_urgent or is_logging_step(trainer)) and not is_accumulating(trainer):
-            self._is_urgent = False
-            self._seal()
-        while self._sealed and all(copy.has_arrived for _, copy in self._sealed[0][2]):
-            self._post(*self._sealed.popleft())
-
-    def _seal(self) -> None:
-        if self._scalars or self._copies:
-            self._sealed.append((logger_step(self._trainer()), self._scalars, self._copies))
-            self._scalars, self._copies = {}, []
-
-    def _post(self, step: int, scalars: dict[str, float], copies: _Copies) -> None:
-        with self._tolerating("could not read its scalars from the device"):
-            for tags, copy in copies:
-                scalars.update(zip(tags, copy.read(), strict=True))
-        for logger in self._trainer().loggers:
-            with self._tolerating(f"could not log to {type(logger).__name__}"):
-                logger.log_metrics(dict(scalars), step=step)
+        self.end_batch(
+            is_logging_step=is_logging_step(trainer), is_accumulating=is_accumulating(trainer)
+        )

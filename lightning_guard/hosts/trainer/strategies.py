@@ -17,8 +17,13 @@ def parallelism_of(trainer: Trainer) -> Parallelism:
     return Parallelism(
         is_replicated=isinstance(strategy.model, DistributedDataParallel),
         is_sharded="ModelParallelStrategy" in names,
-        opaque_engine=next(filter(None, map(_OPAQUE.get, names)), None),
+        opaque_engine=opaque_engine_of(strategy),
         unaveraged=getattr(strategy.model, "parameters_to_ignore", ()),
         may_drift=averages_weights(trainer),
         data_rank=sampling.get("rank", trainer.global_rank),
     )
+
+
+def opaque_engine_of(strategy: object) -> str | None:
+    """Fabric's strategies have the same names as the Trainer's."""
+    return next(filter(None, (_OPAQUE.get(kind.__name__) for kind in type(strategy).__mro__)), None)

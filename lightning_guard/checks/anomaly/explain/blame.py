@@ -130,6 +130,10 @@ def _is_deliberate(sink: Sink, taint: Taint) -> bool:
     """A buffer or an output may hold a mask, a sentinel, or a missing target passed along."""
     if sink.kind not in ("buffer", "output"):
         return False
+    if sink.has_nan and taint and all(origin.is_mask or origin.could_be_mask for origin in taint):
+        return False  # a mask holds no NaN
+    if sink.is_number and any(map(_is_log_of_zero, taint)):
+        return False  # nor does one number mask anything
     return all(
         origin.is_mask
         or origin.could_be_mask

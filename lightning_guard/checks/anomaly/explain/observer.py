@@ -19,7 +19,7 @@ from lightning_guard.engine.refusals import CannotRerun, current
 from lightning_guard.engine.rerun.rerun import Attempt, load_weights
 from lightning_guard.engine.step import Observer, loss_of
 from lightning_guard.engine.tensors.describe import spell
-from lightning_guard.engine.tensors.finite import is_finite, is_inexact, non_finite
+from lightning_guard.engine.tensors.finite import has_nan, is_finite, is_inexact, non_finite
 from lightning_guard.engine.tensors.norms import exact_norm
 
 
@@ -160,9 +160,12 @@ class Observation(Observer):
     def _look_at_result(self, name: str, value: Any) -> None:
         if name in self._attempt.options.results:
             if isinstance(value, Tensor):
-                self._look_at(Sink("output", name), value)
+                with self._aside():
+                    sink = Sink("output", name, has_nan(value), is_number=not value.ndim)
+                self._look_at(sink, value)
             elif isinstance(value, float) and not math.isfinite(value):
-                self.sinks[Sink("output", name)] = self.tracer.last_extracted if self.tracer else {}
+                sink = Sink("output", name, math.isnan(value), is_number=True)
+                self.sinks[sink] = self.tracer.last_extracted if self.tracer else {}
 
     def _look_at(self, sink: Sink, tensor: Tensor) -> None:
         with self._aside():

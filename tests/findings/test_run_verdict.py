@@ -1,0 +1,324 @@
+"""The closing line, `lightning-guard report` and the tab's data give one verdict."""
+
+import json
+import os
+import signal
+import sys
+import time
+import warnings
+from datetime import datetime, timedelta, timezone
+from multiprocessing import get_context
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+
+from lightning_guard import AnomalyLocator, Finding, Guard, GuardError, GuardWarning, read_findings
+from lightning_guard.board import views
+from lightning_guard.board.directory_reader import Directory
+from lightning_guard.cli.report import report
+from lightning_guard.findings import store
+from lightning_guard.findings.marker import Coverage, Marker
+from lightning_guard.findings.run_verdict import judge
+from tests.checks.anomaly.programs import Model, make_loader
+from tests.support import alarms, quiet_trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:lightning_guard (error|warning)")
+RUN = "logs/run"
+
+
+class Evaluated(Model):
+    def validation_step(self, batch, batch_idx):
+        self.log("loss", self.net(batch[0]).square().mean())
+
+    test_step = validation_step
+
+
+class At(L.Callback):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_train_batch_start(self, trainer, *args):
+        if trainer.global_step == self.step:
+            self.action()
+
+
+def raising(error):
+    def action():
+        raise error
+
+    return action
+
+
+def quick(**options):
+    """A Guard whose checks can all judge within a few steps."""
+    return Guard(**{"update": False, "memory": False} | options)
+
+
+def trainer_of(*callbacks, kind=TensorBoardLogger, **options):
+    return quiet_trainer(*callbacks, logger=kind("logs", name="", version="run"), **options)
+
+
+@pytest.fixture
+def stored(capsys):
+    """Return the tab's verdict and the report's text, which must agree."""
+
+    def read():
+        capsys.readouterr()
+        report(RUN, as_json=False)
+        text = " ".join(capsys.readouterr().out.split())
+        verdict = views.overview(Directory(RUN), RUN)["verdict"]
+        assert verdict["title"] in text
+        assert ("No problems" in text) == (verdict["tone"] == "ok")
+        return verdict, text
+
+    return read
+
+
+@pytest.fixture
+def agreed(capsys, stored):
+    """Return the verdict and the closing line, which the report must repeat."""
+
+    def read():
+        line = capsys.readouterr().err.splitlines()[-1].removeprefix("lightning_guard: ")
+        verdict, text = stored()
+        for part in line.replace(f", stored in {RUN}/{store.FINDINGS_FILE}", "").split(". "):
+            assert part.lower() in text.lower()
+        return verdict, line
+
+    return read
+
+
+def outcomes(verdict):
+    return {name: check["outcome"] for name, check in verdict["checks"].items()}
+
+
+def test_a_healthy_run_gets_the_all_clear(agreed):
+    trainer_of(quick()).fit(Model(), make_loader())
+    verdict, line = agreed()
+    assert (verdict["state"], verdict["tone"], line) == ("finished", "ok", "no problems found.")
+
+
+def test_a_short_run_says_which_checks_could_not_tell_yet(agreed):
+    trainer_of(Guard()).fit(Model(), make_loader(batches=2))
+    assert agreed()[1] == (
+        "2 of 4 checks passed. The run finished. Passed: anomaly, gradient. "
+        "Too early to tell: memory, update."
+    )
+
+
+@pytest.mark.parametrize(("step", "outcome"), [(0, "too_early"), (5, "passed")])
+def test_a_crash_names_its_exception(agreed, step, outcome):
+    with pytest.raises(KeyError):
+        trainer_of(quick(), At(step, raising(KeyError("label")))).fit(Model(), make_loader())
+    verdict, line = agreed()
+    assert (verdict["state"], outcomes(verdict)["anomaly"]) == ("died", outcome)
+    assert f"died at global step {step} of KeyError: 'label'." in line
+
+
+def test_ctrl_c_is_a_stop(agreed):
+    with pytest.raises(SystemExit):
+        trainer_of(quick(), At(3, raising(KeyboardInterrupt()))).fit(Model(), make_loader())
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    verdict, line = agreed()
+    assert (verdict["state"], "by KeyboardInterrupt" in line) == ("stopped", True)
+
+
+def test_a_finding_that_stops_the_run_is_a_stop(agreed):
+    guard = quick(anomaly=AnomalyLocator(on_finding="stop"))
+    trainer_of(guard).fit(Model(), make_loader(bad=[9]))
+    verdict, line = agreed()
+    assert (verdict["state"], line.startswith("1 error (anomaly/bad_input)")) == ("stopped", True)
+
+
+def test_a_live_run_is_live_and_a_killed_one_has_died(stored):
+    seen = []
+    trainer_of(quick(), At(3, lambda: seen.append(stored()[0]))).fit(Model(), make_loader())
+    assert seen[0]["state"] == "live"
+
+    def train():
+        kill = At(3, lambda: os.kill(os.getpid(), signal.SIGKILL))
+        trainer_of(quick(), kill).fit(Model(), make_loader())
+
+    process = get_context("fork").Process(target=train)
+    process.start()
+    process.join()
+    verdict, text = stored()
+    assert (verdict["state"], "killed without an exception" in text) == ("died", True)
+
+
+@pytest.mark.parametrize(("minutes", "state"), [(1, "live"), (90, "unknown")])
+def test_a_run_on_another_machine_is_live_while_it_is_heard_from(minutes, state):
+    heard = (datetime.now(timezone.utc) - timedelta(minutes=minutes)).isoformat()
+    checks = {"anomaly": Coverage(has_judged=True)}
+    verdict = judge(Marker("a", heard, "live", checks=checks, machine="far", pid=2**30), [])
+    assert (verdict.state, verdict.tone == "ok") == (state, state == "live")
+
+
+@pytest.mark.parametrize(("factor", "words"), [(-1, "domain, which occurred"), (1, "domain")])
+def test_an_ignored_cause_is_no_pass(agreed, factor, words):
+    module = Model(lambda module, x, y: (factor * (module.net(x).abs() + 1)).sqrt().mean())
+    guard = quick(gradient=False, anomaly=AnomalyLocator(ignore=["domain"]))
+    trainer_of(guard, max_steps=1).fit(module, make_loader())
+    verdict, line = agreed()
+    assert verdict["tone"] != "ok"
+    assert f"Ignores causes: anomaly ({words})." in line or alarms(guard.findings)
+    assert ("domain, which occurred" in line) == (factor < 0)
+
+
+@pytest.mark.parametrize("has_logger", [True, False])
+@pytest.mark.parametrize("is_same_trainer", [True, False])
+def test_a_test_does_not_hide_the_nan_that_ended_training(stored, has_logger, is_same_trainer):
+    def new():
+        return trainer_of(quick()) if has_logger else quiet_trainer(quick(), default_root_dir=RUN)
+
+    with pytest.raises(GuardError):
+        (trainer := new()).fit(module := Evaluated(), make_loader(bad=[9]))
+    for _ in range(2):
+        (trainer if is_same_trainer else new()).test(module, make_loader(), verbose=False)
+        verdict, text = stored()
+        assert (verdict["title"], verdict["state"]) == ("1 error", "stopped")
+        assert "anomaly/bad_input" in text
+    new().fit(Model(), make_loader())
+    assert stored()[0]["tone"] == "ok"
+
+
+def test_a_test_does_not_hide_a_crash_and_keeps_a_pass(stored):
+    with pytest.raises(OSError, match="disk"):
+        trainer_of(quick(), At(2, raising(OSError("disk")))).fit(Evaluated(), make_loader())
+    trainer_of(quick()).test(Evaluated(), make_loader(), verbose=False)
+    assert stored()[0]["state"] == "died"
+    trainer_of(quick()).fit(Evaluated(), make_loader())
+    trainer_of(quick()).test(Evaluated(), make_loader(), verbose=False)
+    assert stored()[0]["tone"] == "ok"
+
+
+def test_a_test_alone_has_not_checked_the_gradient(stored):
+    trainer_of(quick()).test(Evaluated(), make_loader(), verbose=False)
+    assert outcomes(stored()[0]) == {"anomaly": "passed", "gradient": "not_checked"}
+
+
+@pytest.mark.parametrize("kind", [TensorBoardLogger, CSVLogger])
+@pytest.mark.filterwarnings("ignore:Experiment logs directory")
+def test_an_unguarded_run_in_the_same_directory_is_not_covered(stored, kind):
+    for callbacks, is_clear in [([quick()], True), ([], False)]:
+        trainer = trainer_of(*callbacks, kind=kind, log_every_n_steps=1)
+        trainer.fit(Evaluated(), make_loader(), make_loader())
+        verdict, text = stored()
+        assert (verdict["tone"] == "ok", "without a Guard" not in text) == (is_clear, is_clear)
+
+
+def test_the_report_of_a_parent_names_a_later_unguarded_run(capsys):
+    trainer_of(quick()).fit(Model(), make_loader())
+    Path("logs/later").mkdir()
+    Path(f"logs/later/events.out.tfevents.{int(time.time()) + 2}.host.1.0").touch()
+    report("logs", as_json=False)
+    assert "logs/later, had no Guard" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_logged", [True, False])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x: (x * 0).log().mean(),
+        lambda x: ((x * 0).log() * x).mean(),
+        lambda x: torch.nn.functional.mse_loss((x * 0).log(), (x * 0).log()),
+        lambda x: ((x * 0).log() * 0).mean().item(),
+    ],
+)
+def test_a_validation_loss_from_the_log_of_zero_is_found(agreed, loss, is_logged):
+    class Broken(Model):
+        def validation_step(self, batch, batch_idx):
+            value = loss(self.net(batch[0]))
+            return self.log("loss", value) if is_logged else value
+
+    trainer_of(guard := quick()).fit(Broken(), make_loader(), make_loader())
+    assert [(f.cause, f.phase) for f in alarms(guard.findings)] == [("domain", "validation")]
+    assert agreed()[0]["title"] == "1 warning"
+
+
+@pytest.mark.parametrize("bad", [[], [9]])
+def test_a_resumed_run_counts_its_own_faults(agreed, capsys, bad):
+    def skipping(**options):
+        return trainer_of(quick(anomaly=AnomalyLocator(on_finding="skip")), **options)
+
+    (first := skipping()).fit(Model(), make_loader(bad=[5, 13, 17]))
+    first.save_checkpoint("saved.ckpt")
+    assert "3 anomalous batches, 3 skipped" in capsys.readouterr().err
+    skipping(max_epochs=2).fit(Model(), make_loader(bad=bad), ckpt_path="saved.ckpt")
+    printed = capsys.readouterr().err
+    if bad:
+        assert "1 anomalous batch, 1 skipped." in printed
+        assert "Rows of the train dataset: 9\n" in printed
+        assert "reported is back (anomaly/bad_input again)" in printed
+    else:
+        assert ("anomalous" in printed, printed.endswith("no problems found.\n")) == (False, True)
+
+
+def test_a_withdrawn_finding_no_longer_counts():
+    leak = Finding(check="memory", severity="warning", cause="native", summary=".", run_id="a")
+    fields = {"severity": "note", "cause": "resolved", "evidence": {"resolves": [leak.time]}}
+    note = Finding(check="memory", summary=".", run_id="a", **fields)
+    marker = Marker("a", leak.time, "finished", checks={"memory": Coverage(has_judged=True)})
+    assert judge(marker, [leak]).title == "1 warning"
+    assert judge(marker, [leak, note]).in_words() == "No problems found. 1 finding no longer held."
+
+
+def test_a_marker_with_a_wrong_field_costs_a_message(capsys):
+    trainer_of(quick()).fit(Model(), make_loader())
+    path = Path(RUN, store.RUN_FILE)
+    marker = json.loads(path.read_text())
+    for field, value in [("checks", [1]), ("heard", "noon"), ("pid", "x"), ("follows", 3)]:
+        path.write_text(json.dumps(marker | {field: value}))
+        capsys.readouterr()
+        assert report(RUN, as_json=False) == 0
+        text, errors = capsys.readouterr()
+        assert ("Skipped" in errors, "no all-clear" in text) == (True, True)
+
+
+class BadOnRankOne(Evaluated):
+    def validation_step(self, batch, batch_idx):
+        if self.global_rank:
+            time.sleep(0.05)  # so that rank zero is done first
+        return (self.net(batch[0]).abs() * (1 - 2 * self.global_rank)).sqrt().mean()
+
+
+def note_rank(finding):
+    with open("notified.txt", "a") as file:
+        file.write(f"{torch.distributed.get_rank()} heard of {finding.rank}\n")
+
+
+def test_another_ranks_finding_reaches_the_closing_line_and_notify(capfd):
+    trainer = quiet_trainer(quick(notify=note_rank), strategy="ddp_fork", devices=2)
+    trainer.fit(BadOnRankOne(), make_loader(), make_loader())
+    assert "lightning_guard: 1 warning (anomaly/domain)" in capfd.readouterr().err
+    assert Path("notified.txt").read_text() == "0 heard of 1\n"
+
+
+@pytest.mark.parametrize("action", ["always", "error"])
+def test_a_warning_is_printed_once_and_still_reaches_the_filters(capsys, action):
+    with warnings.catch_warnings():
+        warnings.simplefilter(action, GuardWarning)
+        warnings.showwarning = lambda message, *_: print(message, file=sys.stderr)  # as Python's
+        quiet_trainer(AnomalyLocator(on_finding="skip")).fit(Model(), make_loader(bad=[9]))
+    assert capsys.readouterr().err.count("lightning_guard warning") == 1
+    with pytest.warns(GuardWarning, match="bad_input"):
+        quiet_trainer(AnomalyLocator(on_finding="skip")).fit(Model(), make_loader(bad=[9]))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "expected"),
+    [
+        (lambda check: check, 'AnomalyLocator(ignore=["spike", "bad_input"])'),
+        (
+            lambda check: quick(anomaly=check),
+            'Guard(anomaly=AnomalyLocator(ignore=["spike", "bad_input"]))',
+        ),
+    ],
+)
+def test_silence_shows_what_this_user_would_type(wrap, expected):
+    callback = wrap(AnomalyLocator(on_finding="skip", ignore=["spike"]))
+    quiet_trainer(callback).fit(Model(), make_loader(bad=[9]))
+    assert str(alarms(read_findings("."))[0]).endswith(f"Silence   {expected}")
