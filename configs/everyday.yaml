@@ -6,6 +6,8 @@ guard:
     on_spike: warn
   gradient:
     on_finding: warn  # raise | stop | warn
+  update:
+    on_finding: warn  # raise | stop | warn
   memory:
     on_finding: warn  # raise | stop | warn
   clipping: true

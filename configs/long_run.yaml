@@ -9,5 +9,7 @@ guard:
   gradient:
     on_finding: warn
     every_n_steps: 5000
+  update:
+    on_finding: warn
   memory:
     on_finding: warn  # "stop" saves a checkpoint and ends the run, even for a slow leak

@@ -9,5 +9,6 @@ trainer:
           init_args:
             on_finding: raise  # raise | stop | skip | warn
         gradient: true
+        update: true
         memory: true
         clipping: true

@@ -6,5 +6,7 @@ guard:
   gradient:
     on_finding: raise
     every_n_steps: 50  # some faults show only on later batches; a check costs about ten steps
+  update:
+    on_finding: raise
   memory:
     on_finding: raise

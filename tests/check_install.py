@@ -1,9 +1,10 @@
-"""Use an installed copy as a newcomer would: the one line, the command and the TensorBoard tab.
+"""Use an installed copy as a newcomer would: the one line, the variable, the command and the tab.
 
-`make test-install` runs this outside the checkout, against a wheel and against a git URL.
+`make test-wheel` and `make test-git` run this outside the checkout.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -15,8 +16,8 @@ import lightning_guard
 
 BIN = Path(sys.executable).parent
 PROGRAM = """
-import lightning as L, torch
-from lightning_guard import Guard
+import lightning as L
+import torch
 
 class Model(L.LightningModule):
     def __init__(self):
@@ -28,18 +29,29 @@ class Model(L.LightningModule):
         return torch.utils.data.DataLoader(torch.cat([torch.ones(4, 3), torch.eye(4, 3)]), 4)
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
+"""
+UNEDITED = """
+import lightning as L
+from model import Model
 
-if __name__ == "__main__":
-    L.Trainer(callbacks=[Guard()], devices=1).fit(Model())
+L.Trainer(devices=1, max_epochs=1).fit(Model())
+print("The first fit has ended.")
+"""
+ONE_LINE = """
+from lightning_guard import Guard
+
+L.Trainer(callbacks=[Guard()], devices=1).fit(Model())
 """
 
 
-def fails_on_the_log(*command):
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+def fails_on_the_log(*command, **variables):
+    options = {"env": os.environ | variables, "capture_output": True, "text": True, "timeout": 300}
+    result = subprocess.run(command, **options)
     output = result.stdout + result.stderr
     assert result.returncode == 1, output
     assert "anomaly/domain" in output, output
     assert "model.py:10" in output, output
+    return output
 
 
 def check_the_tab():
@@ -66,7 +78,12 @@ def main():
     assert package.is_relative_to(sys.prefix), f"{package} is not the installed copy"
     assert (package / "py.typed").exists()
     Path("model.py").write_text(PROGRAM)
-    fails_on_the_log(sys.executable, "model.py")
+    Path("train.py").write_text(UNEDITED)
+    Path("both.py").write_text(UNEDITED + ONE_LINE)  # one script, since importing torch is slow
+    output = fails_on_the_log(sys.executable, "both.py", LIGHTNING_GUARD="long_run")
+    assert "warning: anomaly/domain" in output, output  # the preset skips the batch
+    assert "The first fit has ended." in output, output
+    fails_on_the_log(BIN / "lightning-guard", "run", "train.py")
     fails_on_the_log(BIN / "lightning-guard", "fit", "--model=model.Model", "--trainer.devices=1")
     fails_on_the_log(BIN / "lightning-guard", "report", "lightning_logs")
     check_the_tab()

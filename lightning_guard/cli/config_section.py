@@ -41,8 +41,8 @@ def add_guard_arguments(parser: ArgumentParser) -> None:
         _add_options(group, key, kind)
 
 
-def build_guard(section: object) -> Guard:
-    """Return the callback that a parsed and instantiated section describes."""
+def guard_arguments(section: object) -> dict[str, Any]:
+    """Return the arguments of `Guard` that a parsed and instantiated section describes."""
     arguments = _mapping("guard", section)
     for name, kind in PARTS.items():
         options = _mapping(f"guard.{name}", arguments.get(name, {}))
@@ -51,7 +51,7 @@ def build_guard(section: object) -> Guard:
             arguments[name] = enabled and kind(**options)
         except (TypeError, ValueError) as error:
             raise SectionError(f"In guard.{name}, {error}") from error
-    return Guard(**arguments)
+    return arguments
 
 
 class _PartReader:
@@ -128,7 +128,7 @@ def _add_options(container: Any, key: str, kind: type[Check]) -> list[str]:
 
 def _mapping(key: str, value: object) -> dict[str, Any]:
     if isinstance(value, Namespace):
-        return dict(vars(value))
+        return value.as_dict()  # `vars` has a marked name for `update`, which is also a method
     if isinstance(value, Mapping):
         return dict(value)
     valid = "true, false or a mapping of options" if "." in key else "a mapping of options"

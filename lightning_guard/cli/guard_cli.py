@@ -1,12 +1,16 @@
 """A LightningCLI that adds a `Guard` to its Trainer."""
 
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
-from lightning_guard.cli.config_section import SectionError, add_guard_arguments, build_guard
+from lightning_guard.cli.config_section import add_guard_arguments, guard_arguments
+from lightning_guard.cli.presets import presets
+from lightning_guard.compat.patching import replaced
 from lightning_guard.hosts.trainer.guard import TWO_GUARDS, Guard
 
 if TYPE_CHECKING:
@@ -26,17 +30,20 @@ class WithGuard(_Base):
         add_guard_arguments(parser)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        args = _with_preset_paths(args) if isinstance(args, list) else args
         try:
-            super().parse_arguments(parser, args)
+            with replaced(sys, "argv", _with_preset_paths(sys.argv)):
+                super().parse_arguments(parser, args)
         except UnicodeDecodeError as error:
             parser.error(f"A config file is not {error.encoding} text; save it as that ({error}).")
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config_init[self.subcommand] if self.subcommand else self.config_init
         try:
-            self.guard = build_guard(config.get("guard", Namespace()))
-        except SectionError as error:
+            self.guard = Guard(**guard_arguments(config.get("guard", Namespace())))
+        except (TypeError, ValueError) as error:
             self.parser.error(str(error))
+        self.guard.silencing = "flag"
         options = dict(vars(config.get("trainer", Namespace()))) | kwargs
         if "callbacks" in options:  # Lightning warns about a `trainer_class` that takes none
             given = options["callbacks"] or []
@@ -56,3 +63,13 @@ class GuardCLI(WithGuard, LightningCLI):
     Attributes:
         guard: The callback of the latest Trainer; `cli.guard.findings` is what it found.
     """
+
+
+def _with_preset_paths(arguments: list[str]) -> list[str]:
+    """Let `--config` take a preset's name, where no file has that name."""
+    paths = {name: str(path) for name, path in presets().items() if not os.path.isfile(name)}
+    joined = {f"--config={name}": f"--config={path}" for name, path in paths.items()}
+    return [
+        (paths if before in ("-c", "--config") else joined).get(argument, argument)
+        for before, argument in zip(["", *arguments], arguments, strict=False)
+    ]

@@ -19,17 +19,22 @@ def main() -> int:
         if os.getcwd() not in sys.path:
             sys.path.insert(0, os.getcwd())  # as `python -m` does, and a console script does not
         return launch()
+    if first == "run":
+        from lightning_guard.cli.run import run
+
+        return run(sys.argv[2:])
     arguments = _parser().parse_args()
-    return report(arguments.log_dir, as_json=arguments.json)
+    return report(arguments.log_dir, as_json=arguments.json, html=arguments.html)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lightning-guard",
-        description="Run any importable LightningModule with a Guard, or read what a run found.",
-        epilog="Example: lightning-guard fit --model my_module.MyModel --guard.memory=false",
+        description="Run a script or a LightningModule with a Guard, or read what a run found.",
+        epilog="Example: lightning-guard run --guard.memory=false train.py",
     )
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("run", help="Run a script with a Guard in every Trainer; see run --help.")
     for name in _TRAINER_COMMANDS:
         commands.add_parser(name, help=f"Run Trainer.{name}; add --help for its options.")
     reporter = commands.add_parser(
@@ -44,4 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         help="A run's log directory or a parent of several, as a path or an fsspec URL.",
     )
     reporter.add_argument("--json", action="store_true", help="Print a JSON list of the findings.")
+    reporter.add_argument(
+        "--html", metavar="FILE", help="Write one self-contained page with the Guard tab's views."
+    )
     return parser

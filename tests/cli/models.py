@@ -60,6 +60,13 @@ def take_rows(batch, rows):
     return [column[rows] for column in batch]
 
 
+HEARD = []
+
+
+def hear(finding):
+    HEARD.append(finding)
+
+
 def build(*args, cli=GuardCLI, model=Model, **options):
     """Return a CLI that has made its Trainer and run nothing."""
     return cli(model, args=list(args), **{"run": False, "trainer_defaults": QUIET} | options)

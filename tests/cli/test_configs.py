@@ -1,3 +1,4 @@
+import sys
 from itertools import permutations
 from pathlib import Path
 
@@ -5,8 +6,8 @@ import pytest
 import yaml
 from jsonargparse import Namespace
 
-from lightning_guard import Guard
-from tests.cli.models import build, config, refusal, settings
+from lightning_guard import Guard, GuardCLI
+from tests.cli.models import Model, build, config, refusal, settings
 from tests.conftest import ACCELERATORS
 from tests.support import ROOT, alarms
 
@@ -45,6 +46,15 @@ def test_a_later_preset_changes_only_what_it_names():
         for preset in pair:
             expected.update(Namespace(dict(leaves(yaml.safe_load(preset.read_text())["guard"]))))
         assert parser.parse_args([f"--config={preset}" for preset in pair]).guard == expected
+
+
+def test_a_preset_is_found_by_its_name_unless_a_file_has_it(monkeypatch):
+    assert build("-c", "long_run").guard.anomaly.patience == 25
+    monkeypatch.setattr(sys, "argv", ["train.py", "--config=strict"])
+    assert GuardCLI(Model, run=False).guard.update.on_finding == "raise"
+    assert sys.argv == ["train.py", "--config=strict"]
+    sys.argv.pop()
+    assert build(config("long_run", guard={"anomaly": {"patience": 2}})).guard.anomaly.patience == 2
 
 
 def test_everyday_spells_out_the_defaults():

@@ -124,6 +124,8 @@ def test_help_explains_every_option(capsys):
         ("memory", "flase", ["guard.memory", "flase", "true, false"]),
         ("memory", None, ["guard.memory", "empty"]),
         ("memory", {"on_findng": "stop"}, ["on_findng", "on_finding, ignore"]),
+        ("update", {"on_findng": "stop"}, ["on_findng", "on_finding, ignore"]),
+        ("notify", "nowhere.tell", ["notify", "nowhere.tell", "cannot be imported"]),
         ("memroy", False, ["memroy"]),
     ],
 )
@@ -149,6 +151,15 @@ def test_a_run_saves_its_settings_and_resumes_with_them():
     second = run("fit", "-c", "saved.yaml", f"--ckpt_path={path}", "--trainer.max_epochs=2")
     assert settings(second.guard) == flagged()
     assert second.guard.anomaly.skipped_batches == 2
+
+
+def test_notify_survives_a_saved_config_and_the_flag_in_a_report_silences_it(heard):
+    flags = "--guard.anomaly.on_finding=skip", "--model.bad_row=5", "--trainer.limit_val_batches=0"
+    run("fit", *flags, "--guard.notify=tests.cli.models.hear")
+    Path("config.yaml").rename("saved.yaml")
+    run("fit", "-c", "saved.yaml", save_config_callback=None)
+    assert [finding.cause for finding in heard] == ["bad_input"] * 2
+    assert alarms(run("fit", "-c", "saved.yaml", heard[0].evidence["silence"]).guard.findings) == []
 
 
 def test_a_subclass_with_its_own_constructor_arguments_and_links():

@@ -1,0 +1,53 @@
+"""What a set LIGHTNING_GUARD does."""
+
+import os
+import shlex
+from functools import cache, partial
+
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_guard.cli.entry_points import VARIABLE
+from lightning_guard.cli.flags import CONFIG, flags_of_variable
+from lightning_guard.cli.settings import read_settings
+from lightning_guard.findings import terminal
+from lightning_guard.findings.render import listed
+from lightning_guard.hosts.trainer.stand_in import StandInGuard, add_to_new_trainer
+
+
+def trainer_callbacks(value: str) -> list[StandInGuard]:
+    return add_to_new_trainer(partial(_guard, value))
+
+
+def say_that_fabric_is_unguarded() -> None:
+    _say_once(
+        f"{VARIABLE} and `lightning-guard run` reach Trainers only. A Fabric loop is guarded by "
+        "`with Guard().watch(model, optimizer, fabric=fabric)`."
+    )
+
+
+def _guard(value: str) -> StandInGuard:
+    try:
+        flags = flags_of_variable(value)
+        arguments, unused = read_settings(flags)
+        guard = StandInGuard(**arguments)
+    except (OSError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{VARIABLE}={value} cannot be used: {error}\n"
+            f"{VARIABLE} takes 0, 1, a preset's name, a YAML file or --guard.* flags."
+        ) from None
+    is_flags = value.startswith("-")
+    guard.silencing = "flag" if is_flags else "file"
+    if unused:
+        keys = listed([f"`{key}:`" for key in unused], 3)
+        _say_once(f"Only the `guard:` section of {value} is used, and not {keys}.")
+    # Later Trainers and other ranks find the same files, wherever the script has gone by then.
+    if is_flags:
+        os.environ[VARIABLE] = shlex.join(flags)
+    elif flags:
+        os.environ[VARIABLE] = flags[0].removeprefix(CONFIG)
+    return guard
+
+
+@cache
+def _say_once(line: str) -> None:
+    rank_zero_only(terminal.say)(line)
