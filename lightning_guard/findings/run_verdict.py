@@ -63,7 +63,8 @@ class RunVerdict:
             for outcome, label in _GROUPS.items()
             if (names := self._with(outcome))
         ]
-        return " ".join([gist, *self.course, *groups])
+        is_said = self.course[0].startswith(self.title)
+        return " ".join([gist] * (not is_said) + self.course + groups)
 
     def _with(self, outcome: Outcome) -> list[str]:
         return [name for name, check in self.checks.items() if check.outcome == outcome]

@@ -7,10 +7,13 @@ from pathlib import Path
 
 import fsspec
 import pytest
+import torch
 from lightning.pytorch.demos.boring_classes import BoringModel
 from playwright.sync_api import expect
 
+from lightning_guard import Finding, verify_gradients
 from lightning_guard.board.page import page
+from lightning_guard.cli.report import report
 from lightning_guard.findings.store import NewerFormatError
 from tests.board import staging
 from tests.board.staging import MARKUP, Spiking, Staged, guarded, stage
@@ -29,8 +32,11 @@ def saved(browser, tmp_path):
     window.on("request", lambda request: requested.append(request.url))
     file = tmp_path / "report.html"
 
-    def open_page(directory):
-        file.write_text(page(str(directory)), encoding="utf-8")
+    def open_page(directory, by_command=True):
+        if by_command:
+            assert report(str(directory), as_json=False, html=str(file)) < 2
+        else:
+            file.write_text(page(str(directory)), encoding="utf-8")
         window.goto(file.as_uri())
         return window
 
@@ -62,6 +68,20 @@ def test_a_remote_run_that_was_killed_while_writing_shows_its_spike(saved, tmp_p
     expect(window.locator("#heat-map .takeaway")).to_contain_text("head, step 13")
 
 
+def test_a_notebook_shows_the_report_as_text(browser):
+    evidence = {"source": {"first_line": 1, "lines": [f"x = {MARKUP}"]}, "facts": {"Key": ENDINGS}}
+    fields = {"summary": MARKUP, "file": "<b>.py", "line": 1, "evidence": evidence}
+    finding = Finding(check="anomaly", severity="error", cause="domain", **fields)
+    result = verify_gradients(torch.nn.Linear(2, 1), torch.randn(4, 2), lambda m, x: m(x).sum())
+    window = browser.new_page()
+    for shown in (result, finding):
+        window.set_content(shown._repr_html_())
+        assert window.text_content("body") == str(shown)
+    assert window.locator("body *:not(pre, b)").count() == 0
+    expect(window.locator("b", has_text="x = <img")).to_have_count(1)
+    window.close()
+
+
 def test_thinning_a_long_run_keeps_its_spike(saved):
     def write(outputs, trainer):
         for step in range(2500):
@@ -89,7 +109,7 @@ def test_two_optimizers_that_clip_by_value_share_a_line_of_peaks(saved):
 
 
 def test_the_last_releases_run_opens_from_its_events_alone(saved):
-    window = saved(shutil.copytree(STORED, "run", ignore=shutil.ignore_patterns("guard")))
+    window = saved(shutil.copytree(STORED, "run", ignore=shutil.ignore_patterns("guard")), False)
     expect(window.locator("#list button")).to_have_count(2)
     expect(window.locator(".culprit")).to_contain_text("features.log()")
     expect(window.locator("#heat-map canvas")).to_be_visible()

@@ -44,6 +44,11 @@ def one_error_at_step_five(outputs, trainer):
         outputs.store(staging.finding(outputs, summary="Before the restart."))
 
 
+def crash_at_step_five(outputs, trainer):
+    if trainer.global_step == 5:
+        raise KeyError(MARKUP)
+
+
 @pytest.fixture(scope="module")
 def logs(browser, tmp_path_factory):
     root = tmp_path_factory.mktemp("tour")
@@ -71,22 +76,27 @@ def logs(browser, tmp_path_factory):
     quiet_trainer(logger=plain, max_steps=1).fit(BoringModel())
     stage(logs, "shared", staging.one_error)
     stage(logs, "shared", staging.nothing)
+    with pytest.raises(KeyError):
+        guarded(logs, "crashed", Staged(crash_at_step_five)).fit(Spiking())
+    guarded(logs, "overwritten").fit(Spiking())
+    plain = TensorBoardLogger(logs, name="", version="overwritten")
+    quiet_trainer(logger=plain, max_steps=1).fit(BoringModel())
     for name, seconds, clip in [("healthy", 60, 1), ("unchecked", 0, None)]:
         logger = TensorBoardLogger(logs, name="", version=name)
         trainer = quiet_trainer(
-            Guard(gradient=GradientMeanCheck(max_seconds=seconds)),
+            Guard(gradient=GradientMeanCheck(max_seconds=seconds), memory=not clip),
             logger=logger,
-            max_steps=20,
+            max_steps=200 if clip else 2,
             gradient_clip_val=clip,
         )
-        trainer.fit(BoringModel(), DataLoader(RandomDataset(32, 64), 8))
+        trainer.fit(BoringModel(), DataLoader(RandomDataset(32, 1600), 8))
     return logs
 
 
 @pytest.fixture(scope="module")
 def board(logs):
     with serving.tensorboard(f"--logdir={logs}") as board:
-        serving.eventually(lambda: len(board.guard("runs")) == 16 and board.guard("unguarded"))
+        serving.eventually(lambda: len(board.guard("runs")) == 18 and board.guard("unguarded"))
         yield board
 
 
@@ -133,6 +143,7 @@ def test_the_tour_opens_on_its_nan_with_line_samples_path_and_fix(tab, tour):
     expect(tab.locator(".tile.error, .tile.warning")).to_have_count(3)
     tab.locator(".tile", has_text="Anomalies").click()
     expect(tab.locator(".culprit")).to_have_text(f"{nan.line}log_power = power.log()")
+    expect(tab.locator(".facts")).to_contain_text("Guard(anomaly=AnomalyLocator(ignore=[")
     expect(tab.locator(".fix")).to_contain_text(nan.hint.replace("`", ""))
     expect(tab.locator(".facts")).to_contain_text(f"{nan.samples[-1]} of the batch")
     hops = [hop["op"] for hop in nan.evidence["path"]]
@@ -166,14 +177,33 @@ def test_the_tours_charts_show_its_bugs(tab, tour):
 def test_a_healthy_run_reads_as_healthy(tab):
     choose_run(tab, "healthy")
     expect(tab.locator(".verdict h1")).to_have_text("No problems found")
-    expect(tab.locator(".tile.ok")).to_have_count(4)
+    expect(tab.locator(".tile.ok strong")).to_have_text(["Anomalies", "Gradient mean", "Updates"])
     assert ends(tab, "#gradient", "error")[0] > ends(tab, "#gradient", "tolerance")[1]
 
 
 def test_a_check_that_could_not_run_is_not_shown_as_passed(tab):
     choose_run(tab, "unchecked")
-    expect(tab.locator(".verdict h1")).to_have_text("No problems found, but 1 check could not run")
-    expect(tab.locator(".tile.note")).to_have_text("iGradient meanNot checked")
+    expect(tab.locator(".verdict h1")).to_have_text("1 of 4 checks passed")
+    expect(tab.locator(".tile.note")).to_have_text("iGradient meanNot fully checked")
+    expect(tab.locator(".tile", has_text="Too early to tell")).to_have_count(2)
+
+
+def test_a_crash_is_no_all_clear(tab):
+    choose_run(tab, "crashed")
+    expect(tab.locator(".verdict h1")).to_have_text("The run died")
+    expect(tab.locator(".course")).to_contain_text("at global step 5 of KeyError: '<img src=x")
+    expect(tab.locator("img")).to_have_count(0)
+
+
+def test_an_unguarded_run_does_not_inherit_the_directorys_all_clear(tab):
+    choose_run(tab, "overwritten")
+    expect(tab.locator(".verdict h1")).to_have_text("No findings, and no all-clear")
+    expect(tab.locator(".course")).to_contain_text("without a Guard has logged here since")
+
+
+def test_the_clipping_tile_knows_of_a_spike_between_logged_steps(tab):
+    choose_run(tab, "norm")
+    expect(tab.locator(".tile", has_text="Clipping")).to_contain_text("Acted between logged steps")
 
 
 def test_an_unclipped_run_shows_its_norm_alone(tab):
@@ -188,7 +218,7 @@ def test_panels_without_data_say_how_to_get_some(tab):
     advice = ["No findings", "AnomalyLocator", "gradient_clip_val", "UpdateCheck"]
     advice += ["MeanCheck", "MemoryTracker"]
     expect(tab.locator("main .empty")).to_contain_text(advice)
-    expect(tab.locator(".tile.idle")).to_have_count(4)
+    expect(tab.locator(".tile.idle")).to_have_count(5)
 
 
 def test_one_spike_among_a_hundred_million_cells_is_found(tab):
@@ -228,7 +258,14 @@ def test_findings_at_one_step_share_a_marker_that_visits_them_in_turn(tab):
 
 def test_users_strings_stay_text(tab):
     choose_run(tab, "markup")
-    for place in (".verdict p", ".summary", ".fix", ".culprit", ".origin", "#heat-map .takeaway"):
+    for place in (
+        ".verdict p:first-child",
+        ".summary",
+        ".fix",
+        ".culprit",
+        ".origin",
+        "#heat-map .takeaway",
+    ):
         expect(tab.locator(place)).to_contain_text(MARKUP)
     hover(tab.locator("canvas"), 0.5, 0.5)
     expect(tab.locator("#tooltip")).to_contain_text(MARKUP)
@@ -242,7 +279,7 @@ def test_an_earlier_runs_error_does_not_count_against_this_one(tab):
     expect(tab.locator("#list button")).to_have_count(0)
     tab.get_by_label("Include earlier runs").check()
     expect(tab.locator("#detail .summary")).to_have_text("An old NaN.")
-    expect(tab.locator(".verdict h1")).to_have_text("No results yet")
+    expect(tab.locator(".verdict h1")).to_have_text("No findings, and no all-clear")
     tab.get_by_label("Include earlier runs").uncheck()
 
 
@@ -408,7 +445,7 @@ def test_an_open_tab_follows_a_run_from_its_start(browser, tmp_path):
     def train_while_watched(outputs, trainer):
         if trainer.global_step == 1:
             outputs.flush()
-            expect(tab.locator(".verdict h1")).to_have_text("No results yet")
+            expect(tab.locator(".verdict h1")).to_have_text("No findings, and no all-clear")
         else:
             staging.one_error(outputs, trainer)
             expect(tab.locator(".verdict h1")).to_have_text("1 error")
