@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
-TEST_TOOLS := hypothesis playwright pytest pytest-timeout pytest-xdist scikit-learn
+TEST_TOOLS := hypothesis matplotlib playwright pytest pytest-timeout pytest-xdist scikit-learn
 
 .PHONY: demo test lint bench screenshot test-wheel test-git test-real test-versions test-oldest test-newest
 
@@ -59,16 +59,22 @@ test-real: .venv-real/.ready
 	$(@D)/bin/python -m pip install --quiet -r requirements-real.txt -e .
 	touch $@
 
-# The oldest and the newest supported versions. Each environment takes several GB.
+# Every lower bound of pyproject.toml, and the newest versions. Each environment takes several GB.
 test-versions: test-oldest test-newest
 
 test-oldest test-newest: test-%: .venv-%/.ready
 	.venv-$*/bin/python $(PYTEST)
 
-.venv-oldest/.ready: VERSIONS := 3.10 'torch==2.6.*' 'lightning==2.5.0.*' 'pytorch-lightning==2.5.0.*' 'rich==13.*'
-.venv-newest/.ready: VERSIONS := 3.13 'torch==2.16.*'
-.venv-oldest/.ready .venv-newest/.ready: | $(READY)
-	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv venv --clear --python $(firstword $(VERSIONS)) $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) $(wordlist 2,9,$(VERSIONS)) $(TEST_TOOLS) -e .
+.venv-oldest/.ready: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --clear --python 3.10 $(@D)
+	$(BIN)/uv pip compile --quiet --python $(@D) --resolution lowest-direct --no-deps pyproject.toml -o $(@D)/bounds.txt
+	$(BIN)/uv pip install --quiet --python $(@D) -r $(@D)/bounds.txt pytorch-lightning==2.5.0 $(TEST_TOOLS) -e .
 	touch $@
+
+.venv-newest/.ready: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --clear --python 3.13 $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) 'torch==2.16.*' $(TEST_TOOLS) -e .
+	touch $@
+
+$(BIN)/uv: | $(READY)
+	$(BIN)/python -m pip install --quiet uv
