@@ -7,12 +7,14 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from lightning_guard.compat.patching import replaced, wrapped
 from lightning_guard.compat.private import private
 
 WORKER_LOOP = ("_worker_loop", "fetcher")
 """The function that a DataLoader worker runs, and its local that holds the dataset's iterator."""
+WorkersIterator = _MultiProcessingDataLoaderIter
 _LONGEST_PREFETCH = 1024
 
 
@@ -34,8 +36,8 @@ class _Stream:
         # Not a generator itself: a sampler may draw its seed when `iter` is called.
         return map(self._remember, iter(self.sampler))
 
-    def latest_batch(self) -> Any:
-        ahead = self._drawn - getattr(self.iterator(), "_num_yielded", 0)
+    def latest_batch(self, lag: int) -> Any:
+        ahead = self._drawn - getattr(self.iterator(), "_num_yielded", 0) + lag
         return self._recent[-ahead - 1] if 0 <= ahead < len(self._recent) else None
 
     def _remember(self, indices: Any) -> Any:
@@ -68,10 +70,10 @@ class IndexTap:
         # Lightning reads ahead in a loader of unknown length.
         return is_stock and getattr(loader, "in_order", True) and hasattr(sampler, "__len__")
 
-    def latest_batch(self) -> Any:
-        """Return the sampler's indices for the batch that the loader yielded last."""
+    def latest_batch(self, lag: int = 0) -> Any:
+        """Return the sampler's indices for the batch that the loader yielded `lag` batches ago."""
         stream = self._streams.get(self._use())
-        return None if stream is None else stream.latest_batch()
+        return None if stream is None else stream.latest_batch(lag)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -106,3 +108,9 @@ def around_new_iterators(
 ) -> AbstractContextManager[None]:
     """Wrap the call that makes a loader's iterator, and with it the workers."""
     return wrapped(loader, DataLoader._get_iterator.__name__, wrapper)
+
+
+def workers_of(iterator: WorkersIterator) -> int:
+    """Return how many workers an iterator has that it has not shut down."""
+    own = vars(iterator)
+    return 0 if own.get("_shutdown") else own.get("_num_workers", 0)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_guard.engine.ranks import Ranks
@@ -56,6 +56,11 @@ class Host(ABC):
         accumulation: How many batches make one update. Each loss is divided by it.
         is_exact: The batches and ranks of an update are weighted by their steps' counts.
         updates_in_step: The step runs backward and the optimizers itself.
+        is_users_loop: The user's code around the step does that. So no update is known before it
+            comes, the loss may be weighted on its way, and one rank may evaluate alone.
+        objective: Tells the steps apart in a loop that has several, such as a GAN's two.
+        reached: The optimizers whose gradients its backward pass has added to, if that is known.
+        loader_lag: How many batches the loader has yielded since the step's, if that is known.
         first_phase: "train" in a run that trains, even while it validates.
         batch_idx: Of the latest training batch in its epoch; `total_batch_idx` is in the run.
         is_accumulating: This training batch ends without an update.
@@ -83,6 +88,10 @@ class Host(ABC):
     accumulation: int
     is_exact: bool
     updates_in_step: bool
+    is_users_loop = False
+    objective = 0
+    reached: list[Optimizer] | None = None
+    loader_lag: int | None = 0
     first_phase: Phase
     phase: Phase
     epoch: int
@@ -112,6 +121,10 @@ class Host(ABC):
             "global_step": self.global_step,
             "rank": self.rank,
         }
+
+    def weigh_next_loss(self, listener: Callable[[Tensor], None]) -> None:
+        """In a user's loop, tell what each backward pass multiplies the next step's loss by."""
+        raise NotImplementedError
 
     def log_files(self) -> list[str]:
         """Name what the loggers have written, now that the call is over."""

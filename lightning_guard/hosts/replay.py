@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningModule
@@ -15,14 +15,22 @@ from lightning_guard.engine.rerun.bundle import read_bundle
 from lightning_guard.engine.rerun.bundle_state import loaded
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.store import Location, from_record
-from lightning_guard.hosts.trainer.namespaces import NAMESPACES
+from lightning_guard.hosts.loop.parts import Models, Parts
+from lightning_guard.hosts.loop.step import Conditions, LoopStep, precision_of
+from lightning_guard.hosts.trainer.namespaces import NAMESPACES, lightning_classes
 from lightning_guard.hosts.trainer.private import set_progress
 from lightning_guard.hosts.trainer.step import TrainerStep
+
+_NEEDS_FUNCTION = (
+    "A Trainer's bundle needs its LightningModule. One from a loop needs the function that "
+    "`watch.step` was given: `replay(bundle, model, loss_of)`."
+)
 
 
 def replay(
     bundle: Location,
-    module: LightningModule,
+    module: Models,
+    loss_of: Callable[..., Any] | None = None,
     *,
     rebuild_batch: Callable[[Any], Any] | None = None,
 ) -> Finding:
@@ -34,6 +42,7 @@ def replay(
     Args:
         bundle: The path or URL in `finding.evidence["bundle"]`.
         module: The same model, perhaps with a fix.
+        loss_of: What `watch.step` was given, for a bundle from a loop. It must use `module`.
         rebuild_batch: Turns the stored batch into your own type. Custom mappings and objects
             arrive as dicts whose items are also attributes.
 
@@ -42,9 +51,41 @@ def replay(
 
     Raises:
         ValueError: The file is damaged, is no bundle, or belongs to a different model.
+        TypeError: `module` has no `training_step`, and `loss_of` is missing.
     """
     content = read_bundle(bundle)
     original = from_record(content["finding"])
+    if loss_of is not None:
+        step = _loop_step(content, parts := Parts.of_model(module), loss_of)
+        with loaded(content, parts.module, parts.device), torch.enable_grad():
+            return diagnose_again(content, original, step, parts.device, rebuild_batch)
+    if "loop" in content or not isinstance(module, lightning_classes("LightningModule")):
+        raise TypeError(_NEEDS_FUNCTION)
+    return _replay_in_trainer(content, original, cast(LightningModule, module), rebuild_batch)
+
+
+def _loop_step(content: dict[str, Any], parts: Parts, loss_of: Callable[..., Any]) -> LoopStep:
+    if "loop" not in content:
+        raise ValueError("This bundle is a Trainer's: pass its LightningModule, and no `loss_of`.")
+    if (precision := content["precision"]) != precision_of(parts):
+        raise ValueError(
+            f"The step ran in {precision} precision, and this model has {precision_of(parts)}. "
+            f'Set it up with `Fabric(precision="{precision}")`.'
+        )
+    parts.look_around()
+    _, *others = decode(content["arguments"])
+    conditions = Conditions(True, content["loop"]["autocast"])
+    return LoopStep(
+        parts.module, others=tuple(others), function=loss_of, conditions=conditions, parts=parts
+    )
+
+
+def _replay_in_trainer(
+    content: dict[str, Any],
+    original: Finding,
+    module: LightningModule,
+    rebuild_batch: Callable[[Any], Any] | None,
+) -> Finding:
     _, *others = decode(content["arguments"])
     hooks: Any = "before_update" if content["reaches_update"] else "after_backward"
     step = TrainerStep(module, others=tuple(others), hooks=hooks)

@@ -1,13 +1,17 @@
 """Every check in one callback."""
 
 import copy
+import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import wraps
 from typing import Any, TypeVar
 
+from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule, Trainer
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
 
 from lightning_guard.engine import options
 from lightning_guard.engine.check import Check
@@ -15,6 +19,10 @@ from lightning_guard.engine.run import Guarding
 from lightning_guard.findings.errors import GuardWarning, warn
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.render import Silencing
+from lightning_guard.hosts.loop.host import Plan
+from lightning_guard.hosts.loop.parts import Models, Parts
+from lightning_guard.hosts.loop.watch import Watch
+from lightning_guard.hosts.misplaced import Misplaced
 from lightning_guard.hosts.precision.attach import guarded_clipping
 from lightning_guard.hosts.trainer.accumulation import exact_accumulation
 from lightning_guard.hosts.trainer.callbacks import (
@@ -129,6 +137,36 @@ class Guard(Callback):
         found = (finding for part in self._parts for finding in part.findings)
         return sorted(found, key=lambda finding: finding.time)
 
+    def watch(
+        self,
+        model: Models,
+        optimizer: Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer],
+        *,
+        fabric: Fabric | None = None,
+        scaler: GradScaler | None = None,
+        log_dir: str | os.PathLike[str] = ".",
+        planned_steps: int | None = None,
+        planned_epochs: int | None = None,
+    ) -> Watch:
+        """Return a context in which the checks watch a loop of your own, with or without Fabric.
+
+        Args:
+            model: As the loop calls it, wrapped or not. Several go in a list or a dict.
+            optimizer: Likewise.
+            fabric: The one that has set up the model. Its loggers get the scalars and the tab.
+            scaler: The loop's own `GradScaler`.
+            log_dir: Where findings and bundles go, and the tab's events unless Fabric has a
+                `TensorBoardLogger`.
+            planned_steps: How many optimizer steps the loop is to make, for the forecast of memory
+                and to tell a schedule's end from a rate that has died. Nothing is stopped by it.
+            planned_epochs: Likewise, in passes over `watch.loader`.
+        """
+        if self.exact_accumulation:
+            raise ValueError("`exact_accumulation` needs a Trainer; a loop divides its own loss.")
+        parts = Parts.checked(model, optimizer, fabric, scaler)
+        plan = Plan.checked(planned_steps, planned_epochs)
+        return Watch(self._parts, self._guarding(), parts, log_dir, plan)
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._refuse_twins(trainer)
         run = TrainerHost.join(trainer).run
@@ -210,6 +248,10 @@ def _forwarding(hook: str) -> Callable[..., None]:
     return forward
 
 
-_FORWARDED = [name for name in dir(Callback) if name.startswith("on_") and name not in vars(Guard)]
+_FORWARDED = [
+    name
+    for name in dir(Callback)
+    if name.startswith("on_") and name not in (*vars(Guard), *vars(Misplaced))
+]
 for _hook in _FORWARDED:
     setattr(Guard, _hook, _forwarding(_hook))

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from lightning_guard.hosts.imports import import_undisturbed
+from lightning_guard.hosts.misplaced import Misplaced
 
 NAMESPACES = tuple(name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name))
 
@@ -20,5 +21,5 @@ if TYPE_CHECKING:
     from lightning.pytorch import Callback as Callback
 else:
 
-    class Callback(*lightning_classes("Callback")):
+    class Callback(*lightning_classes("Callback"), Misplaced):
         """A callback that the Trainer and the CLI of either namespace accept."""

@@ -1,0 +1,67 @@
+"""What a user's loop multiplies a step's loss by, on its way from the step to `backward`."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lightning_guard.engine.host import Host
+from lightning_guard.engine.ranks import Ranks
+
+ABOUT_SCALE = ("sum_reduction", "wrong_scale", "uneven_weighting")
+"""The causes that such a factor can make good."""
+_ALIKE = 0.01  # a loss in bfloat16 rounds the factor
+
+
+class Weighting(NamedTuple):
+    """What the steps of one update got, on all ranks.
+
+    Attributes:
+        factor: NaN if they had several, or none.
+        is_mixed: They are unlike losses, which are meant to be added up.
+    """
+
+    factor: float = math.nan
+    steps: int = 1
+    is_mixed: bool = False
+
+    @property
+    def is_absent(self) -> bool:
+        return math.isclose(self.factor, 1, rel_tol=_ALIKE)
+
+    @property
+    def is_mean(self) -> bool:
+        return math.isclose(self.factor * self.steps, 1, rel_tol=_ALIKE)
+
+    def confirms(self, cause: str) -> bool:
+        """Say whether what the probes have found in the step holds for the update too."""
+        if cause == "uneven_weighting":
+            return not (math.isnan(self.factor) or self.is_mixed)
+        return self.is_absent or self.is_mean
+
+
+class OutsideFactors:
+    """Follows the steps of one update."""
+
+    def __init__(self, host: Host, ranks: Ranks) -> None:
+        self._host, self._ranks = host, ranks
+        self._steps: list[list[Tensor]] = []
+        self._objectives: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def batch_started(self) -> None:
+        self._steps.append([])
+        self._objectives.add(self._host.objective)
+        self._host.weigh_next_loss(self._steps[-1].append)
+
+    def weighting(self) -> Weighting:
+        """Call this before the update. A collective."""
+        scale = self._host.scaler.get_scale() if self._host.scaler else 1
+        own = [sum(float(each.detach()) for each in passes) / scale for passes in self._steps]
+        first, *others = (factor for each in self._ranks.gather(own) for factor in each)
+        is_common = 0 < first < math.inf and all(
+            math.isclose(factor, first, rel_tol=_ALIKE) for factor in others
+        )
+        return Weighting(first if is_common else math.nan, len(own), len(self._objectives) > 1)

@@ -1,0 +1,1 @@
+"""A loop that the user writes, with or without Fabric, as a host."""

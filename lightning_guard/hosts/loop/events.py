@@ -1,0 +1,291 @@
+"""Turn a loop's steps, backward passes and updates into the monitors' events.
+
+A batch begins with `watch.step`. It ends when every optimizer has stepped, or else when the loop
+does something that belongs to another: only then is it known that this one was accumulating.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_guard.compat.autograd import around_backward
+from lightning_guard.compat.grad_scaler import is_unscaled, unscales_in_step
+from lightning_guard.compat.optimizers import around_steps
+from lightning_guard.compat.patching import Method, replaced, wrapped
+from lightning_guard.engine.monitor import DropUpdate
+from lightning_guard.engine.refusals import current, refuse
+from lightning_guard.engine.tensors.finite import is_finite
+from lightning_guard.hosts.loop.gradients import Gradients
+from lightning_guard.hosts.loop.host import LoopHost, Stop
+from lightning_guard.hosts.loop.monitors import Monitors
+from lightning_guard.hosts.loop.passes import Passes
+from lightning_guard.hosts.loop.private import without_fabric
+from lightning_guard.hosts.loop.step import LoopStep, loss_in
+from lightning_guard.hosts.loop.uncompiled import uncompiled
+
+_MOST_OBJECTIVES = 8
+_NO_LOSS = (
+    "The function given to `watch.step` must return the loss as one number in a tensor, a tuple "
+    'that begins with it, a dict that has it under "loss", or None to leave the batch out; got {}.'
+)
+_NESTED = "A function given to `watch` cannot make a watched step itself."
+_STEP_UPDATES = (
+    "The function given to `watch.step` has stepped an optimizer. It must only return the loss: "
+    "call `backward` and `optimizer.step()` after `watch.step`."
+)
+
+
+class LoopEvents:
+    """The methods that the loop's own code reaches are kept from `torch.compile`.
+
+    Args:
+        cleanup: Takes our wrappers off again.
+    """
+
+    def __init__(self, host: LoopHost, monitors: Monitors, cleanup: ExitStack) -> None:
+        self._host, self._send = host, monitors.send
+        self.passes = Passes(host, monitors.send, self._end_batch_if_complete)
+        self._gradients = Gradients(host)
+        self._objectives: dict[object, int] = {}
+        self._batch: Any = None
+        self._untested_loss: Tensor | None = None
+        self._stepped: set[Optimizer] = set()
+        self._is_in_batch = self._is_in_step = self._is_in_update = self._awaits_backward = False
+        self._steps_in_closure: int | None = None
+        self.has_run_a_step = False
+        cleanup.enter_context(around_backward(self._before_backward, self._after_backward))
+        for optimizer in host.optimizers:
+            cleanup.enter_context(around_steps(optimizer, partial(self._update, optimizer)))
+        if host.scaler is not None:
+            cleanup.enter_context(wrapped(host.scaler, "step", self._scaled_update))
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether a training step's loss is on its way to a backward pass."""
+        return self._is_in_batch and (self._is_in_step or self._awaits_backward)
+
+    def run(self, step: LoopStep, batch: Any) -> Any:
+        """Run a real step."""
+        self._start_step(step, batch)
+        try:
+            output = step.function(batch, *step.others)
+        except BaseException as error:
+            self._fail_step(step, error)
+            raise
+        self._end_step(step, batch, output)
+        return output
+
+    def end(self) -> None:
+        """The loop is over, without an exception."""
+        self._end_batch()
+        self.passes.end()
+        self._send("run_ended")
+
+    def fail(self, error: BaseException) -> None:
+        """The loop may have raised over a loss that it has tested itself."""
+        loss = self._untested_loss
+        if loss is not None and isinstance(error, (Exception, SystemExit)):
+            with self._host.outputs.tolerating("could not test the last loss"):
+                if not is_finite(loss):
+                    self._send("step_raised", self._host.step, error)
+        self._send("run_raised", error)
+
+    @uncompiled
+    def _start_step(self, step: LoopStep, batch: Any) -> None:
+        host = self._host
+        if current.is_running:
+            refuse(_NESTED)
+        if self._is_in_step:
+            raise RuntimeError(_NESTED)
+        with self._without_autocast():
+            if not self._steps_in_closure:  # LBFGS runs several for one batch
+                self._end_batch()
+                self._start_batch(step, batch)
+            host.run.pulse()
+            self._send("step_started", step, batch)
+        if self._steps_in_closure is not None:
+            self._steps_in_closure += 1
+        self._is_in_step = self.has_run_a_step = True
+
+    def _start_batch(self, step: LoopStep, batch: Any) -> None:
+        host = self._host
+        if not step.is_training:
+            self._send("evaluation_batch_started", self.passes.start_evaluation_batch(batch), 0)
+            return
+        if host.is_stopping:
+            raise Stop(host)
+        is_new = self.passes.start_training_batch(batch)
+        host.step, host.objective = step, self._number_of(step.function)
+        self._batch, self._is_in_batch = batch, True
+        # A check that counts the loader's batches must not count one twice.
+        with nullcontext() if is_new else replaced(host, "loaders_in_use", {"train": []}):
+            self._send("batch_started", batch, host.batch_idx)
+
+    @uncompiled
+    def _fail_step(self, step: LoopStep, error: BaseException) -> None:
+        self._is_in_step = False
+        if isinstance(error, (Exception, SystemExit)):
+            with self._without_autocast():
+                self._send("step_raised", step, error)
+
+    @uncompiled
+    def _end_step(self, step: LoopStep, batch: Any, output: Any) -> None:
+        self._is_in_step, host = False, self._host
+        if not step.is_training:
+            with self._without_autocast():
+                self._send("step_ended", step, output)
+                self._send("evaluation_batch_ended", batch, 0)
+            return
+        self._untested_loss = loss = _checked_loss(output)
+        self._awaits_backward = True
+        listener, host.loss_listener = host.loss_listener, None
+        if listener is not None and loss is not None and loss.grad_fn is not None:
+            loss.register_hook(listener)
+        with self._without_autocast():
+            self._send("step_ended", step, loss)
+
+    def _end_batch_if_complete(self) -> bool:
+        """Return whether no batch is open now. A loop may fetch ahead before its backward pass."""
+        if not (self._awaits_backward or self._is_in_step or self._is_in_update):
+            self._end_batch()
+        return not self._is_in_batch
+
+    def _end_batch(self) -> None:
+        if not self._is_in_batch:
+            return
+        host, batch = self._host, self._batch
+        host.is_accumulating, self._batch, self._untested_loss = not self._stepped, None, None
+        self._is_in_batch = self._awaits_backward = False
+        self._stepped.clear()
+        # An evaluation may be what ends it, and copies that we keep must stay writable.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            self._send("batch_ended", batch)
+        host.scalars.end_batch(
+            is_logging_step=host.is_logging_step, is_accumulating=host.is_accumulating
+        )
+        host.logger_step += not host.is_accumulating
+        host.is_accumulating, host.step = False, None
+
+    @uncompiled
+    def _before_backward(self) -> None:
+        if not (current.is_running or self._is_in_step):
+            self._gradients.before_backward()
+            self._send("before_backward")
+
+    @uncompiled
+    def _after_backward(self) -> None:
+        if current.is_running or self._is_in_step:
+            return
+        self._send("after_backward")
+        if self._awaits_backward:
+            self._awaits_backward, self._untested_loss = False, None
+            self._gradients.after_backward()
+            with self._gradients.droppable(), self._without_autocast():
+                self._send("own_backward_ended")
+            self._gradients.after_test()
+
+    def _update(self, optimizer: Optimizer, update: Method, *args: Any, **kwargs: Any) -> Any:
+        if self._is_in_update:  # by the GradScaler
+            return update(*args, **kwargs)
+        closure = kwargs.pop("closure", None)
+        if closure is None and args and callable(args[0]):
+            closure, args = args[0], args[1:]
+        result = None
+        if closure is not None:
+            result = self._update_by_closure(optimizer, update, closure, args, kwargs)
+        elif self._may_update(optimizer):
+            result = update(*args, **kwargs)
+        self._end_update(optimizer)
+        return result
+
+    def _update_by_closure(
+        self, optimizer: Optimizer, update: Method, closure: Method, args: Any, kwargs: Any
+    ) -> Any:
+        loss = None
+
+        def evaluate() -> Any:
+            nonlocal loss
+            loss = closure()
+            if not self._may_update(optimizer):
+                raise DropUpdate
+            return loss
+
+        try:
+            with replaced(self, "_steps_in_closure", 0), replaced(self, "_is_in_update", True):
+                return update(evaluate, *args, **kwargs)
+        except DropUpdate:
+            return loss
+
+    def _scaled_update(self, update: Method, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """A scaler that skips an update does not call the optimizer."""
+        own, scaler = without_fabric(optimizer), self._host.scaler
+        assert scaler is not None
+        if own not in self._host.optimizers or "closure" in kwargs:
+            return update(optimizer, *args, **kwargs)
+        if not (unscales_in_step(own) or is_unscaled(scaler, optimizer)):
+            scaler.unscale_(optimizer)  # as the scaler is about to
+        result = None
+        if self._may_update(own):
+            with replaced(self, "_is_in_update", True):
+                result = update(optimizer, *args, **kwargs)
+        elif not is_unscaled(scaler, optimizer):
+            scaler.unscale_(optimizer)  # or its `update` would miss the checks
+        self._end_update(own)
+        return result
+
+    @uncompiled
+    def _may_update(self, optimizer: Optimizer) -> bool:
+        if current.is_running:
+            refuse("the step runs an optimizer")
+        if self._is_in_step:
+            raise RuntimeError(_STEP_UPDATES)
+        gradients, host = self._gradients, self._host
+        if self._awaits_backward:  # the loop has set them by other means
+            gradients.are_void = self._awaits_backward = False
+            self._untested_loss = None
+        with gradients.droppable(), self._without_autocast():
+            is_edited = gradients.may_be_edited()
+            self._send("gradients_ready", optimizer)
+            self._send("before_update", optimizer)
+            if is_edited and host.scaler is None:
+                self._send("after_clipping", optimizer)
+        return not gradients.are_void
+
+    @uncompiled
+    def _end_update(self, optimizer: Optimizer) -> None:
+        self._host.global_step += 1
+        if self._is_in_batch:
+            self._stepped.add(optimizer)
+            if len(self._stepped) == len(self._host.optimizers):
+                with self._without_autocast():
+                    self._end_batch()
+
+    def _number_of(self, function: Callable[..., Any]) -> int:
+        """A lambda that is made anew for each batch keeps its code."""
+        inner = getattr(function, "func", function)
+        key = getattr(inner, "__code__", type(inner))
+        if key not in self._objectives and len(self._objectives) < _MOST_OBJECTIVES:
+            self._objectives[key] = len(self._objectives)
+        return self._objectives.get(key, _MOST_OBJECTIVES)
+
+    def _without_autocast(self) -> AbstractContextManager[Any]:
+        """The loop's autocast is not meant for our own arithmetic."""
+        device = self._host.device.type
+        is_on = torch.is_autocast_enabled(device)
+        return torch.autocast(device, enabled=False) if is_on else nullcontext()
+
+
+def _checked_loss(output: Any) -> Tensor | None:
+    loss = loss_in(output)
+    if loss is not None and loss.numel() != 1:
+        raise TypeError(_NO_LOSS.format(f"a tensor of shape {list(loss.shape)}"))
+    if loss is None and not (output is None or isinstance(output, (int, float))):
+        first = output[0] if isinstance(output, (tuple, list)) and output else output
+        if first is not None and not (isinstance(output, dict) and "loss" in output):
+            raise TypeError(_NO_LOSS.format(f"a {type(output).__name__} without one"))
+    return loss

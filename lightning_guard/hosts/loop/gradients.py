@@ -1,0 +1,79 @@
+"""What becomes of the gradients between a backward pass and an update."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_guard.compat.tensors import version_of
+from lightning_guard.engine.host import Host
+from lightning_guard.engine.monitor import DropUpdate
+
+_Stamps = list[tuple[int, int]]
+
+
+class Gradients:
+    """They are tested as backward leaves them, and again at the update if the loop edits them.
+
+    Attributes:
+        are_void: Their batch was dropped, and no update may apply them.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self.are_void = False
+        self._host, self._ranks = host, host.new_ranks("loop")
+        self._before: list[_Stamps] = []
+        self._tested: _Stamps | None = None
+        self._has_seen_an_edit = self._all_know_of_edits = False
+        self._updates = 0
+
+    @contextmanager
+    def droppable(self) -> Iterator[None]:
+        """Catch a `DropUpdate`, and leave zeros where it has cleared the gradients.
+
+        What follows in the loop may fail on `None`: clipping by value and a GradScaler do.
+        """
+        held = [(parameter, parameter.grad) for parameter in _parameters(self._host.optimizers)]
+        try:
+            yield
+        except DropUpdate:
+            self.are_void = True
+            for parameter, gradient in held:
+                if gradient is not None:
+                    parameter.grad = gradient.detach().zero_()
+
+    def before_backward(self) -> None:
+        if len(optimizers := self._host.optimizers) > 1:
+            self._before = [_stamps([each]) for each in optimizers]
+
+    def after_backward(self) -> None:
+        """Leave out of the test what an optimizer still holds from another loss."""
+        self.are_void, host = False, self._host
+        if self._before:
+            pairs = zip(host.optimizers, self._before, strict=True)
+            host.reached = [each for each, before in pairs if _stamps([each]) != before]
+
+    def after_test(self) -> None:
+        self._host.reached = None
+        if not (self._has_seen_an_edit or self._host.scaler):
+            self._tested = _stamps(self._host.optimizers)
+
+    def may_be_edited(self) -> bool:
+        """Say at an update whether this is a loop that edits them. All ranks get one answer."""
+        stamps, self._tested = self._tested, None
+        self._has_seen_an_edit |= stamps is not None and stamps != _stamps(self._host.optimizers)
+        self._updates += 1
+        is_due = self._ranks.world_size == 1 or self._updates.bit_count() == 1
+        if is_due and not self._all_know_of_edits:
+            self._all_know_of_edits = self._ranks.any(self._has_seen_an_edit)
+        return self._all_know_of_edits
+
+
+def _parameters(optimizers: list[Optimizer]) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
+def _stamps(optimizers: list[Optimizer]) -> _Stamps:
+    """They change when a gradient is replaced or edited, except through `.data`."""
+    return [(id(g), version_of(g)) for p in _parameters(optimizers) if (g := p.grad) is not None]

@@ -1,0 +1,240 @@
+"""What a check may know of a loop that the user writes."""
+
+import math
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from fsspec.core import url_to_fs
+from lightning.fabric.loggers.tensorboard import TensorBoardLogger
+from torch import Tensor
+
+from lightning_guard.compat.patching import do_nothing
+from lightning_guard.compat.private import event_writer
+from lightning_guard.engine.host import Damage, Host
+from lightning_guard.engine.options import at_least
+from lightning_guard.engine.ranks import Ranks
+from lightning_guard.engine.readback import Readback
+from lightning_guard.engine.run import Run
+from lightning_guard.engine.step import Step
+from lightning_guard.findings.finding import Finding, Phase, Position
+from lightning_guard.findings.marker import this_machine
+from lightning_guard.findings.outputs import Outputs
+from lightning_guard.findings.stored_run import log_files
+from lightning_guard.hosts.loop.parts import Parts
+from lightning_guard.hosts.loop.private import fabric_classes
+from lightning_guard.hosts.loop.spread import parallelism_of, rank_and_world_size
+from lightning_guard.hosts.scalar_queue import ScalarQueue
+from lightning_guard.hosts.trackers import Trackers
+
+_LOG_EVERY = 50
+_RUNS = count()
+"""All ranks make their hosts in the same order."""
+
+
+class Plan(NamedTuple):
+    """How long the user says that the loop will run."""
+
+    steps: int | None
+    epochs: int | None
+
+    @classmethod
+    def checked(cls, steps: int | None, epochs: int | None) -> "Plan":
+        lengths = {"planned_steps": steps, "planned_epochs": epochs}.items()
+        return cls(*(n if n is None else at_least(name, n, 1, whole=True) for name, n in lengths))
+
+
+class Stop(BaseException):
+    """Leaves the user's loop, up to the end of its `with` block."""
+
+
+class LoopHost(Host):
+    """The loop itself runs backward and the optimizers, so nothing is known before it happens.
+
+    `LoopEvents` and `Passes` keep the counts. Making a host is a collective.
+
+    Attributes:
+        step: The latest training step.
+        loss_listener: Wants the weight of the next step's loss.
+    """
+
+    is_users_loop = has_loggers = True
+    updates_in_step = is_exact = is_rehearsing = is_trial = saves_checkpoints = False
+    accumulation, first_phase = 1, "train"
+
+    def __init__(self, parts: Parts, log_dir: str, plan: Plan) -> None:
+        self.parts, self._plan = parts, plan
+        self.module, self.device, self.scaler = parts.module, parts.device, parts.scaler
+        self.optimizers, self.schedulers = parts.optimizers, parts.schedulers
+        self.parallelism = parallelism_of(parts)
+        self.rank, self.world_size = rank_and_world_size()
+        run_id, self.local_rank, self.ranks_per_machine = self._meet()
+        self.phase, self.is_resumed = "train", any(map(_has_stepped, self.optimizers))
+        self.epoch = self.global_step = self.logger_step = 0
+        self.batch_idx = self.total_batch_idx = -1
+        self.is_accumulating = self.is_last_batch = self.is_stopping = False
+        self.step: Step | None = None
+        self.loss_listener: Callable[[Tensor], None] | None = None
+        self.loaders_in_use: dict[Phase, Any] = {}
+        self._lines = count()
+        self._loggers, self._own_logger = [], None
+        if self.rank == 0:
+            self._loggers = list(parts.fabric.loggers) if parts.fabric else []
+            if not self._tensorboard_loggers():
+                self._own_logger = TensorBoardLogger(log_dir, name="", version="")
+                self._loggers.append(self._own_logger)
+        self.outputs = Outputs(run_id, self._boards, lambda: self.logger_step)
+        self.outputs.log_dir = log_dir
+        self.run, self.readback = Run(self), Readback()
+        self.scalars = ScalarQueue(lambda: self._loggers, lambda: self.logger_step, self.outputs)
+        self._trackers = Trackers(self.outputs)
+        with self.outputs.tolerating(f"could not write TensorBoard's events to {log_dir}"):
+            self._open_own_logger()
+
+    def close(self) -> None:
+        if self._own_logger and self._own_logger in self._loggers:
+            with self.outputs.tolerating("could not write to TensorBoard"):
+                self._own_logger.finalize("success")
+
+    @property
+    def planned_epochs(self) -> float | None:  # type: ignore[override]
+        return self._plan.epochs
+
+    @property
+    def progress(self) -> float | None:  # type: ignore[override]
+        steps, epochs = self._plan
+        shares = [self.global_step / steps] if steps else []
+        if epochs and "train" in self.loaders_in_use:
+            length = self.epoch_length("train") or math.inf
+            shares.append((self.epoch + self.batch_idx / length) / epochs)
+        return max(shares, default=None)
+
+    @property
+    def is_logging_step(self) -> bool:  # type: ignore[override]
+        return (self.logger_step + 1) % _LOG_EVERY == 0
+
+    def position(self, batch_idx: int | None = None) -> Position:
+        position = super().position(batch_idx)
+        if "train" not in self.loaders_in_use:
+            position["epoch"] = None
+        return position
+
+    def training_position(self) -> Position:
+        return self.position(self.batch_idx)
+
+    def log_files(self) -> list[str]:
+        folders = {self.outputs.log_dir, *(board.get_logdir() for board in self._boards())}
+        return sorted({name for folder in folders for name in log_files(folder)})
+
+    def show(self, finding: Finding) -> None:
+        self._trackers.show(finding, self._loggers)
+
+    def new_ranks(self, check: str) -> Ranks:
+        name = f"{self.outputs.run_id}/{check}/{next(self._lines)}"
+        return Ranks(self.rank, self.world_size, name)
+
+    def training_step(self, batch_idx: int) -> Step:
+        assert self.step is not None
+        return self.step
+
+    def weigh_next_loss(self, listener: Callable[[Tensor], None]) -> None:
+        self.loss_listener = listener
+
+    def loaders(self, phase: Phase) -> Any:
+        return self.loaders_in_use.get(phase)
+
+    def epoch_length(self, phase: Phase) -> int | None:
+        try:
+            return len(self.loaders(phase)) or None
+        except (TypeError, NotImplementedError):
+            return None
+
+    def expects_an_end(self, phase: Phase) -> bool:
+        return phase != "train" or (self._plan.epochs or 0) > 1
+
+    def seconds_left(self, per_step: float, epoch_length: int | None) -> float | None:
+        if not (progress := self.progress):
+            return None
+        return max(1 / progress - 1, 0) * (self.total_batch_idx + 1) * per_step
+
+    def users_objects(self) -> Iterator[tuple[str, Any]]:
+        yield "module", self.module
+
+    def hooks_between_steps(self, *, across_epochs: bool) -> Iterator[Callable[..., Any]]:
+        return iter(())
+
+    def hooks_after_backward(self) -> Iterator[Callable[..., Any]]:
+        return iter(())
+
+    def own_objects(self) -> Iterator[tuple[str, Any]]:
+        yield "optimizers", self.optimizers
+        yield "fabric", self.parts.fabric
+
+    def log(self, scalars: Mapping[str, float], *, urgent: bool = False) -> None:
+        self.scalars.add(scalars, urgent=urgent)
+
+    def remember_metrics(self) -> Callable[[], None]:
+        return do_nothing
+
+    @contextmanager
+    def stopping(self) -> Iterator[None]:
+        # The other ranks need not be evaluating, and would wait for one that has left.
+        self.is_stopping |= self.phase == "train" or self.world_size == 1
+        yield
+
+    def end_evaluation(self) -> None:
+        raise Stop(self)
+
+    def save_checkpoint(self, path: str) -> None:
+        if self.parallelism.is_sharded or self.parallelism.opaque_engine:
+            raise NotImplementedError("no rank holds the whole model")
+        if self.rank == 0:
+            state = {
+                "model": self.module.state_dict(),
+                "optimizers": [each.state_dict() for each in self.optimizers],
+                "scaler": self.scaler and self.scaler.state_dict(),
+                "global_step": self.global_step,
+            }
+            fs, name = url_to_fs(path)
+            fs.makedirs(os.path.dirname(name), exist_ok=True)
+            with fs.open(name, "wb") as file:
+                torch.save(state, file)
+
+    def checkpoints_guarded(self, damage: Damage) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def without_accumulation(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def as_only_rank(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _meet(self) -> tuple[str, int, int]:
+        """Return the run's id, this rank's place on its machine, and how many ranks are there."""
+        ranks = Ranks(self.rank, self.world_size, f"loop/{next(_RUNS)}")
+        ids, machines = zip(*ranks.gather((uuid.uuid4().hex[:12], this_machine())), strict=True)
+        own = machines[self.rank]
+        return ids[0], machines[: self.rank].count(own), machines.count(own)
+
+    def _open_own_logger(self) -> None:
+        """Leave it out if its folder cannot be written, or each use would try again."""
+        if (logger := self._own_logger) is not None:
+            self._loggers.remove(logger)
+            if logger.experiment:
+                self._loggers.append(logger)
+
+    def _tensorboard_loggers(self) -> list[Any]:
+        kinds = fabric_classes("loggers.tensorboard", "TensorBoardLogger")
+        return [each for each in self._loggers if isinstance(each, kinds)]
+
+    def _boards(self) -> list[Any]:
+        return [event_writer(each.experiment) for each in self._tensorboard_loggers()]
+
+
+def _has_stepped(optimizer: torch.optim.Optimizer) -> bool:
+    """Adagrad has a state from the start, with a count of 0."""
+    return any(bool(state.get("step", state)) for state in list(optimizer.state.values())[:1])

@@ -1,0 +1,125 @@
+"""The objects that a loop trains with: those that the user hands over, and those around them."""
+
+import gc
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from lightning_guard.compat.dataloader import WorkersIterator, workers_of
+from lightning_guard.hosts.loop.private import fabric_classes, strategy_of, without_fabric
+
+T = TypeVar("T")
+Models = nn.Module | Mapping[str, nn.Module] | Iterable[nn.Module]
+
+_MODEL = "`model` must be a torch.nn.Module, or a list or dict of them; got {!r}."
+_OPTIMIZER = "`optimizer` must be a torch optimizer, or a list or dict of them; got {!r}."
+_NO_FABRIC = (
+    "Fabric has set up this model, so pass it too: `watch(model, optimizer, fabric=fabric)`."
+)
+
+
+@dataclass
+class Parts:
+    """All of them without the wrappers of Fabric, DDP and `torch.compile`.
+
+    Attributes:
+        module: The model. Several are held in a `ModuleDict` or a `ModuleList` of ours.
+        strategy: Fabric's.
+        replicas: Every DDP wrapper in the process, since a step may reach any of them.
+        has_workers: Some DataLoader has started several.
+    """
+
+    module: nn.Module
+    optimizers: list[Optimizer] = field(default_factory=list)
+    scaler: GradScaler | None = None
+    fabric: Any = None
+    strategy: Any = None
+    schedulers: list[Any] = field(default_factory=list)
+    replicas: list[DistributedDataParallel] = field(default_factory=list)
+    has_workers: bool = False
+
+    @classmethod
+    def of_model(cls, model: Models) -> "Parts":
+        models = _each(model, nn.Module, _MODEL)
+        bare = list(map(_unwrapped, models))
+        if isinstance(model, Mapping):
+            module: nn.Module = nn.ModuleDict(dict(zip(model, bare, strict=True)))
+        else:
+            module = bare[0] if isinstance(model, nn.Module) else nn.ModuleList(bare)
+        strategies = (strategy_of(inner) for each in models for inner in each.modules())
+        return cls(module, strategy=next(filter(None, strategies), None))
+
+    @classmethod
+    def checked(cls, model: Models, optimizer: Any, fabric: Any, scaler: Any) -> "Parts":
+        parts = cls.of_model(model)
+        optimizers = map(without_fabric, _each(optimizer, Optimizer, _OPTIMIZER))
+        parts.optimizers = list(dict.fromkeys(optimizers))
+        if scaler is not None and not isinstance(scaler, GradScaler):
+            raise TypeError(f"`scaler` must be a torch.amp.GradScaler; got {scaler!r}.")
+        if fabric is not None:
+            if not isinstance(fabric, fabric_classes("fabric", "Fabric")):
+                raise TypeError(f"`fabric` must be a lightning.Fabric; got {fabric!r}.")
+            parts.fabric, parts.strategy = fabric, fabric.strategy
+            scaler = scaler or getattr(fabric.strategy.precision, "scaler", None)
+        elif parts.strategy is not None:
+            raise ValueError(_NO_FABRIC)
+        parts.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        return parts
+
+    @property
+    def device(self) -> torch.device:
+        return next((each.device for each in self.module.parameters()), torch.device("cpu"))
+
+    def other_scalers(self) -> list[GradScaler]:
+        """Return the enabled ones in the process that the user has not handed over."""
+        return [s for s in _instances(GradScaler) if s is not self.scaler and s.is_enabled()]
+
+    def look_around(self) -> None:
+        """Find what nothing leads to from a model or an optimizer, in one pass over the heap."""
+        found = _instances(DistributedDataParallel, LRScheduler, WorkersIterator)
+        self.replicas = _among(found, DistributedDataParallel)
+        self.has_workers = any(workers_of(each) > 1 for each in _among(found, WorkersIterator))
+        own = [
+            each
+            for each in _among(found, LRScheduler)
+            if without_fabric(vars(each).get("optimizer")) in self.optimizers
+        ]
+        # One that chains others, or runs them in turn, steps them itself.
+        members = (value for each in own for value in vars(each).values())
+        inner = {id(m) for value in members if isinstance(value, (list, tuple)) for m in value}
+        self.schedulers = [each for each in own if id(each) not in inner]
+
+
+def _each(value: Any, kind: type[T], complaint: str) -> list[T]:
+    values = list(value.values()) if isinstance(value, Mapping) else value
+    values = list(values) if isinstance(values, (list, tuple)) else [values]
+    if not (values and all(isinstance(each, kind) for each in values)):
+        raise TypeError(complaint.format(value))
+    return values
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Findings then give the names that the model's own code uses."""
+    if isinstance(model, (DistributedDataParallel, nn.DataParallel)):
+        return _unwrapped(model.module)
+    inner = dict(model.named_children()).get("_orig_mod", without_fabric(model))
+    return model if inner is model else _unwrapped(inner)
+
+
+def _instances(*kinds: type) -> list[Any]:
+    """An instance of a Python class refers to that class."""
+    classes = list(kinds)
+    for each in classes:
+        classes += each.__subclasses__()
+    return [each for each in gc.get_referrers(*classes) if issubclass(type(each), kinds)]
+
+
+def _among(values: list[Any], kind: type[T]) -> list[T]:
+    return [each for each in values if isinstance(each, kind)]

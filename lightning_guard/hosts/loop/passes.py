@@ -1,0 +1,160 @@
+"""A loop's epochs and evaluations, as far as its steps and the loaders that it hands over tell."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_guard.engine.batches.tree import tensor_leaves
+from lightning_guard.findings.finding import Phase
+from lightning_guard.hosts.loop.host import LoopHost
+from lightning_guard.hosts.loop.private import without_fabric
+
+
+@dataclass
+class _Pass:
+    """One iteration over a loader.
+
+    Attributes:
+        used: How many of the `drawn` batches had been drawn at the latest step.
+        is_in_step: Each batch has got a step before the next was drawn.
+    """
+
+    latest: Any = None
+    drawn: int = 0
+    used: int = 0
+    is_in_step: bool = True
+    is_over: bool = False
+
+
+class Passes:
+    """Keeps the host's phase, epoch and batch counts.
+
+    Args:
+        settle: Ends the open training batch if it can, and returns whether none is open.
+    """
+
+    def __init__(
+        self, host: LoopHost, send: Callable[..., None], settle: Callable[[], bool]
+    ) -> None:
+        self._host, self._send, self._settle = host, send, settle
+        self._passes: dict[Phase, _Pass] = {}
+        self._stepped: _Pass | None = None
+        self._epoch: _Pass | None = None
+        self._has_trained = self._is_in_epoch = self._is_evaluating = self._has_rivals = False
+        self._evaluated = 0
+
+    def follow(self, loader: Any, phase: Phase) -> Iterator[Any]:
+        """Begin a pass over a loader, and return its iterator."""
+        host, bare = self._host, without_fabric(loader)
+        self._passes[phase] = own = _Pass()
+        is_settled = self._settle()
+        host.loader_lag = None  # the earlier pass's rows are lost
+        self._end_evaluation()
+        if is_settled and phase == "train":
+            self._end_epoch()
+        elif is_settled:
+            self._leave_training()
+        if host.loaders(phase) is not bare:
+            host.loaders_in_use[phase], was, host.phase = bare, host.phase, phase
+            self._send("loader_opened", bare)
+            host.phase = was
+        if is_settled and phase == "train":
+            self._catch_up()
+        was, host.phase = host.phase, phase  # the taps file an iterator under the phase
+        try:
+            return self._draw(iter(loader), own, phase)
+        finally:
+            host.phase = was
+
+    def start_training_batch(self, batch: Any) -> bool:
+        """Return whether the batch is new, and not one that the loop takes for a second step."""
+        host, own = self._host, self._passes.get("train")
+        if host.phase != "train":
+            self._end_evaluation()
+        if own is not self._epoch or not self._has_trained:
+            self._catch_up()
+        host.total_batch_idx += 1
+        host.batch_idx = host.total_batch_idx if own is None else own.drawn - 1
+        is_new = own is None or own.used < own.drawn
+        self._tie(batch, own)
+        return is_new
+
+    def start_evaluation_batch(self, batch: Any) -> int:
+        """Return the batch's number in its evaluation."""
+        self._leave_training()
+        if not self._is_evaluating:
+            self._is_evaluating, self._evaluated = True, 0
+            self._send("evaluation_started")
+        self._evaluated += 1
+        self._tie(batch, self._passes.get("validation"))
+        return self._evaluated - 1
+
+    def end(self) -> None:
+        self._end_evaluation()
+        self._end_epoch()
+        if self._has_trained:
+            self._send("training_ended")
+
+    def _draw(self, iterator: Iterator[Any], own: _Pass, phase: Phase) -> Iterator[Any]:
+        host = self._host
+        for own.latest in iterator:
+            self._has_rivals |= own is not self._passes[phase]  # as in `zip`
+            own.is_in_step &= own.used == own.drawn
+            own.drawn += 1
+            if own is self._stepped and host.loader_lag is not None:
+                host.loader_lag += 1
+            yield own.latest
+        own.latest, own.is_over = None, True
+        if own is not self._passes[phase]:
+            return
+        if phase != "train":
+            self._end_evaluation()
+        elif self._settle():
+            host.is_last_batch = True
+            self._end_epoch()
+
+    def _tie(self, batch: Any, own: _Pass | None) -> None:
+        """Find out whether a step's batch is the loader's latest, or no rows will be named."""
+        host, self._stepped = self._host, own
+        if own is None or own.is_over or self._has_rivals:
+            host.loader_lag = None
+            return
+        is_latest = own.is_in_step or _share_a_tensor(batch, own.latest)
+        host.loader_lag, own.used = 0 if is_latest else None, own.drawn
+
+    def _catch_up(self) -> None:
+        """Begin training, and the epoch of the latest pass."""
+        host = self._host
+        self._end_epoch()
+        if self._has_trained:
+            host.epoch += 1
+        else:
+            self._has_trained = True
+            self._send("training_started")
+        self._epoch, self._is_in_epoch, host.is_last_batch = self._passes.get("train"), True, False
+        self._send("epoch_started")
+
+    def _end_epoch(self) -> None:
+        if self._is_in_epoch:
+            self._is_in_epoch = False
+            self._send("epoch_ended")
+            self._host.scalars.send()
+
+    def _leave_training(self) -> None:
+        if self._host.phase == "train":
+            self._host.phase = "validation"
+            self._send("phase_changed", "validation")
+
+    def _end_evaluation(self) -> None:
+        # The checks would wait for the other ranks, which need not be evaluating.
+        if self._is_evaluating and self._host.world_size == 1:
+            self._send("evaluation_ended")
+        self._is_evaluating = False
+        if self._host.phase != "train":
+            self._host.phase = "train"
+            self._send("phase_changed", "train")
+
+
+def _share_a_tensor(batch: Any, other: Any) -> bool:
+    own, others = (set(map(id, tensor_leaves(each).values())) for each in (batch, other))
+    return not own.isdisjoint(others)

@@ -1,0 +1,159 @@
+"""Call the user's loss function again, under the conditions that it was called in."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import lightning
+import torch
+from lightning.pytorch.loggers.logger import DummyLogger
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_guard.compat.patching import do_nothing, replaced
+from lightning_guard.engine.batches.tree import to_device
+from lightning_guard.engine.refusals import CannotRerun
+from lightning_guard.engine.state.stand_ins import muted, muted_logger
+from lightning_guard.engine.step import Observer, Step, loss_of
+from lightning_guard.hosts.isolation import logging_muted, twin_parameters
+from lightning_guard.hosts.loop.parts import Parts
+from lightning_guard.hosts.loop.private import LOGGERS, as_fabrics_backward
+
+if TYPE_CHECKING:
+    from lightning_guard.hosts.loop.host import LoopHost
+
+
+class Conditions(NamedTuple):
+    """What the loop had switched on around a step. A rerun comes later, and elsewhere.
+
+    Attributes:
+        autocast: Its dtype, if it was on for the model's device.
+    """
+
+    has_gradients: bool
+    autocast: torch.dtype | None
+
+    @classmethod
+    def now(cls, device: str) -> "Conditions":
+        is_cast = torch.is_autocast_enabled(device)
+        return cls(torch.is_grad_enabled(), torch.get_autocast_dtype(device) if is_cast else None)
+
+
+@dataclass(kw_only=True)
+class LoopStep(Step):
+    """A call of `function(batch, *others)`. A replay has no host."""
+
+    function: Callable[..., Any]
+    conditions: Conditions
+    parts: Parts
+    host: "LoopHost | None" = None
+
+    updates_itself = draws_batches = False
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.host is not None and self.host.parallelism.is_sharded
+
+    @property
+    def real_steps(self) -> int | None:
+        return max(self.host.total_batch_idx, 0) if self.host else None
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.host is not None and self.host.is_stopping
+
+    def run(self, batch: Any, observer: Observer) -> None:
+        has_gradients, dtype = self.conditions
+        with (
+            torch.set_grad_enabled(has_gradients),
+            torch.autocast(self.parts.device.type, dtype, enabled=dtype is not None),
+        ):
+            output = self.function(batch, *self.others)
+        if not self.is_training:
+            return observer.on_output(output)
+        loss = loss_in(output)
+        factor = None if loss is None else observer.on_loss(loss)
+        observer.on_output(loss)
+        if loss is not None and factor is not None:
+            with torch.enable_grad():
+                (loss if factor == 1 else loss * factor).backward()
+            observer.on_gradients()
+            observer.on_update(None)
+        return None
+
+    def last_drawn_batch(self) -> None:
+        return None
+
+    def roots(self) -> list[Any]:
+        return [self.function, *self.others, *self.parts.optimizers]
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        parts, fabric = self.parts, self.parts.fabric
+        if self.host is not None and (engine := self.host.parallelism.opaque_engine):
+            raise CannotRerun(f"a step cannot be rerun under {engine}")
+        with ExitStack() as stack:
+            stack.enter_context(logging_muted(self.module))
+            stack.enter_context(_without_cached_casts())
+            stack.enter_context(as_fabrics_backward())
+            if fabric is not None:
+                for name in ("log", "log_dict", "print", "save"):
+                    stack.enter_context(replaced(fabric, name, muted(getattr(fabric, name))))
+                loggers = [muted_logger(each, DummyLogger().experiment) for each in fabric.loggers]
+                stack.enter_context(replaced(fabric, LOGGERS, loggers))
+            for wrapper in parts.replicas:
+                stack.enter_context(replaced(wrapper, "forward", partial(_run_inner, wrapper)))
+            if parts.replicas:
+                replicated = nn.ModuleList(wrapper.module for wrapper in parts.replicas)
+                stack.enter_context(twin_parameters(replicated, parts.optimizers))
+            yield
+
+    @contextmanager
+    def without_autocast(self) -> Iterator[None]:
+        precision = getattr(self.parts.strategy, "precision", None)
+        is_mixed = getattr(precision, "precision", "").endswith("-mixed")
+        with (
+            replaced(self, "conditions", self.conditions._replace(autocast=None)),
+            replaced(precision, "forward_context", nullcontext) if is_mixed else nullcontext(),
+        ):
+            yield
+
+    def setting(self) -> dict[str, Any]:
+        dtype = self.conditions.autocast
+        return {
+            "precision": precision_of(self.parts),
+            "trainer": {},
+            "loop": {"autocast": dtype},
+            "versions": {"lightning": lightning.__version__},
+        }
+
+
+def precision_of(parts: Parts) -> str:
+    """Name the precision that Fabric gives the model's forward pass."""
+    return parts.strategy.precision.precision if parts.strategy else "32-true"
+
+
+def loss_in(output: Any) -> Tensor | None:
+    """Return the loss from a tensor, a mapping with "loss" or a tuple that begins with it."""
+    return loss_of(output[0] if isinstance(output, (tuple, list)) and output else output)
+
+
+def _run_inner(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for DDP's forward pass, which talks to the other ranks and arms its reducer."""
+    if wrapper.device_ids:
+        args, kwargs = to_device((args, kwargs), wrapper.device)
+    return wrapper.module(*args, **kwargs)
+
+
+@contextmanager
+def _without_cached_casts() -> Iterator[None]:
+    """In an autocast region of the loop's, the real step would get a rerun's casts of weights."""
+    was_on = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with replaced(torch, "set_autocast_cache_enabled", do_nothing):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(was_on)

@@ -1,0 +1,206 @@
+"""What `Guard.watch` returns."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any, Generic, Literal, TypeVar
+from weakref import WeakSet
+
+import torch
+
+from lightning_guard.compat.patching import Method, wrapped
+from lightning_guard.engine import options
+from lightning_guard.engine.check import Check
+from lightning_guard.engine.run import Guarding
+from lightning_guard.findings.errors import GuardWarning, warn
+from lightning_guard.hosts.loop.events import LoopEvents
+from lightning_guard.hosts.loop.host import LoopHost, Plan, Stop
+from lightning_guard.hosts.loop.monitors import Monitors
+from lightning_guard.hosts.loop.parts import Parts
+from lightning_guard.hosts.loop.spread import has_uneven_inputs
+from lightning_guard.hosts.loop.step import Conditions, LoopStep
+from lightning_guard.hosts.loop.uncompiled import uncompiled
+
+T = TypeVar("T")
+LoaderPhase = Literal["train", "validation"]
+
+_BUSY: "WeakSet[Check]" = WeakSet()
+_NOT_ENTERED = "Use a watch once, inside its block: `with guard.watch(model, optimizer) as watch:`."
+_IN_USE = "This Guard is watching a loop already. Give each of two loops a Guard of its own."
+_NO_STEP = (
+    "Guard has checked nothing, because the loop never called `watch.step`. Compute the loss "
+    "with `loss = watch.step(loss_of, batch)`."
+)
+_OTHER_SCALER = (
+    "The loop scales its loss with a GradScaler whose overflows would be taken for faults. Use one "
+    "for all losses, and pass it: `watch(model, optimizer, scaler=scaler)`."
+)
+_UNEVEN_INPUTS = (
+    "The loop was not watched: under DDP's `join`, a rank that has run out of batches would not "
+    "answer the others.",
+    "Give all ranks the same number of batches.",
+)
+_UNSEEN_WORKERS = (
+    "A DataLoader has workers, and whether they repeat each other was not checked.",
+    "Hand the loader over: `for batch in watch.loader(loader)`.",
+)
+
+
+class Watch:
+    """Watches one loop, for as long as its `with` block lasts.
+
+    The checks start with the first step or the first pass over a loader. With several ranks, all
+    must get that far, and make the same number of training steps.
+    """
+
+    def __init__(
+        self,
+        checks: Sequence[Check],
+        guarding: Guarding,
+        parts: Parts,
+        log_dir: str | os.PathLike[str],
+        plan: Plan,
+    ) -> None:
+        self._checks, self._guarding, self._parts = checks, guarding, parts
+        self._log_dir, self._plan = os.fspath(log_dir), plan
+        self._cleanup = ExitStack()
+        self._state: Literal["new", "entered", "over"] = "new"
+        self._host: LoopHost | None = None
+        self._events: LoopEvents | None = None
+
+    def __enter__(self) -> "Watch":
+        if self._state != "new":
+            raise RuntimeError(_NOT_ENTERED)
+        if any(check in _BUSY for check in self._checks):
+            raise RuntimeError(_IN_USE)
+        self._state = "entered"
+        _BUSY.update(self._checks)
+        self._cleanup.callback(_BUSY.difference_update, self._checks)
+        for scaler in self._parts.other_scalers():
+            self._cleanup.enter_context(wrapped(scaler, "scale", self._scale_unannounced))
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        host, events = self._host, self._events
+        self._state, self._host, self._events = "over", None, None
+        is_stop = isinstance(error, Stop) and error.args[0] is host
+        if error is not None and not is_stop:
+            try:
+                if events is not None:
+                    events.fail(error)
+            finally:
+                self._cleanup.__exit__(kind, error, traceback)
+            return False
+        with self._cleanup:
+            if events is not None:
+                events.end()
+        if host is None or (events is not None and not events.has_run_a_step):
+            warn(_NO_STEP, GuardWarning)
+        return is_stop
+
+    def step(self, loss_of: Callable[..., T], batch: Any, *others: Any) -> T:
+        """Return `loss_of(batch, *others)`, and watch the backward pass and the update that follow.
+
+        Under `torch.no_grad()` this is `evaluate`.
+
+        Args:
+            loss_of: Runs the model and returns the loss: alone, first in a tuple, or under "loss"
+                in a dict. It may be called again, on parts of the batch, and that leaves no trace.
+            batch: Everything that has a row for each sample.
+        """
+        name = "training_step" if torch.is_grad_enabled() else "validation_step"
+        return self._run(name, loss_of, batch, others)
+
+    def evaluate(self, function: Callable[..., T], batch: Any, *others: Any) -> T:
+        """Return `function(batch, *others)`, and test the tensors and numbers in the result.
+
+        The modes of the model and of autograd are left as they are. One rank may evaluate alone.
+        """
+        return self._run("validation_step", function, batch, others)
+
+    def loader(self, loader: Iterable[T], phase: LoaderPhase = "train") -> "WatchedLoader[T]":
+        """Return an iterable with the loader's own batches. Each pass in "train" is an epoch.
+
+        With it, findings name dataset rows, and the loader's workers are checked too.
+        """
+        options.one_of("phase", phase, LoaderPhase)
+        if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
+            raise TypeError(f"`loader` must be a DataLoader or another iterable; got {loader!r}.")
+        return WatchedLoader(loader, lambda: self._follow(loader, phase))
+
+    def _run(self, name: str, function: Callable[..., T], batch: Any, others: Any) -> T:
+        step = self._step(name, function, others)
+        return self._events.run(step, batch) if self._events else function(batch, *others)
+
+    @uncompiled
+    def _step(self, name: str, function: Callable[..., Any], others: Any) -> LoopStep:
+        if not callable(function):
+            raise TypeError(
+                "A watched step takes a function and its batch, as in `watch.step(loss_of, batch)`"
+                f", so that it can be run again; got a {type(function).__name__}."
+            )
+        host = self._host or self._start(has_loader=False)
+        conditions, parts = Conditions.now(host.device.type), self._parts
+        return LoopStep(
+            parts.module,
+            name,
+            others,
+            function=function,
+            conditions=conditions,
+            parts=parts,
+            host=host,
+        )
+
+    def _scale_unannounced(self, scale: Method, *args: Any, **kwargs: Any) -> Any:
+        if self._events and self._events.awaits_backward:
+            raise ValueError(_OTHER_SCALER)
+        return scale(*args, **kwargs)
+
+    def _follow(self, loader: Iterable[T], phase: LoaderPhase) -> Iterator[T]:
+        if self._state == "entered" and self._host is None:
+            self._start(has_loader=True)
+        return self._events.passes.follow(loader, phase) if self._events else iter(loader)
+
+    @torch.inference_mode(False)
+    def _start(self, *, has_loader: bool) -> LoopHost:
+        if self._state != "entered":
+            raise RuntimeError(_NOT_ENTERED)
+        parts, cleanup = self._parts, self._cleanup
+        parts.look_around()
+        self._host = host = LoopHost(parts, self._log_dir, self._plan)
+        cleanup.callback(host.close)
+        host.run.announce()
+        cleanup.enter_context(host.run.call(self._guarding))
+        cleanup.callback(host.scalars.send)
+        monitors = Monitors(self._checks, host, cleanup)
+        if any(map(has_uneven_inputs, parts.replicas)):
+            monitors.say_not_checked(*_UNEVEN_INPUTS)
+            return host
+        if parts.has_workers and not has_loader:
+            monitors.say_not_checked(*_UNSEEN_WORKERS, check="update")
+        self._events = LoopEvents(host, monitors, cleanup)
+        return host
+
+
+class WatchedLoader(Generic[T]):
+    """A loader whose passes a watch follows. It has the loader's length and attributes."""
+
+    def __init__(self, loader: Iterable[T], begin: Callable[[], Iterator[T]]) -> None:
+        self._loader, self._begin = loader, begin
+
+    def __iter__(self) -> Iterator[T]:
+        return self._begin()
+
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
