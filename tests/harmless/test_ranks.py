@@ -193,7 +193,7 @@ def test_a_rank_that_must_handle_a_signal_calls_a_meeting_off_for_both():
         with signals.held(), signals.blocked():
             if rank == 1:
                 signal.raise_signal(signal.SIGUSR1)
-            assert ranks.meet(rank) is None
+            assert not ranks.meet("here")
         assert ranks.gather(bytes(5_000_000 * rank)) == [b"", bytes(5_000_000)]
 
     on_two_ranks(run)

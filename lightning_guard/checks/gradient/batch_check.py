@@ -162,7 +162,7 @@ class BatchCheck:
 
     def _first_sound_guess(self, prober: Prober, guesses: list[SplitGuess]) -> Verdict:
         obstacle = self._obstacle(guesses) or self._rebuild_with_splitter(prober, guesses[0])
-        if obstacle := next(filter(None, self.ranks.gather(obstacle)), None):
+        if obstacle := self.ranks.first_given(obstacle):
             return obstacle
         verdicts: list[Verdict] = []
         for guess in guesses:
@@ -217,7 +217,7 @@ class BatchCheck:
                 return messages.SIZE_REFUSED(size=max(sizes), error=str(error))
             self.step_error = error.__cause__ if is_first else None
             return messages.NO_RERUN(error=str(error))
-        if prober.together and len(set(self.ranks.gather(guess.size))) > 1:
+        if prober.together and not self.ranks.are_equal(guess.size):
             return messages.RANKS_UNEQUAL()
         ladder = Ladder(prober, sizes)
         try:

@@ -54,8 +54,7 @@ class Lockstep(TorchDispatchMode):
 
     def meet(self, place: object) -> bool:
         if not self._is_broken:
-            places = self._ranks.meet(place)
-            self._is_broken = places is None or any(other != place for other in places)
+            self._is_broken = not self._ranks.meet(place)
         return not self._is_broken
 
 

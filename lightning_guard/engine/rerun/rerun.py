@@ -1,5 +1,6 @@
 """Run a recorded step again, with the recorded batch or another."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -107,7 +108,7 @@ class Rerun(Generic[T]):
         self, batch: Any = None, step: Step | None = None, mode: Any = None, compiled: bool = False
     ) -> T:
         """Run the step under a dispatch `mode`. `batch` and `step` replace the recorded ones."""
-        wishes = self._ranks.gather("compiled" if compiled else "eager")
+        wishes = self._ranks.reduce({"compiled" if compiled else "eager"}, operator.or_)
         batch, step = self.record.batch if batch is None else batch, step or self.record.step
         return self._run(step, batch, mode, compiled, wishes)
 
@@ -131,11 +132,11 @@ class Rerun(Generic[T]):
 
     def _keep_company(self) -> None:
         """Run the step for as long as another rank still does."""
-        while any(wishes := self._ranks.gather("")):
+        while wishes := self._ranks.reduce(set[str](), operator.or_):
             with suppress(Exception, CannotRerun):  # only the other rank's outcome counts
                 self._run(self.record.step, self.record.batch, None, False, wishes)
 
-    def _run(self, step: Step, batch: Any, mode: Any, compiled: bool, wishes: list[str]) -> T:
+    def _run(self, step: Step, batch: Any, mode: Any, compiled: bool, wishes: set[str]) -> T:
         if compiled and self._alone:
             raise CannotRerun("compiled code could reach a collective unseen")
         has_company = self._ranks.world_size > 1

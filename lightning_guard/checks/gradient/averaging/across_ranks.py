@@ -1,6 +1,7 @@
 """Find collectives that shrink the gradient, which passes every test within one rank."""
 
 import math
+import operator
 
 from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.averaging.divisors import loss_terms, terms_of
@@ -30,9 +31,9 @@ def lost_in_gather(prober: Prober) -> Verdict | None:
 
     if (ratio := slope_ratio(prober, range(prober.size))) is None:
         return None
-    own, *others = ranks.gather(ratio)
-    missed = own + sum(others) - 1
-    if abs(sum(others)) < _NOTICEABLE or abs(missed) < abs(sum(others)) / 2:
+    total = ranks.reduce(ratio, operator.add)
+    missed, others = total - 1, total - ranks.first(ratio)
+    if abs(others) < _NOTICEABLE or abs(missed) < abs(others) / 2:
         return None
     return messages.LOST_IN_GATHER(site, factor=1 + missed)
 
@@ -45,7 +46,7 @@ def divided_by_all_ranks(prober: Prober) -> Verdict | None:
     calls, world_size = ancestors(loss), prober.ranks.world_size
     shared = {call.index: call.inputs[-1] for call in calls if call.communicates and call.inputs}
     counts = [float(value.tensor) for value in shared.values() if value.tensor is not None]
-    totals = [sum(each) for each in zip(*prober.ranks.gather(counts), strict=False)]
+    totals = prober.ranks.reduce(counts, lambda some, more: list(map(operator.add, some, more)))
     is_remedied = any(value.learned for value in shared.values()) or any(
         call.name.startswith("mul") and call.settings.get("other") == world_size for call in calls
     )
@@ -56,7 +57,7 @@ def divided_by_all_ranks(prober: Prober) -> Verdict | None:
         if any(math.isclose(total * term[0].value, 1, rel_tol=1e-4) for total in totals)
     ]
     # A rank with nothing to count would make a local count look like the total.
-    if not all(prober.ranks.gather(bool(sites) and all(counts))):
+    if prober.ranks.any(not (sites and all(counts))):
         return None
     return messages.GLOBAL_COUNT(sites[0], ranks=world_size)
 

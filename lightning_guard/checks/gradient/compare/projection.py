@@ -21,6 +21,7 @@ Sketch = np.ndarray[Any, np.dtype[np.float64]]
 WIDTH = 251
 _SPARSE_ROWS = 61
 _SPARSE_WEIGHTS = 65521
+_CONDENSED = 4096
 
 
 class Sketcher:
@@ -88,6 +89,19 @@ class Sketcher:
             values = (draws + np.copysign(0.63, draws)).astype(np.float32)
             weights = self._weights[device] = torch.from_numpy(values).to(device)
         return weights[:count]
+
+
+def condensed(sketch: Sketch) -> Sketch:
+    """Project again, to a few thousand numbers however many parameters there are.
+
+    This too is linear and keeps lengths, but it no longer tells the parameters apart.
+    """
+    flat = sketch.reshape(-1)
+    if len(flat) <= _CONDENSED:
+        return flat
+    draws = np.random.default_rng(0).integers(2 * _CONDENSED, size=len(flat))
+    signed = np.where(draws % 2, flat, -flat)
+    return np.bincount(draws // 2, signed, _CONDENSED).astype(np.float64)
 
 
 def lengths(sketch: Sketch) -> Sketch:

@@ -62,6 +62,11 @@ class Probe(NamedTuple):
         return math.isfinite(self.loss) and bool(np.isfinite(self.sketch).all())
 
 
+def _more_telling(*failures: BaseException | None) -> BaseException | None:
+    """A rank that is out of step has only seen the effect of another's failure."""
+    return min(failures, key=lambda failure: (failure is None, isinstance(failure, OutOfStep)))
+
+
 class Prober:
     """Probes one batch. Where the step communicates, all ranks probe together and see the mean.
 
@@ -136,7 +141,7 @@ class Prober:
             summaries = self.sketcher.collect(rows, WIDTH + 1) / scale
             sketch, norm = summaries[:, :WIDTH], math.hypot(*summaries[:, WIDTH])
             if self.traits.collectives:
-                sketch = np.mean(self.ranks.gather(sketch), axis=0)
+                sketch = self.ranks.mean(sketch)
             if self.traits.collectives or not math.isfinite(norm):
                 norm = float(np.linalg.norm(sketch))
             self._probes[key] = Probe(self.read(loss), sketch, norm)
@@ -174,12 +179,11 @@ class Prober:
         return self.ranks.any(flag) if self.together else flag
 
     def read(self, loss: Tensor) -> float:
-        values = self.ranks.gather(loss.item()) if self.traits.collectives else [loss.item()]
-        return sum(values) / len(values)
+        return self.ranks.mean(loss.item()) if self.traits.collectives else loss.item()
 
     def agreed(self, value: T) -> T:
         """Return rank zero's value where the ranks must take the same next step."""
-        return self.ranks.gather(value)[0] if self.together else value
+        return self.ranks.first(value) if self.together else value
 
     def run(
         self,
@@ -203,10 +207,8 @@ class Prober:
                 outcome = self._attempt(samples, conditions, [lockstep], also, scale, keep)
         except (ProbeFailed, CannotRerun) as error:
             failure = error
-        failures = [error for error in self.ranks.gather(failure) if error is not None]
-        if failures:
-            causes = (error for error in failures if not isinstance(error, OutOfStep))
-            raise next(causes, ProbeFailed(str(failures[0])))
+        if failure := self.ranks.reduce(failure, _more_telling):
+            raise ProbeFailed(str(failure)) if isinstance(failure, OutOfStep) else failure
         self.traits.collectives = self.traits.collectives or lockstep.collectives
         return outcome
 
