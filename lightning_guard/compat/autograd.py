@@ -130,4 +130,6 @@ def around_backward(
         after()
         return result
 
-    return wrapped(torch.autograd, "_engine_run_backward", run_between)
+    # A compiled step that calls `backward` would have the compiler trace this, and warn.
+    skipped = torch.compiler.disable(run_between, recursive=False)
+    return wrapped(torch.autograd, "_engine_run_backward", skipped)

@@ -28,8 +28,8 @@ _NO_GRADIENT = "{who} got no gradient in {updates} updates"
 _ONLY_ZEROS = "{who} got only gradients of 0 in {updates} updates"
 _STILL = "{who} all but stood still for {updates} updates: "
 _MOVEMENT = {
-    "Update": "About {update_size:.2g} at a rate of {learning_rate:.3g}, where {dtype} numbers "
-    "near a typical weight of {weight_size:.2g} lie {spacing:.2g} apart.",
+    "Update": "About {update_size:.2g} before clipping, at a rate of {learning_rate:.3g}, where "
+    "{dtype} numbers near a typical weight of {weight_size:.2g} lie {spacing:.2g} apart.",
     "Moved": "{moved_share:.0%} of the sampled weights, by {relative_change:.2g} of their size.",
 }
 _SHARD = (
@@ -51,6 +51,13 @@ _WORDINGS = {
         "no_gradient",
         _NO_GRADIENT + ": their values reach the loss through `{op}`, which cuts the graph.",
         "Keep the graph at this line: {mend}. " + _FREEZE + " or `torch.no_grad()`.",
+    ),
+    Reason.REWRAPPED: _Wording(
+        "no_gradient",
+        _NO_GRADIENT + ": their values reach the loss inside a new `{op}`, which has no graph.",
+        "At or before this line, use the value itself: not `nn.Parameter(value)`, "
+        "`Variable(value)` or `weight.data = value`. Give computed weights to a layer with "
+        "`torch.func.functional_call`. " + _FREEZE + ".",
     ),
     Reason.FUNCTION_WITHOUT_GRAPH: _Wording(
         "no_gradient",
@@ -82,11 +89,17 @@ _WORDINGS = {
         + _FREEZE
         + ".",
     ),
+    Reason.NO_BACKWARD: _Wording(
+        "no_gradient",
+        _NO_GRADIENT + ": the optimizer steps before any backward pass has run.",
+        "Call `backward` on the loss after `zero_grad()` and before `step()`; in a "
+        "LightningModule that is `self.manual_backward(loss)`. " + _FREEZE + ".",
+    ),
     Reason.NO_GRADIENT_AT_ALL: _Wording(
         "no_gradient",
         "{who} got no gradient, or only zeros, in {updates} updates: nothing in the model learns.",
         "Check that the loss changes with the model's output. It does not if it is multiplied by "
-        "0, is masked entirely, follows a softmax over one class, or is wrapped in a new tensor.",
+        "0, is masked entirely, follows a softmax over one class, or a unit that has died.",
     ),
     Reason.IN_NO_OPTIMIZER: _Wording(
         "not_optimized",
@@ -127,7 +140,9 @@ _WORDINGS = {
         "not_moving",
         _STILL + "at a learning rate of {learning_rate:.3g}, updates are lost to rounding, or "
         "nearly so.",
-        "Raise the learning rate, or see what makes the gradient so small. " + _FREEZE + ".",
+        "Raise the learning rate, or see what makes or clips the gradient so small. "
+        + _FREEZE
+        + ".",
         _MOVEMENT,
     ),
     Reason.ROUNDING: _Wording(
@@ -244,6 +259,8 @@ _MENDS = {
     "data": "use the tensor itself, not its `.data`",
     "tensor": "combine tensors with `torch.stack`, not `torch.tensor`",
     "grad": "pass `create_graph=True`",
+    "normal": "draw with `rsample()`, or as `mean + std * torch.randn_like(std)`",
+    "all_gather": "gather with `self.all_gather(value, sync_grads=True)`",
     "item": "compute with the tensor, and take `.item()` only for logging",
 }
 _ANY_MEND = (
@@ -330,6 +347,11 @@ def _phrases(verdict: Verdict) -> dict[str, str]:
 
 
 def _include(figures: Mapping[str, Any]) -> str:
+    if figures.get("unregistered"):
+        return (
+            "`parameters()` does not look into a plain list or dict: use `nn.ModuleList`, "
+            "`nn.ModuleDict` or `nn.ParameterList`."
+        )
     if figures.get("empty_groups"):
         return (
             "An optimizer has an empty group: `parameters()` returns a generator, which a first "

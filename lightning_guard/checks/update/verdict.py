@@ -1,5 +1,6 @@
 """What the update check can conclude."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Literal
@@ -22,11 +23,13 @@ class Reason(Enum):
     """The ways in which a cause comes about. Its name in lower case is `evidence["reason"]`."""
 
     CUT = auto()
+    REWRAPPED = auto()
     FUNCTION_WITHOUT_GRAPH = auto()
     CUSTOM_BACKWARD = auto()
     FLAT = auto()
     ZERO_FACTORS = auto()
     CLEARED = auto()
+    NO_BACKWARD = auto()
     NO_GRADIENT_AT_ALL = auto()
 
     IN_NO_OPTIMIZER = auto()
@@ -73,3 +76,7 @@ class Verdict:
     parameters: list[str] = field(default_factory=list)
     site: Site | None = None
     figures: dict[str, Any] = field(default_factory=dict)
+
+
+Keep = Callable[[Iterable[Verdict]], None]
+"""Takes verdicts that are to be reported."""

@@ -21,10 +21,12 @@ class Member(NamedTuple):
 
     Attributes:
         is_noisy: It has floating-point values, and no two of its samples are equal.
+        is_smooth: Each sample is like the one before it, as the time of day is along a series.
     """
 
     fingerprint: int
     is_noisy: bool
+    is_smooth: bool
 
 
 class Fingerprints(NamedTuple):
@@ -56,7 +58,7 @@ def fingerprints_of(batch: Any, place: str, loader_size: int | None) -> Fingerpr
             ]
             if len(set(each)) > 1 and not _is_sorted(rows):
                 is_noisy = rows.dtype.kind == "f" and len(set(each)) == len(each)
-                members[where] = Member(own, is_noisy)
+                members[where] = Member(own, is_noisy, _is_smooth(rows))
     return Fingerprints(whole, samples if any(samples) else [], members)
 
 
@@ -78,3 +80,12 @@ def _rows(array: Tensor | np.ndarray, axis: int | None) -> np.ndarray:
 
 def _is_sorted(rows: np.ndarray) -> bool:
     return rows.dtype.kind in "iuf" and bool((rows[1:] >= rows[:-1]).all())
+
+
+def _is_smooth(rows: np.ndarray) -> bool:
+    """Between independent samples, a step's mean square is twice the variance."""
+    if rows.dtype.kind not in "iuf":
+        return False
+    with np.errstate(all="ignore"):
+        values = rows.astype(np.float64)
+        return bool(np.square(np.diff(values, axis=0)).mean() < values.var(axis=0, ddof=1).mean())

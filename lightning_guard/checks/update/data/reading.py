@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_guard.checks.update.data.fingerprints import Fingerprints, fingerprints_of
 from lightning_guard.checks.update.data.generators import PostingCollate
 from lightning_guard.checks.update.data.repeats import Loading, Source, repeats
-from lightning_guard.checks.update.verdict import Reason, Verdict
+from lightning_guard.checks.update.epochs import has_finite_epochs
+from lightning_guard.checks.update.verdict import Keep, Reason, Verdict
 from lightning_guard.compat.dataloader import around_new_iterators
 from lightning_guard.compat.patching import replaced
 from lightning_guard.engine.batches.dataset_rows import loaders_by_place
@@ -19,10 +20,68 @@ from lightning_guard.engine.batches.tree import members
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ranks import Ranks
 
-MOST_BATCHES = 64
+_MOST_BATCHES = 64
 _MOST_SAMPLES = 4096
 _RANKS_IN_FULL, _FEW_ROUNDS = 8, 4
 """The other ranks send only their first batches, and none of their samples."""
+
+
+class Readings:
+    """Reads the first training loaders and, of those that are made anew, the 2nd, 4th and so on."""
+
+    def __init__(self, host: Host, ranks: Ranks, keep: Keep) -> None:
+        self.has_compared = False
+        self._host, self._ranks, self._keep = host, ranks, keep
+        self._reading: Reading | None = None
+        self._openings, self._has_read_batch = 0, False
+
+    def loader_opened(self, loader: Any) -> None:
+        if self._reading is None:
+            self._open()
+        if self._reading:
+            self._reading.tap(loader)
+
+    def training_started(self) -> None:
+        if not self._openings:  # the loaders are an earlier run's
+            self._open()
+
+    def batch_moving(self, batch: Any) -> None:
+        if self._reading:
+            self._read(self._reading, batch)
+            self._has_read_batch = True
+
+    def batch_started(self, batch: Any) -> None:
+        if self._reading and not self._has_read_batch:
+            self._read(self._reading, batch)
+
+    def batch_ended(self) -> None:
+        self._has_read_batch = False
+        if self._reading and self._reading.batches >= _MOST_BATCHES:
+            self.end()
+
+    def end(self) -> None:
+        """A collective."""
+        reading = self._reading
+        self.close()
+        if reading:
+            self._keep(reading.verdicts())
+            self.has_compared = True
+
+    def close(self) -> None:
+        if self._reading:
+            self._reading.close()
+            self._reading = None
+
+    def _open(self) -> None:
+        self._openings += 1
+        if self._openings.bit_count() == 1:
+            self._reading = Reading(self._host, self._ranks)
+
+    def _read(self, reading: "Reading", batch: Any) -> None:
+        if reading.batches or not self._host.training_step(0).draws_batches:
+            reading.add(batch)
+        elif reading.has_several_sources:
+            self._keep([Verdict(Reason.DRAWN_BATCHES)])
 
 
 class Reading:
@@ -74,16 +133,13 @@ class Reading:
         everyones = self._ranks.gather((host.parallelism.data_rank, self._sent(loaders)))
         # Of the ranks that hold parts of one model, the first speaks for all.
         speakers = dict(reversed(everyones)).values()
+        has_passes = host.is_last_batch or has_finite_epochs(host)
         for place, loader in loaders.items():
             delivered = {s: each for sent in speakers for s, each in sent.get(place, {}).items()}
             is_shuffled = getattr(getattr(loader, "sampler", None), "shuffle", True)
-            has_passes = bool(
-                host.epoch_length("train") or host.is_last_batch
-            ) or host.expects_an_end("train")
             loading = Loading(_is_stream(loader), is_shuffled, has_passes)
-            if verdict := repeats(dict(sorted(delivered.items())), loading) or self._in_workers(
-                loader
-            ):
+            verdict = repeats(dict(sorted(delivered.items())), loading) or self._in_workers(loader)
+            if verdict:
                 verdict.figures["is_stream"] = loading.is_stream
                 verdicts.append(verdict)
         return verdicts

@@ -52,6 +52,9 @@ def repeats(delivered: Mapping[Source, list[Fingerprints]], loading: Loading) ->
             s: [each.members.get(place) for each in found[:rounds]]
             for s, found in delivered.items()
         }
+        own = next(iter(members.values()))
+        if sum(each is None or each.is_smooth for each in own) > rounds / 2:
+            continue
         # Samplers may balance labels in the same way on every rank.
         is_noisy = all(each and each.is_noisy for found in members.values() for each in found)
         if (is_noisy or loading.is_stream) and (groups := _alike(members, rounds)):

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-from lightning_guard.checks.update.trace.flow import Flow, Value
+from lightning_guard.checks.update.trace.flow import Flow
+from lightning_guard.checks.update.trace.graph import Value
 from lightning_guard.checks.update.verdict import Reason
 from lightning_guard.engine.ops.source_location import Site
 
@@ -25,18 +26,18 @@ class Fate(NamedTuple):
 
     Attributes:
         reason: Is `None` for a block that the data or the code may lift, such as a mask.
-        passes_weights: The way to where it ends leads through a layer with parameters.
+        passes_layers: The way to where it ends leads through a layer that trains.
     """
 
     tie: Tie
     reason: Reason | None = None
     site: Site | None = None
-    passes_weights: bool = False
+    passes_layers: bool = False
 
 
-def fates(flow: Flow, ends: Iterable[Value], start: Fate) -> dict[str, Fate]:
+def fates(flow: Flow, ends: Iterable[Value]) -> dict[str, Fate]:
     """Work back from some values. A parameter that does not lead to them is left out."""
-    found = dict.fromkeys(ends, start)
+    found = dict.fromkeys(ends, Fate(Tie.FLOWING))
     for value in reversed(flow.values):
         if fate := found.get(value):
             for source, is_lost in value.inputs:
@@ -58,16 +59,17 @@ def _through(value: Value, source: Value, is_lost: bool, fate: Fate) -> Fate:
     if fate.tie is not Tie.FLOWING:
         return Fate(Tie.SWITCHED_OFF) if is_cut and fate.tie is Tie.BLOCKED else fate
     if is_cut and function:
-        return Fate(Tie.CUT, Reason.FUNCTION_WITHOUT_GRAPH, function.site)
+        return Fate(Tie.CUT, Reason.FUNCTION_WITHOUT_GRAPH, function.site, fate.passes_layers)
     if is_cut:
-        return Fate(Tie.CUT, Reason.CUT, call.site)
+        how = Reason.REWRAPPED if call.is_wrapping else Reason.CUT
+        return Fate(Tie.CUT, how, call.site, fate.passes_layers)
     if source.arrivals is None or any(source.arrivals):
-        return fate._replace(passes_weights=fate.passes_weights or call.takes_weights)
+        return fate._replace(passes_layers=fate.passes_layers or call.is_layer)
     if function and not source.arrivals:
         return Fate(Tie.BLOCKED, Reason.CUSTOM_BACKWARD, function.site)
     reason = None
     if source.arrivals and not function and call.is_elementwise:
-        reason = Reason.FLAT
+        reason = None if value.is_term else Reason.FLAT  # a margin that every sample has reached
     elif source.arrivals and call.factors and not any(call.factors):
         reason = Reason.ZERO_FACTORS
-    return Fate(Tie.BLOCKED, reason, call.site, fate.passes_weights)
+    return Fate(Tie.BLOCKED, reason, call.site, fate.passes_layers)

@@ -1,10 +1,10 @@
 """Record where the values of some parameters go in a step, and how far gradients come back."""
 
+import math
 import re
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
 from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
@@ -13,73 +13,28 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_guard.checks.update.trace.graph import Backward, Call, Function, Value
+from lightning_guard.checks.update.trace.no_grad import NoGradBlocks
 from lightning_guard.checks.update.trace.watcher import Watcher
-from lightning_guard.compat.autograd import is_in_custom_function
+from lightning_guard.compat.autograd import is_in_custom_function, newest_node_number, node_number
 from lightning_guard.compat.dispatch import has_tag, ops_named, tensors_in, without_modes
-from lightning_guard.compat.tensors import parameter_registry, stored_values
+from lightning_guard.compat.tensors import (
+    memory_of,
+    parameter_registry,
+    storage_key,
+    stored_values,
+)
+from lightning_guard.engine.batches.tree import tensor_leaves
+from lightning_guard.engine.ops.code_owner import is_within
 from lightning_guard.engine.ops.function_mode import FunctionCall
-from lightning_guard.engine.ops.source_location import Site
 
 # These take only a shape, a dtype or a device: from their first argument, or from the others.
 _LIKE_THE_FIRST = re.compile(r"new(_\w+)?|\w+_like|grad")
 _LIKE_THE_OTHERS = re.compile(r"to|\w+_as")
+_PRODUCTS = re.compile(r"[ri]?(mat)?mul|\w*(mm|mv|dot|linear)|conv\w+|einsum|outer|kron")
 _TO_PYTHON = ("item", "float", "int", "complex", "tolist", "numpy", "array")
-
-
-@dataclass(eq=False)
-class Function:
-    """One call of an `autograd.Function`, inside which no graph is recorded.
-
-    Attributes:
-        has_graph: Its result turned out to be part of one.
-    """
-
-    site: Site
-    has_graph: bool = False
-
-
-@dataclass(eq=False)
-class Call:
-    """A call that read a followed value.
-
-    Attributes:
-        is_declared: It ran under the user's `no_grad`.
-        is_switched_off: It multiplies by a plain 0.
-        is_elementwise: It is a function of one tensor with several elements, such as `relu`.
-        takes_weights: One of its arguments is a parameter.
-        factors: Whether each followed argument was not all zeros, if there are several.
-    """
-
-    site: Site
-    function: Function | None
-    is_declared: bool
-    is_switched_off: bool
-    is_elementwise: bool
-    takes_weights: bool
-    factors: list[Tensor]
-
-
-@dataclass(eq=False)
-class Value:
-    """A followed parameter, or a tensor that was computed from one.
-
-    Attributes:
-        inputs: Each with whether the call lost its graph.
-        arrivals: For each gradient that reached it, whether that was not all zeros. `None` for a
-            value that was never used as part of a graph.
-    """
-
-    name: str | None = None
-    call: Call | None = None
-    inputs: list[tuple["Value", bool]] = field(default_factory=list)
-    arrivals: list[Tensor] | None = None
-
-
-class Backward(NamedTuple):
-    """A backward pass, with those of its losses that are followed."""
-
-    losses: list[Value]
-    sizes: list[Tensor]
+_DRAWS = ("normal", "bernoulli", "poisson")
+"""Their results stay in the graph, and autograd defines their derivatives as 0."""
 
 
 class _Inputs(NamedTuple):
@@ -92,7 +47,8 @@ class Flow(Watcher):
 
     Attributes:
         values: In the order in which they were made.
-        escapes: Values that left torch as Python numbers or arrays before some backward pass.
+        escapes: Values that left torch as Python numbers or arrays before some loss was made.
+        has_seen_use: Some followed value has joined a graph.
     """
 
     def __init__(self, root: nn.Module, parameters: Mapping[str, Tensor]) -> None:
@@ -100,21 +56,33 @@ class Flow(Watcher):
         self.values: list[Value] = []
         self.passes: list[Backward] = []
         self.escapes: list[Value] = []
-        self.sources = {name: self._new(Value(name)) for name in parameters}
-        self.hooks = ExitStack()
+        self.sources = {name: self._new(Value()) for name in parameters}
+        self.hooks, self.has_seen_use = ExitStack(), False
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         # Sharding and reruns put other tensors in a parameter's place.
         self._slots = [
-            (parameter_registry(owner), key, self._names[id(parameter)])
-            for owner in root.modules()
-            for key, parameter in owner.named_parameters(recurse=False)
-            if id(parameter) in self._names
+            (parameter_registry(owner), key, name)
+            for path, owner in root.named_modules()
+            for key in parameter_registry(owner)
+            if (name := f"{path}.{key}".removeprefix(".")) in parameters
         ]
         self._followed: Any = WeakIdKeyDictionary()
-        self._unsettled: list[Value] = []
+        self._memories = _Memories()
+        for name, parameter in parameters.items():
+            self._memories.add(parameter, self.sources[name])
+        self._unsettled: list[tuple[int, Value]] = []  # each with autograd's clock
+        self._returned_at: float | None = None
+        self._no_grad = NoGradBlocks()
         self._function: tuple[FrameType, Function] | None = None
 
+    def step_ended(self, output: Any) -> None:
+        """Take what the step returned, which the host may still divide before backward."""
+        self._returned_at = _made_at(tensor_leaves(output).values())
+
     def before(self, call: FunctionCall) -> _Inputs | None:
+        if call.name == "set_grad_enabled":
+            self._no_grad.switched(call.args[0])
+            return None
         tensors = _tensors_read(call)
         followed = [(each, value) for each in tensors if (value := self._value_of(each))]
         if not followed and not call.runs_backward:
@@ -123,39 +91,44 @@ class Flow(Watcher):
         for tensor, value in followed:
             self._note_use(tensor, value, function)
         if call.runs_backward and call.name == "backward":
-            losses = tensors_in(call.args[:1])
-            sizes = [loss.detach().abs().sum() for loss in losses]
-            self.passes.append(Backward(list(filter(None, map(self._value_of, losses))), sizes))
-            self.escapes, self._unsettled = self.escapes + self._unsettled, []
+            self._note_pass(tensors_in(call.args[:1]))
             return None
         in_graph = [tensor for tensor, _ in followed if tensor.requires_grad]
+        is_product = len(in_graph) > 1 and _PRODUCTS.fullmatch(call.name)
         scalars = [each for each in call.args if type(each) in (int, float)]
+        is_alone = len(tensors) == 1 and tensors[0].numel() > 1
+        is_hidden = self._no_grad.is_hidden
+        is_off = self._no_grad.is_users if function else not is_hidden
         noted = Call(
             site=self.site(call.name),
-            function=function,
-            is_declared=not (torch.is_grad_enabled() or function),
+            function=None if is_hidden else function,
+            is_declared=is_off and not torch.is_grad_enabled(),
             is_switched_off=call.name in ("mul", "rmul", "imul") and 0 in scalars,
-            is_elementwise=len(tensors) == 1
-            and tensors[0].numel() > 1
-            and _is_pointwise(call.name),
-            takes_weights=any(isinstance(each, nn.Parameter) for each in tensors),
-            factors=list(map(_has_nonzero, in_graph)) if len(in_graph) > 1 else [],
+            is_elementwise=is_alone and _is_pointwise(call.name),
+            is_layer=any(map(_is_trainable_matrix, tensors)),
+            factors=list(map(_has_nonzero, in_graph)) if is_product else [],
         )
         return _Inputs(noted, [(value, tensor.requires_grad) for tensor, value in followed])
 
     def after(self, call: FunctionCall, noted: _Inputs, result: Any) -> None:
         if call.name in _TO_PYTHON and not tensors_in(result):
-            self._unsettled.append(self._new(Value(None, noted.call, noted.values)))
+            escape = self._new(Value(noted.call, noted.values))
+            self._unsettled.append((newest_node_number(), escape))
             return
         given = tensors_in(call.args)
         outputs = [each for each in tensors_in(result) if all(each is not other for other in given)]
-        for written in tensors_in(call.args[:1]) if call.is_in_place else ():
+        for written in tensors_in(call.args[:1]) if _writes_first_argument(call) else ():
             outputs += tensors_in([written, written._base])
         for output in outputs:
-            inputs = [(v, had_graph and not output.requires_grad) for v, had_graph in noted.values]
+            self.has_seen_use |= output.requires_grad
+            loses_graph = not output.requires_grad or call.name in _DRAWS
+            inputs = [(value, had_graph and loses_graph) for value, had_graph in noted.values]
             if earlier := self._followed.get(output):
                 inputs.append((earlier, False))
-            self._followed[output] = self._new(Value(None, noted.call, inputs))
+            self._followed[output] = value = self._new(Value(noted.call, inputs))
+            # A call with several results may return a view of an argument that we do not follow.
+            if output._base is None or output._base in self._followed:
+                self._memories.add(output, value)
 
     def _new(self, value: Value) -> Value:
         self.values.append(value)
@@ -165,7 +138,21 @@ class Flow(Watcher):
         name = self._names.get(id(tensor))
         if name is None and isinstance(tensor, nn.Parameter):
             name = next((n for slots, key, n in self._slots if slots.get(key) is tensor), None)
-        return self._followed.get(tensor) if name is None else self.sources[name]
+        if name is not None:
+            return self.sources[name]
+        if tensor not in self._followed and (inside := self._memories.find(tensor)):
+            call = Call(self.site(type(tensor).__name__), is_wrapping=True)
+            call.is_declared = self._no_grad.is_users
+            self._followed[tensor] = self._new(Value(call, [(inside, True)]))
+        return self._followed.get(tensor)
+
+    def _note_pass(self, losses: list[Tensor]) -> None:
+        sizes = [loss.detach().abs().sum() for loss in losses]
+        self.passes.append(Backward(list(filter(None, map(self._value_of, losses))), sizes))
+        made_at = _made_at(losses) if self._returned_at is None else self._returned_at
+        # What left torch after the loss was made is only logged, unless another loss follows.
+        self.escapes += [value for left_at, value in self._unsettled if left_at < made_at]
+        self._unsettled = [each for each in self._unsettled if each[0] >= made_at]
 
     def _note_use(self, tensor: Tensor, value: Value, function: Function | None) -> None:
         """A custom function's result joins the graph only after the call that made it."""
@@ -175,12 +162,11 @@ class Flow(Watcher):
             if value.call.function is function:
                 return
             value.call.function.has_graph = True
-        arrivals: list[Tensor] = []
-        value.arrivals = arrivals
+        value.arrivals = []
 
         def note(gradient: Tensor | None) -> None:
             if gradient is not None:
-                self._safely(lambda: arrivals.append(_has_nonzero(gradient)))
+                self._safely(_note_arrival, value, gradient)
 
         self.hooks.callback(tensor.register_hook(note).remove)
 
@@ -202,11 +188,48 @@ class Flow(Watcher):
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 
+class _Memories:
+    """Finds a value again in a new leaf, as `nn.Parameter(x)` and `weight.data = x` make one."""
+
+    def __init__(self) -> None:
+        self._by_storage: Any = WeakIdKeyDictionary()
+
+    def add(self, tensor: Tensor, value: Value) -> None:
+        with suppress(RuntimeError):  # inside `vmap` a tensor has no memory
+            if _is_plain(tensor):
+                self._by_storage.setdefault(storage_key(tensor), {})[memory_of(tensor)] = value
+
+    def find(self, tensor: Tensor) -> Value | None:
+        with suppress(RuntimeError):
+            if tensor.is_leaf and _is_plain(tensor):
+                return self._by_storage.get(storage_key(tensor), {}).get(memory_of(tensor))
+        return None
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+
+
+def _is_trainable_matrix(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and tensor.requires_grad and tensor.ndim > 1
+
+
 def _tensors_read(call: FunctionCall) -> list[Tensor]:
     arguments = [*call.args, *call.kwargs.values()]
     if _LIKE_THE_FIRST.fullmatch(call.name) and not call.runs_backward:
         return tensors_in(arguments[1:])
     return tensors_in(arguments[:1] if _LIKE_THE_OTHERS.fullmatch(call.name) else arguments)
+
+
+def _writes_first_argument(call: FunctionCall) -> bool:
+    is_collective = is_within(getattr(call.function, "__module__", None), ("torch.distributed",))
+    return call.is_in_place or call.kwargs.get("inplace") is True or is_collective
+
+
+def _made_at(losses: Iterable[Tensor]) -> float:
+    """Return autograd's clock at the last one's making. A leaf may have been made at any time."""
+    numbers = [node_number(each.grad_fn) for each in losses if each.requires_grad]
+    return max((math.inf if each is None else each for each in numbers), default=math.inf)
 
 
 @cache
@@ -218,3 +241,15 @@ def _has_nonzero(tensor: Tensor) -> Tensor:
     # Selective checkpointing counts the ops that it sees.
     with without_modes(), torch.no_grad():
         return stored_values(tensor).any()
+
+
+def _note_arrival(value: Value, gradient: Tensor) -> None:
+    assert value.arrivals is not None
+    value.arrivals.append(_has_nonzero(gradient))
+    if value.call and value.call.is_elementwise and gradient.is_floating_point():
+        with without_modes(), torch.no_grad():
+            if (values := stored_values(gradient)).numel():
+                # A mask gives zeros, and with those the sum of the extremes is the common value.
+                low, high = values.aminmax()
+                common = torch.where(low == high, low, low + high)
+                value.is_term = ((values == 0) | (values == common)).all()

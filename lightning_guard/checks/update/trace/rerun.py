@@ -54,7 +54,7 @@ def shapes_the_loss(host: Host, step: Step, batch: Any, names: Collection[str]) 
     def losses(*, is_shaken: bool) -> list[list[float]]:
         with sandbox.attempt(_alone(host)) as parameters:
             for parameter in (parameters[n] for n in names if is_shaken and n in parameters):
-                ripple = torch.arange(parameter.numel(), device=parameter.device).sin()
+                ripple = torch.arange(parameter.numel(), device=parameter.device).cos()
                 parameter.data = (
                     parameter.data + ripple.view(parameter.shape).to(parameter.dtype) / 8
                 )

@@ -6,7 +6,8 @@ from torch.optim import Optimizer
 
 from lightning_guard.checks.update.weights.look import Look, PendingLook, is_look
 from lightning_guard.checks.update.weights.rests import Rests
-from lightning_guard.checks.update.weights.sample import PendingNorms, parameters_by_name
+from lightning_guard.checks.update.weights.roster import Roster
+from lightning_guard.checks.update.weights.sample import PendingNorms
 from lightning_guard.checks.update.weights.stalls import Stalls
 from lightning_guard.engine.host import Host
 
@@ -21,19 +22,20 @@ class Follower:
             backward, under a GradScaler.
     """
 
-    def __init__(self, host: Host, optimizer: Optimizer) -> None:
+    def __init__(self, host: Host, roster: Roster, optimizer: Optimizer) -> None:
         self.optimizer, self.updates = optimizer, 0
         self.rests, self.stalls = Rests(host), Stalls(host, optimizer)
         self.shrunk: list[Look] = []
-        self._host = host
+        self._host, self._roster = host, roster
         self._open: PendingLook | None = None
         self._closed: list[PendingLook] = []
 
     def before_update(self, after_backward: PendingNorms | None) -> None:
         if is_look(self.updates):
-            host = self._host
-            named = parameters_by_name(host.module, [*host.optimizers, self.optimizer])
-            self._open = PendingLook(host, self.optimizer, named, self.updates, after_backward)
+            named = self._roster.everything()
+            self._open = PendingLook(
+                self._host, self.optimizer, named, self.updates, after_backward
+            )
         elif self.rests.by_name:
             self.rests.test(self.updates)
         self.updates += 1
@@ -55,5 +57,5 @@ class Follower:
             self.rests.enter(look, self.updates)
             self.stalls.enter(look)
             is_tiny = look.norm < _SMALL_NORM and (look.scale or 0) >= _LARGE_SCALE
-            self.shrunk = [*self.shrunk[-1:], look] * (is_tiny and look.shrinkage > _SHRUNK)
+            self.shrunk = [*self.shrunk[-1:], look] if is_tiny and look.shrinkage > _SHRUNK else []
             yield look

@@ -4,8 +4,15 @@ from collections.abc import Collection, Iterable, Iterator
 
 from torch import Tensor, nn
 
-from lightning_guard.checks.update.weights.sample import arrived, is_trainable, request, sample
+from lightning_guard.checks.update.weights.sample import (
+    ELEMENTS,
+    arrived,
+    is_trainable,
+    request,
+    sample,
+)
 from lightning_guard.engine.host import Host
+from lightning_guard.engine.readback import PendingRead
 
 
 class Intent:
@@ -13,9 +20,13 @@ class Intent:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        trainable = {n: p for n, p in host.module.named_parameters() if is_trainable(p)}
-        self._names = list(trainable)
-        self._first = request(host, list(map(sample, trainable.values())))
+        self._first: tuple[list[str], PendingRead] | None = None
+
+    def before_first_update(self) -> None:
+        """By now lazy parameters exist, and targets have been copied."""
+        if self._first is None:
+            named = {n: p for n, p in self._host.module.named_parameters() if is_trainable(p)}
+            self._first = list(named), request(self._host, list(map(sample, named.values())))
 
     def undeclared(self, names: Collection[str]) -> list[str]:
         """Take the parameters that do not train, and return those that nothing excuses."""
@@ -44,9 +55,10 @@ class Intent:
             return False
         if self._host.is_resumed:  # the copy is some steps old
             return True
-        rows = dict(
-            zip(self._names, arrived(self._first).reshape(len(self._names), -1), strict=True)
-        )
+        self.before_first_update()
+        assert self._first is not None
+        names, samples = self._first
+        rows = dict(zip(names, arrived(samples).reshape(-1, ELEMENTS), strict=True))
         pairs = [(rows.get(f"{path}.{name}"), rows.get(f"{other}.{name}")) for name in own]
         known = [(a, b) for a, b in pairs if a is not None and b is not None]
         # Norm layers all begin with the same constants.

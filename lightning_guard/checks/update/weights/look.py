@@ -26,15 +26,16 @@ from lightning_guard.compat.tensors import stored_values
 from lightning_guard.engine.host import Host
 
 LOOK_EVERY = 16
-_EARLY_LOOKS = (4, 8)  # for runs that end soon
+EARLY_LOOKS = (4, 8)  # for runs that end soon
+GroupKey = tuple[int, torch.dtype]
 
 
 def is_look(count: int) -> bool:
-    return count % LOOK_EVERY == 0 or count in _EARLY_LOOKS
+    return count % LOOK_EVERY == 0 or count in EARLY_LOOKS
 
 
 class Group(NamedTuple):
-    """One of an optimizer's parameter groups.
+    """The parameters of one dtype in one of an optimizer's groups.
 
     Attributes:
         rows: Its parameters' places in a `Look`.
@@ -56,6 +57,7 @@ class Look:
         update: How many the optimizer had made before.
         before, after, gradients: Sampled elements.
         norms: Of the whole gradients; 0 where there is none.
+        with_gradient: The parameters whose `grad` is not `None`.
         wanders: The rows whose elements differ from look to look.
         shrinkage: The gradient's norm after backward, over its norm now. Only under a GradScaler.
     """
@@ -64,11 +66,12 @@ class Look:
     epoch: int
     progress: float | None
     parameters: dict[str, Tensor]
-    groups: list[Group]
+    groups: dict[GroupKey, Group]
     before: Numbers
     after: Numbers
     gradients: Numbers
     norms: Numbers
+    with_gradient: set[str]
     wanders: list[int]
     scale: float | None
     shrinkage: float
@@ -135,12 +138,23 @@ class PendingLook:
         if scale and self._after_backward and (norm := math.hypot(*norms)):
             earlier = self._after_backward.read()
             shrinkage = math.hypot(*(earlier.get(name, 0.0) for name in rows)) / scale / norm
-        groups = [
-            g._replace(rate=_number(g.rate), base_rate=_number(g.base_rate)) for g in self._groups
-        ]
-        wanders = [rows[name] for name in self._places]
-        arrays = before, after, gradients, norms
-        return Look(*self._when, self._parameters, groups, *arrays, wanders, scale, shrinkage)
+        groups = {
+            key: group._replace(rate=_number(group.rate), base_rate=_number(group.base_rate))
+            for key, group in self._groups.items()
+        }
+        return Look(
+            *self._when,
+            parameters=self._parameters,
+            groups=groups,
+            before=before,
+            after=after,
+            gradients=gradients,
+            norms=norms,
+            with_gradient=set(self._sampled),
+            wanders=[rows[name] for name in self._places],
+            scale=scale,
+            shrinkage=shrinkage,
+        )
 
     def _sample_of(self, name: str, gradient: Tensor) -> Tensor:
         if name not in self._places:
@@ -151,18 +165,19 @@ class PendingLook:
 
 def _members(
     optimizer: Optimizer, named: Mapping[str, Tensor]
-) -> tuple[dict[str, Tensor], list[Group]]:
+) -> tuple[dict[str, Tensor], dict[GroupKey, Group]]:
     names = {id(parameter): name for name, parameter in named.items()}
     members: dict[str, Tensor] = {}
-    groups = []
-    for group in optimizer.param_groups:
-        start = len(members)
-        members |= {names[id(p)]: p for p in group["params"] if is_trainable(p)}
+    groups: dict[GroupKey, Group] = {}
+    for index, group in enumerate(optimizer.param_groups):
         rate = group.get("lr")
         rate = rate.clone() if isinstance(rate, Tensor) else rate  # schedulers fill it in place
         is_adaptive = "eps" in group or "betas" in group
-        rows = list(range(start, len(members)))
-        groups.append(Group(rows, rate, group.get("initial_lr"), is_adaptive))
+        for parameter in filter(is_trainable, group["params"]):
+            if (name := names[id(parameter)]) not in members:
+                empty = Group([], rate, group.get("initial_lr"), is_adaptive)
+                groups.setdefault((index, parameter.dtype), empty).rows.append(len(members))
+                members[name] = parameter
     return members, groups
 
 

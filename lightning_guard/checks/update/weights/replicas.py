@@ -3,13 +3,12 @@
 import zlib
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from lightning_guard.checks.update.verdict import Reason, Verdict
 from lightning_guard.checks.update.weights.sample import (
     ELEMENTS,
     arrived,
+    checksum,
     is_trainable,
     request,
     sample,
@@ -21,7 +20,6 @@ from lightning_guard.engine.tensors.norms import stacked
 
 _ROUNDING = 1e-5
 """Devices of different makes may round an update differently."""
-_INTEGERS = {1: torch.int8, 2: torch.int16}
 
 
 class Replicas:
@@ -39,7 +37,7 @@ class Replicas:
             n: p for n, p in host.module.named_parameters() if n not in own and is_trainable(p)
         }
         if shared:
-            sums = QueuedCopy(stacked([_checksum(p) for p in shared.values()], host.device))
+            sums = QueuedCopy(stacked([checksum(p) for p in shared.values()], host.device))
             self._is_new = True
             self._taken = list(shared), sums, request(host, list(map(sample, shared.values())))
 
@@ -62,8 +60,8 @@ class Replicas:
         rows = arrived(samples).reshape(-1, ELEMENTS)
         own = dict(zip(names, zip(sums.read(), rows, strict=True), strict=True))
         differences = {}
-        for name, (checksum, theirs) in self._ranks.first(own).items():
-            if name in own and own[name][0] != checksum:
+        for name, (total, theirs) in self._ranks.first(own).items():
+            if name in own and own[name][0] != total:
                 gap = float(np.abs(own[name][1] - theirs).max() / (np.abs(theirs).max() or 1))
                 if gap == 0 or gap > _ROUNDING:  # rounding would show in nearly every element
                     differences[name] = gap
@@ -74,12 +72,3 @@ class Replicas:
         differing = list(dict.fromkeys(name for each in found.values() for name in each))
         figures = {"ranks": list(found), "largest_difference": largest}
         return Verdict(Reason.DIFFERENT_WEIGHTS, differing, figures=figures)
-
-
-def _checksum(parameter: Tensor) -> Tensor:
-    """Add up the bits as integers, which gives one result in any order and on any device."""
-    dtype = _INTEGERS.get(parameter.itemsize, torch.int32)
-    values = parameter.detach()
-    if parameter.itemsize != dtype.itemsize:
-        values = values.reshape(-1)
-    return values.view(dtype).sum(dtype=dtype)

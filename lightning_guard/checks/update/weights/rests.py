@@ -1,12 +1,12 @@
 """Parameters that an optimizer holds and that get no gradient."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
 from torch import Tensor
 
 from lightning_guard.checks.update.weights.look import Look
-from lightning_guard.checks.update.weights.sample import Numbers, PendingNorms, gradients_of
+from lightning_guard.checks.update.weights.sample import PendingNorms, checksum, gradients_of
 from lightning_guard.engine.host import Host
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 64, 4096
@@ -18,14 +18,18 @@ class Rest:
 
     Attributes:
         since: From this update on, each is tested. It lies ahead while the rest is excused.
-        weights: Its sampled elements when the rest began.
+        mark: Its checksum, from a time since which its `grad` has been `None`. With a gradient of
+            zeros, decay and momentum still move it.
     """
 
     parameter: Tensor
     since: int
-    weights: Numbers
     pause: int = _FIRST_PAUSE
-    is_edited: bool = False
+    mark: Tensor | None = None
+
+    def is_edited(self) -> bool:
+        """Say whether it is trained by other means than its optimizer's. This is a sync."""
+        return self.mark is not None and not checksum(self.parameter).equal(self.mark)
 
 
 class Rests:
@@ -58,27 +62,26 @@ class Rests:
             woken.update(name for name, norm in self._tests.pop(0)[1].read().items() if norm != 0)
         self.has_learnt |= woken
         self.tested_until, earlier, self.by_name = look.update, self.by_name, {}
-        for row, (name, parameter) in enumerate(look.parameters.items()):
+        for name, parameter in look.parameters.items():
             if name not in woken:
                 rest = earlier.get(name)
                 if rest is None or rest.parameter is not parameter:
-                    rest = Rest(parameter, next_update, look.before[row].copy())
-                # Decay and momentum move a weight whose gradient is zeros, but only in the update.
-                is_still = np.array_equal(look.before[row], look.after[row])
-                rest.is_edited = is_still and not np.array_equal(look.before[row], rest.weights)
+                    rest = Rest(parameter, next_update)
+                if name in look.with_gradient:
+                    rest.mark = None
+                elif rest.mark is None:
+                    rest.mark = checksum(parameter)
                 self.by_name[name] = rest
 
     def length(self, name: str) -> int:
         rest = self.by_name.get(name)
         return self.tested_until - rest.since + 1 if rest else 0
 
-    def lasting(self, updates: int) -> dict[str, Rest]:
-        return {name: rest for name, rest in self.by_name.items() if self.length(name) >= updates}
+    def lasting(self, updates: int) -> list[str]:
+        return [name for name in self.by_name if self.length(name) >= updates]
 
-    def excuse(self, name: str) -> None:
-        """Leave a parameter alone, for longer each time."""
-        if rest := self.by_name.get(name):
-            rest.since, rest.pause = (
-                self.tested_until + rest.pause,
-                min(4 * rest.pause, _LONGEST_PAUSE),
-            )
+    def excuse(self, names: Iterable[str]) -> None:
+        """Leave parameters alone, for longer each time."""
+        for rest in filter(None, map(self.by_name.get, names)):
+            rest.since, rest.mark = self.tested_until + rest.pause, None
+            rest.pause = min(4 * rest.pause, _LONGEST_PAUSE)

@@ -1,15 +1,14 @@
 """A few elements of each parameter, which show whether it moves."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 
 from lightning_guard.compat.devices import widest_dtype
 from lightning_guard.compat.tensors import local_part, stored_indices, stored_values
@@ -21,20 +20,7 @@ ELEMENTS = 64
 Numbers = NDArray[np.float64]
 # Multiples of the golden ratio spread evenly, and follow no row or column.
 _SPREAD = np.arange(1, ELEMENTS + 1) * 0.6180339887498949 % 1
-
-
-def parameters_by_name(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict[str, Tensor]:
-    """Return the module's parameters, and any others that the optimizers hold."""
-    named: dict[str, Tensor] = dict(module.named_parameters())
-    known = set(map(id, named.values()))
-    for number, optimizer in enumerate(optimizers):
-        for index, group in enumerate(optimizer.param_groups):
-            for place, parameter in enumerate(group["params"]):
-                if id(parameter) not in known:
-                    known.add(id(parameter))
-                    name = f"optimizers[{number}].param_groups[{index}]['params'][{place}]"
-                    named[name] = parameter
-    return named
+_INTEGERS = {1: torch.int8, 2: torch.int16}
 
 
 def is_trainable(parameter: Tensor) -> bool:
@@ -54,6 +40,15 @@ def sample(tensor: Tensor, places: Tensor | None = None) -> Tensor:
         flat = part.view(-1)
         return flat.index_select(0, _places((count,), part.device)[0] if places is None else places)
     return part[_places(part.shape, part.device)]
+
+
+def checksum(parameter: Tensor) -> Tensor:
+    """Add up the bits as integers, which gives one result in any order and on any device."""
+    dtype = _INTEGERS.get(parameter.itemsize, torch.int32)
+    values = local_part(parameter).detach()
+    if parameter.itemsize != dtype.itemsize:
+        values = values.reshape(-1)
+    return values.view(dtype).sum(dtype=dtype)
 
 
 def touched_places(parameter: Tensor, gradient: Tensor) -> Tensor | None:

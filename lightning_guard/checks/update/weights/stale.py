@@ -2,18 +2,24 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.checks.update.verdict import Reason, Verdict
+from lightning_guard.checks.update.verdict import Keep, Reason, Verdict
+from lightning_guard.checks.update.weights.roster import Roster
 from lightning_guard.checks.update.weights.sample import PendingNorms, gradients_of
+from lightning_guard.compat.autograd import around_backward
 from lightning_guard.compat.tensors import local_part, version_of
 from lightning_guard.engine.host import Host
+from lightning_guard.engine.refusals import current
 
+_LOG_EVERY, _LOGGED_UPDATES, _LONGEST_LOG = 64, 12, 512
 _SIGHTINGS = 2
 """One may be the seam between two stages of training."""
 
@@ -87,12 +93,40 @@ class PassLog:
 
 
 class Staleness:
-    """Judges one log after another."""
+    """Logs the first few updates of every 64, and judges one log after another."""
 
-    def __init__(self) -> None:
+    def __init__(self, host: Host, roster: Roster, keep: Keep) -> None:
+        self.log: PassLog | None = None
+        self._host, self._roster, self._keep = host, roster, keep
         self._sightings: Counter[tuple[Reason, int]] = Counter()
 
-    def verdicts(self, log: PassLog) -> list[Verdict]:
+    def open_update(self, updates: int) -> None:
+        if updates % _LOG_EVERY == 0:
+            self.log = PassLog(self._host, self._roster.everything())
+        elif updates % _LOG_EVERY == _LOGGED_UPDATES:
+            self.end_log()
+
+    def around_passes(self, safely: Callable[..., None]) -> AbstractContextManager[None]:
+        """For a step that may call `backward` directly, without the host's knowing."""
+        before, after = partial(safely, self.before_backward), partial(safely, self.after_backward)
+        return around_backward(before, after)
+
+    def before_backward(self) -> None:
+        if self.log and not current.is_running:
+            self.log.before_backward()
+            if len(self.log.events) > _LONGEST_LOG:
+                self.end_log()
+
+    def after_backward(self) -> None:
+        if self.log and not current.is_running:
+            self.log.after_backward()
+
+    def end_log(self) -> None:
+        log, self.log = self.log, None
+        if log:
+            self._keep(self._verdicts(log))
+
+    def _verdicts(self, log: PassLog) -> list[Verdict]:
         found = list(_stale_updates(log.events))
         counts = Counter((reason, update.optimizer) for reason, update, _ in found)
         self._sightings = Counter({key: n + self._sightings[key] for key, n in counts.items()})

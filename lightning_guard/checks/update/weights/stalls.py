@@ -8,17 +8,21 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
+from lightning_guard.checks.update.epochs import has_finite_epochs
 from lightning_guard.checks.update.verdict import Reason, Verdict
-from lightning_guard.checks.update.weights.look import Group, Look
+from lightning_guard.checks.update.weights.look import Group, GroupKey, Look
+from lightning_guard.checks.update.weights.sample import Numbers
 from lightning_guard.engine.host import Host
 
 _FEW_MOVED = 0.25
 _SLIGHT_CHANGE = 1e-6
+_FEW_SPACINGS = 8
+"""Our figure for an update is an upper bound: Adam's are mostly a fraction of its rate."""
 _MOST_LAYERS = 2 / 3
 _SMALL_GROUP = 0.1
 """The scales of norm layers are 1, and so stand still in nearly every bfloat16 run."""
 _CONVERGED, _VANISHED = 0.1, 1e-6
-_DECAYED, _FULL, _COLD = 1e-3, 0.5, 0.1
+_DECAYED, _FULL, _COLD = 5e-4, 0.5, 0.1
 # How far a run may be when its rate has decayed, or is 0, for that to be the schedule's end.
 _LATE, _LAST = 0.75, 0.9
 _TROUGH = 0.1
@@ -39,12 +43,14 @@ class _History:
 
     Attributes:
         start: The last look after which it moved.
+        decayed_at: The run's progress when its rate fell to next to nothing.
     """
 
     start: Look
     first_rate: float | None
     peak_rate: float = 0.0
     first_gradient: float = 0.0
+    decayed_at: float | None = None
     stillness: Stillness | None = None
 
 
@@ -53,24 +59,28 @@ class Stalls:
 
     def __init__(self, host: Host, optimizer: Optimizer) -> None:
         self._host, self._optimizer = host, optimizer
-        self._groups: dict[int, _History] = {}
+        self._groups: dict[GroupKey, _History] = {}
         self._latest: Look | None = None
         self._overflowing: list[Look] = []
 
     def enter(self, look: Look) -> None:
         if not math.isfinite(look.norm):
             is_skipped = look.scale is not None and np.array_equal(look.before, look.after)
-            self._overflowing = [*self._overflowing[:1], look] * is_skipped
+            self._overflowing = [*self._overflowing[:1], look] if is_skipped else []
             return
         self._overflowing, self._latest = [], look
-        for index, group in enumerate(look.groups):
-            history = self._groups.setdefault(index, _History(look, group.rate))
+        for key, group in look.groups.items():
+            history = self._groups.setdefault(key, _History(look, group.rate))
             history.peak_rate = max(history.peak_rate, group.rate or 0)
             history.first_gradient = history.first_gradient or _gradient_size(look, group.rows)
+            if (group.rate or 0) >= _DECAYED * history.peak_rate:
+                history.decayed_at = None
+            elif history.decayed_at is None:
+                history.decayed_at = look.progress
             start = history.start
-            is_comparable = start is not look and start.names == look.names
+            is_comparable = start is not look and start.names == look.names and key in start.groups
             history.stillness = _stillness(start, look, group) if is_comparable else None
-            if history.stillness is None or (group.rate or 0) > (start.groups[index].rate or 0):
+            if history.stillness is None or (group.rate or 0) > (start.groups[key].rate or 0):
                 history.start, history.stillness = look, None
 
     def verdicts(self, updates: int) -> list[Verdict]:
@@ -79,17 +89,19 @@ class Stalls:
             first, last = self._overflowing[0], self._overflowing[-1]
             is_stuck = last.update - first.update >= updates and (last.scale or 0) <= 1
             figures = {"updates": last.update - first.update, "loss_scale": last.scale}
-            return [Verdict(Reason.SCALER_SKIPS, last.names, figures=figures)] * is_stuck
+            return [Verdict(Reason.SCALER_SKIPS, last.names, figures=figures)] if is_stuck else []
         if (look := self._latest) is None:
             return []
         found: dict[Reason, Verdict] = {}
-        for index, group in enumerate(look.groups):
-            history = self._groups[index]
+        for key, group in look.groups.items():
+            history = self._groups[key]
             verdict = self._slow_warm_up(look, group, history) if look.update >= updates else None
             if history.stillness and look.update - history.start.update >= updates:
                 verdict = verdict or self._stall(look, group, history, history.stillness)
-            if verdict and verdict is not (first_one := found.setdefault(verdict.reason, verdict)):
-                first_one.parameters += verdict.parameters
+            if verdict and verdict.reason in found:
+                found[verdict.reason].parameters += verdict.parameters
+            elif verdict:
+                found[verdict.reason] = verdict
         return list(found.values())
 
     def _stall(
@@ -106,13 +118,19 @@ class Stalls:
         if (reason := self._reason(look, group, history, dtype)) is None:
             return None
         weight = float(np.median(np.abs(look.before[still.rows])))
+        spacing = torch.finfo(dtype).eps * 2.0 ** math.floor(math.log2(weight or 1))
+        update = (rate or 0) * (1 if group.is_adaptive else gradient)
+        is_lost = weight and update < _FEW_SPACINGS * max(spacing, _SLIGHT_CHANGE * weight)
+        is_undone = not is_lost and _is_pinned(look.after[still.rows])
+        if reason in (Reason.ROUNDING, Reason.TINY_UPDATE) and is_undone:
+            return None
         figures: dict[str, Any] = {
             "updates": look.update - history.start.update,
             "learning_rate": rate,
             "peak_learning_rate": history.peak_rate,
-            "update_size": (rate or 0) * (1 if group.is_adaptive else gradient),
+            "update_size": update,
             "weight_size": weight,
-            "spacing": torch.finfo(dtype).eps * 2.0 ** math.floor(math.log2(weight or 1)),
+            "spacing": spacing,
             "dtype": str(dtype).removeprefix("torch."),
             "moved_share": still.moved_share,
             "relative_change": still.relative_change,
@@ -124,7 +142,8 @@ class Stalls:
         self, look: Look, group: Group, history: _History, dtype: torch.dtype
     ) -> Reason | None:
         """Return `None` where a schedule means the weights to rest."""
-        rate, peak, progress = group.rate, history.peak_rate, history.start.progress or 0
+        rate, peak = group.rate, history.peak_rate
+        progress = max(history.start.progress or 0, history.decayed_at or 0)
         if rate is None or self._awaits_warm_up(look, group, history):
             return None
         if rate == 0:
@@ -138,9 +157,13 @@ class Stalls:
 
     def _awaits_warm_up(self, look: Look, group: Group, history: _History) -> bool:
         """A schedule that goes by epochs shows nothing of its course in the first."""
-        has_more = (self._host.planned_epochs or math.inf) > 1
-        is_cold = history.peak_rate < _COLD * (group.base_rate or 0)
-        return look.epoch == 0 and has_more and is_cold and self._goes_by_epochs()
+        host, base = self._host, group.base_rate
+        if base is None and not any(each.rate for each in look.groups.values()):
+            base = self._optimizer.defaults.get("lr")  # a hook has set every rate
+        has_more = (host.planned_epochs or math.inf) > 1 and has_finite_epochs(host)
+        is_cold = history.peak_rate < _COLD * float(base or 0)
+        goes_by_steps = any(count > 1 for count in self._schedulers_counts())
+        return look.epoch == 0 and has_more and is_cold and not goes_by_steps
 
     def _slow_warm_up(self, look: Look, group: Group, history: _History) -> Verdict | None:
         """Recognise a warm-up whose length is in steps, and which advances once an epoch."""
@@ -150,21 +173,22 @@ class Stalls:
             return None
         slope = (rate - first) / look.epoch
         last = first + slope * (math.ceil(epochs) - 1)
+        goes_by_epochs = any(count <= self._host.epoch + 1 for count in self._schedulers_counts())
         # A straight line through 0, up to an epoch.
-        if first <= 1.01 * slope and last < _COLD * base and self._goes_by_epochs():
+        if first <= 1.01 * slope and last < _COLD * base and goes_by_epochs:
             figures = {
                 "learning_rate": rate,
                 "last_learning_rate": last,
                 "base_learning_rate": base,
             }
-            return Verdict(
-                Reason.SLOW_WARM_UP, [look.names[row] for row in group.rows], None, figures
-            )
+            names = [look.names[row] for row in group.rows]
+            return Verdict(Reason.SLOW_WARM_UP, names, figures=figures)
         return None
 
-    def _goes_by_epochs(self) -> bool:
+    def _schedulers_counts(self) -> list[int]:
+        """Return how often each has advanced, if it tells."""
         own = (each for each in self._host.schedulers if each.optimizer is self._optimizer)
-        return any(getattr(each, "last_epoch", math.inf) <= self._host.epoch + 1 for each in own)
+        return [each.last_epoch for each in own if hasattr(each, "last_epoch")]
 
 
 def _stillness(start: Look, look: Look, group: Group) -> Stillness | None:
@@ -185,6 +209,11 @@ def _stillness(start: Look, look: Look, group: Group) -> Stillness | None:
     still = [row for row in rows if is_still[row]]
     changes = np.nan_to_num(relative[still], posinf=0)
     return Stillness(still, float(moved[still].mean()), float(np.median(changes)))
+
+
+def _is_pinned(weights: Numbers) -> bool:
+    """Say whether most weights have one size, as they do where a clamp or a mask holds them."""
+    return bool(np.unique(np.abs(weights), return_counts=True)[1].max() > weights.size / 2)
 
 
 def _gradient_size(look: Look, rows: list[int]) -> float:

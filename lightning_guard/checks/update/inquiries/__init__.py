@@ -1,0 +1,1 @@
+"""Questions about one optimizer that only a traced step can answer."""

@@ -1,0 +1,1 @@
+"""Find modules that run in the wrong mode."""

@@ -1,0 +1,76 @@
+"""The parameters of a run, by name."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_guard.engine.host import Host
+
+_MOST_ITEMS = 256
+_REGISTRIES = frozenset(vars(nn.Module()))
+
+
+class Roster:
+    """Also knows the parameters that `named_parameters` misses."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._shards: dict[str, Tensor] | None = None
+
+    def before_first_step(self) -> None:
+        """A sharded module shows its gathered parameters from forward until its own backward."""
+        if self._shards is None and self._host.parallelism.is_sharded:
+            self._shards = dict(self._host.module.named_parameters())
+
+    def of_module(self) -> dict[str, Tensor]:
+        """Return the module's parameters, with those that it keeps in plain lists and dicts."""
+        named: dict[str, Tensor] = dict(self._shards or self._host.module.named_parameters())
+        if self._containers and not self._shards:
+            known = set(map(id, named.values()))
+            for place, (owner, attribute) in self._containers.items():
+                held = _parameters_in(place, vars(owner).get(attribute))
+                named |= {name: each for name, each in held if id(each) not in known}
+        return named
+
+    def everything(self) -> dict[str, Tensor]:
+        """Return the module's parameters, and any others that the optimizers hold."""
+        named = self.of_module()
+        known = set(map(id, named.values()))
+        for number, optimizer in enumerate(self._host.optimizers):
+            for index, group in enumerate(optimizer.param_groups):
+                for place, parameter in enumerate(group["params"]):
+                    if id(parameter) not in known:
+                        known.add(id(parameter))
+                        name = f"optimizers[{number}].param_groups[{index}]['params'][{place}]"
+                        named[name] = parameter
+        return named
+
+    @cached_property
+    def _containers(self) -> dict[str, tuple[nn.Module, str]]:
+        return {
+            f"{path}.{attribute}".removeprefix("."): (owner, attribute)
+            for path, owner in self._host.module.named_modules()
+            for attribute, value in vars(owner).items()
+            if attribute not in _REGISTRIES and next(_parameters_in(attribute, value), None)
+        }
+
+
+def nearest_weights(root: nn.Module, path: str) -> list[str]:
+    """Name the trainable parameters of a module or, if it has none, of the nearest around it."""
+    while not (names := list(root.get_submodule(path).named_parameters(path))) and path:
+        path = path.rpartition(".")[0]
+    return [name for name, parameter in names if parameter.requires_grad]
+
+
+def _parameters_in(place: str, container: Any) -> Iterator[tuple[str, Tensor]]:
+    """Leave out modules in eval mode: a list is a known way to hide a teacher from `train()`."""
+    if type(container) in (list, tuple, dict):
+        items = container.items() if type(container) is dict else enumerate(container)
+        for key, item in islice(items, _MOST_ITEMS):
+            if isinstance(item, nn.Parameter):
+                yield f"{place}[{key!r}]", item
+            elif isinstance(item, nn.Module) and item.training:
+                yield from item.named_parameters(f"{place}[{key!r}]")

@@ -1,0 +1,29 @@
+"""Tell whether a step runs compiled code, without getting in its way."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from lightning_guard.compat.patching import Method, wrapped
+from lightning_guard.compat.private import private
+
+
+class CompiledCode:
+    """What `torch.compile` has made earlier in the process may be another model's.
+
+    Attributes:
+        has_run: Some compiled function was called while we were `noticing`.
+    """
+
+    has_run = False
+
+    @private
+    def noticing(self) -> AbstractContextManager[None]:
+        # Each compiled function looks this up when it is called.
+        from torch._dynamo import eval_frame
+        from torch._dynamo.eval_frame import _callback_from_stance
+
+        def note(choose: Method, callback: Any) -> Any:
+            self.has_run |= callback is not None  # which stands for `torch.compiler.disable`
+            return choose(callback)
+
+        return wrapped(eval_frame, _callback_from_stance.__name__, note)
