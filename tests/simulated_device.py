@@ -1,7 +1,10 @@
 """An accelerator made of CPU tensors, for what can be tested of CUDA and MPS without them.
 
-It rejects mixed devices and float64, counts the reads that would make the host wait, and can be
-given faulty kernels. It says nothing about real kernels or timing. It becomes the accelerator of
+It rejects mixed devices and float64, counts ops and the reads that would make the host wait, and
+can be given faulty kernels. Its queue runs only when the host waits, as if the host were always
+ahead: until then an event has not happened, and a copy that did not block holds NaN.
+
+It says nothing about real kernels or timing. It becomes the accelerator of
 its process for good, so `on_simulated_device` runs each scenario in a fork:
 
     def scenario(simulated):
@@ -11,6 +14,7 @@ its process for good, so `on_simulated_device` runs each scenario in a fork:
     assert on_simulated_device(scenario) == 0
 """
 
+import math
 from functools import partial
 
 import pytest
@@ -51,7 +55,10 @@ class SimulatedDevice:
     """The device of this process.
 
     Attributes:
-        syncs: How often the host has waited for a value.
+        ops: How many kernels have been queued. A view is none.
+        done: How many of them have run.
+        syncs: How often the host has waited for all of them.
+        waits: How often it has waited for an event, with later work queued behind that.
         bytes_to_host: How much has been copied from the device.
         faults: For an op such as `aten.convolution_backward`, a function of its result and
             arguments, all on the CPU, that returns the result to use instead.
@@ -60,7 +67,9 @@ class SimulatedDevice:
     def __init__(self):
         backend_registration._setup_privateuseone_for_python_backend(NAME)
         self.device = torch.device(NAME, 0)
-        self.syncs = 0
+        self.ops = self.done = self.syncs = self.waits = 0
+        self._copies = []
+        getattr(torch, NAME).Event = partial(_Event, self)
         self.bytes_to_host = 0
         self.faults = {}
         DeviceTensor.simulated = self
@@ -69,10 +78,37 @@ class SimulatedDevice:
             self._kernels.impl(op, partial(_make, op), "PrivateUse1")
         self._kernels.impl(aten._copy_from.default, _copy_from, "PrivateUse1")
 
+    def run_until(self, op):
+        self.syncs += op == self.ops
+        self.waits += op < self.ops
+        self.done = op
+        while self._copies and self._copies[0][0] <= op:
+            _, target, values = self._copies.pop(0)
+            target.data.copy_(values)
+
+    def copy_later(self, target):
+        self._copies.append((self.ops, target, target.detach().clone()))
+        target.data.fill_(math.nan if target.is_floating_point() else 1)
+
     def trainer_options(self):
         """Return the arguments that put a Trainer on this device."""
         strategy = SingleDeviceStrategy(self.device, accelerator=_Accelerator())
         return {"accelerator": "auto", "strategy": strategy}
+
+
+class _Event:
+    def __init__(self, simulated):
+        self.simulated, self.op = simulated, 0
+
+    def record(self):
+        self.op = self.simulated.ops
+
+    def query(self):
+        return self.simulated.done >= self.op
+
+    def synchronize(self):
+        if not self.query():
+            self.simulated.run_until(self.op)
 
 
 class DeviceTensor(torch.Tensor):
@@ -115,7 +151,11 @@ class DeviceTensor(torch.Tensor):
         if packet is aten.copy_:
             leaves_device = not isinstance(args[0], cls)
         is_copy = packet in (aten.copy_, aten._to_copy)
-        simulated.syncs += packet in SYNCING or (is_copy and leaves_device)
+        simulated.ops += not op.is_view
+        if is_copy and leaves_device and (kwargs.get("non_blocking") or args[2:] == (True,)):
+            simulated.copy_later(result)
+        elif packet in SYNCING or (is_copy and leaves_device):
+            simulated.run_until(simulated.ops)
         if leaves_device:
             simulated.bytes_to_host += result.numel() * result.element_size() if is_copy else 0
             return result

@@ -22,9 +22,9 @@ class Meter(L.Callback):
         self.readings.append((self.simulated.syncs, self.simulated.bytes_to_host))
 
 
-def traffic(simulated, precision, options):
+def traffic(simulated, precision, options, update):
     """Return the most syncs and bytes of any step after the first, which checks the gradient."""
-    guard, meter = Guard(anomaly=AnomalyLocator(on_finding="skip")), Meter(simulated)
+    guard, meter = Guard(anomaly=AnomalyLocator(on_finding="skip"), update=update), Meter(simulated)
     options = options | simulated.trainer_options() | {"precision": precision}
     trainer = quiet_trainer(guard, meter, logger=True, log_every_n_steps=5, **options)
     trainer.fit(Model(optimizer=torch.optim.SGD, norm=True), make_loader(batches=110))
@@ -37,8 +37,8 @@ def traffic(simulated, precision, options):
     [("32-true", {}), ("16-true", {}), ("32-true", {"accumulate_grad_batches": 2})],
 )
 def test_a_healthy_step_syncs_once_and_copies_no_gradient(precision, options):
-    syncs, copied = on_simulated_device(traffic, precision, options)
-    assert syncs == 1
+    assert on_simulated_device(traffic, precision, options, True)[0] == 1
+    _, copied = on_simulated_device(traffic, precision, options, False)  # which samples weights
     assert copied < 8 * 6 * 4  # the first layer's gradient alone
 
 

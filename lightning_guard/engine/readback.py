@@ -1,15 +1,19 @@
 """Bring numbers from the device to the CPU in one sync a step, and agree on them across ranks."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_guard.engine.ranks import AllRanksKnow, Ranks
 from lightning_guard.engine.tensors.norms import stacked, to_cpu
+
+Sections = Mapping[str, list[Tensor]]
+"""Scalars by name. `losses` and `gradients` also give the figures that all ranks share."""
+_DIGEST_SIZE = 5
 
 
 class PendingRead:
@@ -69,6 +73,20 @@ class Readings(NamedTuple):
     flag: bool
 
 
+class Measurements(NamedTuple):
+    """One batch's scalars on the device, and how many of them each section has."""
+
+    vector: Tensor
+    sizes: dict[str, int]
+    flag: bool
+
+    @classmethod
+    def of(cls, sections: Sections, flag: bool, device: torch.device) -> "Measurements":
+        with torch.no_grad():
+            vector = stacked([value for section in sections.values() for value in section], device)
+        return cls(vector, {name: len(section) for name, section in sections.items()}, flag)
+
+
 class Readback:
     """The one sync of a step, which takes along whatever else has been requested."""
 
@@ -92,52 +110,68 @@ class Readback:
         return pending
 
     def read(
-        self, sections: Mapping[str, list[Tensor]], flag: bool, device: torch.device, ranks: Ranks
-    ) -> Readings:
-        """Read scalars; `losses` and `gradients` also give the shared figures. A collective."""
-        scalars = [value for section in sections.values() for value in section]
-        if ranks.world_size > 1 or self._pending:
-            with torch.no_grad():
-                vector = stacked(scalars, device)
-                if ranks.world_size > 1:
-                    digest = _digest(vector, sections, has_failed=False, flag=flag)
-                    vector = torch.cat([vector, ranks.maximum(digest)])
-                values = self._read_with_pending(vector)
-        else:
-            values = to_cpu(scalars, device)
-        local, start = {}, 0
-        for name, section in sections.items():
-            local[name] = values[start : (start := start + len(section))]
+        self,
+        earlier: Sequence[Measurements],
+        sections: Sections,
+        flag: bool,
+        device: torch.device,
+        ranks: Ranks,
+    ) -> list[Readings]:
+        """Read some earlier batches' scalars and then this one's. A collective."""
+        if not (earlier or self._pending or ranks.world_size > 1):
+            values = to_cpu([value for section in sections.values() for value in section], device)
+            return [_alone(values, {name: len(each) for name, each in sections.items()}, flag)]
+        batches = [*earlier, Measurements.of(sections, flag, device)]
+        vectors = [batch.vector for batch in batches]
         if ranks.world_size > 1:
-            any_bad, loss, norm, has_failed, raised = values[start:]
+            vectors.append(ranks.maximum(torch.cat([_digest(batch) for batch in batches])))
+        lists = self._read_with_pending(vectors)
+        if ranks.world_size == 1:
+            pairs = zip(lists, batches, strict=True)
+            return [_alone(values, batch.sizes, batch.flag) for values, batch in pairs]
+        digests, readings = lists.pop(), []
+        for n, (values, batch) in enumerate(zip(lists, batches, strict=True)):
+            any_bad, loss, norm, raised, has_failed = digests[n * _DIGEST_SIZE :][:_DIGEST_SIZE]
             if has_failed:
                 raise AllRanksKnow(ranks.failure() or "on another rank")
-            return Readings(local, not any_bad, loss, norm, bool(raised))
-        loss = (local.get("losses") or [-math.inf])[-1]
-        norm = math.hypot(*local.get("gradients", ()))
-        return Readings(local, math.isfinite(sum(values)), loss, norm, flag)
+            own = _by_section(values, batch.sizes)
+            readings.append(Readings(own, not any_bad, loss, norm, bool(raised)))
+        return readings
 
-    def _read_with_pending(self, vector: Tensor) -> list[float]:
+    def _read_with_pending(self, vectors: list[Tensor]) -> list[list[float]]:
         pending = self._pending or []
-        parts = [vector, *(each.tensor.to(vector.device) for each in pending)]
-        own, *others = torch.cat(parts).cpu().split([len(part) for part in parts])
-        for each, numbers in zip(pending, others, strict=True):
+        parts = [*vectors, *(each.tensor.to(vectors[0].device) for each in pending)]
+        with torch.no_grad():
+            arrived = torch.cat(parts).cpu().split([len(part) for part in parts])
+        for each, numbers in zip(pending, arrived[len(vectors) :], strict=True):
             each.tensor = numbers
         pending.clear()
-        return own.tolist()
+        return [numbers.tolist() for numbers in arrived[: len(vectors)]]
 
 
-def announce_failure(device: torch.device, ranks: Ranks) -> None:
-    """Take this rank's place in the others' `read`, for the last time."""
-    ranks.maximum(_digest(torch.zeros(0, device=device), {}, has_failed=True, flag=False))
+def announce_failure(device: torch.device, ranks: Ranks, earlier: int) -> None:
+    """Take this rank's place in the others' `read` of so many earlier batches, for a last time."""
+    ranks.maximum(torch.ones(_DIGEST_SIZE * (earlier + 1), device=device, dtype=torch.float32))
 
 
-def _digest(
-    vector: Tensor, sections: Mapping[str, list[Tensor]], *, has_failed: bool, flag: bool
-) -> Tensor:
+def _by_section(values: Any, sizes: dict[str, int]) -> dict[str, Any]:
+    sections, start = {}, 0
+    for name, size in sizes.items():
+        sections[name] = values[start : (start := start + size)]
+    return sections
+
+
+def _alone(values: list[float], sizes: dict[str, int], flag: bool) -> Readings:
+    own = _by_section(values, sizes)
+    loss = (own.get("losses") or [-math.inf])[-1]
+    norm = math.hypot(*own.get("gradients", ()))
+    return Readings(own, math.isfinite(sum(values)), loss, norm, flag)
+
+
+def _digest(batch: Measurements) -> Tensor:
     """Reduce a rank's readings to a size that all ranks share, whatever each of them measured."""
-    losses = sections.get("losses") or [vector.new_full((), -math.inf)]
-    norm = stacked(sections.get("gradients", []), vector.device).norm()
-    parts = [~vector.isfinite().all(), losses[-1].to(vector.device), norm]
-    parts += [vector.new_full((), each) for each in (has_failed, flag)]
+    vector, own = batch.vector, _by_section(batch.vector, batch.sizes)
+    loss = own["losses"][-1] if batch.sizes.get("losses") else vector.new_full((), -math.inf)
+    parts = [~vector.isfinite().all(), loss, own.get("gradients", vector[:0]).norm()]
+    parts += [vector.new_full((), each) for each in (batch.flag, False)]  # nor has it failed
     return torch.stack([part.float() for part in parts])

@@ -17,6 +17,7 @@ from lightning_guard.checks.anomaly.fault_counts import FaultCounts, in_order
 from lightning_guard.checks.anomaly.policy import Action, Policy
 from lightning_guard.checks.anomaly.recovery import Recovery, Rollbacks
 from lightning_guard.checks.anomaly.response import Response
+from lightning_guard.compat.devices import CPU
 from lightning_guard.engine.batches.dataset_rows import RowFinder
 from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.engine.monitor import Monitor, Reporter, contained
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from lightning_guard.checks.anomaly.check import AnomalyCheck
 
 _ENDINGS = ("raise", "stop")
+_MOST_HELD = 1024
 # Any other exception may be a step's answer to a bad value.
 _NEVER_FROM_A_VALUE = (
     GuardError,
@@ -74,7 +76,10 @@ class AnomalyMonitor(Monitor):
         self._training: Any = None  # a `TrainingDetector`, once all ranks train
         self._recovery: Recovery
         self._cpu_batch: dict[str, Tensor] = {}
-        self._reports = 0
+        self._reports = self._held = 0
+        # A skip has to come before the next batch, and a read on one CPU costs nothing.
+        is_costly = host.device != CPU or self.ranks.world_size > 1
+        self._holds = is_costly and not (host.updates_in_step or self._policy.may_skip)
         self._has_stepped = self._is_untested = self._owes_reduction = False
         self._has_ended_an_epoch = self._has_judged = False
         counts.begin(host.outputs.run_id)
@@ -139,6 +144,8 @@ class AnomalyMonitor(Monitor):
         if isinstance(error, _NEVER_FROM_A_VALUE):
             return
         if step.is_training:
+            if self.ranks.world_size == 1:  # a held batch may have spoilt the state
+                self._catch_up()
             self._training.explain_exception(error)
         elif fault := self._evaluation.explain_exception(error):
             self._respond(fault, "warn", shared=False)
@@ -162,17 +169,22 @@ class AnomalyMonitor(Monitor):
             self._test(self._training.after_clipping, optimizer)
 
     def batch_ended(self, batch: Any) -> None:
-        if self._is_untested:
+        if self._is_untested and self._holds:
+            self._is_untested = False
+            self._held += 1
+            self._safely(self._training.hold)
+        elif self._is_untested:
             self._test(self._training.after_accumulating)
         if self._has_stepped:
-            self._has_stepped, self._has_judged = False, True
+            self._has_stepped = False
+            self._has_judged |= not self._held
             self._safely(self._training.end_batch)
+        if self._held == _MOST_HELD:
+            self._catch_up()
 
-    @contained
     def evaluation_started(self) -> None:
-        self._change_phase()
-        is_ruined = self._training is not None and self._training.weights.is_ruined()
-        self._evaluation.begin_loop(is_pointless=is_ruined)
+        self._catch_up()
+        self._begin_evaluation()
 
     @contained
     def evaluation_batch_started(self, batch_idx: int, loader_idx: int) -> None:
@@ -183,15 +195,34 @@ class AnomalyMonitor(Monitor):
         self._recorder.forget()
         self.ranks.raise_if_failed()
 
-    @contained
     def epoch_ended(self) -> None:
+        self._catch_up()
+        self._end_epoch()
+
+    def training_ended(self) -> None:
+        self._catch_up()
+        self._end_training()
+
+    def _catch_up(self) -> None:
+        if self._held:
+            self._test(self._training.catch_up)
+            self._has_judged = True
+
+    @contained
+    def _begin_evaluation(self) -> None:
+        self._change_phase()
+        is_ruined = self._training is not None and self._training.weights.is_ruined()
+        self._evaluation.begin_loop(is_pointless=is_ruined)
+
+    @contained
+    def _end_epoch(self) -> None:
         self._change_phase()
         if not self._has_ended_an_epoch:
             self._has_ended_an_epoch = True
             self._training.metrics.flush()
 
     @contained
-    def training_ended(self) -> None:
+    def _end_training(self) -> None:
         self._training.weights.scan()  # reports what no scan has seen yet
         self._training.metrics.flush()
 
@@ -206,10 +237,11 @@ class AnomalyMonitor(Monitor):
     def _test(self, work: Callable[..., None], *args: Any) -> None:
         """Run work in which the ranks reduce exactly once."""
         self._is_untested, reductions = False, self.ranks.reductions
+        held, self._held = self._held, 0
         self._safely(work, *args)
         if self._owes_reduction and self.ranks.reductions == reductions:
             self._owes_reduction = False
-            announce_failure(self.host.device, self.ranks)
+            announce_failure(self.host.device, self.ranks, held)
             self.reporter.close()
 
     def _leave(self, error: BaseException) -> None:

@@ -1,11 +1,12 @@
 """Name the dataset rows behind a finding's samples."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple, get_args
 
 from torch.utils.data import Subset, default_collate
 
 from lightning_guard.compat.dataloader import IndexTap
+from lightning_guard.compat.patching import replaced
 from lightning_guard.engine.batches.splits import Loader
 from lightning_guard.engine.batches.tree import leaves
 from lightning_guard.engine.host import Host
@@ -13,6 +14,13 @@ from lightning_guard.findings.finding import Phase, json_safe
 
 _MOST_COMBINED = 64
 """A longer list is no collection of loaders, but a list of batches."""
+
+
+class Bookmark(NamedTuple):
+    """A phase, and the indices of each tap's batch at one moment in it."""
+
+    phase: Phase
+    indices: dict[IndexTap, Any]
 
 
 class Rows(NamedTuple):
@@ -34,6 +42,7 @@ class RowFinder:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._taps: dict[int, tuple[IndexTap, ExitStack]] = {}
+        self._bookmark: Bookmark | None = None
         for phase in get_args(Phase):  # a host may keep loaders from an earlier run
             for _, loader in self._loaders(phase):
                 self.tap(loader)
@@ -55,13 +64,21 @@ class RowFinder:
                 keep={id(x) for phase in get_args(Phase) for _, x in self._loaders(phase)}
             )
 
+    def bookmark(self) -> Bookmark:
+        taps = (tap for tap, _ in self._taps.values())
+        return Bookmark(self._host.phase, {tap: tap.latest_batch() for tap in taps})
+
+    def as_at(self, bookmark: Bookmark | None) -> AbstractContextManager[None]:
+        """Take an earlier batch for the current one."""
+        return replaced(self, "_bookmark", bookmark)
+
     def batch_size(self, dataloader_idx: int | None) -> int | None:
         """Return how many samples the loader put in the current batch, as far as it tells."""
         tap = self._tap_behind(dataloader_idx, "")
-        indices = json_safe(tap.latest_batch()) if tap else None
+        indices = self._indices(tap) if tap else None
         if isinstance(indices, list):
             return len(indices)
-        loaders = self._loaders(self._host.phase)[dataloader_idx or 0 :]
+        loaders = self._current_loaders()[dataloader_idx or 0 :]
         return Loader.of(loaders[0][1]).size if loaders else None
 
     def rows_of(
@@ -69,7 +86,7 @@ class RowFinder:
     ) -> Rows | None:
         """Return the rows behind some samples of the current batch, whose member `place` is bad."""
         tap = self._tap_behind(dataloader_idx, place)
-        if tap is None or (indices := json_safe(tap.latest_batch())) is None:
+        if tap is None or (indices := self._indices(tap)) is None:
             return None
         if not isinstance(indices, list):  # the dataset's items are whole batches
             return Rows([indices], None, _through_subsets(tap.loader.dataset, [indices]))
@@ -81,13 +98,19 @@ class RowFinder:
         return Rows(rows, indices if may_reorder else None, _through_subsets(loader.dataset, rows))
 
     def _tap_behind(self, dataloader_idx: int | None, place: str) -> IndexTap | None:
-        loaders = self._loaders(self._host.phase)
+        loaders = self._current_loaders()
         if dataloader_idx is not None:
             loaders = loaders[dataloader_idx : dataloader_idx + 1]
         elif len(loaders) > 1:  # combined: the batch has the loaders' own structure
             loaders = [(prefix, loader) for prefix, loader in loaders if place.startswith(prefix)]
         entry = self._taps.get(id(loaders[0][1])) if len(loaders) == 1 else None
         return entry[0] if entry else None
+
+    def _indices(self, tap: IndexTap) -> Any:
+        return json_safe(self._bookmark.indices.get(tap) if self._bookmark else tap.latest_batch())
+
+    def _current_loaders(self) -> list[tuple[str, Any]]:
+        return self._loaders((self._bookmark or self._host).phase)
 
     def _loaders(self, phase: Phase) -> list[tuple[str, Any]]:
         return loaders_by_place(self._host.loaders(phase))

@@ -21,6 +21,8 @@ from lightning_guard.findings.finding import Position
 
 STEPS_PER_LESSON = 256
 _EARLY_STEPS = 3
+_MOST_HELD_ON_THE_CPU = 16
+"""A batch from a worker holds a file descriptor for each tensor."""
 
 
 class Recorder:
@@ -30,7 +32,8 @@ class Recorder:
         self._module, self._device, self._parallelism = host.module, host.device, host.parallelism
         self._budget = self._most_bytes = budget_bytes
         self._rerun = rerun
-        self._steps = 0
+        self._steps = self._held = 0
+        self._held_bytes = 0.0
         self._writes, self._knows_writes = Writes(host.module), False
         self._buffer_slots: dict[str, tuple[dict[str, Any], str]] = {}
         self._obstacles: dict[str, str | None] = {}
@@ -62,13 +65,26 @@ class Recorder:
         buffers = self._all_buffers() if self._buffer_slots else {}
         record = StepRecord(position, step, batch, self._device, snapshot, buffers)
         record.obstacle = self._obstacle(step)
-        record.spare_bytes = self._budget
+        record.spare_bytes = self._budget - self._held_bytes
         record.is_reversible = not self._has_lazy_buffers
         if len(small) < len(tensors):
             self._large.add_to(record, {id(t) for t in tensors if t.nbytes > SMALL_BYTES})
         if record.obstacle is None:
             record.keep_batch()
         return record
+
+    def hold(self, record: StepRecord) -> None:
+        """Let a record outlive its batch. Until `release`, it and later ones share one budget."""
+        self._held += 1
+        if record.obstacle:
+            record.batch = None  # which is the original, and outside the budget
+        else:
+            self._held_bytes = self._budget - record.spare_bytes
+        if record.obstacle or self._held > _MOST_HELD_ON_THE_CPU:
+            record.cpu_batch = {}
+
+    def release(self) -> None:
+        self._held, self._held_bytes = 0, 0.0
 
     def after_training_step(self) -> None:
         """Learn which frozen parameters the step edits, such as a momentum encoder's or a codebook.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from lightning_guard.checks.anomaly.detect.climb import Climb
 from lightning_guard.checks.anomaly.fault import NO_SYMPTOM, Fault, Spiked, Symptom
+from lightning_guard.engine.batches.dataset_rows import Bookmark
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.findings.finding import Position
 
@@ -19,6 +20,7 @@ class BatchState:
         climb: Likewise, a loss that may have diverged.
         stand_in: A loss that teaches nothing, and so may hide a NaN; NaN if there was none.
         is_examined: That has been looked into.
+        rows: Where the loaders were, if it is judged after they have gone on.
         is_bad: It counts towards `patience`.
     """
 
@@ -35,6 +37,7 @@ class BatchState:
     stand_in: float | None = None
     is_examined: bool = False
     scale: float | None = None
+    rows: Bookmark | None = None
     is_bad: bool = False
     is_dropped: bool = False
 

@@ -2,8 +2,10 @@
 
 import math
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +15,7 @@ from lightning_guard.checks.anomaly.fault import NO_SYMPTOM, Symptom
 from lightning_guard.compat.grad_scaler import unscales_in_step
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ranks import Ranks
-from lightning_guard.engine.readback import Readings
+from lightning_guard.engine.readback import Measurements, Readings, Sections
 from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.tensors.finite import is_finite, suspects
@@ -50,6 +52,18 @@ class Scan:
     unclipped: list[float] | None = None
 
 
+class _Test(NamedTuple):
+    """What was measured. `names`, `unclipped` and `buffers` are in the order of their readings."""
+
+    record: StepRecord
+    stepping: Optimizer | None
+    parameters: dict[str, Tensor]
+    names: tuple[str, ...]
+    unclipped: list[str]
+    buffers: dict[str, Tensor]
+    trains_new: bool
+
+
 class StepScanner:
     """Collects a step's losses and tests them with its gradients and buffers in one sync.
 
@@ -70,6 +84,7 @@ class StepScanner:
         self._deliberate_buffers: set[str] = set()
         self._seen: set[str] = set()
         self._names: tuple[str, ...] = ()
+        self._held: list[tuple[_Test, Measurements]] = []
 
     def add_loss(self, loss: Tensor | None) -> None:
         if loss is not None and loss.dtype.is_floating_point:
@@ -96,10 +111,32 @@ class StepScanner:
             self._members[optimizer] = count, named
         return self._members[optimizer][1]
 
-    def scan(self, record: StepRecord, stepping: Optimizer | None, extra: list[Tensor]) -> Scan:
-        """Test the gradients that `stepping` is about to apply, or else all. A collective."""
-        device, scaler = self._device, self._scaler
-        sections = {"losses": self.losses, "extra": extra}
+    def hold(self, record: StepRecord, extra: list[Tensor]) -> None:
+        """Measure all gradients now, and leave the result on the device until the next test."""
+        test, sections = self._measure(record, None, extra)
+        self._held.append((test, Measurements.of(sections, test.trains_new, self._device)))
+
+    def scan(
+        self, record: StepRecord | None, stepping: Optimizer | None, extra: list[Tensor]
+    ) -> Iterator[Scan]:
+        """Yield the held batches' results, and then this one's, if there is one. A collective.
+
+        Args:
+            stepping: Test the gradients that it is about to apply, rather than all.
+        """
+        held, self._held = self._held, []
+        test, sections = self._measure(record, stepping, extra) if record else (None, {})
+        earlier, is_new = [each for _, each in held], test is not None and test.trains_new
+        readings = self._host.readback.read(earlier, sections, is_new, self._device, self._ranks)
+        for (each, _), values in zip(held, readings, strict=False):
+            yield self._judge(each, values, is_current=False)
+        if test:
+            yield self._judge(test, readings[-1], is_current=True)
+
+    def _measure(
+        self, record: StepRecord, stepping: Optimizer | None, extra: list[Tensor]
+    ) -> tuple[_Test, Sections]:
+        sections, scaler = {"losses": self.losses, "extra": extra}, self._scaler
         self.losses = []
         parameters = self._parameters_of(stepping) if stepping else self._all_parameters()
         gradients = self._gradients(parameters)
@@ -114,30 +151,38 @@ class StepScanner:
         if self._unclipped_norms and self._unclipped_norms.keys() >= gradients.keys():
             sections["unclipped_norms"] = [self._unclipped_norms.pop(n) for n in reading.names]
         if scaler is not None and scaler.is_enabled():
-            sections["scale"] = [scaler.scale(torch.ones((), device=device))]
+            sections["scale"] = [scaler.scale(torch.ones((), device=self._device))]
         sections["gradients"], sections["buffers"] = reading.norms, buffer_reading.norms
-        readings = self._host.readback.read(
-            sections, self._note_names(reading.names), device, self._ranks
-        )
-        result = self._unscaled(readings, stepping, parameters)
+        is_new = self._note_names(reading.names)
+        buffers = buffers and {name: buffers[name] for name in buffer_reading.names}
+        return _Test(
+            record, stepping, parameters, self._names, unclipped, buffers, is_new
+        ), sections
+
+    def _judge(self, test: _Test, readings: Readings, *, is_current: bool) -> Scan:
+        result = self._unscaled(readings, test)
         spoiled: list[str] = []
         if not readings.all_finite:
-            values = readings.sections
-            hidden = suspects(unclipped, values.get("unclipped", ()))
-            large = suspects(reading.names, values["gradients"])
-            spoiled = suspects(buffer_reading.names, values["buffers"])
+            values, gradients = readings.sections, self._gradients(test.parameters)
+            spoiled = suspects(list(test.buffers), values["buffers"])
+            # A norm of Inf may only have overflowed.
+            bad = [
+                name
+                for name, norm in zip(test.names, values["gradients"], strict=True)
+                if math.isnan(norm)
+                or (math.isinf(norm) and name in gradients and not is_finite(gradients[name]))
+            ]
             result.own = Symptom(
                 loss=not all(map(math.isfinite, values["losses"])),
-                gradients=[name for name in large if not is_finite(gradients[name])] or hidden,
-                results=self._newly_bad(record, {name: buffers[name] for name in spoiled}),
+                gradients=bad or suspects(test.unclipped, values.get("unclipped", ())),
+                results=self._newly_bad(test.record, {n: test.buffers[n] for n in spoiled}),
             )
             result.symptom = reduce(operator.or_, self._ranks.gather(result.own))
-            if not result.symptom and not math.isfinite(result.gradient_norm):
-                self._measure_exactly(
-                    result, gradients, self._gradient_factor(result.scale, stepping)
-                )
-        if buffers:
-            self._tested = record.position, [n for n in buffers if n not in spoiled]
+            if is_current and not (result.symptom or math.isfinite(result.gradient_norm)):
+                factor = self._gradient_factor(result.scale, test.stepping)
+                self._measure_exactly(result, gradients, factor)
+        if test.buffers:
+            self._tested = test.record.position, [n for n in test.buffers if n not in spoiled]
         return result
 
     def _all_parameters(self) -> dict[str, Tensor]:
@@ -156,24 +201,22 @@ class StepScanner:
         self._seen.update(names)
         return len(self._seen) > known
 
-    def _unscaled(
-        self, readings: Readings, stepping: Optimizer | None, parameters: dict[str, Tensor]
-    ) -> Scan:
+    def _unscaled(self, readings: Readings, test: _Test) -> Scan:
         loss, norm, norms = readings.loss, readings.gradient_norm, readings.sections["gradients"]
         scale = readings.sections["scale"][0] if "scale" in readings.sections else None
         if scale:
-            factor = self._gradient_factor(scale, stepping)
+            factor = self._gradient_factor(scale, test.stepping)
             norm, norms = norm * factor, [value * factor for value in norms]
         unclipped = readings.sections.get("unclipped_norms")
         return Scan(
             readings.all_finite,
             loss,
             norm,
-            self._names,
+            test.names,
             norms,
             scale,
             readings.flag,
-            parameters,
+            test.parameters,
             readings.sections["losses"],
             unclipped=unclipped and [value / (scale or 1) for value in unclipped],
         )

@@ -1,7 +1,7 @@
 """Follow a training batch from its start to its end, and test it at the right moments."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from torch import Tensor
@@ -30,6 +30,8 @@ class TrainingDetector:
 
     A manually optimizing step cannot be rerun from inside itself, so there the remaining updates
     are dropped and the diagnosis follows when the step has returned.
+
+    A batch that only accumulates may be *held*: it is measured, and judged with the next test.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class TrainingDetector:
         self._policy = response.policy
         self._scanner = StepScanner(host, self.weights.ranks, recorder)
         self._most_updates_per_batch = 0
+        self._held: list[BatchState] = []
         # What an earlier batch of this accumulation window has left in the gradients.
         self._window: Literal["clean", "spike", "non-finite"] = "clean"
         self._before_dropped_batch: Callable[[], None] | None = None
@@ -57,7 +60,8 @@ class TrainingDetector:
         with self._host.outputs.tolerating("could not scan the weights before a checkpoint"):
             is_alone = self._host.world_size == 1
             is_damaged = self.weights.scan() if is_alone else self.weights.is_damaged_here()
-            if is_damaged or self.batch is None or (record := self.batch.record) is None:
+            untested = self._held[0] if self._held else self.batch
+            if is_damaged or untested is None or (record := untested.record) is None:
                 return is_damaged
             buffers = non_finite(self._recorder.changed_buffers(()), record.device)
             return any(map(record.was_finite, buffers))
@@ -130,7 +134,7 @@ class TrainingDetector:
     def after_clipping(self, optimizer: Optimizer) -> None:
         """Test once more, since the module's own clipping may divide by a norm of 0."""
         batch = self._open_batch()
-        result = self._scanner.scan(batch.recorded, optimizer, [])
+        (result,) = self._scanner.scan(batch.recorded, optimizer, [])
         if result.symptom and result.scale is None and not batch.is_bad:
             self._note_symptom(batch, result)
             self._window = "clean"
@@ -142,18 +146,24 @@ class TrainingDetector:
         self._test(batch := self._open_batch(), None)
         self._conclude(batch)
 
+    def hold(self) -> None:
+        batch = self._open_batch()
+        self._scanner.hold(batch.recorded, self.weights.unread)
+        self._recorder.hold(batch.recorded)
+        batch.rows = self.response.explainer.rows.bookmark()
+        self._held.append(batch)
+
+    def catch_up(self) -> None:
+        """Judge the held batches, since their window's update is not next."""
+        self._judge_held(self._scanner.scan(None, None, []))
+
     def end_batch(self) -> None:
         if (batch := self.batch) is None:
             return
         self.batch = None
-        if (record := batch.record) is not None:
-            self._most_updates_per_batch = max(self._most_updates_per_batch, len(record.updates))
-            if not (batch.is_bad or batch.spike_fault or record.obstacle):
-                self.response.calm = EarlierStep(record.position, record.step, record.batch)
-        if batch.is_bad:
-            self.response.streak += 1
-        elif self._window != "non-finite":
-            self.response.streak = 0
+        if self._held:  # and this batch with them
+            return
+        self._count(batch)
         self.weights.after_batch(batch.spike_fault)
         self.metrics.end_batch()
         is_due = self._recovery.is_due(batch.position["global_step"] or 0)
@@ -174,8 +184,37 @@ class TrainingDetector:
         assert self.batch is not None
         return self.batch
 
+    def _count(self, batch: BatchState) -> None:
+        if (record := batch.record) is not None:
+            self._most_updates_per_batch = max(self._most_updates_per_batch, len(record.updates))
+            if not (batch.is_bad or batch.spike_fault or record.obstacle):
+                self.response.calm = EarlierStep(record.position, record.step, record.batch)
+        if batch.is_bad:
+            self.response.streak += 1
+        elif self._window != "non-finite":
+            self.response.streak = 0
+
     def _test(self, batch: BatchState, optimizer: Optimizer | None) -> Scan:
-        result = self._scanner.scan(batch.recorded, optimizer, self.weights.unread)
+        results = self._scanner.scan(batch.recorded, optimizer, self.weights.unread)
+        if self._held and self._judge_held(results):
+            batch.is_dropped = True
+            raise DropUpdate
+        return self._judge(batch, optimizer, next(results))
+
+    def _judge_held(self, results: Iterator[Scan]) -> bool:
+        """Return whether one of them has ended the run. Those after it no longer matter."""
+        held, self._held = self._held, []
+        self._recorder.release()
+        for batch, result in zip(held, results, strict=False):
+            with self.response.explainer.rows.as_at(batch.rows):
+                self._judge(batch, None, result)
+                self._conclude(batch)
+            self._count(batch)
+            if batch.is_dropped:
+                return True
+        return False
+
+    def _judge(self, batch: BatchState, optimizer: Optimizer | None, result: Scan) -> Scan:
         if result.all_finite:
             self.weights.dismiss()
         else:

@@ -50,7 +50,7 @@ class Explainer:
         respond: Respond,
     ) -> None:
         self._reporter, self._host, self._ranks = reporter, reporter.host, reporter.ranks
-        self._rows, self._counts, self._limits, self._respond = rows, counts, limits, respond
+        self.rows, self._counts, self._limits, self._respond = rows, counts, limits, respond
         self._known: Fault | None = None
         self._initial_attributes = plain_attributes(self._host.module)
 
@@ -96,7 +96,7 @@ class Explainer:
         alone = self._host.world_size > 1
         if alone and record.step.is_sharded:
             return None
-        scope = Scope(self._rows.batch_size(loader_idx), wants_fix=self._is_new, calm=calm)
+        scope = Scope(self.rows.batch_size(loader_idx), wants_fix=self._is_new, calm=calm)
         self._known = None
         # The step has done as its author meant, or has an exception that matters more than ours.
         with (
@@ -138,7 +138,7 @@ class Explainer:
 
         def locate(rerun: Rerun[Observation]) -> Fault:
             return self._with_rows(
-                locate_spike(rerun, spiked, calm, self._rows.batch_size(None)), record
+                locate_spike(rerun, spiked, calm, self.rows.batch_size(None)), record
             )
 
         with self._interruptible(record, Symptom(loss=True), fault):
@@ -157,7 +157,7 @@ class Explainer:
         loader_idx: int | None = None,
     ) -> Fault | None:
         scope = scope._replace(
-            loader_size=self._rows.batch_size(loader_idx),
+            loader_size=self.rows.batch_size(loader_idx),
             wants_fix=self._is_new,
             on_located=partial(setattr, self, "_known"),
         )
@@ -200,7 +200,7 @@ class Explainer:
     def _with_rows(self, fault: Fault, record: StepRecord, loader_idx: int | None = None) -> Fault:
         if not (fault.samples and fault.follows_data):
             return fault
-        rows = self._rows.rows_of(fault.samples, fault.batch_size, fault.place or "", loader_idx)
+        rows = self.rows.rows_of(fault.samples, fault.batch_size, fault.place or "", loader_idx)
         names = identifiers(record.batch, fault.samples, fault.batch_size or 0)
         return replace(fault, rows=rows, identifiers=names)
 
