@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_guard.compat.global_generators import numpy_state, python_state
+from lightning_guard.compat.global_generators import numpy_state
 
 CPU = torch.device("cpu")
 """Comparing with this is several times quicker than reading `device.type`."""
@@ -29,13 +29,13 @@ class RandomState(NamedTuple):
         """Save the streams.
 
         Args:
-            quick: Reuse earlier exports. That can miss a spare normal deviate which `restore` has
-                just put back, so it is not for a state that a healthy run returns to.
+            quick: Reuse NumPy's last export. That can miss a spare normal deviate which `restore`
+                has just put back, so it is not for a state that a healthy run returns to.
         """
         read = None if device == CPU else _backend_function(device, "get_rng_state")
-        python = python_state() if quick else random.getstate()
         numpy = numpy_state() if quick else np.random.get_state(legacy=False)
-        return cls(python, numpy, torch.get_rng_state(), device, read(device) if read else None)
+        on_device = read(device) if read else None
+        return cls(random.getstate(), numpy, torch.get_rng_state(), device, on_device)
 
     def restore(self) -> None:
         random.setstate(self.python)
