@@ -24,6 +24,11 @@ def stored_values(tensor: Tensor) -> Tensor:
     return tensor.values() if tensor.layout != torch.strided or tensor.is_nested else tensor
 
 
+def as_real(values: Tensor) -> Tensor:
+    """Return dense complex values as pairs, with the same L2 norm. MPS lacks complex kernels."""
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+
+
 def stored_indices(tensor: Tensor) -> Tensor:
     """Return a sparse COO tensor's indices, coalesced or not."""
     return tensor._indices()
@@ -77,10 +82,18 @@ def scale_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
 
 
 def clones(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Copy dense tensors that need no gradient, in one call where torch has one."""
-    if tensors and hasattr(torch, "_foreach_clone"):
-        return torch._foreach_clone(list(tensors))
-    return [tensor.clone() for tensor in tensors]
+    """Copy dense tensors that need no gradient. Only those of one kind can share a kernel."""
+    if not hasattr(torch, "_foreach_clone"):
+        return [tensor.clone() for tensor in tensors]
+    kinds: dict[tuple[torch.dtype, torch.device], list[int]] = {}
+    for place, tensor in enumerate(tensors):
+        kinds.setdefault((tensor.dtype, tensor.device), []).append(place)
+    copies = list(tensors)
+    for places in kinds.values():
+        made = torch._foreach_clone([tensors[place] for place in places])
+        for place, copy in zip(places, made, strict=True):
+            copies[place] = copy
+    return copies
 
 
 def buffer_registry(module: torch.nn.Module) -> dict[str, Any]:

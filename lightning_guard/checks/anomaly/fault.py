@@ -95,10 +95,16 @@ class Located(NamedTuple):
 
 
 class NotReproduced(NamedTuple):
-    """`follows` is set if the compiled step fails again."""
+    """A rerun was finite.
+
+    Attributes:
+        follows: Set if the compiled step fails again, or a loop has edited sound gradients.
+        has_other_masks: cuDNN drew an RNN's dropout, which a rerun cannot repeat.
+    """
 
     symptom: Symptom
-    follows: Literal["compiler", "draw"] | None
+    follows: Literal["compiler", "draw", "edit"] | None
+    has_other_masks: bool = False
 
 
 class NotRerun(NamedTuple):

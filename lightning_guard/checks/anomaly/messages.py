@@ -447,6 +447,15 @@ def _not_reproduced(detail: NotReproduced, hooks: Sequence[Hook], *, is_exact: b
             'Narrow it down with torch.compile(backend="aot_eager") and torch.compiler.disable on '
             "parts of the model, then report it to PyTorch."
         )
+    elif detail.has_other_masks:
+        rerun = "a rerun was finite with other dropout masks: cuDNN cannot repeat an RNN's"
+        hint = (
+            "Set torch.backends.cudnn.enabled = False, or put nn.Dropout between RNNs of one layer "
+            "each. A rerun then draws as the step did, and the line can be named."
+        )
+    elif detail.follows == "edit":
+        rerun = "only at the update: the backward pass had left it finite"
+        hint = "Check what the loop does to gradients between `backward` and `optimizer.step()`."
     elif hooks:
         rerun = "a rerun, which leaves out the callbacks, was finite"
         hint = f"Check what {listed([hook.name for hook in hooks], _MOST_NAMED)} does to gradients."

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_guard.compat.autograd import without_accumulation_hooks
+from lightning_guard.compat.cudnn import reseed_dropout, rnns_with_dropout
 from lightning_guard.compat.devices import RandomState
 from lightning_guard.compat.dispatch import Op
 from lightning_guard.compat.patching import observed
@@ -77,8 +78,8 @@ class Sandbox:
         tensors = (*self.module.parameters(), *self.module.buffers())
         if any(map(nn.parameter.is_lazy, tensors)):
             raise CannotRerun("the model has lazy parameters that no step has initialised yet")
-        has_run = self.start is not None or bool(self._step.real_steps)
-        if self._strict and has_run and any(map(_keeps_dropout_state, self.module.modules())):
+        self._rnns = rnns_with_dropout(self.module)
+        if self._strict and self._would_change_rnn_dropout():
             raise CannotRerun("cuDNN keeps the state of an RNN's dropout, which cannot be put back")
         is_early = self.start is None and self._step.real_steps in range(_PROFILED_STEPS)
         if self._strict and is_early and any(map(is_scripted, self.module.modules())):
@@ -184,6 +185,15 @@ class Sandbox:
                 places += [Link(link.value, name, part, link).place for name in names]
         return places
 
+    def _would_change_rnn_dropout(self) -> bool:
+        """Running an RNN in training mode does. So does setting the generator, in any mode."""
+        if any(rnn.training for rnn in self._rnns):
+            return self.start is not None or bool(self._step.real_steps)
+        if not self._rnns or self.module.training or self.start is None or not self.start.random:
+            return False
+        then, now = self.start.random.on_device, RandomState.capture(self._device).on_device
+        return then is not None and now is not None and not then.equal(now)
+
     def _changes(self) -> Iterable[tuple[Link, Saved]]:
         return [
             (link, part)
@@ -215,6 +225,9 @@ class Sandbox:
         stack.enter_context(self._state.restored())
         if start is not None:
             start.restore(self._state.threads)
+        for rnn in self._rnns:
+            if rnn.training:  # or each attempt would go on from the last one's masks
+                reseed_dropout(rnn)
         if self._review is not None:
             stack.callback(self._review)
             self._review = None
@@ -254,9 +267,3 @@ def _is_users(link: Link) -> bool:
     if type(root) is dict and "__name__" in root:
         return code_owner(root["__name__"]) == "user"
     return isinstance(root, nn.Module)
-
-
-def _keeps_dropout_state(layer: nn.Module) -> bool:
-    if not (isinstance(layer, nn.RNNBase) and layer.training and layer.num_layers > 1):
-        return False
-    return bool(layer.dropout) and any(weight.is_cuda for weight in layer.parameters())

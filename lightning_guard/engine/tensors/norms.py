@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_guard.compat.devices import CPU, widest_dtype
-from lightning_guard.compat.tensors import local_part, norms, stored_values
+from lightning_guard.compat.tensors import as_real, local_part, norms, stored_values
 
 _WIDE_ENOUGH = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
@@ -37,6 +37,8 @@ def measure(tensors: Mapping[Any, Tensor], order: int = 2) -> Norms:
     for (dtype, _), (names, members) in groups.items():
         if dtype.itemsize == 1:  # float8 has no norm kernel
             members = [member.half() for member in members]
+        elif dtype.is_complex:
+            members = list(map(as_real, members))
         result.names.extend(names)
         result.norms.extend(norms(members, None if dtype in _WIDE_ENOUGH else torch.float32, order))
     return result
@@ -47,9 +49,9 @@ def stacked(values: list[Tensor], device: torch.device) -> Tensor:
     if not values:
         return torch.zeros(0, device=device)
     try:
-        return torch.stack(values).to(device)
-    except RuntimeError:  # a model spread over several devices
-        return torch.stack([value.to(device) for value in values])
+        return _moved(torch.stack(values), device)
+    except (RuntimeError, TypeError):  # a model spread over several devices
+        return torch.stack([_moved(value, device) for value in values])
 
 
 def to_cpu(values: list[Tensor], device: torch.device) -> list[float]:
@@ -72,6 +74,14 @@ def exact_norm(tensor: Tensor) -> float:
     if peak == 0 or not math.isfinite(peak):
         return peak
     return peak * float((values.to(widest_dtype(values.device)) / peak).norm())
+
+
+def _moved(values: Tensor, device: torch.device) -> Tensor:
+    """Narrow float64 for a device that lacks it. What is finite stays so."""
+    if values.dtype is torch.float64 and widest_dtype(device) is not torch.float64:
+        largest = torch.finfo(torch.float32).max
+        values = values.clamp(-largest, largest).where(values.isfinite(), values).float()
+    return values.to(device)
 
 
 def _dense_stand_in(tensor: Tensor) -> Tensor:

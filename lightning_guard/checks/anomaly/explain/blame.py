@@ -19,6 +19,7 @@ from lightning_guard.checks.anomaly.trace.origins import (
     path_of,
 )
 from lightning_guard.checks.anomaly.trace.taint import Tracer
+from lightning_guard.compat.cudnn import rnns_with_dropout
 from lightning_guard.compat.patching import do_nothing
 from lightning_guard.engine.batches.bisect import sample_layout
 from lightning_guard.engine.batches.tree import clone_batch, tensor_leaves
@@ -66,7 +67,8 @@ def diagnose(rerun: Rerun[Observation], symptom: Symptom, scope: Scope) -> Fault
     if not seen.sinks:
         follows = None if has_decided else blame_compiled_code(rerun)
         if rerun.condition is None:
-            detail = NotReproduced(symptom, follows)
+            has_other_masks = any(rnn.training for rnn in rnns_with_dropout(rerun.module))
+            detail = NotReproduced(symptom, follows, has_other_masks)
             fault = Fault(record.position, "not_reproducible", symptom.stage, detail)
             return replace(fault, not_rewound=rerun.not_rewound)
         seen = rerun.run(mode=Tracer(rerun.module))

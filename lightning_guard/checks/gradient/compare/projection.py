@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_guard.compat.tensors import norms, stored_indices, stored_values
+from lightning_guard.compat.tensors import as_real, norms, stored_indices, stored_values
 
 Sketch = np.ndarray[Any, np.dtype[np.float64]]
 """One row for each parameter."""
@@ -43,9 +43,7 @@ class Sketcher:
             gradient = self._folded(gradient)
         elif gradient.layout != torch.strided:
             gradient = gradient.to_dense()
-        if gradient.is_complex():
-            gradient = torch.view_as_real(gradient.resolve_conj())
-        flat = gradient.reshape(-1).float()
+        flat = as_real(gradient).reshape(-1).float()
         rows, rest = divmod(len(flat), WIDTH)
         if not rows:
             return torch.constant_pad_nd(flat, (0, WIDTH - rest))
@@ -59,7 +57,7 @@ class Sketcher:
     def project_with_norm(self, gradient: Tensor) -> Tensor:
         """Return the row, followed by the exact norm, which is infinite from about 2e19."""
         values = stored_values(gradient.coalesce() if gradient.is_sparse else gradient)
-        return torch.cat([self.project(gradient), norms([values])[0].float().view(1)])
+        return torch.cat([self.project(gradient), norms([as_real(values)])[0].float().view(1)])
 
     def collect(self, rows: Mapping[str, Tensor], width: int = WIDTH) -> Sketch:
         """Bring projected rows to the CPU, with one sync."""
@@ -111,8 +109,8 @@ def lengths(sketch: Sketch) -> Sketch:
 
 def gradient_norm(gradients: Mapping[str, Tensor]) -> float:
     """Return the exact L2 norm, which is infinite from about 2e19 in float32."""
-    dense = [stored_values(g.coalesce() if g.is_sparse else g) for g in gradients.values()]
+    dense = [as_real(stored_values(g.coalesce() if g.is_sparse else g)) for g in gradients.values()]
     if not dense:
         return 0.0
-    each = torch.stack([norm.to(dense[0].device, torch.float32) for norm in norms(dense)])
+    each = torch.stack([norm.float().to(dense[0].device) for norm in norms(dense)])
     return math.hypot(*each.cpu().tolist())
