@@ -62,7 +62,7 @@ class Recovery:
         step = host.global_step
         per_step = (perf_counter() - began) / max(step - then, 1)
         next_step = then + self._seconds_to_keep / SHARE_OF_TIME / per_step
-        self._due = max(self._ranks.gather(next_step))
+        self._due = self._ranks.reduce(next_step, max)
         if step < self._due or not is_calm:
             self._due = max(self._due, step + LEAST_UPDATES_APART)
             return

@@ -3,6 +3,7 @@
 import math
 import os
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
@@ -216,9 +217,7 @@ class LoopHost(Host):
     def _meet(self) -> tuple[str, int, int]:
         """Return the run's id, this rank's place on its machine, and how many ranks are there."""
         ranks = Ranks(self.rank, self.world_size, f"loop/{next(_RUNS)}")
-        ids, machines = zip(*ranks.gather((uuid.uuid4().hex[:12], this_machine())), strict=True)
-        own = machines[self.rank]
-        return ids[0], machines[: self.rank].count(own), machines.count(own)
+        return ranks.consult(this_machine(), _places)
 
     def _open_own_logger(self) -> None:
         """Leave it out if its folder cannot be written, or each use would try again."""
@@ -238,3 +237,11 @@ class LoopHost(Host):
 def _has_stepped(optimizer: torch.optim.Optimizer) -> bool:
     """Adagrad has a state from the start, with a count of 0."""
     return any(bool(state.get("step", state)) for state in list(optimizer.state.values())[:1])
+
+
+def _places(machines: list[str]) -> list[tuple[str, int, int]]:
+    run_id, totals, seen, places = uuid.uuid4().hex[:12], Counter(machines), Counter[str](), []
+    for machine in machines:
+        places.append((run_id, seen[machine], totals[machine]))
+        seen[machine] += 1
+    return places

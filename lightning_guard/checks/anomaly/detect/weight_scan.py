@@ -215,7 +215,7 @@ class WeightScanner:
             own = explain_damage(
                 self.last_update, name, suspects[name], self._host.optimizers, since, spike
             )
-        fault = next(filter(None, self.ranks.gather(own)), None)
+        fault = self.ranks.first_given(own)
         if fault is None or self._is_reported:
             return
         decision = self._policy.decide(self.reconsider(fault), NO_SYMPTOM, 1, None, False)

@@ -25,6 +25,8 @@ _MOST_SAMPLES = 4096
 _RANKS_IN_FULL, _FEW_ROUNDS = 8, 4
 """The other ranks send only their first batches, and none of their samples."""
 
+_Sent = dict[str, dict[Source, list[Fingerprints]]]
+
 
 class Readings:
     """Reads the first training loaders and, of those that are made anew, the 2nd, 4th and so on."""
@@ -128,23 +130,31 @@ class Reading:
 
     def verdicts(self) -> list[Verdict]:
         """A collective."""
-        host, verdicts = self._host, []
-        loaders = dict(loaders_by_place(host.loaders("train")))
-        everyones = self._ranks.gather((host.parallelism.data_rank, self._sent(loaders)))
+        loaders, verdicts = dict(loaders_by_place(self._host.loaders("train"))), []
+        repeated = self._ranks.consult(
+            (self._host.parallelism.data_rank, self._sent(loaders)),
+            lambda everyones: [self._repeats(everyones, loaders)] * len(everyones),
+        )
+        for place, loader in loaders.items():
+            if verdict := repeated.get(place) or self._in_workers(loader):
+                verdict.figures["is_stream"] = _is_stream(loader)
+                verdicts.append(verdict)
+        return verdicts
+
+    def _repeats(
+        self, everyones: list[tuple[int, _Sent]], loaders: dict[str, Any]
+    ) -> dict[str, Verdict | None]:
         # Of the ranks that hold parts of one model, the first speaks for all.
-        speakers = dict(reversed(everyones)).values()
-        has_passes = host.is_last_batch or has_finite_epochs(host)
+        speakers, found = dict(reversed(everyones)).values(), {}
+        has_passes = self._host.is_last_batch or has_finite_epochs(self._host)
         for place, loader in loaders.items():
             delivered = {s: each for sent in speakers for s, each in sent.get(place, {}).items()}
             is_shuffled = getattr(getattr(loader, "sampler", None), "shuffle", True)
             loading = Loading(_is_stream(loader), is_shuffled, has_passes)
-            verdict = repeats(dict(sorted(delivered.items())), loading) or self._in_workers(loader)
-            if verdict:
-                verdict.figures["is_stream"] = loading.is_stream
-                verdicts.append(verdict)
-        return verdicts
+            found[place] = repeats(dict(sorted(delivered.items())), loading)
+        return found
 
-    def _sent(self, loaders: dict[str, Any]) -> dict[str, dict[Source, list[Fingerprints]]]:
+    def _sent(self, loaders: dict[str, Any]) -> _Sent:
         rank, sent = self._host.rank, {}
         for place, read in self._read.items():
             if place in loaders and len(found := list(filter(None, read))) == len(read):
