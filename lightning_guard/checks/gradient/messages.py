@@ -22,8 +22,8 @@ _HINTS: dict[str, str] = {
     ),
     "uneven_weighting": (
         'Add `ExactAccumulation()` to the callbacks, and return `{"loss": loss, "count": n}` with '
-        "the count that the loss is the mean over. In manual optimization, sum the loss and divide "
-        'by one count for the whole update, with `ignore=["sum_reduction"]`.'
+        "the count that the loss is the mean over. In manual optimization or your own loop, sum "
+        'the loss and divide by one count for the whole update, with `ignore=["sum_reduction"]`.'
     ),
     "sample_mixing": (
         "Check this op's dimensions and its operands' shapes; batch statistics written by hand "
@@ -126,7 +126,7 @@ SHORT_WINDOW = Reason(
 # Why a gradient was not checked
 
 OPAQUE = _unchecked("{engine} keeps the gradients to itself", _UNSHARDED)
-SHARDED = _unchecked("ModelParallelStrategy shards the parameters", _UNSHARDED)
+SHARDED = _unchecked("FSDP2 or ModelParallelStrategy shards the parameters", _UNSHARDED)
 DRAWS_BATCHES = _unchecked("the step takes `dataloader_iter`, so a probe would use up data")
 NO_RERUN = _unchecked("{error}", may_retry=True)
 NO_MEMORY = _unchecked("{error}", "Pass smaller `batch_sizes`, or make room.")
@@ -138,6 +138,11 @@ FROZEN = _unchecked("no parameter is trainable", "Unfreeze some.", may_retry=Tru
 UNKNOWN_SIZE = _unchecked("the batch's size is unknown", "Pass it as `batch_sizes`.")
 UNKNOWN_FORM = _unchecked("the samples in this {form} cannot be told apart", _SPLITTER)
 SAMPLES_ALIKE = _unchecked("its samples cannot be told apart", _SPLITTER)
+IGNORES_BATCH = _unchecked(
+    "the step gives the same gradient for different parts of its batch",
+    "Let the function that you give to `watch.step` take its samples from its argument.",
+    may_retry=True,
+)
 ONE_SAMPLE = _unchecked(
     "the batch has one sample",
     "Pass `batch_sizes=[2, 4]` to check with copies of it, or use a larger batch.",
@@ -159,6 +164,11 @@ DIVIDED_BY_ONE = _unchecked(
 )
 DIVIDED_BY_MEMBER = _unchecked(
     "the loss is divided by a count in the batch, which its parts cannot share", _SPLITTER
+)
+WEIGHTED_OUTSIDE = _unchecked(
+    "the step's loss is no plain mean over the update's samples, which the loop may make good by "
+    "a factor of its own",
+    "Apply that factor in the function that you give to `watch.step`.",
 )
 NEVER_FINITE = _unchecked(
     "it is not finite, and the batch size is not the reason",
@@ -251,7 +261,8 @@ NOT_DIVIDED = Reason(
     "wrong_scale",
     "The step adds up the gradients of {count} batches for one update and divides by nothing, so "
     "the update is {count} times their mean.",
-    "Call `manual_backward(loss / {count})`; Lightning divides only in automatic optimization.",
+    "Run backward on `loss / {count}`, as in `manual_backward(loss / {count})`; only the Trainer's "
+    "automatic optimization divides for you.",
 )
 DIVIDED_BY_ACCUMULATION = Reason(
     "wrong_scale",
@@ -343,7 +354,10 @@ def _values_of(verdict: Verdict) -> dict[str, Any]:
     if isinstance(error := values.get("error"), str):
         values["error"] = error.rstrip(".")
     values["names"] = listed(values.get("names", ()))
-    values["counts"] = ", ".join(f"{count:.6g}" for count in values.get("counts", ()))
+    counts = values.get("counts", ())
+    values["counts"] = ", ".join(f"{count:.6g}" for count in counts)
+    if more := values.get("batches", len(counts)) - len(counts):
+        values["counts"] += f" and {more} more"
     used = {"gradient accumulation": values.get("accumulates"), "DDP": values.get("has_ranks")}
     values["averagers"] = " with ".join(filter(used.get, used))
     return values

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from enum import Enum
 from time import monotonic
 from typing import Any, cast
@@ -10,8 +11,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_guard.checks.gradient import messages
-from lightning_guard.checks.gradient.averaging.across_batches import CountsAcrossBatches
+from lightning_guard.checks.gradient.averaging.across_batches import CountsAcrossBatches, is_manual
 from lightning_guard.checks.gradient.averaging.divisors import PlainLoss
+from lightning_guard.checks.gradient.averaging.outside import ABOUT_SCALE, OutsideFactors, Weighting
 from lightning_guard.checks.gradient.averaging.real_step import (
     Overflowed,
     RealUpdate,
@@ -66,7 +68,10 @@ class GradientMonitor(Monitor):
         self._has_accumulated = self._is_new_epoch = self._has_judged = False
         self._counts: CountsAcrossBatches | None = None
         self._plain_loss: PlainLoss | None = None
-        self._has_updated = True
+        self._has_updated, self._is_manual = True, is_manual(self.host)
+        self._last_objective = 0
+        self._outside: OutsideFactors | None = None
+        self._unconfirmed: list[tuple[Verdict, Position]] = []
         self._update: RealUpdate | None = None
         self._replicated: list[nn.Parameter] = []
         self._compared: set[tuple[int, int, int]] = set()
@@ -84,7 +89,9 @@ class GradientMonitor(Monitor):
         self._is_new_epoch = True
 
     def batch_started(self, batch: Any, batch_idx: int) -> None:
-        if self._open or self._is_new_epoch or self._due_at < math.inf:
+        if (objective := self.host.objective) > self._last_objective:
+            self._last_objective, self._due_at = objective, 0
+        if self._open or self._unconfirmed or self._is_new_epoch or self._due_at < math.inf:
             self._look_at(batch, batch_idx)
 
     def before_backward(self) -> None:
@@ -97,8 +104,10 @@ class GradientMonitor(Monitor):
 
     def gradients_ready(self, optimizer: Optimizer) -> None:
         self._has_updated = True
-        if self._update and self.host.updates_in_step:
-            self._judge_own_update(self._update)
+        if self._outside:
+            self._judge_loops_update(self._outside)
+        elif self._update and self._is_manual:
+            self._judge_own_update(self._update, Weighting(1, len(self._update.batches)))
         if self._replicated:
             self._compare_ranks(optimizer)
 
@@ -117,6 +126,7 @@ class GradientMonitor(Monitor):
     def training_ended(self) -> None:
         self._end_counts(None)
         self._release()
+        self._confirm(Weighting())
 
     @contained
     def _look_at(self, batch: Any, batch_idx: int) -> None:
@@ -124,7 +134,7 @@ class GradientMonitor(Monitor):
         if host.accumulation > 1 and not self._has_accumulated:  # any epoch can switch it on
             self._has_accumulated, self._due_at = True, 0
         is_due, opens_window = host.global_step >= self._due_at, batch_idx % host.accumulation == 0
-        if host.updates_in_step:
+        if self._is_manual:
             opens_window, self._has_updated = self._has_updated, False
         if is_due or self._counts:
             check = BatchCheck.in_training(host, self.ranks, self._settings, batch, batch_idx)
@@ -145,6 +155,15 @@ class GradientMonitor(Monitor):
                 self._update = RealUpdate(host.module, self.ranks)
         if not self._open:
             self._release()
+        if host.is_users_loop and (self._open or self._unconfirmed):
+            self._follow_factors()
+
+    def _follow_factors(self) -> None:
+        self._outside = outside = self._outside or OutsideFactors(self.host, self.ranks)
+        if len(outside) <= _LONGEST_MANUAL_WINDOW:
+            outside.batch_started()
+        else:
+            self._confirm(Weighting())
 
     def _check(self, check: BatchCheck, position: Position) -> None:
         if _Question.BATCH not in self._open:
@@ -155,9 +174,9 @@ class GradientMonitor(Monitor):
         verdict = obstacle or self._common_verdict(check)
         self._metrics.log(self.host, verdict, is_periodic=self._every_n_steps is not None)
         self._held = verdict, position
-        host, is_manual = self.host, self.host.updates_in_step
+        host = self.host
         is_averaged = bool(self._replicated) or host.accumulation > 1
-        wants_more = verdict.is_single and not (is_averaged or is_manual)
+        wants_more = verdict.is_single and not (is_averaged or self._is_manual)
         most = _MOST_TRIES if verdict.reason.may_retry else _SINGLES_CHECKED * wants_more
         if self._tries < most:
             self._open.add(_Question.BATCH)
@@ -167,8 +186,8 @@ class GradientMonitor(Monitor):
         if self._every_n_steps and (verdict.cause != "not_checked" or verdict.reason.may_retry):
             self._due_at = self.host.global_step + self._every_n_steps
         # A manual step may accumulate by itself. With several optimizers we cannot follow that.
-        may_accumulate = is_manual and len(host.optimizers) == 1 and verdict.has_fixed_weights
-        verdict.left_out += ["update"] * (is_manual and not may_accumulate)
+        may_accumulate = self._is_manual and len(host.optimizers) == 1 and verdict.has_fixed_weights
+        verdict.left_out += ["update"] * (self._is_manual and not may_accumulate)
         if (is_averaged or may_accumulate) and not obstacle:
             self._compared.clear()
             if verdict.has_fixed_weights:
@@ -176,7 +195,7 @@ class GradientMonitor(Monitor):
             else:
                 verdict.left_out.append("counts")
             questions = {
-                _Question.UPDATE: may_accumulate or not is_manual,
+                _Question.UPDATE: may_accumulate or not self._is_manual,
                 _Question.RANKS: self._replicated,
                 _Question.COUNTS: self._counts,
             }
@@ -187,29 +206,40 @@ class GradientMonitor(Monitor):
     def _common_verdict(self, check: BatchCheck) -> Verdict:
         """Return the gravest of the ranks' verdicts."""
         began = monotonic()
-        verdicts = self.ranks.gather(check.verdict(self._seconds_spent))
+        own = replace(check.verdict(self._seconds_spent), rank=self.ranks.rank)
+        gravest = self.ranks.reduce(own, _graver)
         self._seconds_spent += monotonic() - began
-        for rank, verdict in enumerate(verdicts):
-            verdict.rank = rank
-        gravest = max(verdicts, key=lambda v: (v.is_alarm, not v.passed, v.is_weighted))
-        gravest.has_fixed_weights = all(verdict.has_fixed_weights for verdict in verdicts)
         return gravest
 
     @contained
     def _end_backward(self, update: RealUpdate) -> None:
         update.close()
-        if not (self.host.is_accumulating or self.host.updates_in_step):
+        if not (self.host.is_accumulating or self._is_manual):
             self._update = None
             self._ask(_Question.UPDATE, update.verdict)
 
     @contained
-    def _judge_own_update(self, update: RealUpdate) -> None:
+    def _judge_loops_update(self, outside: OutsideFactors) -> None:
+        self._outside, weighting = None, outside.weighting()
+        if self._update:
+            self._judge_own_update(self._update, weighting)
+        self._confirm(weighting)
+
+    def _confirm(self, weighting: Weighting) -> None:
+        """Report the alarms that have waited to see what the loop does to the loss."""
+        waiting, self._unconfirmed = self._unconfirmed, []
+        for verdict, position in waiting:
+            is_true = weighting.confirms(verdict.cause)
+            self._report(verdict if is_true else messages.WEIGHTED_OUTSIDE(), position)
+
+    @contained
+    def _judge_own_update(self, update: RealUpdate, outside: Weighting) -> None:
         """Judge the first update of a manual step, which has now shown how long its window is."""
         self._drop_update()
         batches, loss = self.ranks.first((len(update.batches), self._plain_loss))
         if batches > 1:
             scale = self.host.scaler.get_scale() if self.host.scaler else 1
-            self._ask(_Question.UPDATE, lambda: update.undivided(loss, batches, scale))
+            self._ask(_Question.UPDATE, lambda: update.undivided(loss, batches, scale, outside))
             return
         if not self._replicated:  # nothing is averaged
             self._counts = None
@@ -279,6 +309,12 @@ class GradientMonitor(Monitor):
             self._publish(*held)
 
     def _publish(self, verdict: Verdict, position: Position) -> None:
+        if self.host.is_users_loop and verdict.cause in ABOUT_SCALE:
+            self._unconfirmed.append((verdict, position))
+        else:
+            self._report(verdict, position)
+
+    def _report(self, verdict: Verdict, position: Position) -> None:
         """Report a verdict that every rank has. Only a check's own note is reported again."""
         if verdict.is_alarm or verdict.cause == "short_window":
             if _key_of(verdict) in self._reported:
@@ -291,6 +327,11 @@ class GradientMonitor(Monitor):
         if self._update:
             self._update.close()
         self._update = None
+
+
+def _graver(*verdicts: Verdict) -> Verdict:
+    gravest = max(verdicts, key=lambda v: (v.is_alarm, not v.passed, v.is_weighted))
+    return replace(gravest, has_fixed_weights=all(v.has_fixed_weights for v in verdicts))
 
 
 def _key_of(verdict: Verdict) -> tuple[object, ...]:

@@ -1,5 +1,6 @@
 """Test the loss against what will average it: gradient accumulation, DDP, or both."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -19,7 +20,7 @@ from lightning_guard.checks.gradient.averaging.divisors import (
 )
 from lightning_guard.checks.gradient.batch_check import BatchCheck
 from lightning_guard.checks.gradient.compare.finite_difference import slope_ratio
-from lightning_guard.checks.gradient.compare.projection import Sketch
+from lightning_guard.checks.gradient.compare.projection import Sketch, condensed
 from lightning_guard.checks.gradient.probe.conditions import Conditions, Context, Traits
 from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober
 from lightning_guard.checks.gradient.verdict import Reason, Verdict
@@ -28,6 +29,7 @@ from lightning_guard.engine.batches.tree import clone_batch
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ops.mode import OpCall, OpMode
 from lightning_guard.engine.ops.source_location import Site
+from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun
 
 NOTICEABLE = 0.05
@@ -39,7 +41,13 @@ _SLOPE_ERROR = 0.3
 """Wide, since a gradient that is divided by the window is off by a factor of 2 at least."""
 _MOST_BATCHES = 4
 _MOST_WEIGHTED_BATCHES = 8
+_MOST_SHOWN = 32
 _WHOLE = Conditions(frozen=False)
+
+
+def is_manual(host: Host) -> bool:
+    """Say whether the user's code makes the updates, in the step or around it."""
+    return host.updates_in_step or host.is_users_loop
 
 
 class CountsAcrossBatches:
@@ -64,7 +72,7 @@ class CountsAcrossBatches:
         self._first_size: int | None = None
         # Counts that differ between samples can be equal for two batches by chance.
         self._batches_left = _MOST_WEIGHTED_BATCHES
-        if not (passed.is_weighted or passed.is_single or host.updates_in_step):
+        if not (passed.is_weighted or passed.is_single or is_manual(host)):
             self._batches_left = min(host.accumulation, _MOST_BATCHES)
 
     @property
@@ -83,62 +91,70 @@ class CountsAcrossBatches:
             if not ranks.any(host.is_last_batch and size < self._first_size):
                 with self._prober(check) as prober:
                     terms, count = terms_and_count(prober)
-                    if host.updates_in_step and len(self._checks) == 1 and not self.plain_loss:
+                    if is_manual(host) and len(self._checks) == 1 and not self.plain_loss:
                         ratio = ranks.first(slope_ratio(prober, range(size)) or 0)
                         is_plain = abs(ratio - 1) < _SLOPE_ERROR
                         self.plain_loss = PlainLoss(terms, size) if is_plain else None
                     if is_first and (twice := next(_divided_twice(host, prober, terms), None)):
                         return twice
-                self._window += ranks.gather((terms, _weight_of(host, count, size)))
+                self._window.append((terms, _weight_of(host, count, size)))
                 self._checks.append(replace(check, batch=clone_batch(check.batch)))
             # Only now are all the counts in, and the weights still those of the window.
-            self.is_cut_short = self.is_done and not host.updates_in_step and host.is_accumulating
-            is_due = self.is_done or host.updates_in_step or not host.is_accumulating
-            return self._judge() if is_due and len(self._window) > 1 else None
+            self.is_cut_short = self.is_done and not is_manual(host) and host.is_accumulating
+            is_due = self.is_done or is_manual(host) or not host.is_accumulating
+            has_several = len(self._window) * ranks.world_size > 1
+            return self._judge(ranks) if is_due and has_several else None
         except (ProbeFailed, CannotRerun):
             return None
 
-    def _judge(self) -> Verdict | None:
+    def _judge(self, ranks: Ranks) -> Verdict | None:
         self.has_compared = True
         terms, declared = zip(*self._window, strict=True)
-        if (uneven := uneven_counts(terms, declared)) is None:
+        if (uneven := uneven_counts(terms, declared, ranks)) is None:
             return None
-        error, norm = self._error(uneven, np.array(declared))
+        error, norm = self._error(uneven, declared, ranks)
         weights = [given / n for given, n in zip(declared, uneven.counts, strict=True) if n]
-        is_slight = error < NOTICEABLE or max(weights) <= ALIKE * min(weights)
-        ranks = self._checks[0].ranks.world_size
+        least, most = (
+            ranks.reduce(min(weights, default=math.inf), min),
+            ranks.reduce(max(weights, default=-math.inf), max),
+        )
+        is_slight = error < NOTICEABLE or most <= ALIKE * least
+        numbered = [(batch, ranks.rank, count) for batch, count in enumerate(uneven.counts)]
+        shown = ranks.reduce(numbered, lambda some, more: sorted(some + more)[:_MOST_SHOWN])
         reason = messages.WRONG_COUNT if self._host.is_exact else messages.UNEVEN_COUNTS
         verdict = reason._replace(is_note=is_slight)(
             uneven.site,
-            counts=uneven.counts,
+            counts=[count for *_, count in shown],
+            batches=len(terms) * ranks.world_size,
             share=error,
             limit=NOTICEABLE,
-            accumulates=len(terms) > ranks,
-            has_ranks=ranks > 1,
+            accumulates=len(terms) > 1,
+            has_ranks=ranks.world_size > 1,
         )
-        size = ranks * sum(check.size() for check in self._checks)
+        size = ranks.world_size * sum(check.size() for check in self._checks)
         row = {"size": size, "gradient_norm": norm, "error": error}
         verdict.table = [row | {"spread": None, "tolerance": NOTICEABLE}]
         if is_slight and (self.slight is None or error > self.slight.values["share"]):
             self.slight = verdict
         return None if is_slight else verdict
 
-    def _error(self, uneven: Uneven, declared: Any) -> tuple[float, float]:
+    def _error(self, uneven: Uneven, declared: Any, ranks: Ranks) -> tuple[float, float]:
         """Return how far the update is from the combined batch's gradient, and that one's norm."""
-        pairs = [each for check in self._checks for each in self._gradients(check, uneven)]
+        pairs = [self._gradients(check, uneven) for check in self._checks]
         wholes, of_term = (np.stack(each) for each in zip(*pairs, strict=True))
-        counts, actual = np.array(uneven.counts), declared / declared.sum()
-        gap = np.tensordot(actual - counts / counts.sum(), of_term, 1)
-        norm = float(np.linalg.norm(np.tensordot(actual, wholes, 1) - gap))
+        weights = np.array([declared, uneven.counts])
+        actual, meant = weights / ranks.mean(weights.sum(axis=1, keepdims=True))
+        gap, update = ranks.mean(np.stack([(actual - meant) @ of_term, actual @ wholes]))
+        norm = float(np.linalg.norm(update - gap))
         return float(np.nan_to_num(np.linalg.norm(gap) / max(norm, 1e-300))), norm
 
-    def _gradients(self, check: BatchCheck, uneven: Uneven) -> list[tuple[Sketch, Sketch]]:
-        """Return each rank's gradient on a batch, and the part that the uneven term gives."""
+    def _gradients(self, check: BatchCheck, uneven: Uneven) -> tuple[Sketch, Sketch]:
+        """Return this rank's gradient on a batch, and the part that the uneven term gives."""
         with self._prober(check) as prober:
             whole = part = prober.own_sketch(_WHOLE)
             if not uneven.is_only_term:
                 part = prober.own_sketch(_WHOLE, _Doubling(prober.step.module, uneven.site)) - whole
-        return check.ranks.gather((np.nan_to_num(whole), np.nan_to_num(part)))
+        return condensed(np.nan_to_num(whole)), condensed(np.nan_to_num(part))
 
     @contextmanager
     def _prober(self, check: BatchCheck) -> Iterator[Prober]:
@@ -172,7 +188,7 @@ def _weight_of(host: Host, count: Any, size: int) -> float:
 
 def _divided_twice(host: Host, prober: Prober, terms: list[Term]) -> Iterator[Verdict]:
     """Run the step as if nothing averaged it, and see whether it was doing that job itself."""
-    if prober.step.updates_itself:
+    if is_manual(host):
         return
     candidates: list[tuple[Context, int, Reason]] = []
     if (batches := host.accumulation) > 1:

@@ -1,5 +1,6 @@
 """Read what a loss is divided by. A mean of means is the mean only if the counts are equal."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from lightning_guard.checks.gradient.probe.prober import Prober
 from lightning_guard.checks.gradient.verdict import Reason, Verdict
 from lightning_guard.engine.ops.graph import Call, Key, Trace, Value
 from lightning_guard.engine.ops.source_location import Site
+from lightning_guard.engine.ranks import Ranks
 
 _PASSING_ON = frozenset({"neg", "_to_copy", "clone", "view", "_unsafe_view", "squeeze", "alias"})
 _SCALINGS = ("div", "mul", "add", "sub")
@@ -41,11 +43,37 @@ class PlainLoss(NamedTuple):
 
 
 class Uneven(NamedTuple):
-    """Where a term of the loss is divided by a count that differs between batches."""
+    """Where a term of the loss is divided by a count that differs between batches.
+
+    Attributes:
+        counts: Those of this rank's batches.
+    """
 
     site: Site
     counts: list[float]
     is_only_term: bool
+
+
+class _Extremes(NamedTuple):
+    """The least and the most that a term's factors have weighed, and last their product."""
+
+    are_counts: list[bool]
+    least: list[float]
+    most: list[float]
+
+    @classmethod
+    def of(cls, term: Term, weight: float) -> "_Extremes":
+        values = [factor.value for factor in term]
+        weighed = [weight * value for value in (*values, math.prod(values))]
+        return cls([factor.is_count for factor in term], weighed, weighed)
+
+    def uneven_factor(self) -> int | None:
+        *factors, product = map(_vary, zip(self.least, self.most, strict=True))
+        uneven = (n for n, varies in enumerate(factors) if varies and self.are_counts[n])
+        return next(uneven, None) if product else None
+
+
+_ByTerm = dict[tuple[Key, ...], _Extremes]
 
 
 def loss_terms(prober: Prober, *also: Context) -> list[Term]:
@@ -68,18 +96,22 @@ def terms_of(loss: Value) -> list[Term]:
     return _terms(loss, _DEEPEST)
 
 
-def uneven_counts(batches: Sequence[list[Term]], weights: Sequence[float]) -> Uneven | None:
-    """Find a term whose elements count differently in batches that have these weights."""
+def uneven_counts(
+    batches: Sequence[list[Term]], weights: Sequence[float], ranks: Ranks
+) -> Uneven | None:
+    """Find a term whose elements count differently in the ranks' batches, given their weights."""
     by_keys = [{tuple(f.key for f in term): term for term in terms} for terms in batches]
-    for keys in dict.fromkeys(keys for each in by_keys for keys in each):
-        # A batch with nothing to count has no such term.
-        twins = {n: each[keys] for n, each in enumerate(by_keys) if keys in each and weights[n]}
-        products = [weights[n] * math.prod(f.value for f in twin) for n, twin in twins.items()]
-        for factors in zip(*twins.values(), strict=True) if products and _vary(products) else ():
-            values = dict(zip(twins, (factor.value for factor in factors), strict=True))
-            if factors[0].is_count and _vary([weights[n] * v for n, v in values.items()]):
-                counts = [1 / values[n] if n in values else 0 for n in range(len(batches))]
-                return Uneven(factors[0].site, counts, all(len(each) == 1 for each in by_keys))
+    # A batch with nothing to count has no such term.
+    counted = [each if weight else {} for each, weight in zip(by_keys, weights, strict=True)]
+    own = [
+        {keys: _Extremes.of(term, weight) for keys, term in each.items()}
+        for each, weight in zip(counted, weights, strict=True)
+    ]
+    for keys, extremes in ranks.reduce(functools.reduce(_widened, own), _widened).items():
+        if (index := extremes.uneven_factor()) is not None:
+            counts = [1 / each[keys][index].value if keys in each else 0 for each in counted]
+            has_others = ranks.any(any(len(each) != 1 for each in by_keys))
+            return Uneven(keys[index][0], counts, is_only_term=not has_others)
     return None
 
 
@@ -117,6 +149,15 @@ def divided_again(real: list[Term], alone: list[Term], by: int, reason: Reason) 
         return None
     changed = (factor for term in real for factor in term if all(factor not in t for t in alone))
     return next((reason(factor.site, count=by) for factor in changed), None)
+
+
+def _widened(first: _ByTerm, second: _ByTerm) -> _ByTerm:
+    both = first | second
+    for keys in first.keys() & second.keys():
+        ours, theirs = first[keys], second[keys]
+        least, most = map(min, ours.least, theirs.least), map(max, ours.most, theirs.most)
+        both[keys] = _Extremes(ours.are_counts, list(least), list(most))
+    return both
 
 
 def _vary(values: Sequence[float]) -> bool:

@@ -60,8 +60,7 @@ class OutsideFactors:
         """Call this before the update. A collective."""
         scale = self._host.scaler.get_scale() if self._host.scaler else 1
         own = [sum(float(each.detach()) for each in passes) / scale for passes in self._steps]
-        first, *others = (factor for each in self._ranks.gather(own) for factor in each)
-        is_common = 0 < first < math.inf and all(
-            math.isclose(factor, first, rel_tol=_ALIKE) for factor in others
-        )
+        first = self._ranks.first(own[0])
+        is_odd = not all(math.isclose(factor, first, rel_tol=_ALIKE) for factor in own)
+        is_common = not self._ranks.any(is_odd) and 0 < first < math.inf
         return Weighting(first if is_common else math.nan, len(own), len(self._objectives) > 1)

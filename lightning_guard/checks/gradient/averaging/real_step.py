@@ -1,5 +1,6 @@
 """Watch one real optimizer step: is its gradient the mean over its batches and ranks?"""
 
+import hashlib
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 
 from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.averaging.divisors import PlainLoss, is_averaged
-from lightning_guard.checks.gradient.compare.projection import Sketch, Sketcher
+from lightning_guard.checks.gradient.averaging.outside import Weighting
+from lightning_guard.checks.gradient.compare.projection import Sketch, Sketcher, condensed
 from lightning_guard.checks.gradient.compare.tolerance import Rounding
 from lightning_guard.checks.gradient.verdict import Verdict, owner_of
 from lightning_guard.engine.ranks import Ranks
@@ -68,7 +70,9 @@ class RealUpdate:
             return messages.SUMMED_OVER_RANKS(factor=factor)
         raise Unexplained
 
-    def undivided(self, loss: PlainLoss | None, batches: int, scale: float) -> Verdict | None:
+    def undivided(
+        self, loss: PlainLoss | None, batches: int, scale: float, outside: Weighting
+    ) -> Verdict | None:
         """Compare before a manual step's update. A GradScaler's `scale` may be out by then."""
         actual, expected, _ = self._sketches()
         shares = (1, 1 / batches)
@@ -76,6 +80,10 @@ class RealUpdate:
             s for s in shares if any(_matches(actual * n, s * expected) for n in (1, scale))
         ]
         is_divided = loss and is_averaged(loss.terms, batches, loss.size)
+        if outside.is_mean and matching == [1] and not is_divided:
+            return None
+        if outside.is_mixed or not outside.is_absent:
+            raise Unexplained
         if matching == [1 / batches] or (matching and is_divided):
             return None
         if not matching or loss is None or is_divided is None:
@@ -88,11 +96,12 @@ class RealUpdate:
         """Return the gradient, the sum of the passes and the latest, each as the ranks' mean."""
         gradients = {n: p.grad for n, p in self._parameters.items() if p.grad is not None}
         passes = [self._sketcher.collect(rows) for rows in self._passes or [{}]]
-        local = np.stack([self._sketcher(gradients), np.sum(passes, axis=0), passes[-1]])
-        everyone = np.stack(self._ranks.gather(local))
-        if not np.isfinite(everyone).all():
+        own = self._sketcher(gradients), np.sum(passes, axis=0), passes[-1]
+        with np.errstate(invalid="ignore"):  # infinities of both signs may meet
+            means = self._ranks.mean(np.stack(list(map(condensed, own))))
+        if not np.isfinite(means).all():
             raise Overflowed
-        return everyone.mean(axis=0)
+        return means
 
     def _add(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
@@ -106,18 +115,18 @@ def rank_mismatch(module: nn.Module, compared: list[str], ranks: Ranks) -> Verdi
     sketcher = Sketcher(parameters)
     with torch.no_grad():
         sketch = sketcher({n: p.grad for n, p in parameters.items() if p.grad is not None})
-    first, *others = ranks.gather(sketch)
-    if not all(np.isfinite(each).all() for each in (first, *others)):
+    if ranks.any(not np.isfinite(sketch).all()):
         raise Overflowed
-    for rank, other in enumerate(others, 1):
-        if first.shape != other.shape:
-            continue
-        differences = Rounding().differences(first, other)
+    if ranks.are_equal(hashlib.sha256(sketch.tobytes()).digest()):
+        return None
+    alarm = None
+    if (first := ranks.first(sketch)).shape == sketch.shape:
+        differences = Rounding().differences(first, sketch)
         names = [sketcher.names[row] for row in np.flatnonzero(differences > _SAME_ON_ALL_RANKS)]
         if names:
-            verdict = messages.RANKS_DIFFER(rank=rank, names=names, error=differences.max())
-            return replace(verdict, module=_covering_module(module, names), rank=rank)
-    return None
+            alarm = messages.RANKS_DIFFER(rank=ranks.rank, names=names, error=differences.max())
+            alarm = replace(alarm, module=_covering_module(module, names), rank=ranks.rank)
+    return ranks.first_given(alarm)
 
 
 def _matches(actual: Sketch, expected: Sketch) -> bool:
