@@ -27,7 +27,7 @@ class GAN(L.LightningModule):
         return (F.softplus(-self.discriminator(real)) + F.softplus(self.discriminator(fake))).mean()
 
     def training_step(self, real, batch_idx):
-        noise = torch.randn(len(real), 4)
+        noise = torch.randn(len(real), 4, device=self.device)
         losses = self.generator_loss, self.discriminator_loss
         for optimizer, loss_of in zip(self.optimizers(), losses, strict=True):
             self.toggle_optimizer(optimizer)
