@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 from lightning_guard.compat.private import private
 
 UNSCALING_KERNEL = "amp_foreach_non_finite_check_and_unscale"
+FIRST_SCALING = "_lazy_init_scale_growth_tracker"
+"""The method that a scaler calls when it first scales a loss."""
 
 
 @private

@@ -79,7 +79,8 @@ class AnomalyMonitor(Monitor):
         self._reports = self._held = 0
         # A skip has to come before the next batch, and a read on one CPU costs nothing.
         is_costly = host.device != CPU or self.ranks.world_size > 1
-        self._holds = is_costly and not (host.updates_in_step or self._policy.may_skip)
+        is_manual = host.updates_in_step or host.is_users_loop
+        self._holds = is_costly and not (is_manual or self._policy.may_skip)
         self._has_stepped = self._is_untested = self._owes_reduction = False
         self._has_ended_an_epoch = self._has_judged = False
         counts.begin(host.outputs.run_id)
@@ -108,7 +109,7 @@ class AnomalyMonitor(Monitor):
         training = TrainingDetector(host, self._recorder, response, self._recovery)
         cleanup.enter_context(host.readback.on_every_step())
         cleanup.enter_context(host.checkpoints_guarded(training))
-        self.ranks.gather(None)  # raises if some rank has not come this far
+        self.ranks.any(False)  # raises if some rank has not come this far
         self._training = training
         if self._recovery.is_due(host.global_step):
             training.keep_state()
@@ -132,9 +133,11 @@ class AnomalyMonitor(Monitor):
         self._is_untested |= self._has_stepped
         self._safely(self._training.before_own_backward, loss)
 
-    @contained
     def own_backward_ended(self) -> None:
-        self._training.after_own_backward()
+        if self.host.is_users_loop:
+            self._test(self._training.after_loops_backward)
+        else:
+            self._safely(self._training.after_own_backward)
 
     def value_logged(self, name: str, value: Any) -> None:
         self._evaluation.keep(messages.logged_name(name), value)
@@ -161,7 +164,11 @@ class AnomalyMonitor(Monitor):
             self._safely(self._training.after_own_updates, output, False)
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if self._has_stepped:  # otherwise some hook makes this update on its own
+        if not self._has_stepped:  # some hook makes this update on its own
+            return
+        if self.host.is_users_loop and not self._is_untested:
+            self._safely(self._training.before_update, optimizer)
+        else:
             self._test(self._training.before_update, optimizer)
 
     def after_clipping(self, optimizer: Optimizer) -> None:
@@ -173,6 +180,8 @@ class AnomalyMonitor(Monitor):
             self._is_untested = False
             self._held += 1
             self._safely(self._training.hold)
+        elif self._is_untested and self.host.is_users_loop:
+            self._test(self._training.after_unused_step)
         elif self._is_untested:
             self._test(self._training.after_accumulating)
         if self._has_stepped:
@@ -210,8 +219,13 @@ class AnomalyMonitor(Monitor):
 
     @contained
     def _begin_evaluation(self) -> None:
-        self._change_phase()
-        is_ruined = self._training is not None and self._training.weights.is_ruined()
+        training = self._training
+        if self.host.is_users_loop and self.ranks.world_size > 1:  # the others may not come
+            self._recorder.forget()
+            is_ruined = training is not None and training.is_known
+        else:
+            self._change_phase()
+            is_ruined = training is not None and training.weights.is_ruined()
         self._evaluation.begin_loop(is_pointless=is_ruined)
 
     @contained

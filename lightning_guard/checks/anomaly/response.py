@@ -126,6 +126,13 @@ class Response:
                 action: Action = "rollback" if is_curable and self.policy.may_roll_back else "warn"
                 self.respond(replace(fault, severity="warning"), action, shared=False)
 
+    def explain_unused_loss(self, record: StepRecord) -> None:
+        """Locate a NaN that a user's loop has left out. Each rank does so alone."""
+        if self._stand_ins.take(self.host.total_batch_idx):
+            options = self._options(record)
+            if fault := self.explainer.harmless_fault(record, options, Symptom(loss=True)):
+                self.respond(replace(fault, severity="warning"), "warn", shared=False)
+
     def after_divergence(self, fault: Fault) -> Fault:
         """Give a fault the cause of a divergence that has been reported and has not ended."""
         return self._reported_climb(fault.position) or fault
@@ -174,7 +181,9 @@ class Response:
         if fault is None:
             batch.is_bad = False
             return None
-        if isinstance(fault.detail, NotReproduced) and fault.stage == "backward":
+        if isinstance(fault.detail, NotReproduced) and batch.scan and not batch.scan.symptom:
+            fault = replace(fault, detail=fault.detail._replace(follows="edit"))
+        elif isinstance(fault.detail, NotReproduced) and fault.stage == "backward":
             fault = replace(fault, hooks=described(self.host.hooks_after_backward()))
         if fault.stage == "state":
             self.weights.accept(weights=True, buffers=[])
@@ -200,7 +209,7 @@ class Response:
         fault = self.explainer.spike(record, self._options(record), spiked, self.calm)
         if self._is_a_new_objective(fault):
             batch.is_bad = False
-            self.counts.spikes.restart(0)
+            self.counts.spikes.restart(self.host.objective)
             return None
         batch.spike_fault = fault
         if action is None:

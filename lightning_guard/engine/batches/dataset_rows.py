@@ -107,7 +107,9 @@ class RowFinder:
         return entry[0] if entry else None
 
     def _indices(self, tap: IndexTap) -> Any:
-        return json_safe(self._bookmark.indices.get(tap) if self._bookmark else tap.latest_batch())
+        if self._bookmark:
+            return json_safe(self._bookmark.indices.get(tap))
+        return None if (lag := self._host.loader_lag) is None else json_safe(tap.latest_batch(lag))
 
     def _current_loaders(self) -> list[tuple[str, Any]]:
         return self._loaders((self._bookmark or self._host).phase)

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_guard.compat.autograd import around_backward
-from lightning_guard.compat.grad_scaler import is_unscaled, unscales_in_step
+from lightning_guard.compat.grad_scaler import FIRST_SCALING, is_unscaled, unscales_in_step
 from lightning_guard.compat.optimizers import around_steps
 from lightning_guard.compat.patching import Method, replaced, wrapped
 from lightning_guard.engine.monitor import DropUpdate
@@ -34,6 +35,14 @@ _NO_LOSS = (
     'that begins with it, a dict that has it under "loss", or None to leave the batch out; got {}.'
 )
 _NESTED = "A function given to `watch` cannot make a watched step itself."
+_NO_GRADIENTS = (
+    "No update was checked, since no optimizer that `watch` was given has stepped on a gradient.",
+    "Call `backward` and then `optimizer.step()` after `watch.step`, on the thread that calls it.",
+)
+_OTHER_SCALER = (
+    "The loop scales its loss with a GradScaler whose overflows would be taken for faults. Use one "
+    "for all losses, and pass it: `watch(model, optimizer, scaler=scaler)`."
+)
 _STEP_UPDATES = (
     "The function given to `watch.step` has stepped an optimizer. It must only return the loss: "
     "call `backward` and `optimizer.step()` after `watch.step`."
@@ -48,7 +57,7 @@ class LoopEvents:
     """
 
     def __init__(self, host: LoopHost, monitors: Monitors, cleanup: ExitStack) -> None:
-        self._host, self._send = host, monitors.send
+        self._host, self._monitors, self._send = host, monitors, monitors.send
         self.passes = Passes(host, monitors.send, self._end_batch_if_complete)
         self._gradients = Gradients(host)
         self._objectives: dict[object, int] = {}
@@ -57,20 +66,21 @@ class LoopEvents:
         self._stepped: set[Optimizer] = set()
         self._is_in_batch = self._is_in_step = self._is_in_update = self._awaits_backward = False
         self._steps_in_closure: int | None = None
-        self.has_run_a_step = False
+        self.has_run_a_step = self._has_had_gradients = False
         cleanup.enter_context(around_backward(self._before_backward, self._after_backward))
         for optimizer in host.optimizers:
             cleanup.enter_context(around_steps(optimizer, partial(self._update, optimizer)))
         if host.scaler is not None:
             cleanup.enter_context(wrapped(host.scaler, "step", self._scaled_update))
-
-    @property
-    def awaits_backward(self) -> bool:
-        """Whether a training step's loss is on its way to a backward pass."""
-        return self._is_in_batch and (self._is_in_step or self._awaits_backward)
+        for scaler in filter(GradScaler.is_enabled, host.parts.other_scalers):
+            # In `scaler.scale(watch.step(...))` the first `scale` is looked up before we are here.
+            for name in ("scale", FIRST_SCALING):
+                cleanup.enter_context(wrapped(scaler, name, self._scale_unannounced))
 
     def run(self, step: LoopStep, batch: Any) -> Any:
         """Run a real step."""
+        if not step.is_training and self._is_before_backward():
+            return step.function(batch, *step.others)
         self._start_step(step, batch)
         try:
             output = step.function(batch, *step.others)
@@ -84,6 +94,8 @@ class LoopEvents:
         """The loop is over, without an exception."""
         self._end_batch()
         self.passes.end()
+        if self._host.total_batch_idx > 0 and not self._has_had_gradients:
+            self._monitors.say_not_checked(*_NO_GRADIENTS, check="update")
         self._send("run_ended")
 
     def fail(self, error: BaseException) -> None:
@@ -94,6 +106,12 @@ class LoopEvents:
                 if not is_finite(loss):
                     self._send("step_raised", self._host.step, error)
         self._send("run_raised", error)
+
+    @uncompiled
+    def _is_before_backward(self) -> bool:
+        """An evaluation would end the batch, whose gradients would then go untested."""
+        loss = self._untested_loss
+        return loss is not None and loss.requires_grad and is_finite(loss)
 
     @uncompiled
     def _start_step(self, step: LoopStep, batch: Any) -> None:
@@ -249,6 +267,7 @@ class LoopEvents:
             gradients.are_void = self._awaits_backward = False
             self._untested_loss = None
         with gradients.droppable(), self._without_autocast():
+            self._has_had_gradients = self._has_had_gradients or gradients.exist
             is_edited = gradients.may_be_edited()
             self._send("gradients_ready", optimizer)
             self._send("before_update", optimizer)
@@ -264,6 +283,11 @@ class LoopEvents:
             if len(self._stepped) == len(self._host.optimizers):
                 with self._without_autocast():
                     self._end_batch()
+
+    def _scale_unannounced(self, scale: Method, *args: Any, **kwargs: Any) -> Any:
+        if self._is_in_batch and (self._is_in_step or self._awaits_backward):
+            raise ValueError(_OTHER_SCALER)
+        return scale(*args, **kwargs)
 
     def _number_of(self, function: Callable[..., Any]) -> int:
         """A lambda that is made anew for each batch keeps its code."""

@@ -28,6 +28,10 @@ class Gradients:
         self._has_seen_an_edit = self._all_know_of_edits = False
         self._updates = 0
 
+    @property
+    def exist(self) -> bool:
+        return bool(_stamps(self._host.optimizers))
+
     @contextmanager
     def droppable(self) -> Iterator[None]:
         """Catch a `DropUpdate`, and leave zeros where it has cleared the gradients.

@@ -33,6 +33,7 @@ class Parts:
         module: The model. Several are held in a `ModuleDict` or a `ModuleList` of ours.
         strategy: Fabric's.
         replicas: Every DDP wrapper in the process, since a step may reach any of them.
+        other_scalers: Those that the user has not handed over.
         has_workers: Some DataLoader has started several.
     """
 
@@ -43,6 +44,7 @@ class Parts:
     strategy: Any = None
     schedulers: list[Any] = field(default_factory=list)
     replicas: list[DistributedDataParallel] = field(default_factory=list)
+    other_scalers: list[GradScaler] = field(default_factory=list)
     has_workers: bool = False
 
     @classmethod
@@ -77,14 +79,11 @@ class Parts:
     def device(self) -> torch.device:
         return next((each.device for each in self.module.parameters()), torch.device("cpu"))
 
-    def other_scalers(self) -> list[GradScaler]:
-        """Return the enabled ones in the process that the user has not handed over."""
-        return [s for s in _instances(GradScaler) if s is not self.scaler and s.is_enabled()]
-
     def look_around(self) -> None:
         """Find what nothing leads to from a model or an optimizer, in one pass over the heap."""
-        found = _instances(DistributedDataParallel, LRScheduler, WorkersIterator)
+        found = _instances(DistributedDataParallel, GradScaler, LRScheduler, WorkersIterator)
         self.replicas = _among(found, DistributedDataParallel)
+        self.other_scalers = [each for each in _among(found, GradScaler) if each is not self.scaler]
         self.has_workers = any(workers_of(each) > 1 for each in _among(found, WorkersIterator))
         own = [
             each

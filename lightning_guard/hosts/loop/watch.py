@@ -9,7 +9,6 @@ from weakref import WeakSet
 
 import torch
 
-from lightning_guard.compat.patching import Method, wrapped
 from lightning_guard.engine import options
 from lightning_guard.engine.check import Check
 from lightning_guard.engine.run import Guarding
@@ -31,10 +30,6 @@ _IN_USE = "This Guard is watching a loop already. Give each of two loops a Guard
 _NO_STEP = (
     "Guard has checked nothing, because the loop never called `watch.step`. Compute the loss "
     "with `loss = watch.step(loss_of, batch)`."
-)
-_OTHER_SCALER = (
-    "The loop scales its loss with a GradScaler whose overflows would be taken for faults. Use one "
-    "for all losses, and pass it: `watch(model, optimizer, scaler=scaler)`."
 )
 _UNEVEN_INPUTS = (
     "The loop was not watched: under DDP's `join`, a rank that has run out of batches would not "
@@ -77,8 +72,6 @@ class Watch:
         self._state = "entered"
         _BUSY.update(self._checks)
         self._cleanup.callback(_BUSY.difference_update, self._checks)
-        for scaler in self._parts.other_scalers():
-            self._cleanup.enter_context(wrapped(scaler, "scale", self._scale_unannounced))
         return self
 
     def __exit__(
@@ -156,11 +149,6 @@ class Watch:
             parts=parts,
             host=host,
         )
-
-    def _scale_unannounced(self, scale: Method, *args: Any, **kwargs: Any) -> Any:
-        if self._events and self._events.awaits_backward:
-            raise ValueError(_OTHER_SCALER)
-        return scale(*args, **kwargs)
 
     def _follow(self, loader: Iterable[T], phase: LoaderPhase) -> Iterator[T]:
         if self._state == "entered" and self._host is None:

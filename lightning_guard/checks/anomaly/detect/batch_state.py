@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lightning_guard.checks.anomaly.detect.climb import Climb
+from lightning_guard.checks.anomaly.detect.step_scan import Scan
 from lightning_guard.checks.anomaly.fault import NO_SYMPTOM, Fault, Spiked, Symptom
 from lightning_guard.engine.batches.dataset_rows import Bookmark
 from lightning_guard.engine.rerun.step_record import StepRecord
@@ -15,6 +16,7 @@ class BatchState:
     """Lives from the start of a batch to its end.
 
     Attributes:
+        scan: The test that has followed its backward pass, in a user's loop.
         symptom: What awaits a diagnosis, on any rank; `own_symptom` is this rank's share.
         spiked: Likewise; `spike_fault` is its diagnosis.
         climb: Likewise, a loss that may have diverged.
@@ -29,6 +31,7 @@ class BatchState:
     restore_metrics: Callable[[], None] | None = None
     evaluations: int = 0
     has_backward: bool = False
+    scan: Scan | None = None
     symptom: Symptom = NO_SYMPTOM
     own_symptom: Symptom = NO_SYMPTOM
     spiked: Spiked | None = None

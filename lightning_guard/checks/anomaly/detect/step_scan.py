@@ -3,8 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -177,7 +176,7 @@ class StepScanner:
                 gradients=bad or suspects(test.unclipped, values.get("unclipped", ())),
                 results=self._newly_bad(test.record, {n: test.buffers[n] for n in spoiled}),
             )
-            result.symptom = reduce(operator.or_, self._ranks.gather(result.own))
+            result.symptom = self._ranks.reduce(result.own, operator.or_)
             if is_current and not (result.symptom or math.isfinite(result.gradient_norm)):
                 factor = self._gradient_factor(result.scale, test.stepping)
                 self._measure_exactly(result, gradients, factor)
@@ -185,8 +184,15 @@ class StepScanner:
             self._tested = test.record.position, [n for n in test.buffers if n not in spoiled]
         return result
 
+    def narrowed(self, scan: Scan, optimizer: Optimizer) -> Scan:
+        """Return a test of all gradients as one of an optimizer's."""
+        parameters = self._parameters_of(optimizer)
+        return scan if parameters is scan.parameters else replace(scan, parameters=parameters)
+
     def _all_parameters(self) -> dict[str, Tensor]:
-        groups = map(self._parameters_of, self._host.optimizers)
+        if len(optimizers := self._host.reached or self._host.optimizers) == 1:
+            return self._parameters_of(optimizers[0])
+        groups = map(self._parameters_of, optimizers)
         return {name: parameter for group in groups for name, parameter in group.items()}
 
     def _gradients(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -236,4 +242,4 @@ class StepScanner:
     def _measure_exactly(self, result: Scan, gradients: dict[str, Tensor], factor: float) -> None:
         result.norms = [factor * exact_norm(gradients[name]) for name in result.names]
         result.unclipped = None  # these have overflowed too
-        result.gradient_norm = max(self._ranks.gather(math.hypot(*result.norms)))
+        result.gradient_norm = self._ranks.reduce(math.hypot(*result.norms), max)

@@ -22,7 +22,7 @@ from lightning_guard.engine.monitor import DropUpdate
 from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.rerun.step_record import EarlierStep
 from lightning_guard.engine.step import Step, loss_of
-from lightning_guard.engine.tensors.finite import non_finite
+from lightning_guard.engine.tensors.finite import is_finite, non_finite
 
 
 class TrainingDetector:
@@ -30,6 +30,9 @@ class TrainingDetector:
 
     A manually optimizing step cannot be rerun from inside itself, so there the remaining updates
     are dropped and the diagnosis follows when the step has returned.
+
+    In a user's loop the test follows the backward pass, before the loop's own code can hide a
+    value or fail on it.
 
     A batch that only accumulates may be *held*: it is measured, and judged with the next test.
     """
@@ -45,7 +48,8 @@ class TrainingDetector:
         recovery.on_restored = self._start_afresh
         self._policy = response.policy
         self._scanner = StepScanner(host, self.weights.ranks, recorder)
-        self._most_updates_per_batch = 0
+        self._most_updates_per_batch = self._objective = 0
+        self._calm_of_others: dict[int, EarlierStep | None] = {}
         self._held: list[BatchState] = []
         # What an earlier batch of this accumulation window has left in the gradients.
         self._window: Literal["clean", "spike", "non-finite"] = "clean"
@@ -70,10 +74,13 @@ class TrainingDetector:
     def begin_batch(self) -> None:
         self._unpoison_logged_values()
         self.batch = BatchState(self._host.training_position())
+        if (objective := self._host.objective) != self._objective:
+            self._calm_of_others[self._objective], self._objective = self.response.calm, objective
+            self.response.calm = self._calm_of_others.pop(objective, None)
 
     def before_step(self, step: Step, inputs: Any, cpu_batch: dict[str, Tensor]) -> None:
         batch = self._open_batch()
-        batch.evaluations += 1
+        batch.evaluations, batch.scan = batch.evaluations + 1, None
         batch.record = self._recorder.record(batch.position, step, inputs)
         batch.record.cpu_batch = cpu_batch
         if self._policy.drops_batches and batch.restore_metrics is None:
@@ -114,9 +121,17 @@ class TrainingDetector:
         if self.batch:
             self._scanner.measure_before_clipping(for_metrics=self.metrics.is_active)
 
+    def after_loops_backward(self) -> None:
+        batch = self._open_batch()
+        batch.scan = self._test(batch, None)
+        self._conclude(batch)
+        if batch.is_dropped:
+            raise DropUpdate
+
     def before_update(self, optimizer: Optimizer) -> None:
         batch = self._open_batch()
-        result = self._test(batch, optimizer)
+        scan = batch.scan
+        result = self._scanner.narrowed(scan, optimizer) if scan else self._test(batch, optimizer)
         self._window, batch.recorded.step.hooks = "clean", "before_update"
         self._recovery.before_update(optimizer)
         if batch.evaluations == 1:  # LBFGS's later ones are trials
@@ -156,6 +171,15 @@ class TrainingDetector:
     def catch_up(self) -> None:
         """Judge the held batches, since their window's update is not next."""
         self._judge_held(self._scanner.scan(None, None, []))
+
+    def after_unused_step(self) -> None:
+        """The loop has gone on without a backward pass, so a bad loss has reached no weight."""
+        batch, losses = self._open_batch(), self._scanner.losses
+        self._scanner.losses = []
+        self._test(batch, None)
+        if not (batch.symptom or all(map(is_finite, losses))):
+            self.response.explain_unused_loss(batch.recorded)
+        self._conclude(batch)
 
     def end_batch(self) -> None:
         if (batch := self.batch) is None:
@@ -221,7 +245,7 @@ class TrainingDetector:
             self.weights.settle()
             if batch.is_dropped:  # by a rollback
                 return result
-        series = 0 if self._is_automatic else self._series_of(optimizer)
+        series = self._objective if self._is_automatic else self._series_of(optimizer)
         if result.trains_new and self.weights.updates:
             self.response.counts.spikes.restart(series)
         self.metrics.add(result)
@@ -247,6 +271,7 @@ class TrainingDetector:
         """Forget what a rollback has undone. The open batch was computed with the old weights."""
         self.weights.start_afresh()
         self._scanner.sound_at.clear()
+        self._calm_of_others.clear()
         self._scanner.watch_all_buffers_but(set())
         self._window, self.response.streak, self.response.calm = "clean", 0, None
         for series in range(-1, len(self._host.optimizers)):

@@ -78,12 +78,21 @@ class Explainer:
         self, record: StepRecord, results: list[str], loader_idx: int
     ) -> Fault | None:
         """Diagnose on this rank alone, since ranks may evaluate different numbers of batches."""
+        options, symptom = RerunOptions(results), Symptom(results=results)
+        return self.harmless_fault(record, options, symptom, loader_idx)
+
+    def harmless_fault(
+        self,
+        record: StepRecord,
+        options: RerunOptions,
+        symptom: Symptom,
+        loader_idx: int | None = None,
+    ) -> Fault | None:
+        """Diagnose on this rank alone a value that no update has used."""
         if record.step.is_sharded:
             record.obstacle = messages.SHARDED
-        with self._interruptible(record, symptom := Symptom(results=results)):
-            return self._diagnose(
-                record, RerunOptions(results), symptom, Ranks(), Scope(), loader_idx
-            )
+        with self._interruptible(record, symptom):
+            return self._diagnose(record, options, symptom, Ranks(), Scope(), loader_idx)
 
     def lone_fault(
         self,
