@@ -23,7 +23,7 @@ from lightning.pytorch.callbacks import SpikeDetection
 from lightning.pytorch.loggers import TensorBoardLogger
 from workloads import ACCELERATOR_WORKLOADS, WORKLOADS, Classifier, bare_trainer, be_quiet
 
-from lightning_guard import AnomalyLocator, Guard
+from lightning_guard import AnomalyLocator, Guard, UpdateCheck
 
 EVERY = WORKLOADS | ACCELERATOR_WORKLOADS
 WARM_UP_TURNS, TURNS = 4, 100
@@ -37,6 +37,7 @@ MONITORS = {
     "locator": ("nothing", lambda root: {"callbacks": [AnomalyLocator()]}),
     "skip": ("locator", lambda root: {"callbacks": [AnomalyLocator(on_finding="skip")]}),
     "rollback": ("skip", lambda root: {"callbacks": [AnomalyLocator(on_finding="rollback")]}),
+    "update": ("nothing", lambda root: {"callbacks": [UpdateCheck()]}),
     "board": (None, lambda root: {"logger": TensorBoardLogger(root)}),
     "guard+board": (
         "board",
@@ -80,7 +81,7 @@ def train(workload, monitor, accelerator, referee):
         bare_trainer(root, accelerator=accelerator, **options).fit(module, stream)
 
 
-def race(workload, monitors, accelerator):
+def race(workload, monitors, accelerator, train=train):
     """Return each monitor's seconds per step."""
     if accelerator != "cpu":  # the wait that ends a turn would hide a stall in each step
         workload = workload._replace(steps_per_turn=max(workload.steps_per_turn, 4))
@@ -106,6 +107,14 @@ def race(workload, monitors, accelerator):
     return {m: statistics.mean(turns[WARM_UP_TURNS:]) / steps for m, turns in seconds.items()}
 
 
+def steady_the_process(accelerator):
+    if accelerator == "cpu":
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    # glibc's adaptive thresholds make page faults differ between otherwise identical processes.
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**30)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(EVERY))
@@ -114,11 +123,7 @@ def main():
     parser.add_argument("--accelerator", default="cpu")
     options = parser.parse_args()
     be_quiet()
-    if options.accelerator == "cpu":
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    # glibc's adaptive thresholds make page faults differ between otherwise identical processes.
-    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**30)
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
+    steady_the_process(options.accelerator)
 
     peers = {monitor: MONITORS[monitor][0] for monitor in options.monitors}
     everyone = list(dict.fromkeys(["nothing", *peers.values(), *peers]))

@@ -147,3 +147,18 @@ def check_tensorboard_tour(main, request):
     main()
     found = {finding.check for finding in alarms(read_findings("lightning_logs/version_0"))}
     assert found >= {"anomaly", "gradient"}
+
+
+def check_plain_loop(main, request):
+    guard, accuracy, replays = main()
+    assert [finding.cause for finding in alarms(guard.findings)] == ["domain"]
+    assert guard.anomaly.dataset_indices == {"train": [77, 512]}
+    assert replays == ["domain", "resolved"]
+    assert accuracy > 0.8
+
+
+def check_fabric_loop(main, request):
+    (forgetful, high), (mended, low) = main()
+    assert "stale_gradient" in [finding.cause for finding in forgetful]
+    assert [finding.cause for finding in mended] == ["verified"]
+    assert low < min(high, 1)
