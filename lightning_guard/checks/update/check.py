@@ -12,8 +12,8 @@ from lightning_guard.engine.options import at_least, one_of, some_of
 class LearningCheck(Check):
     """Tests that each update is the one that was meant, and so finds runs that do not learn.
 
-    It looks at every 16th update of each optimizer, without a sync with the device. A run that
-    passes gets no finding.
+    It looks at one update in 32 of each optimizer, and at more early on or while something is in
+    doubt, without a sync with the device. A run that passes gets no finding.
 
     Args:
         on_finding: What a failure does besides being reported: "warn", "stop" training after this

@@ -4,7 +4,8 @@ import numpy as np
 
 from lightning_guard.board.heat_map_tiles import UPDATES
 from lightning_guard.board.heat_map_writer import LayerHistory, layer_of
-from lightning_guard.checks.update.weights.look import LOOK_EVERY, Look
+from lightning_guard.checks.update.schedule import ROUTINE_EVERY
+from lightning_guard.checks.update.weights.look import Look
 from lightning_guard.engine.host import Host
 
 
@@ -14,7 +15,7 @@ class Metrics:
     def __init__(self, host: Host) -> None:
         self._host = host
         has_board = host.outputs.has_board
-        self._map = LayerHistory(host.outputs, UPDATES, LOOK_EVERY) if has_board else None
+        self._map = LayerHistory(host.outputs, UPDATES, ROUTINE_EVERY) if has_board else None
 
     def add(self, look: Look) -> None:
         host = self._host

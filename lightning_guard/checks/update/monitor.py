@@ -11,11 +11,11 @@ from lightning_guard.checks.update.metrics import Metrics
 from lightning_guard.checks.update.modes.evaluation import Evaluations
 from lightning_guard.checks.update.modes.left_in_eval import LeftInEval
 from lightning_guard.checks.update.outbox import Outbox
+from lightning_guard.checks.update.schedule import EARLY_LOOKS, LOOK_EVERY, is_look
 from lightning_guard.checks.update.tracing import Tracing
 from lightning_guard.checks.update.verdict import Reason, Verdict
 from lightning_guard.checks.update.weights.follower import Follower
 from lightning_guard.checks.update.weights.intent import Intent
-from lightning_guard.checks.update.weights.look import EARLY_LOOKS, LOOK_EVERY, is_look
 from lightning_guard.checks.update.weights.roster import Roster
 from lightning_guard.checks.update.weights.sample import PendingNorms, gradients_of
 from lightning_guard.checks.update.weights.stale import Staleness
@@ -90,7 +90,10 @@ class UpdateMonitor(Monitor):
     def batch_started(self, batch: Any, batch_idx: int) -> None:
         self._readings.batch_started(batch)
         if self._opens_update:
-            self._opens_update, self._looks_at_modes = False, is_look(self._updates)
+            self._opens_update, self._looks_at_modes = (
+                False,
+                is_look(self._updates, is_in_doubt=False),
+            )
             self._staleness.open_update(self._updates)
             if self._looks_at_modes:
                 self._in_batch.enter_context(self._compiled.noticing())
@@ -116,37 +119,38 @@ class UpdateMonitor(Monitor):
             learning = {name for each in self._followers.values() for name in each.rests.learning}
             self._outbox.keep(self._left_in_eval.step_ended(learning))
 
-    @contained
     def before_backward(self) -> None:
         if self._staleness.log and not self.host.updates_in_step:
-            self._staleness.before_backward()
+            self.reporter.safely(self._staleness.before_backward)
 
     @contained
     def after_backward(self) -> None:
         if self._staleness.log and not self.host.updates_in_step:
             self._staleness.after_backward()
-        if self._scaler is not None and self._sees_gradients and not self.host.is_accumulating:
-            counts = [each.updates for each in self._followers.values()]
-            if not counts or any(map(is_look, counts)):
-                gradients = gradients_of(self._roster.everything())
-                self._after_backward = PendingNorms.of(self.host, gradients)
+        if self._scaler is None or not self._sees_gradients or self.host.is_accumulating:
+            return
+        if not self._followers or any(each.looks_next for each in self._followers.values()):
+            gradients = gradients_of(self._roster.everything())
+            self._after_backward = PendingNorms.of(self.host, gradients)
 
     @contained
     def before_update(self, optimizer: Optimizer) -> None:
-        if not self._sees_gradients or optimizer not in self.host.optimizers:
-            return
         if (follower := self._followers.get(optimizer)) is None:
+            if not self._sees_gradients or optimizer not in self.host.optimizers:
+                return
             self._intent.before_first_update()
-            follower = self._followers[optimizer] = Follower(self.host, self._roster, optimizer)
+            follower = self._followers[optimizer] = Follower(self.host, optimizer)
         if self._staleness.log:
             self._staleness.log.before_update(optimizer)
         self._tracing.before_update(optimizer)
         if follower not in self._stepped:
-            if not self._stepped and is_look(self._updates):
+            is_due = not self._stepped and self._unoptimized.is_due(self._updates)
+            named = self._roster.everything() if is_due or follower.looks_next else {}
+            if is_due:
                 self._forget_replaced_optimizers()
-                self._unoptimized.look(self._updates, self._followers)
+                self._unoptimized.look(self._updates, named, self._followers)
             self._stepped.append(follower)
-            follower.before_update(self._after_backward)
+            follower.before_update(named, self._after_backward)
 
     @contained
     def batch_ended(self, batch: Any) -> None:
@@ -159,7 +163,8 @@ class UpdateMonitor(Monitor):
         if self._stepped:
             self._end_update()
         elif not self._updates and self._sees_gradients and is_look(self._batches - 1):
-            self._unoptimized.look(self._batches - 1, ())  # no update yet, so batches count
+            # There is no update yet, so batches count.
+            self._unoptimized.look(self._batches - 1, self._roster.everything(), ())
             self._outbox.keep(self._unoptimized.verdicts(math.inf, _LONGEST_ACCUMULATION))
         self._readings.batch_ended()
         self._outbox.batch_ended(self._batches)

@@ -1,14 +1,22 @@
 """Turn verdicts into findings: each once, and on all ranks together."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from lightning_guard.checks.update import messages
 from lightning_guard.checks.update.metrics import Metrics
+from lightning_guard.checks.update.schedule import is_look
 from lightning_guard.checks.update.verdict import Verdict
-from lightning_guard.checks.update.weights.look import is_look
 from lightning_guard.checks.update.weights.replicas import Replicas
 from lightning_guard.checks.update.weights.roster import Roster
 from lightning_guard.engine.monitor import Reporter
+
+
+class _News(NamedTuple):
+    """Some ranks' verdicts, each with its rank, and enough digests to show whether they differ."""
+
+    verdicts: list[tuple[int, Verdict]]
+    digests: set[int | None]
 
 
 class Outbox:
@@ -38,22 +46,21 @@ class Outbox:
         updates, rest = divmod(batches, self._host.accumulation)
         if rest == 0 and is_look(updates):
             self.send()
-            if self._replicas:
+            if self._replicas and is_look(updates, is_in_doubt=False):
                 self._replicas.take()
 
     def send(self, *, is_alone: bool = False) -> None:
         """A collective, unless this rank `is_alone`."""
         waiting, self._waiting = self._waiting, []
-        by_rank = {self._host.rank: waiting}
+        news = _News([(self._host.rank, verdict) for verdict in waiting], set())
         if self._ranks.world_size > 1 and not is_alone:
             replicas = self._replicas
-            sent = self._ranks.gather((waiting, replicas.digest() if replicas else None))
-            by_rank = {rank: verdicts for rank, (verdicts, _) in enumerate(sent)}
-            if replicas and (verdict := replicas.verdict([digest for _, digest in sent])):
-                by_rank[0].append(verdict)
-        for rank, verdicts in by_rank.items():
-            for verdict in verdicts:
-                self.publish(verdict, rank)
+            news.digests.add(replicas.digest() if replicas else None)
+            news = self._ranks.reduce(news, _merged)
+            if replicas and (verdict := replicas.verdict(news.digests)):
+                news.verdicts.append((0, verdict))
+        for rank, verdict in news.verdicts:
+            self.publish(verdict, rank)
 
     def publish(self, verdict: Verdict, rank: int = 0) -> None:
         if self._is_new(verdict):
@@ -68,6 +75,13 @@ class Outbox:
     def _is_new(self, verdict: Verdict) -> bool:
         published = self._published.get(_key_of(verdict))
         return published is None or not published.issuperset(verdict.parameters)
+
+
+def _merged(lower: _News, higher: _News) -> _News:
+    known = {(_key_of(verdict), *verdict.parameters) for _, verdict in lower.verdicts}
+    added = [(n, v) for n, v in higher.verdicts if (_key_of(v), *v.parameters) not in known]
+    digests = sorted(lower.digests | higher.digests, key=lambda digest: digest is not None)
+    return _News(lower.verdicts + added, set(digests[:2]))
 
 
 def _key_of(verdict: Verdict) -> tuple[object, ...]:

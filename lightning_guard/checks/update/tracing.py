@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 from lightning_guard.checks.update.inquiries.clipping import ClippingInquiry
 from lightning_guard.checks.update.inquiries.inquiry import Inquiry
 from lightning_guard.checks.update.inquiries.rests import RestInquiry
+from lightning_guard.checks.update.schedule import EARLY_LOOKS
 from lightning_guard.checks.update.verdict import Reason, Verdict
 from lightning_guard.checks.update.weights.follower import Follower
 from lightning_guard.checks.update.weights.intent import Intent
-from lightning_guard.checks.update.weights.look import EARLY_LOOKS
 from lightning_guard.compat.compiled import CompiledCode
 from lightning_guard.engine.host import Host
 

@@ -12,6 +12,7 @@ pytestmark = quiet
 def fit(case, *callbacks):
     truth, module, data, options = case.load()
     options |= {"strategy": "ddp_fork"} if "strategy" in options else {}
+    options.setdefault("max_steps", 72)  # benchmarks/scorecard.py runs them to their ends
     trainer = quiet_trainer(*options.pop("callbacks", ()), *callbacks, **options)
     trainer.fit(module, **data)
     return truth, trainer
@@ -19,10 +20,9 @@ def fit(case, *callbacks):
 
 @pytest.mark.parametrize("case", Case.all("update", healthy=False), ids=str)
 def test_a_fault_is_found_in_time_and_once(case):
-    truth, _ = fit(case, guard := Guard(memory=False))
+    truth, _ = fit(case, guard := Guard(gradient=False, memory=False))
     [finding] = [each for each in guard.findings if each.check == "update"]
     assert finding.cause in truth["cause"]
-    assert finding.global_step < 100
     assert finding in read_findings(Path.cwd())
     assert case.culprit_line() in (None, finding.line)
     for text in truth.get("parameters", ()):

@@ -56,6 +56,39 @@ def test_it_has_judged_once_it_would_have_reported(steps, first_judged):
     assert all(has_found for has_judged, has_found in moments.values() if has_judged)
 
 
+def cut_the_body(model):
+    model.body.register_forward_hook(lambda module, inputs, output: output.detach())
+
+
+def stop_the_rate(model):
+    model.optimizers().param_groups[0]["lr"] = 0
+
+
+def replace_the_head(model):
+    model.head = torch.nn.Linear(16, 3)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (cut_the_body, "no_gradient"),
+        (stop_the_rate, "not_moving"),
+        (replace_the_head, "not_optimized"),
+    ],
+)
+def test_a_fault_that_begins_just_after_a_look_is_found_in_time(spoil, cause):
+    class Spoiling(L.Callback):
+        def on_train_batch_end(self, trainer, model, *_):
+            if trainer.global_step == 65:
+                spoil(model)
+
+    check = UpdateCheck(on_finding="stop")
+    fit(Model(), check, Spoiling(), max_steps=200)
+    [finding] = check.findings
+    # Ranks may take 16 updates more to tell each other.
+    assert (finding.cause, finding.global_step - 65 <= 100 - 16) == (cause, True)
+
+
 def test_findings_survive_a_checkpoint_and_a_copy():
     fit(stuck(), guard := Guard(gradient=False), max_steps=10).save_checkpoint("last.ckpt")
     resumed = Guard()

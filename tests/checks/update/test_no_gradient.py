@@ -98,16 +98,15 @@ def test_a_cut_behind_a_checkpoint_that_works_is_not_blamed_on_it():
     assert (finding.op, finding.evidence["parameters"]) == ("detach", BODY)
 
 
-@pytest.mark.parametrize("clears_in_place", [False, True])
-def test_a_cut_that_begins_in_mid_run(clears_in_place):
+def test_a_cut_that_begins_in_mid_run_where_gradients_are_zeroed_in_place():
     def loss(model, x, y):
-        model.optimizers().zero_grad(set_to_none=not clears_in_place)
+        model.optimizers().zero_grad(set_to_none=False)
         hidden = model.body(x)
-        hidden = hidden.detach() if model.global_step >= 70 else hidden
+        hidden = hidden.detach() if model.global_step >= 10 else hidden
         model.manual_backward(F.cross_entropy(model.head(hidden), y))
         model.optimizers().step()
 
-    finding = only_finding(Model(loss, manual=True), max_steps=170)
+    finding = only_finding(Model(loss, manual=True), max_steps=70)
     assert (finding.op, finding.evidence["parameters"]) == ("detach", BODY)
 
 

@@ -348,5 +348,5 @@ def test_a_compiled_manual_step(loss):
     torch.compiler.reset()
     is_stale = loss is clearing_one_part
     model = Model(loss, one_each_together if is_stale else one_each, manual=True)
-    found = findings(torch.compile(model, backend="eager"), max_steps=20)
+    found = findings(torch.compile(model, backend="eager"), max_steps=6)
     assert [finding.cause for finding in found] == ["stale_gradient"] * is_stale

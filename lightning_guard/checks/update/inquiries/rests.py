@@ -56,7 +56,7 @@ class RestInquiry(Inquiry):
         self._escaped: list[Verdict] = []  # only a rerun can confirm these
         self._flow: Flow | None = None
         self._last_pass: Backward | None = None
-        self._has_updated = False
+        self._has_updated = self._has_loss = False
 
     def batch_started(self, batch: Any, batch_idx: int, watching: ExitStack) -> None:
         self._flow, self._has_updated = None, False
@@ -79,6 +79,7 @@ class RestInquiry(Inquiry):
             self._flow, self._unexplained = None, []
 
     def step_ended(self, output: Any) -> None:
+        self._has_loss = output is not None
         if self._flow and not self._compiled.has_run:
             self._flow.step_ended(output)
 
@@ -87,8 +88,9 @@ class RestInquiry(Inquiry):
             self._has_updated, self._last_pass = True, next(reversed(self._flow.passes), None)
 
     def batch_ended(self) -> None:
-        if self._host.is_accumulating and not self._host.updates_in_step:
-            self.before_update(None)  # there is only one optimizer that the pass can be for
+        host = self._host
+        if host.is_accumulating and len(host.optimizers) == 1 and self._flow and self._flow.passes:
+            self.before_update(None)  # the pass can be for no other optimizer
         flow, self._flow = self._flow, None
         if flow and flow.failure:
             self._give_up(f"following the step raised {flow.failure!r}", self._unexplained)
@@ -156,7 +158,7 @@ class RestInquiry(Inquiry):
     ) -> list[Verdict]:
         """Judge an optimizer that has nothing to apply, although no line is at fault."""
         if last_pass is None:  # a step that returns `None` is skipped on purpose
-            is_fault = self._is_alone and self._host.updates_in_step
+            is_fault = self._is_alone and (self._has_loss or self._host.updates_in_step)
             return [Verdict(Reason.NO_BACKWARD, self.names)] if is_fault else []
         if reached := [name for name, fate in found.items() if fate.tie is Tie.FLOWING]:
             return [Verdict(Reason.CLEARED, reached)]

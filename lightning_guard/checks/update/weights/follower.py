@@ -1,12 +1,13 @@
 """One optimizer through a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.checks.update.weights.look import Look, PendingLook, is_look
+from lightning_guard.checks.update.schedule import is_look
+from lightning_guard.checks.update.weights.look import Look, PendingLook
 from lightning_guard.checks.update.weights.rests import Rests
-from lightning_guard.checks.update.weights.roster import Roster
 from lightning_guard.checks.update.weights.sample import PendingNorms
 from lightning_guard.checks.update.weights.stalls import Stalls
 from lightning_guard.engine.host import Host
@@ -22,17 +23,28 @@ class Follower:
             backward, under a GradScaler.
     """
 
-    def __init__(self, host: Host, roster: Roster, optimizer: Optimizer) -> None:
+    def __init__(self, host: Host, optimizer: Optimizer) -> None:
         self.optimizer, self.updates = optimizer, 0
         self.rests, self.stalls = Rests(host), Stalls(host, optimizer)
         self.shrunk: list[Look] = []
-        self._host, self._roster = host, roster
+        self._host = host
         self._open: PendingLook | None = None
         self._closed: list[PendingLook] = []
 
-    def before_update(self, after_backward: PendingNorms | None) -> None:
-        if is_look(self.updates):
-            named = self._roster.everything()
+    @property
+    def looks_next(self) -> bool:
+        if not is_look(self.updates):
+            return False
+        is_in_doubt = (
+            bool(self.shrunk or self.rests.is_testing(self.updates)) or self.stalls.is_in_doubt
+        )
+        return is_look(self.updates, is_in_doubt=is_in_doubt)
+
+    def before_update(
+        self, named: Mapping[str, Tensor], after_backward: PendingNorms | None
+    ) -> None:
+        """Take the run's parameters by name, if it `looks_next`."""
+        if self.looks_next:
             self._open = PendingLook(
                 self._host, self.optimizer, named, self.updates, after_backward
             )

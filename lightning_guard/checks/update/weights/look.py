@@ -25,13 +25,7 @@ from lightning_guard.compat.grad_scaler import is_unscaled, unscales_in_step
 from lightning_guard.compat.tensors import stored_values
 from lightning_guard.engine.host import Host
 
-LOOK_EVERY = 16
-EARLY_LOOKS = (4, 8)  # for runs that end soon
 GroupKey = tuple[int, torch.dtype]
-
-
-def is_look(count: int) -> bool:
-    return count % LOOK_EVERY == 0 or count in EARLY_LOOKS
 
 
 class Group(NamedTuple):

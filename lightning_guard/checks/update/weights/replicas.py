@@ -1,6 +1,7 @@
 """Replicas that should hold the same weights."""
 
 import zlib
+from operator import or_
 
 import numpy as np
 
@@ -48,11 +49,11 @@ class Replicas:
             return None
         return zlib.crc32(self._taken[1].on_cpu().numpy().tobytes())
 
-    def verdict(self, digests: list[int | None]) -> Verdict | None:
+    def verdict(self, digests: set[int | None]) -> Verdict | None:
         """A collective, if the digests differ."""
         if None in digests:
             return None
-        self._mismatches = (self._mismatches + 1) * (len(set(digests)) > 1)
+        self._mismatches = (self._mismatches + 1) * (len(digests) > 1)
         # Then ever more seldom, in case further weights follow.
         if self._taken is None or self._mismatches < 2 or self._mismatches.bit_count() > 1:
             return None
@@ -65,7 +66,7 @@ class Replicas:
                 gap = float(np.abs(own[name][1] - theirs).max() / (np.abs(theirs).max() or 1))
                 if gap == 0 or gap > _ROUNDING:  # rounding would show in nearly every element
                     differences[name] = gap
-        found = {rank: each for rank, each in enumerate(self._ranks.gather(differences)) if each}
+        found = self._ranks.reduce({self._ranks.rank: differences} if differences else {}, or_)
         if not found:
             return None
         largest = max(gap for each in found.values() for gap in each.values())

@@ -51,6 +51,9 @@ class Rests:
     def learning(self) -> set[str]:
         return self.has_learnt - self.by_name.keys()
 
+    def is_testing(self, update: int) -> bool:
+        return any(rest.since <= update for rest in self.by_name.values())
+
     def test(self, update: int) -> None:
         due = {name: rest.parameter for name, rest in self.by_name.items() if rest.since <= update}
         if gradients := gradients_of(due):

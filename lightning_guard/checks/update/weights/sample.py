@@ -31,13 +31,15 @@ def is_trainable(parameter: Tensor) -> bool:
 
 def sample(tensor: Tensor, places: Tensor | None = None) -> Tensor:
     """Return elements of this rank's part of a tensor: by default, always the same ones."""
-    part = local_part(tensor).detach()
-    if part.is_complex():
+    part = local_part(tensor)
+    if part.requires_grad:
+        part = part.detach()
+    if part.dtype.is_complex:
         part = part.real
     if not (count := part.numel()):
         return part.new_zeros(ELEMENTS)
     if places is not None or part.is_contiguous():
-        flat = part.view(-1)
+        flat = part if part.ndim == 1 else part.view(-1)
         return flat.index_select(0, _places((count,), part.device)[0] if places is None else places)
     return part[_places(part.shape, part.device)]
 

@@ -19,7 +19,9 @@ from lightning_guard.compat.tensors import local_part, version_of
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.refusals import current
 
-_LOG_EVERY, _LOGGED_UPDATES, _LONGEST_LOG = 64, 12, 512
+_LOG_EVERY, _LONGEST_LOG = 64, 512
+_LOGGED_UPDATES, _FEW_UPDATES = 12, 3
+"""Several optimizers may take turns, which a log has to span."""
 _SIGHTINGS = 2
 """One may be the seam between two stages of training."""
 
@@ -55,6 +57,7 @@ class PassLog:
         self._versions: dict[str, int] = {}
         self._outlived_an_update: set[str] = set()
         self._latest: Pass | None = None
+        self._numbers = {optimizer: number for number, optimizer in enumerate(host.optimizers)}
 
     def before_backward(self) -> None:
         gradients = gradients_of(self._parameters)
@@ -76,7 +79,7 @@ class PassLog:
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self._latest is not None:
-            number = self._host.optimizers.index(optimizer)
+            number = self._numbers.setdefault(optimizer, len(self._numbers))
             own = {id(p) for group in optimizer.param_groups for p in group["params"]}
             kept = self._kept(gradients_of(self._parameters))
             self._outlived_an_update = kept
@@ -97,13 +100,16 @@ class Staleness:
 
     def __init__(self, host: Host, roster: Roster, keep: Keep) -> None:
         self.log: PassLog | None = None
+        self._ends_at = 0
         self._host, self._roster, self._keep = host, roster, keep
         self._sightings: Counter[tuple[Reason, int]] = Counter()
 
     def open_update(self, updates: int) -> None:
         if updates % _LOG_EVERY == 0:
             self.log = PassLog(self._host, self._roster.everything())
-        elif updates % _LOG_EVERY == _LOGGED_UPDATES:
+            is_routine = updates and len(self._host.optimizers) == 1
+            self._ends_at = updates + (_FEW_UPDATES if is_routine else _LOGGED_UPDATES)
+        elif updates == self._ends_at:
             self.end_log()
 
     def around_passes(self, safely: Callable[..., None]) -> AbstractContextManager[None]:

@@ -63,6 +63,10 @@ class Stalls:
         self._latest: Look | None = None
         self._overflowing: list[Look] = []
 
+    @property
+    def is_in_doubt(self) -> bool:
+        return bool(self._overflowing) or any(each.stillness for each in self._groups.values())
+
     def enter(self, look: Look) -> None:
         if not math.isfinite(look.norm):
             is_skipped = look.scale is not None and np.array_equal(look.before, look.after)
@@ -196,12 +200,13 @@ def _stillness(start: Look, look: Look, group: Group) -> Stillness | None:
     origin = start.before.copy()
     origin[look.wanders] = look.before[look.wanders]
     pushed, shapes = look.gradients != 0, [each.ndim for each in look.parameters.values()]
-    rows = [row for row in group.rows if pushed[row].any()]
+    counts = pushed.sum(1)
+    rows = [row for row in group.rows if counts[row]]
     # A bias may have no true gradient, or begin at 0, where the least update shows.
     judged = [row for row in rows if shapes[row] > 1] or rows
     change = (look.after - origin) * pushed
     with np.errstate(all="ignore"):
-        moved = (change != 0).sum(1) / pushed.sum(1)
+        moved = (change != 0).sum(1) / counts
         relative = np.linalg.norm(change, axis=1) / np.linalg.norm(origin * pushed, axis=1)
     is_still = (moved < _FEW_MOVED) | (relative < _SLIGHT_CHANGE)
     if not judged or is_still[judged].mean() <= _MOST_LAYERS:

@@ -1,10 +1,12 @@
 """Parameters that get gradients, which no optimizer applies."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_guard.checks.update.schedule import is_look
 from lightning_guard.checks.update.verdict import Reason, Verdict
 from lightning_guard.checks.update.weights.intent import Intent
 from lightning_guard.checks.update.weights.roster import Roster
@@ -39,11 +41,14 @@ class Unoptimized:
         self._settled: set[str] = set()
         self._unread: tuple[int, PendingNorms, PendingRead] | None = None
 
-    def look(self, now: int, stepped: Collection[Optimizer]) -> None:
+    def is_due(self, update: int) -> bool:
+        return is_look(update, is_in_doubt=bool(self._waits))
+
+    def look(self, now: int, named: Mapping[str, Tensor], stepped: Collection[Optimizer]) -> None:
         held = _held_by(stepped)
         loose = {
             name: parameter
-            for name, parameter in self._roster.of_module().items()
+            for name, parameter in named.items()
             if id(parameter) not in held and name not in self._settled and is_trainable(parameter)
         }
         self._read()
