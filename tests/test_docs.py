@@ -15,6 +15,7 @@ import lightning_guard
 from lightning_guard.checks.anomaly.check import AnomalyCause
 from lightning_guard.checks.gradient.verdict import GradientCause
 from lightning_guard.checks.memory.verdict import MemoryCause
+from lightning_guard.checks.update.verdict import Reason, UpdateCause
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,6 +24,7 @@ PAGE_OF = {
     "Guard": "guard",
     "AnomalyLocator": "anomalies",
     "GradientMeanCheck": "gradients",
+    "UpdateCheck": "updates",
     "MemoryTracker": "memory",
     "Finding": "findings",
 }
@@ -97,6 +99,7 @@ def test_every_option_is_documented(name):
     [
         ("anomalies", get_args(AnomalyCause)),
         ("gradients", get_args(GradientCause)),
+        ("updates", [*get_args(UpdateCause), *(reason.name.lower() for reason in Reason)]),
         ("memory", get_args(MemoryCause)),
         ("guard", lightning_guard.__all__),
     ],
