@@ -42,6 +42,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/scorecard.py
 	$(BIN)/python benchmarks/generated_programs.py
 	$(BIN)/python benchmarks/gradient_cost.py
+	$(BIN)/python benchmarks/update_cost.py
 	$(BIN)/python benchmarks/clipping.py
 	$(BIN)/python benchmarks/clipping_steps.py
 	$(BIN)/python benchmarks/memory.py own_memory dirtied plain large objects
