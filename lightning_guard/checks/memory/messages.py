@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning_guard.checks.memory.growth.last_resort import PROFILER
-from lightning_guard.checks.memory.holders.diff import Holding, Measure, Reach
+from lightning_guard.checks.memory.hints import hint_for
+from lightning_guard.checks.memory.holders.diff import Measure, Reach
 from lightning_guard.checks.memory.limits.forecast import Forecast
 from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.checks.memory.verdict import Verdict
@@ -37,45 +37,6 @@ _REASONS_WITHOUT_HOLDER = {
     "native": "no Python object that could be found accounts for it",
     "fragmentation": "malloc cannot return or reuse memory that has been freed",
 }
-_HINTS = {
-    "retained_graph": "Store `value.detach()` or `value.item()` instead of the tensor itself, or "
-    "compute it under `torch.no_grad()`.",
-    "retained_objects": "Empty it once it has been used (`.clear()` at the end of the epoch), keep "
-    "a summary instead of the items, or bound it with `deque(maxlen=...)`.",
-    "profiler": "Give the profiler a `schedule`, or profile only a few steps. If memory grows "
-    "without it too, the next run will say why.",
-    "registry": "It keeps each of these until you close or remove it, as with `plt.close(figure)`.",
-    "metric": "Call the metric's `reset()` at the end of each epoch, or pass the metric object to "
-    "`self.log`, which does.",
-    "cache": "Give the cache a `maxsize` that fits in memory (each worker has its own copy), and "
-    "keep random or ever-changing values out of its key.",
-    "hooks": "Register the hook once, or call `.remove()` on the handle that registering returns.",
-    "workers": "Drop each old DataLoader and its iterator when you make a new one, or set "
-    "`persistent_workers=False`.",
-    "shared": "Keep `tensor.clone()`: a tensor from a worker holds a shared-memory segment and a "
-    "file descriptor for as long as it lives.",
-    "garbage": "Break the cycle (`weakref`, or `del` the back reference), or call `gc.collect()` "
-    "at the end of each epoch.",
-    "open_files": "Close each file once it has been read (`with open(...)`), or open it once and "
-    "reuse it.",
-    "copy_on_write": "Store the samples in one NumPy array, tensor or Arrow table instead of as "
-    "Python objects, whose reference counts every read rewrites.",
-    "native": "Look for a C or C++ library whose buffers need a `free` or `close`; `memray run "
-    "--native` shows the allocating call.",
-    "device": "Look for an extension or a C++ graph that keeps device tensors; on CUDA, PyTorch's "
-    "memory snapshot shows the allocating call.",
-    "fragmentation": "Avoid keeping small allocations made between large ones (store `.item()`, or "
-    "preallocate), or run with MALLOC_MMAP_THRESHOLD_=65536, jemalloc or tcmalloc.",
-    "near_limit memory": "Lower `num_workers`, `prefetch_factor` or the batch size, fix any growth "
-    'reported, or raise the limit; `on_finding="stop"` saves a checkpoint in time.',
-    "near_limit shared": "Lower `num_workers` or `prefetch_factor`, clone the batches that you "
-    "keep, or enlarge /dev/shm (`docker run --shm-size`).",
-    "near_limit files": "Close files after use, clone the batches that you keep from workers, or "
-    "raise `ulimit -n`.",
-    "near_limit device": "Move what you keep to the CPU or drop it, or lower the batch size.",
-    "not_checked": "Pass torch DataLoaders to the Trainer directly, or try `num_workers=0`, so "
-    "that the holder can be named.",
-}
 
 
 def describe(
@@ -91,13 +52,16 @@ def describe(
         ranks: All that reached this verdict; empty in a single process.
         earlier: The warnings that still stand.
     """
-    holder = verdict.holder and f"{verdict.holder}, +{_rate(verdict, both=False)}"
+    share = verdict.share if verdict.others else 1.0
+    holder = verdict.holder and f"{verdict.holder}, +{_rates(verdict, share)[0]}"
     facts = {"Holder": holder} if holder else {}
+    if verdict.others:
+        facts["Also grew"] = f"{listed([each.path for each in verdict.others], 3)}, by the rest."
     if verdict.holder and verdict.to_come and verdict.cause != "copy_on_write":
         facts["Bound"] = f"It stops only after another {size(verdict.to_come)}."
     if verdict.is_unseen:
         facts["Size"] = "Python cannot see how large these objects are; nothing else grew."
-    if _is_profilers(verdict):
+    if verdict.blames_profiler:
         facts["Size"] = "Python cannot see how large its records are; no other holder was found."
     if verdict.reach:
         facts["Searched"] = _searched(verdict.reach, verdict.process == "worker")
@@ -145,7 +109,7 @@ def describe(
         severity=severities.get(verdict.cause, "warning"),
         cause=verdict.cause,
         summary=f"On rank {ranks[0]}: {summary}" if ranks else summary,
-        hint=_HINTS[_remedy(verdict)],
+        hint=hint_for(verdict),
         evidence=evidence,
         **verdict.position,
     )
@@ -153,6 +117,9 @@ def describe(
 
 def withdraw(finding: Finding, verdict: Verdict) -> Finding:
     """Return the note that a finding's growth has stopped."""
+    assert verdict.stopped is not None
+    kind, name = verdict.stopped
+    growth = f"The growth of {name}" if kind == "holder" else f"The growth reported as {name}"
     facts = {"Withdrawn": f"At global step {finding.global_step}: {finding.summary}"}
     if verdict.reading:
         facts["In use"] = f"{_in_use(verdict.reading)}."
@@ -167,7 +134,7 @@ def withdraw(finding: Finding, verdict: Verdict) -> Finding:
         check="memory",
         severity="note",
         cause="resolved",
-        summary="Growth that we reported has stopped.",
+        summary=f"{growth} has stopped; that warning is withdrawn.",
         hint="None, if the memory in use is acceptable. New growth will be reported again.",
         evidence=evidence,
         **verdict.position,
@@ -240,10 +207,6 @@ def _searched(reach: Reach, in_worker: bool) -> str:
     return text
 
 
-def _is_profilers(verdict: Verdict) -> bool:
-    return verdict.holder is not None and verdict.holder.path == PROFILER
-
-
 def _summary(verdict: Verdict) -> str:
     if verdict.cause == "near_limit":
         usage = verdict.usages[0]
@@ -257,47 +220,24 @@ def _summary(verdict: Verdict) -> str:
         reason = _REASONS_WITHOUT_HOLDER["garbage" if verdict.garbage_bytes else verdict.cause]
     else:
         reason = _REASONS[verdict.cause].format(holder=verdict.holder.path)
-    if _is_profilers(verdict):
+    if verdict.blames_profiler:
         reason = "a PyTorch profiler is recording, and keeps every op until it is stopped"
     if verdict.measure == "workers":
         keeper = verdict.holder.path if verdict.holder else "something"
         reason = f"{keeper} keeps old workers alive"
-    return f"{subject} grows by {_rate(verdict, both=True)} {_PHASES[verdict.phase]}: {reason}."
+    rate, *finer = _rates(verdict)
+    rate += f" ({finer[0]})" if finer else ""
+    return f"{subject} grows by {rate} {_PHASES[verdict.phase]}: {reason}."
 
 
-def _rate(verdict: Verdict, *, both: bool) -> str:
+def _rates(verdict: Verdict, share: float = 1.0) -> list[str]:
     measure: Measure = "files" if verdict.measure == "files" else "bytes"
     spell = size if measure == "bytes" else lambda count: f"{round(count, 2):,g}"
-    rates = [
-        f"{spell(rate[measure])} per {unit}"
+    return [
+        f"{spell(share * rate[measure])} per {unit}"
         for unit, rate in (("epoch", verdict.per_epoch), ("step", verdict.per_step))
         if measure in rate
     ]
-    return f"{rates[0]} ({rates[1]})" if both and len(rates) > 1 else rates[0]
-
-
-def _remedy(verdict: Verdict) -> str:
-    holder: Holding | None = verdict.holder
-    if verdict.cause == "near_limit":
-        return f"near_limit {verdict.usages[0].resource}"
-    if verdict.measure == "workers":
-        return "workers"
-    if verdict.garbage_bytes:
-        return "garbage"
-    if verdict.cause == "native" and verdict.process == "device":
-        return "device"
-    if holder is None or verdict.cause not in ("retained_objects", "open_files"):
-        return verdict.cause
-    special = {
-        "profiler": _is_profilers(verdict),
-        "registry": holder.in_module,
-        "shared": holder.total["files"] and verdict.per_second.get("shared"),
-        "open_files": verdict.cause == "open_files",
-        "metric": holder.in_metric,
-        "cache": holder.hit_rate is not None or (holder.keyed and "cache" in holder.path.lower()),
-        "hooks": holder.path.endswith("_hooks"),
-    }
-    return next((name for name, applies in special.items() if applies), verdict.cause)
 
 
 def _outlook(forecast: Forecast, verdict: Verdict) -> str:

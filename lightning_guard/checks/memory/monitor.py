@@ -97,10 +97,10 @@ class MemoryMonitor(Monitor):
     def evaluation_batch_started(self, batch_idx: int, loader_idx: int) -> None:
         self.batch_started(None, batch_idx)
 
+    @contained
     def before_backward(self) -> None:
-        pace, latest = self._pace, self._sampler.latest
-        if pace.steps + 1 >= pace.due and latest and latest.device:  # a reading is next
-            self.reporter.safely(self._sampler.before_backward)
+        if self._pace.steps + 1 >= self._pace.due:  # a reading is next
+            self._sampler.before_backward()
 
     def batch_ended(self, batch: Any) -> None:
         is_urgent = self._count_step(batch, 0)

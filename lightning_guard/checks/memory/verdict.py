@@ -1,10 +1,12 @@
 """What one rank has concluded, before the ranks agree and it becomes a finding."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lightning_guard.checks.memory.growth.trend import Process
 from lightning_guard.checks.memory.holders.diff import Holding, Measure, Reach
+from lightning_guard.checks.memory.holders.labels import PROFILER
 from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.compat.limits import Resource, Usage
 from lightning_guard.findings.finding import Phase, Position
@@ -32,6 +34,7 @@ class Verdict:
         per_epoch: Growth in bytes, files and workers, as far as each applies; `per_step` likewise.
         per_second: How fast this rank uses up each kind of limit.
         to_come: The bytes after which the growth stops by itself, if it does.
+        share: The part of the growth that is the holder's; `others` have most of the rest.
         is_unseen: The holder's objects are of unknown size, and nothing else grew.
         bystander: Grew too, but by far too little; `largest` is the largest holder near a limit.
         reach: Of the search that found no holder.
@@ -50,6 +53,8 @@ class Verdict:
     per_step: dict[Measure, float] = field(default_factory=dict)
     per_second: dict[Resource, float] = field(default_factory=dict)
     to_come: float | None = None
+    share: float = 1.0
+    others: Sequence[Holding] = ()
     is_unseen: bool = False
     bystander: Holding | None = None
     largest: Holding | None = None
@@ -64,6 +69,10 @@ class Verdict:
     position: Position = field(default_factory=lambda: Position())
     reading: Reading | None = None
     table: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def blames_profiler(self) -> bool:
+        return self.holder is not None and self.holder.path == PROFILER
 
     @property
     def key(self) -> Key:

@@ -2,6 +2,8 @@
 
 import torch
 
+OPEN = []  # no code names it, as with a library's registry
+
 
 class Hoard(torch.utils.data.Dataset):
     def __init__(self):

@@ -8,6 +8,7 @@ import json
 import mmap
 import os
 import random
+import sys
 from collections import OrderedDict, deque
 
 import lightning as L
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchmetrics import CatMetric
 
 from lightning_guard import MemoryTracker
+from lightning_guard.checks.memory.sample.process_tree import Budget
 from tests.checks.memory.plain_data import Hoard
 from tests.support import quiet_trainer
 
@@ -119,6 +121,12 @@ def fit(model=None, train=None, val=None, *callbacks, tracker=None, **options):
         model or Model(), loader() if train is None else train, loader(2) if val is None else val
     )
     return tracker.findings
+
+
+def unhurried(program, *args, **kwargs):
+    """Read every epoch, as in a real run. These are so short that the budget would skip some."""
+    Budget.affords = lambda *args: True
+    return program(*args, **kwargs)
 
 
 def tab_records(logger):
@@ -240,6 +248,15 @@ def leak_beside_a_sawtooth():
     return fit(model)
 
 
+def leak_beside_a_buffer_made_once():
+    def store(self):
+        keep(self)
+        if self.global_step == 35:
+            self.scratch = block(40 * MB)
+
+    return fit(Model(store))
+
+
 def bound_beyond_memory():
     return fit(Model(keep, kept=deque(maxlen=10**9)))
 
@@ -332,6 +349,13 @@ def unclosed_figures():
             figure.canvas.draw()
 
     return fit(None, None, None, Plotter())
+
+
+def registry_beside_an_innocent_list():
+    def register(self):
+        vars(sys.modules[Hoard.__module__])["OPEN"].append(block())
+
+    return fit(Model(register, bank=[block() for _ in range(30)]), max_epochs=5)
 
 
 def unreachable_cycles():

@@ -6,7 +6,8 @@ import pytest
 import torch
 from lightning.pytorch.utilities import AttributeDict
 
-from lightning_guard.checks.memory.holders.census import Tier, take_census
+from lightning_guard.checks.memory.holders.census import take_census
+from lightning_guard.checks.memory.holders.effort import Tier
 from lightning_guard.checks.memory.holders.emptying import emptied_between_epochs
 
 LIMIT = 80
@@ -68,6 +69,11 @@ def doubles_when_long(self):
         self.kept = self.kept + self.kept
 
 
+def copies_when_long(self):
+    if len(self.kept) > 80:
+        self.kept = self.kept[:]
+
+
 def adds_either_way(self):
     if len(self.kept) < 80:
         self.kept.append(block())
@@ -121,6 +127,7 @@ def test_a_cap_by_hand_is_read(method):
         starts_from_a_slice,
         pops_fewer_than_it_adds,
         doubles_when_long,
+        copies_when_long,
         adds_either_way,
         pops_on_another_condition,
         adds_on_another_condition,

@@ -15,8 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from lightning_guard import MemoryTracker
 from lightning_guard.checks.memory.growth.curve import MOST_POINTS, Curve, Point
 from lightning_guard.checks.memory.growth.trend import steady_slope
-from lightning_guard.checks.memory.holders.census import Tier, take_census
+from lightning_guard.checks.memory.holders.census import take_census
 from lightning_guard.checks.memory.holders.diff import compare
+from lightning_guard.checks.memory.holders.effort import Tier
 from lightning_guard.compat.autograd import SAVED_TENSORS_ARE_VISIBLE
 
 SIZE = 40_000

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from tests.checks.memory.programs import MB, Model, fit, keep, libc, loader, tab_records
+from lightning_guard.checks.memory.sample.forks import Forks
+from lightning_guard.compat.os_counters import Pages
+from tests.checks.memory.programs import MB, Model, fit, keep, libc, loader, tab_records, unhurried
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, /proc and glibc")
 
@@ -39,7 +41,7 @@ def leak_into_inherited_heap(workers):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_leak_into_pages_that_workers_share_is_the_main_processs(isolate, workers):
-    (finding,), sizes = isolate(leak_into_inherited_heap, workers)
+    (finding,), sizes = isolate(unhurried, leak_into_inherited_heap, workers)
     assert finding.evidence["process"] == "main"
     assert growth(sizes["allocated"]) == pytest.approx(40, abs=6)
     assert growth(sizes["main"]) > 30
@@ -60,9 +62,20 @@ def overwritten_after_the_fork(writer):
 
 @pytest.mark.parametrize(("writer", "other"), [("main", "workers"), ("workers", "main")])
 def test_a_copied_page_counts_for_the_process_that_wrote_to_it(isolate, writer, other):
-    sizes = isolate(overwritten_after_the_fork, writer)
+    sizes = isolate(unhurried, overwritten_after_the_fork, writer)
     assert growth(sizes[writer]) > 50
     assert growth(sizes[other]) < 25
+
+
+@pytest.mark.parametrize(("extra_faults", "own"), [(0, 13), (24, 34)], ids=["main", "worker"])
+def test_a_workers_usual_faults_are_no_evidence_that_it_wrote(extra_faults, own):
+    """A worker faults in 1 MB for each batch. After 30 more, 24 MB are no longer shared."""
+    forks, resident = Forks(), 300 * MB
+    forks.add([1], resident)
+    for private, faulted, steps in ((10, 10, 1), (10, 40, 31), (34, 70 + extra_faults, 61)):
+        pages = Pages(private * MB, touched=100 * MB)
+        booked = forks.own_part([1], pages, resident, faulted * MB, steps)
+    assert (booked, forks.left_behind) == (own * MB, (34 - own) * MB)
 
 
 def two_ranks():

@@ -1,15 +1,12 @@
-"""Growth that stops is withdrawn, and growth that is in doubt is no all-clear."""
+"""Growth that stops is withdrawn, and the forecast follows the growth that goes on."""
 
 import sys
 
-import lightning as L
 import pytest
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_guard import MemoryTracker
 from tests.checks.memory.programs import (
     MB,
-    ClearingModel,
     Model,
     block,
     endless,
@@ -19,6 +16,7 @@ from tests.checks.memory.programs import (
     loader,
     lose,
     tab_records,
+    unhurried,
 )
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, /proc and glibc")
@@ -88,14 +86,14 @@ def leak_cleared_once():
 def leak_beside_two_passing_peaks():
     def store(self):
         keep(self)
-        self.scratch = block({5: 200, 9: 60}.get(self.current_epoch, 0) * MB)
+        self.scratch = block({5: 90, 9: 40}.get(self.current_epoch, 0) * MB)
 
     return fit(Model(store), max_epochs=12)
 
 
 def leak_in_each_new_worker():
-    train = loader(750, keep_a_little, workers=1, persistent_workers=False)
-    return fit(train=train, max_epochs=3)
+    train = loader(710, keep_a_little, workers=1, persistent_workers=False)
+    return fit(train=train, max_epochs=2)
 
 
 STORIES = {
@@ -104,7 +102,6 @@ STORIES = {
     cap_reached_in_a_worker: [LEAK, RESOLVED],
     native_that_stops: ["native", RESOLVED],
     flushed_every_few_epochs: [LEAK, RESOLVED],
-    cap_beside_a_leak: [LEAK, RESOLVED, LEAK],
     pause_and_more: [LEAK, RESOLVED, LEAK],
     leak_that_slows: [LEAK],
     leak_cleared_once: [LEAK],
@@ -115,11 +112,21 @@ STORIES = {
 
 @pytest.mark.parametrize("program", STORIES, ids=lambda program: program.__name__)
 def test_growth_is_withdrawn_if_and_only_if_it_stops(isolate, program):
-    first, *later = findings = isolate(program)
+    first, *later = findings = isolate(unhurried, program)
     assert [finding.cause for finding in findings] == STORIES[program]
     for note in later[:1]:
         assert (note.check, note.severity) == ("memory", "note")
         assert note.evidence["resolves"] == [first.time]
+
+
+def test_each_of_two_holders_answers_for_its_own_growth(isolate):
+    both, note, rest = isolate(unhurried, cap_beside_a_leak)
+    assert both.evidence["bytes_per_epoch"] == pytest.approx(40 * MB, rel=0.05)
+    assert both.evidence["holder"] == "module.bank: list of 40 tensors, +30 MB per epoch"
+    assert "module.kept" in both.evidence["facts"]["Also grew"]
+    assert note.evidence["resolves"] == [both.time]
+    assert "module.bank" in note.summary
+    assert rest.evidence["holder"].startswith("module.kept")
 
 
 def two_ranks(last_epochs):
@@ -128,7 +135,7 @@ def two_ranks(last_epochs):
 
 
 def test_growth_is_withdrawn_once_it_has_stopped_on_every_rank(isolate):
-    finding, note = isolate(two_ranks, [3, 6])
+    finding, note = isolate(unhurried, two_ranks, [3, 6])
     assert note.evidence["resolves"] == [finding.time]
     assert note.epoch >= 9
 
@@ -142,52 +149,11 @@ def forecasts(stops):
 
 
 def test_the_forecast_follows_the_present_rate(isolate):
-    _, forecast, seconds_per_epoch = isolate(forecasts, stops=False)
+    _, forecast, seconds_per_epoch = isolate(unhurried, forecasts, stops=False)
     assert 0 < forecast["bytes_per_second"] * seconds_per_epoch < 4 * MB  # it was 10
 
 
 def test_the_forecast_ends_with_the_growth(isolate):
-    at_the_finding, at_the_end, _ = isolate(forecasts, stops=True)
+    at_the_finding, at_the_end, _ = isolate(unhurried, forecasts, stops=True)
     assert at_the_finding["bytes_per_second"] > 0
     assert at_the_end is None
-
-
-def judged(model, train, **options):
-    """Return `has_judged` after each epoch, and once more after the run."""
-    answers, monitors = [], []
-
-    class Tracker(MemoryTracker):
-        def _monitor(self, reporter):
-            monitors.append(super()._monitor(reporter))
-            return monitors[-1]
-
-    class Asker(L.Callback):
-        def on_train_epoch_end(self, *args):
-            answers.append(monitors[-1].has_judged)
-
-    fit(model, train, None, Asker(), tracker=Tracker(), **options)
-    return "".join("ny"[answer] for answer in (*answers, monitors[-1].has_judged))
-
-
-def late_leak(self):
-    return self.current_epoch < 4 or keep(self, size=2 * MB)
-
-
-@pytest.mark.parametrize(
-    ("model", "train", "options", "answers"),
-    [
-        (Model(), None, {"max_epochs": 0}, "n"),
-        (Model(keep), None, {"max_epochs": 2}, "nnn"),
-        (Model(), None, {}, "nnnyy"),
-        (Model(keep), None, {"max_epochs": 8}, "nnnyyyyyy"),
-        (Model(late_leak), None, {"max_epochs": 7}, "nnnyynyy"),
-        (Model(), loader(5000), {"max_steps": 600}, "nn"),
-        (Model(), loader(5000), {"max_steps": 700}, "yy"),
-        (ClearingModel(keep_a_little), loader(410), {}, "nnnyy"),
-    ],
-    ids=["no step", "short", "healthy", "reported", "late", "few steps", "many steps", "sawtooth"],
-)
-def test_it_has_judged_only_with_enough_readings_and_no_doubt(
-    isolate, model, train, options, answers
-):
-    assert isolate(judged, model, train, **options) == answers

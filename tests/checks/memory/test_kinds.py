@@ -29,6 +29,7 @@ LEAKS = {
     "generator_local": (OBJECTS, "main", "train", ".backlog", None),
     "leak_beside_a_bounded_buffer": (OBJECTS, "main", "train", "module.kept", 10),
     "leak_beside_a_sawtooth": (OBJECTS, "main", "train", "module.history", 10),
+    "leak_beside_a_buffer_made_once": (OBJECTS, "main", "train", "module.kept", 10),
     "bound_beyond_memory": (OBJECTS, "main", "train", "module.kept: deque", 10),
     "validation_iterator_allocates": (OBJECTS, "main", "validation", "val_dataloader.dataset", 10),
     "cache_with_random_keys": (OBJECTS, "main", "train", "train_dataloader.dataset.cache", 10),
@@ -40,6 +41,7 @@ LEAKS = {
     "fat_records_at_the_front_in_a_worker": (OBJECTS, "worker", "train", "dataset.records", None),
     "native_beside_fat_records_that_rest": ("native", "main", "train", None, 10),
     "items_of_many_objects": (OBJECTS, "main", "train", "module.kept: list of 40 dicts", 10),
+    "registry_beside_an_innocent_list": (OBJECTS, "main", "train", "plain_data.OPEN", 10),
     "unreachable_cycles": (OBJECTS, "main", "train", None, 80),
     "native_mappings": ("native", "main", "train", None, 20),
     "fragmentation": ("fragmentation", "main", "train", None, 36),
@@ -85,10 +87,11 @@ HEALTHY = [
 ]
 
 
-def run_case(case, accelerator, **options):
+def run_case(case, accelerator, **limits):
     truth, module, data, trainer_options = case.load()
-    if "max_steps" not in trainer_options:
-        trainer_options |= options
+    if limits:
+        limit = "max_steps" if "max_steps" in trainer_options else "max_epochs"
+        trainer_options[limit] = limits[limit]
     tracker = MemoryTracker()
     quiet_trainer(tracker, accelerator=accelerator, **trainer_options).fit(module, **data)
     return truth, tracker.findings
@@ -106,7 +109,7 @@ def assert_matches(finding, causes, process, phases, holder, megabytes):
 
 @pytest.mark.parametrize("case", Case.all("memory", healthy=False), ids=str)
 def test_a_faulty_case_gets_one_finding_by_the_fourth_epoch(case, isolate, accelerator):
-    truth, findings = isolate(run_case, case, accelerator, max_epochs=4)
+    truth, findings = isolate(run_case, case, accelerator, max_epochs=4, max_steps=800)
     (finding,) = findings
     assert finding.global_step <= 800
     assert all(text in finding.summary for text in truth.get("says", ()))

@@ -20,7 +20,7 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_guard import MemoryTracker
+from lightning_guard import MemoryTracker, UpdateCheck
 from lightning_guard.checks.memory.sample import workers as loaders
 from lightning_guard.compat import os_counters
 from tests.checks.memory.programs import MB, Model, endless, fit, keep, loader, tab_records
@@ -237,16 +237,8 @@ def wrapped_collate():
             keep(self)
             return samples
 
-    class Wrapper:
-        __module__ = "lightning_guard.checks.another"
-
-        def __init__(self, function):
-            self.__wrapped__ = function
-
-        def __call__(self, samples):
-            return self.__wrapped__(samples)
-
-    return fit(train=loader(workers=1, collate_fn=Wrapper(Collate())))
+    train = loader(workers=2, collate_fn=Collate())  # the update check wraps it for two workers
+    return fit(None, train, None, UpdateCheck())
 
 
 def test_our_own_wrapper_does_not_hide_a_holder_or_change_its_path(isolate):

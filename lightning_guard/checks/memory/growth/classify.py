@@ -6,7 +6,14 @@ from typing import NamedTuple
 from lightning_guard.checks.memory.growth.trend import MB, PRIVATE, RESIDENT, Rise
 from lightning_guard.checks.memory.holders import capacity
 from lightning_guard.checks.memory.holders.capacity import Circumstances
-from lightning_guard.checks.memory.holders.diff import Grower, Holding, Measure, compare, merged
+from lightning_guard.checks.memory.holders.diff import (
+    Grower,
+    Holding,
+    Measure,
+    Reach,
+    compare,
+    merged,
+)
 from lightning_guard.checks.memory.sample.worker_channel import Look
 from lightning_guard.checks.memory.verdict import MemoryCause
 from lightning_guard.compat.autograd import SAVED_TENSORS_ARE_VISIBLE
@@ -21,6 +28,7 @@ WORKER_OVERHEAD = 16 * MB
 _MOST = 0.5
 _ENOUGH_TO_BLAME = 0.3
 _TRACE_OF_A_GRAPH = 0.1  # autograd hides the rest of what it keeps
+_WORTH_NAMING = 0.1
 _NOISE = 0.002
 _NEWLY_MADE = 0.3
 """A holder that had less than this share of its gain before was not growing then."""
@@ -32,7 +40,8 @@ class Explanation(NamedTuple):
     Attributes:
         held: The growth that holders without a bound account for.
         bounded: The growth in holders that will stop.
-        share: The part of `held` that is the named holder's.
+        share: The part of `held` that is the named holder's; `others` have the rest.
+        reach: Of the search that found no holder.
     """
 
     cause: MemoryCause | None
@@ -43,6 +52,8 @@ class Explanation(NamedTuple):
     unseen: bool = False
     bystander: Holding | None = None
     share: float = 1.0
+    others: Sequence[Holding] = ()
+    reach: Reach | None = None
 
 
 def growers_between(before: Looks, after: Looks) -> list[Grower]:
@@ -84,6 +95,9 @@ def explain(
             bounded += gain
         else:
             loose.append((grower, to_come))
+    steady = [pair for pair in loose if not _is_a_jump(pair[0], measure, grown)]
+    if sum(grower.gain[measure] for grower, _ in steady) >= _MOST * (grown - bounded):
+        loose = steady
     held: float = sum(grower.gain[measure] for grower, _ in loose)
     matters = held / grown * rise.amount >= _MOST * rise.floor or not bounded
     if loose and matters and held >= _ENOUGH_TO_BLAME * (grown - bounded):
@@ -92,7 +106,9 @@ def explain(
         share = top.gain[measure] / held
         if top.after.is_rough and grown > bounded:  # the gauge knows the rate better
             held, share = grown - bounded, 1.0
-        return Explanation(cause, top.after, held, bounded, to_come, top is unseen, share=share)
+        others = [g.after for g, _ in loose[1:] if g.gain[measure] >= _WORTH_NAMING * held]
+        found = Explanation(cause, top.after, held, bounded, to_come, top is unseen)
+        return found._replace(share=share, others=others if share < 1 else ())
     if bounded >= _MOST * grown:
         return Explanation(None, bounded=bounded)
     lengthening = [grower for grower in growers if grower.new_items > 0]
@@ -117,6 +133,11 @@ def copied_bytes(look: Look, private: int) -> int:
     """Return the private bytes of a worker that are neither its own work nor its parent's."""
     inherited = min(private - WORKER_OVERHEAD, look.copied) - look.allocated
     return max(min(inherited, copyable_bytes(look)), 0)
+
+
+def _is_a_jump(grower: Grower, measure: Measure, grown: float) -> bool:
+    """Say whether an object has gained no items, and far more than the steady growth."""
+    return grower.new_items <= 0 and grower.gain[measure] > 1.5 * grown
 
 
 def _credit_unseen(growers: list[Grower], grown: float) -> Grower | None:

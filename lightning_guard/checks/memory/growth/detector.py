@@ -1,16 +1,15 @@
 """Turn trends into verdicts: a census when growth begins to look steady, another when it is."""
 
 import gc
-from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterator
 from functools import cache, partial
-from itertools import pairwise
 
 from lightning_guard.checks.memory.growth import classify, last_resort, rates
+from lightning_guard.checks.memory.growth.all_clear import has_risen, has_risen_twice
 from lightning_guard.checks.memory.growth.by_phase import GrowthByPhase
 from lightning_guard.checks.memory.growth.classify import Explanation, Looks
 from lightning_guard.checks.memory.growth.follow_up import FollowUp
+from lightning_guard.checks.memory.growth.inquiry import Inquiry
 from lightning_guard.checks.memory.growth.trend import (
     FILES,
     GAUGES,
@@ -24,7 +23,6 @@ from lightning_guard.checks.memory.growth.trend import (
     Rise,
     Trend,
 )
-from lightning_guard.checks.memory.holders import registries
 from lightning_guard.checks.memory.holders.capacity import Circumstances
 from lightning_guard.checks.memory.holders.diff import Grower
 from lightning_guard.checks.memory.holders.thorough import Brief
@@ -33,45 +31,7 @@ from lightning_guard.checks.memory.sample.surroundings import Surroundings
 from lightning_guard.checks.memory.verdict import Verdict
 from lightning_guard.findings.finding import Phase
 
-MOST_STAGES = 5
 MOST_GARBAGE = 256 * MB
-
-
-@dataclass
-class _Inquiry:
-    """A first census, and what has been seen since.
-
-    Attributes:
-        amount: The growth that led to it.
-        lengths: Of the containers that modules keep.
-        brief: That of the first census, if it was a thorough one.
-        peak: The highest level since.
-        by_phase: For each path, what it gained in each phase.
-    """
-
-    scale: int
-    reading: Reading
-    looks: Looks
-    amount: float
-    latest: Looks
-    lengths: Mapping[str, int]
-    brief: Brief | None = None
-    peak: int = 0
-    stages: int = 0
-    by_phase: defaultdict[str, Counter[Phase | None]] = field(
-        default_factory=lambda: defaultdict(Counter)
-    )
-
-    def is_sawtooth(self, gauge: Gauge, reading: Reading) -> bool:
-        """Say whether the level has fallen by as much as the trend's own readings had risen."""
-        level = gauge.level(reading)
-        self.peak = max(self.peak, level)
-        return level < max(gauge.level(self.reading) - 0.6 * self.amount, self.peak - self.amount)
-
-    def end_stage(self, looks: Looks, phase: Phase | None, gauge: Gauge) -> None:
-        for grower in classify.growers_between(self.latest, looks):
-            self.by_phase[grower.after.path][phase] += grower.gain[gauge.measure]
-        self.latest, self.stages = looks, self.stages + 1
 
 
 class GrowthDetector:
@@ -89,14 +49,15 @@ class GrowthDetector:
         self.doubts: set[Gauge] = set()
         self._unexamined: set[Gauge] = set()
         self._searched: set[Gauge] = set()
-        self.inquiries: dict[Gauge, _Inquiry] = {}
+        self._owed: set[Gauge] = set()  # a census, whatever the budget: we said that it had stopped
+        self.inquiries: dict[Gauge, Inquiry] = {}
         self._quiet: dict[Gauge, tuple[float, float]] = {}  # from and up to which level
 
     def glance(self, reading: Reading) -> None:
         """Use a reading between two of the trend's own."""
         if self.trend.unit == "step" and reading.when.phase == self.trend.phase:
             for gauge, inquiry in list(self.inquiries.items()):
-                if inquiry.is_sawtooth(gauge, reading):
+                if inquiry.is_sawtooth(reading):
                     self.clear(gauge)
 
     def clear(self, gauge: Gauge) -> None:
@@ -108,13 +69,14 @@ class GrowthDetector:
         """Forget the growth so far, and look again once a gauge is above some level."""
         self.clear(gauge)
         self._quiet[gauge] = level - gauge.floor, level
+        self._owed.add(gauge)
 
     def end_phase(self, phase: Phase | None, look: Callable[[], Looks]) -> None:
         """Learn in which phase each holder grows."""
-        for gauge, inquiry in self.inquiries.items():
-            if not _is_inside_workers(gauge) and inquiry.stages < MOST_STAGES:
+        for inquiry in self.inquiries.values():
+            if inquiry.wants_a_stage:
                 with self._budget.spending():
-                    inquiry.end_stage(look(), phase, gauge)
+                    inquiry.end_stage(look(), phase)
 
     def consider(
         self, reading: Reading, surroundings: Surroundings, reread: Callable[[], Reading]
@@ -136,39 +98,34 @@ class GrowthDetector:
             if self._is_quiet(gauge, reading) or _follows_from_another(gauge, rising):
                 self.inquiries.pop(gauge, None)
                 continue
-            look = in_workers if _is_inside_workers(gauge) else in_main
-            if inquiry is None and self._budget.affords():
+            look = in_workers if gauge.is_inside_workers else in_main
+            if inquiry is None and (gauge in self._owed or self._budget.affords()):
                 with self._budget.spending():
                     looks = look()
                 # The first count of the modules' containers would use up the censuses' budget.
-                self._open(scale, rise, looks)
+                self._open(scale, rise, looks, is_first=True)
             elif inquiry is not None and rise.ripe:
                 with self._budget.spending():
                     found = self._conclude(rise, inquiry, look(), surroundings, reread)
                 if found is not None:
                     found[0].window = self.window_name(scale)
                     yield found
-        suspects = (g for g in GAUGES if g in rising or self._has_risen_twice(g))
-        self.doubts = {*self.inquiries, *(self._unexamined & rising.keys())} | {
-            gauge
-            for gauge in suspects
-            if not self._is_quiet(gauge, reading) and not _follows_from_another(gauge, rising)
-        }
+        self.doubts = {gauge for gauge in GAUGES if self._is_in_doubt(gauge, reading, rising)}
+
+    def _is_in_doubt(self, gauge: Gauge, reading: Reading, rising: dict[Gauge, Rise]) -> bool:
+        if gauge is RESIDENT and not has_risen(gauge, self.trend.windows[0][0], reading):
+            return False
+        if gauge in self.inquiries or (gauge in rising and gauge in self._unexamined):
+            return True
+        is_explained = self._is_quiet(gauge, reading) or _follows_from_another(gauge, rising)
+        return not is_explained and (gauge in rising or has_risen_twice(gauge, self.trend))
 
     def _is_quiet(self, gauge: Gauge, reading: Reading) -> bool:
         return gauge.level(reading) < self._quiet.get(gauge, (0, 0))[1]
 
-    def _has_risen_twice(self, gauge: Gauge) -> bool:
-        """Say whether the last readings climb too fast for an all-clear, however unevenly."""
-        levels = [gauge.level(reading) for reading in self.trend.windows[0]][-3:]
-        return len(levels) == 3 and all(b - a >= gauge.floor for a, b in pairwise(levels))
-
-    def _open(self, scale: int, rise: Rise, looks: Looks) -> _Inquiry:
-        gauge = rise.gauge
-        is_weighed_in_main = gauge.process != "worker" and gauge.measure != "files"
-        lengths = registries.lengths() if is_weighed_in_main else {}
-        inquiry = _Inquiry(scale, rise.readings[-1], looks, rise.amount, looks, lengths)
-        self.inquiries[gauge] = inquiry
+    def _open(self, scale: int, rise: Rise, looks: Looks, *, is_first: bool = False) -> Inquiry:
+        self._owed.discard(rise.gauge)
+        self.inquiries[rise.gauge] = inquiry = Inquiry.into(rise, scale, looks, is_first=is_first)
         return inquiry
 
     def window_name(self, scale: int) -> str:
@@ -182,7 +139,7 @@ class GrowthDetector:
             default=(0, None),
         )
 
-    def _is_over(self, gauge: Gauge, inquiry: _Inquiry, reading: Reading) -> bool:
+    def _is_over(self, gauge: Gauge, inquiry: Inquiry, reading: Reading) -> bool:
         """Give a staircase the time for its next step."""
         window = list(self.trend.windows[inquiry.scale])
         earlier = window[-2 if self.trend.unit == "epoch" else -4]
@@ -192,7 +149,7 @@ class GrowthDetector:
     def _conclude(
         self,
         rise: Rise,
-        inquiry: _Inquiry,
+        inquiry: Inquiry,
         looks: Looks,
         surroundings: Surroundings,
         reread: Callable[[], Reading],
@@ -208,15 +165,14 @@ class GrowthDetector:
                 return None
             self._unexamined.add(gauge)
             return Verdict(cause="not_checked", process="worker"), None
-        if not _is_inside_workers(gauge) and inquiry.stages < MOST_STAGES:
-            inquiry.end_stage(looks, last.when.phase, gauge)
+        if inquiry.wants_a_stage:
+            inquiry.end_stage(looks, last.when.phase)
 
         def phase_of(path: str | None) -> Phase | None:
             if gauge.process == "worker":
                 return rates.phase_of_workers(rise, surroundings.loaders.workers)
-            gains = inquiry.by_phase.get(path or "")
-            if gains and (most := gains.most_common(1)[0])[1] >= grown / (4 * MOST_STAGES):
-                return most[0]
+            if phases := inquiry.phases_of(path, grown):
+                return phases[0]
             return self._by_phase.phase_that_grew(gauge, rise.readings[0])
 
         emptied = surroundings.emptied() if self.trend.unit == "step" else frozenset()
@@ -225,24 +181,10 @@ class GrowthDetector:
             phase = phase_of(grower.after.path) or self.trend.phase
             return rates.circumstances(self.trend, rise, first, phase, surroundings, emptied)
 
-        explain = partial(classify.explain, rise, grown, inquiry.looks)
-        search = partial(look_into, surroundings, last, gauge)
-        after = search(inquiry.brief) if inquiry.brief else looks
-        explanation = explain(after, circumstances)
-        if last_resort.is_called_for(explanation, grown) and self._may_search(rise, inquiry):
-            self._searched.add(gauge)
-            room = surroundings.room("memory")
-            brief = last_resort.brief(rise, inquiry.looks, inquiry.lengths, room)
-            after = search(brief) or looks
-            explanation = explain(looks, circumstances, last_resort.appraised(rise, grown, after))
-            is_open = last_resort.is_called_for(explanation, grown)
-            if is_open and last_resort.sees_more(rise, looks, after):
-                # Whether what it has found also grows will show at the next reading.
-                again = self._open(inquiry.scale, rise, looks)
-                again.looks, again.brief = after, brief
-                return None
-        if explanation.cause == "native":
-            explanation = last_resort.profiler(rise, inquiry.looks, looks) or explanation
+        explain = partial(classify.explain, rise, grown, inquiry.looks, circumstances=circumstances)
+        explanation = self._search(rise, grown, inquiry, looks, surroundings, explain)
+        if explanation is None:
+            return None
         phase = phase_of(explanation.holder.path if explanation.holder else None)
         garbage = 0
         if explanation.cause in ("native", "fragmentation"):
@@ -265,7 +207,6 @@ class GrowthDetector:
             return None
         verdict = rates.verdict(self.trend, rise, first, explanation, phase, surroundings)
         verdict.garbage_bytes = garbage
-        verdict.reach = last_resort.reach(after or looks) if verdict.cause == "native" else None
         # The copies stay, so copying that has ended is not withdrawn.
         if verdict.cause == "copy_on_write":
             return verdict, None
@@ -273,7 +214,41 @@ class GrowthDetector:
         path = explanation.holder.path if explanation.holder else None
         return verdict, FollowUp(self.trend, rise, own, path)
 
-    def _may_search(self, rise: Rise, inquiry: _Inquiry) -> bool:
+    def _search(
+        self,
+        rise: Rise,
+        grown: float,
+        inquiry: Inquiry,
+        looks: Looks,
+        surroundings: Surroundings,
+        explain: Callable[..., Explanation],
+    ) -> Explanation | None:
+        """Explain a rise, by a thorough search if need be. `None` asks for one more reading."""
+        search = partial(look_into, surroundings, rise.readings[-1], rise.gauge)
+        after = search(inquiry.brief) if inquiry.brief else looks
+        explanation = explain(after)
+        if last_resort.is_called_for(explanation, grown) and self._may_search(rise, inquiry):
+            self._searched.add(rise.gauge)
+            room = surroundings.room("memory")
+            brief = last_resort.brief(rise, inquiry.looks, inquiry.lengths or {}, room)
+            after = search(brief) or looks
+            explanation = explain(looks, appraised=last_resort.appraised(rise, grown, after))
+            is_open = last_resort.is_called_for(explanation, grown)
+            if is_open and last_resort.sees_more(rise, looks, after):
+                # Whether what it has found also grows will show at the next reading.
+                again = self._open(inquiry.scale, rise, looks)
+                again.looks, again.brief = after, brief
+                return None
+            if is_open and inquiry.lengths is None:  # the suspect was innocent
+                self._searched.discard(rise.gauge)
+                self._open(inquiry.scale, rise, looks)
+                return None
+        if explanation.cause != "native":
+            return explanation
+        unexplained = explanation._replace(reach=last_resort.reach(after or looks))
+        return last_resort.profiler(rise, inquiry.looks, looks) or unexplained
+
+    def _may_search(self, rise: Rise, inquiry: Inquiry) -> bool:
         """Search thoroughly if `native` would be reported otherwise, or once if it is cheap."""
         gauge = rise.gauge
         if inquiry.brief or gauge in self._reported:
@@ -294,19 +269,15 @@ def look_into(
     surroundings: Surroundings, reading: Reading, gauge: Gauge, brief: Brief | None = None
 ) -> Looks:
     """Take a census of the processes that can hold what a gauge measures."""
-    if _is_inside_workers(gauge):
+    if gauge.is_inside_workers:
         return surroundings.loaders.look(reading.workers, brief)
     return surroundings.look(brief)
-
-
-def _is_inside_workers(gauge: Gauge) -> bool:
-    return gauge.process == "worker" and gauge is not WORKER_COUNT
 
 
 def _follows_from_another(gauge: Gauge, rising: dict[Gauge, Rise]) -> bool:
     """Say whether a sharper gauge shows the same growth."""
     if gauge is not WORKER_COUNT and WORKER_COUNT in rising:
-        return _is_inside_workers(gauge) or gauge is FILES
+        return gauge.is_inside_workers or gauge is FILES
     if gauge is WORKER_FILES:
         return FILES in rising  # forked workers inherit them
     if gauge is not RESIDENT or HELD not in rising:

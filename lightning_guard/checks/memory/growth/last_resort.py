@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from lightning_guard.checks.memory.growth.classify import Explanation, Looks
 from lightning_guard.checks.memory.growth.trend import MB, Rise
 from lightning_guard.checks.memory.holders.diff import Grower, Holding, Reach, merged
+from lightning_guard.checks.memory.holders.labels import PROFILER
 from lightning_guard.checks.memory.holders.thorough import Brief
 
-PROFILER = "torch.profiler"
 _LEAST_SIFTED = 32 * MB
 _WORTH_ANOTHER_LOOK = 0.3
 _WILD = 3

@@ -32,6 +32,10 @@ class Gauge(NamedTuple):
     floor: int
     level: Callable[[Reading], int]
 
+    @property
+    def is_inside_workers(self) -> bool:
+        return self.process == "worker" and self.measure != "workers"
+
 
 def _held(reading: Reading) -> int:
     """Bytes in use, free of the allocator's noise. Small objects bypass malloc."""

@@ -3,6 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+PROFILER = "torch.profiler"
+"""The path of what a recording profiler keeps, which no census can reach."""
+
 
 def module_label(namespace: dict[str, Any]) -> str:
     """Return a module's name, or its file's for a script."""

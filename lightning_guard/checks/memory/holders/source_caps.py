@@ -154,11 +154,18 @@ def _taken_from(block: list[ast.stmt]) -> Iterator[ast.expr]:
         match node:
             case ast.Subscript(value=container, ctx=ast.Del()):
                 yield container
-            case ast.Assign([container], ast.List(elts=[]) | ast.Dict(keys=[])):
-                yield container
-            case ast.Assign([container], ast.Subscript(whole, ast.Slice())):
-                if ast.unparse(container) == ast.unparse(whole):
+            case ast.Assign([ast.Attribute() | ast.Name() as container], value):
+                if _has_fewer_items(value, than=container):
                     yield container
+
+
+def _has_fewer_items(value: ast.expr, than: ast.expr) -> bool:
+    match value:
+        case ast.List(elts=[]) | ast.Dict(keys=[]):
+            return True
+        case ast.Subscript(whole, ast.Slice(lower, upper, step)) if lower or upper or step:
+            return ast.unparse(whole) == ast.unparse(than)
+    return False
 
 
 def _sliced(statement: ast.Assign | ast.Delete) -> Iterator[_Cap]:

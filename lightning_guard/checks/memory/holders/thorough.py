@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lightning_guard.checks.memory.holders import containers
-from lightning_guard.checks.memory.holders.census import Effort, Tier, Walk, kind_name
+from lightning_guard.checks.memory.holders.census import Walk, kind_name
 from lightning_guard.checks.memory.holders.diff import Census, Grower, Holding, Measure, Reach
+from lightning_guard.checks.memory.holders.effort import Effort, Tier
 
 _MOST_APPRAISED = 12
 

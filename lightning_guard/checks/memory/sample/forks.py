@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 from lightning_guard.compat.os_counters import Footprint, Heap, Pages
 
+_FEWEST_STEPS = 16  # over fewer, prefetching decides how many faults a step seems to take
+_SURE = 0.9
+
 
 class _Fork(NamedTuple):
     """A forked worker, as of the last walk of its page tables.
@@ -18,6 +21,7 @@ class _Fork(NamedTuple):
         born_with: Its resident bytes at the fork.
         copied: The inherited bytes that it may have written to itself.
         filled: What the main process had put into inherited heap by then.
+        churn: The fewest bytes a step that it has faulted in and not kept, as for each batch.
     """
 
     born_with: int
@@ -25,6 +29,9 @@ class _Fork(NamedTuple):
     copied: int = 0
     faulted: int = 0
     filled: int = 0
+    grown: int = 0
+    steps: int | None = None
+    churn: float | None = None
 
 
 class Forks:
@@ -54,7 +61,7 @@ class Forks:
             self._before, self._filled = heap and (own.resident, heap), 0
 
     def own_part(
-        self, family: Sequence[int], pages: Pages, resident: int, faulted: int | None
+        self, family: Sequence[int], pages: Pages, resident: int, faulted: int | None, steps: int
     ) -> int:
         """Take in a walk of a family's first worker, and return the bytes of its own making."""
         if (last := self._forks.get(family[0])) is None:
@@ -63,13 +70,20 @@ class Forks:
         parted = max(pages.private - grown, 0)
         filled = self._filled - last.filled if len(self._forks) == 1 else 0
         newly_parted = max(parted - last.left_behind - last.copied, 0)
-        bounds = (
-            parted - last.left_behind - min(filled, newly_parted),
-            # To copy a page, the worker must touch it and take a fault.
-            math.inf if faulted is None else last.copied + faulted - last.faulted,
-            math.inf if pages.touched is None else pages.touched - grown,
+        bounds: list[float] = [parted - last.left_behind - min(filled, newly_parted)]
+        # To copy a page, the worker must touch it, and take a fault beyond its usual ones.
+        faults = (faulted or 0) - last.faulted
+        since = 0 if last.steps is None else steps - last.steps
+        if faulted is not None:
+            bounds.append(last.copied + max(faults - _SURE * (last.churn or 0) * since, 0))
+        if pages.touched is not None:
+            bounds.append(pages.touched - grown)
+        copied, churn = int(max(min(bounds), 0)), last.churn
+        if since >= _FEWEST_STEPS and pages.touched is not None:
+            kept = max(copied - last.copied, 0) + max(grown - last.grown, 0)
+            churn = min(max(faults - kept, 0) / since, math.inf if churn is None else churn)
+        fork = _Fork(
+            last.born_with, parted - copied, copied, faulted or 0, self._filled, grown, steps, churn
         )
-        copied = int(max(min(bounds), 0))
-        fork = _Fork(last.born_with, parted - copied, copied, faulted or 0, self._filled)
         self._forks |= dict.fromkeys(family, fork)
         return pages.private - fork.left_behind

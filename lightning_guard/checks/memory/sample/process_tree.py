@@ -159,7 +159,7 @@ class Meter:
             families, key=lambda pids: self._walks.get(pids[0], _Sharing(0)).taken
         ):
             with suppress(*UNREADABLE):
-                self._update_walk(family, own, walk, may_copy)
+                self._update_walk(family, own, walk, may_copy, sum(when.steps.values()))
             for pid in family:
                 with suppress(*UNREADABLE, KeyError):  # its last reading stands
                     private = max(
@@ -172,7 +172,7 @@ class Meter:
         return Reading(when, own, heap, objects, shared, files, workers, device, left_behind)
 
     def _update_walk(
-        self, family: Sequence[int], parent: Footprint, walk: Walk, may_copy: bool
+        self, family: Sequence[int], parent: Footprint, walk: Walk, may_copy: bool, steps: int
     ) -> None:
         pid = family[0]
         if pid in self._walks and walk == "no":
@@ -197,7 +197,7 @@ class Meter:
                 pages, left_behind = os_counters.pages(pid), self._forks.left_behind
             # Short of memory, the kernel forgets what was touched, which would hide the copying.
             pages = Pages(pages.private) if may_copy else pages
-            inherited = resident - self._forks.own_part(family, pages, resident, faulted)
+            inherited = resident - self._forks.own_part(family, pages, resident, faulted, steps)
             change = max(abs(inherited - last.inherited), self._forks.left_behind - left_behind)
             rest = 3 * (now - last.taken) if last.taken and change < 1e6 else 0.0
             self._walks |= dict.fromkeys(family, _Sharing(inherited, by_both, now, rest))

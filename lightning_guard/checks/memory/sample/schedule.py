@@ -8,6 +8,7 @@ from functools import cache, partial
 from time import perf_counter
 
 from lightning_guard.checks.memory.growth import rates
+from lightning_guard.checks.memory.growth.all_clear import AllClear
 from lightning_guard.checks.memory.growth.by_phase import GrowthByPhase
 from lightning_guard.checks.memory.growth.classify import LEAST_COPIED
 from lightning_guard.checks.memory.growth.detector import GrowthDetector, look_into
@@ -62,19 +63,19 @@ class Sampler:
         self._attentive, self._boundaries = True, 0
         self._first_step = self._last_read = 0
         self._copies_checked, self._copying_found = 0, False
-        self._first_phase: Phase | None = None
-        self._has_seen_enough = False
+        self._all_clear = AllClear("train")
 
     @property
     def has_judged(self) -> bool:
         """Say whether a leak in this call would have shown, and no rise is left unexplained."""
-        relevant = (
-            d
-            for (unit, phase), d in self._detectors.items()
-            if unit == "step" or phase == self._first_phase
+        doubts = (
+            gauge
+            for (unit, phase), detector in self._detectors.items()
+            if unit == "step" or phase == self._all_clear.phase
+            for gauge in detector.doubts
         )
-        doubts = (gauge for detector in relevant for gauge in detector.doubts)
-        return self._has_seen_enough and all(gauge in self.ledger for gauge in doubts)
+        reported = (each.gauge for each in self.ledger.growing.values())
+        return self.latest is not None and self._all_clear.holds(self.latest, doubts, reported)
 
     @property
     def is_active(self) -> bool:
@@ -93,7 +94,7 @@ class Sampler:
         """Start a Trainer call."""
         self._limit_reader, self._first_step = LimitReader(surroundings), self.pace.steps
         self._attentive, self._boundaries = True, 0
-        self._first_phase, self._has_seen_enough = phase, False
+        self._all_clear = AllClear(phase)
         self._detectors = {key: d for key, d in self._detectors.items() if key[0] == "epoch"}
         self.enter(phase)
         self.begin_epoch(phase)
@@ -113,9 +114,12 @@ class Sampler:
         if self._attentive and (
             self._boundaries <= BOUNDARIES_ALWAYS_READ or self.budget.affords()
         ):
-            self._read(phase or "train")
+            reading = self._read(phase or "train")
         else:
+            reading = None
             self.by_phase.lose_track()
+        if not self.surroundings.host.is_rehearsing:
+            self._all_clear.note_boundary(self._phase, phase, reading)
         look = cache(self.surroundings.look)
         with suppress(*UNREADABLE):
             for detector in self._detectors.values():
@@ -210,10 +214,8 @@ class Sampler:
             waits.append(1)
         if (age := pace.steps - self._first_step) < 64:  # 1, 2, 4...: a fast leak leaves no time
             waits.append(2 ** age.bit_length() - age)
-        if (
-            self.verdicts and self.surroundings.host.world_size == 1
-        ):  # the next step hands them over
-            waits.append(1)
+        if self.verdicts and self.surroundings.host.world_size == 1:
+            waits.append(1)  # the next step hands them over
         detector = self._detectors.get(("step", phase))
         if detector and detector.inquiries:
             waits.append(STEPS_APART_IN_DOUBT)
@@ -253,7 +255,7 @@ class Sampler:
             for verdict, follow_up in detector.consider(reading, self.surroundings, reread):
                 if follow_up is None or self.ledger.admit(verdict.key, follow_up, reading):
                     self._add_verdict(verdict, reading)
-            self._has_seen_enough |= trend.is_ripe and trend.phase == self._first_phase
+            self._all_clear.note_trend(trend)
         self._check_copies(reading)
 
     def _follow_up(self, trend: Trend, reading: Reading) -> None:

@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_guard.checks.memory.holders.census import IN_MAIN, THOROUGH_IN_MAIN, Tier, Walk
+from lightning_guard.checks.memory.holders.census import Walk
+from lightning_guard.checks.memory.holders.effort import IN_MAIN, THOROUGH_IN_MAIN, Tier
 from lightning_guard.checks.memory.holders.emptying import emptied_between_epochs
 from lightning_guard.checks.memory.holders.labels import module_label
 from lightning_guard.checks.memory.holders.registries import registries

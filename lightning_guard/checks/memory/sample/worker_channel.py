@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from lightning_guard.checks.memory.holders.census import IN_WORKER, THOROUGH_IN_WORKER, Tier, Walk
+from lightning_guard.checks.memory.holders.census import Walk
 from lightning_guard.checks.memory.holders.diff import Census, Grower, Reach
+from lightning_guard.checks.memory.holders.effort import IN_WORKER, THOROUGH_IN_WORKER, Tier
 from lightning_guard.checks.memory.holders.thorough import Brief, search
 from lightning_guard.compat import os_counters
 from lightning_guard.compat.dataloader import WORKER_LOOP

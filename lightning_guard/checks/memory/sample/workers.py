@@ -11,8 +11,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_guard.checks.memory.holders.census import IN_WORKER, Tier, take_census
+from lightning_guard.checks.memory.holders.census import take_census
 from lightning_guard.checks.memory.holders.containers import attributes
+from lightning_guard.checks.memory.holders.effort import IN_WORKER, Tier
 from lightning_guard.checks.memory.holders.thorough import Brief
 from lightning_guard.checks.memory.sample.worker_channel import (
     PATIENCE_SECONDS,
