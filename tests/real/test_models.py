@@ -7,7 +7,7 @@ from typing import NamedTuple
 import lightning as L
 import pytest
 
-from lightning_guard import AnomalyLocator, Guard, GuardError, GuardWarning, replay
+from lightning_guard import AnomalyLocator, Guard, GuardError, GuardWarning, UpdateCheck, replay
 from tests.checks.anomaly.programs import half_precision, is_finite
 from tests.real import programs
 from tests.real.programs import BAD_ROW, BATCHES, SIZE
@@ -59,6 +59,22 @@ def test_a_healthy_run_is_checked_silent_and_bit_identical(program, verdict):
     guard = Guard()
     assert_identical(trained(program, guard), trained(program))
     assert [(finding.severity, finding.cause) for finding in guard.findings] == [("note", verdict)]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        programs.language_model,
+        programs.text_classifier,
+        programs.vision_model,
+        programs.speech_model,
+        programs.graph_model,
+        programs.gan,
+    ],
+)
+def test_a_healthy_run_that_is_long_enough_to_judge_its_updates(program):
+    quiet_trainer(check := UpdateCheck(), max_epochs=4).fit(*build(program))
+    assert check.findings == []
 
 
 class Truth(NamedTuple):

@@ -17,7 +17,7 @@ from lightning_guard import (
 )
 from lightning_guard.board import heat_map_tiles
 from lightning_guard.findings.outputs import Outputs
-from tests.checks.update.programs import Model, fit, make_loader, plain_loss, quiet
+from tests.checks.update.programs import SHORT, Model, findings, fit, make_loader, plain_loss, quiet
 from tests.simulated_device import on_simulated_device
 
 pytestmark = quiet
@@ -87,6 +87,15 @@ def test_a_fault_that_begins_just_after_a_look_is_found_in_time(spoil, cause):
     [finding] = check.findings
     # Ranks may take 16 updates more to tell each other.
     assert (finding.cause, finding.global_step - 65 <= 100 - 16) == (cause, True)
+
+
+def test_parameters_of_any_type_and_layout():
+    def odd_ones():
+        types = torch.float8_e4m3fn, torch.float64, torch.complex128
+        tensors = [torch.zeros(3, 4, dtype=each).t() for each in types]
+        return torch.nn.ParameterList([*tensors, torch.zeros(0), torch.zeros(())])
+
+    assert findings(Model(odd=odd_ones), max_steps=SHORT) == []
 
 
 def test_findings_survive_a_checkpoint_and_a_copy():
@@ -159,6 +168,6 @@ def test_an_ordinary_step_makes_no_sync_of_its_own(is_alone):
         )
         return torch.tensor(readings).diff()[56:].tolist(), ours.findings
 
-    syncs, findings = on_simulated_device(scenario)
-    assert findings == []
+    syncs, found = on_simulated_device(scenario)
+    assert found == []
     assert set(syncs) == {0 if is_alone else 1}

@@ -53,6 +53,10 @@ def cut(model, x, y):
     return F.cross_entropy(model.head(model.body(x).detach()), y)
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.distributed.distributed_c10d, "has_torch_function"),
+    reason="this torch hides collectives from function modes",
+)
 def test_a_gather_that_carries_no_gradient():
     def loss(model, x, y):
         everyones = model.all_gather(model.body(x)).flatten(0, 1)

@@ -2,21 +2,20 @@
 
 import math
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from functools import cache
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_guard.checks.update.trace.functions import CustomFunctions
 from lightning_guard.checks.update.trace.graph import Backward, Call, Function, Value
 from lightning_guard.checks.update.trace.no_grad import NoGradBlocks
 from lightning_guard.checks.update.trace.watcher import Watcher
-from lightning_guard.compat.autograd import is_in_custom_function, newest_node_number, node_number
+from lightning_guard.compat.autograd import newest_node_number, node_number
 from lightning_guard.compat.dispatch import has_tag, ops_named, tensors_in, without_modes
 from lightning_guard.compat.tensors import (
     memory_of,
@@ -73,7 +72,7 @@ class Flow(Watcher):
         self._unsettled: list[tuple[int, Value]] = []  # each with autograd's clock
         self._returned_at: float | None = None
         self._no_grad = NoGradBlocks()
-        self._function: tuple[FrameType, Function] | None = None
+        self._functions = CustomFunctions(self._sites)
 
     def step_ended(self, output: Any) -> None:
         """Take what the step returned, which the host may still divide before backward."""
@@ -87,7 +86,7 @@ class Flow(Watcher):
         followed = [(each, value) for each in tensors if (value := self._value_of(each))]
         if not followed and not call.runs_backward:
             return None
-        function = self._enclosing_function()
+        function = self._functions.enclosing()
         for tensor, value in followed:
             self._note_use(tensor, value, function)
         if call.runs_backward and call.name == "backward":
@@ -169,23 +168,6 @@ class Flow(Watcher):
                 self._safely(_note_arrival, value, gradient)
 
         self.hooks.callback(tensor.register_hook(note).remove)
-
-    def _enclosing_function(self) -> Function | None:
-        frame: FrameType | None = sys._getframe(1) if is_in_custom_function() else None
-        outermost = None
-        while frame is not None:
-            if frame.f_code is _APPLY:
-                outermost = frame
-            frame = frame.f_back
-        if outermost is None:
-            self._function = None
-        elif self._function is None or self._function[0] is not outermost:
-            name = outermost.f_locals["cls"].__name__
-            self._function = outermost, Function(self._sites.at(outermost, name))
-        return self._function[1] if self._function else None
-
-
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 
 class _Memories:

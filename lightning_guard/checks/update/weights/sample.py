@@ -71,7 +71,8 @@ def _places(shape: Sequence[int], device: torch.device) -> tuple[Tensor, ...]:
 
 def request(host: Host, tensors: Sequence[Tensor]) -> PendingRead:
     """Start bringing tensors of one shape to the CPU, as one vector."""
-    numbers = stacked(list(tensors), tensors[0].device if tensors else host.device)
+    tensors = [each.float() if each.itemsize == 1 else each for each in tensors]  # float8
+    numbers = stacked(tensors, tensors[0].device if tensors else host.device)
     is_wide = numbers.dtype == torch.float64
     dtype = widest_dtype(host.device) if is_wide else torch.float32
     return host.readback.request(numbers.view(-1).to(host.device, dtype))
