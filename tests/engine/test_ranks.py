@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_guard import GradientMeanCheck, Guard, read_findings
+from lightning_guard.checks.memory.limits.forecast import Share, briefings, neighbours
 from lightning_guard.engine import exchange
 from lightning_guard.engine.ranks import OtherRankFailed, Ranks
 from tests.support import quiet_trainer
@@ -121,6 +122,20 @@ def test_values_that_do_not_combine_raise_on_every_rank(on_threads):
     assert on_threads(7, run) == [1] * 7
 
 
+@pytest.mark.parametrize("undecided", [None, 0, 9, 511])
+def test_a_rank_hears_the_memory_readings_of_its_own_machine_only(undecided):
+    shares = [
+        Share(f"node {n // 8}", main=n, patience=600 - n, has_judged=n != undecided)
+        for n in range(512)
+    ]
+    for rank, (heard, own) in enumerate(briefings(shares)):
+        assert (len(heard), heard[own]) == (9, shares[rank])
+        assert neighbours(heard, own) == neighbours(shares, rank)
+        assert min(share.patience for share in heard) == 600 - 511
+        others = heard[:own] + heard[own + 1 :]
+        assert all(share.has_judged for share in others) == (undecided in (None, rank))
+
+
 class Tagger(L.LightningModule):
     """Its loss is a mean over as many targets as the batch has."""
 
@@ -168,8 +183,9 @@ def fit_on_gloo(size, module, callback, ignored=lambda rank: 0):
 
 
 @pytest.mark.parametrize("communicates", [False, True])
-def test_four_real_ranks_exchange_no_more_than_two(communicates):
+def test_four_real_ranks_exchange_no_more_than_two(communicates, monkeypatch):
     """Of two ranks, the first reads one value and the answer. Of more, two and the answer."""
+    monkeypatch.delattr(Ranks, "gather")
     most = {}
     for size in (2, 4):
         findings, traffic = fit_on_gloo(size, Tagger(communicates), Guard())

@@ -13,7 +13,7 @@ from torch import nn
 
 from lightning_guard.checks.memory import messages
 from lightning_guard.checks.memory.growth.trend import HELD
-from lightning_guard.checks.memory.limits.forecast import Share, forecasts, neighbours
+from lightning_guard.checks.memory.limits.forecast import Share, briefings, forecasts, neighbours
 from lightning_guard.checks.memory.metrics import Metrics
 from lightning_guard.checks.memory.oom import add_note, lacks_readings
 from lightning_guard.checks.memory.sample.schedule import Sampler
@@ -161,14 +161,12 @@ class MemoryMonitor(Monitor):
         ranks, host = self.ranks, self.host
         if ranks.world_size == 1 and not self._sampler.verdicts:
             return
-        shares = ranks.gather(self._share())
+        shares, own = ranks.consult(self._share(), briefings)
         if ranks.world_size > 1:
             self._steps_agreed = min(2 * self._steps_agreed, *(each.patience for each in shares))
             self._steps_to_agreement = self._steps_agreed
-        self._metrics.hear_from(neighbours(shares, ranks.rank))
-        self._others_have_judged = all(
-            s.has_judged for n, s in enumerate(shares) if n != ranks.rank
-        )
+        self._metrics.hear_from(neighbours(shares, own))
+        self._others_have_judged = all(s.has_judged for n, s in enumerate(shares) if n != own)
         verdicts = [(n, verdict) for n, each in enumerate(shares) for verdict in each.verdicts]
         for _, verdict in verdicts:
             if verdict.stopped and not any(verdict.stopped in each.growing for each in shares):

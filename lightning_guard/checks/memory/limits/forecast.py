@@ -46,6 +46,27 @@ class Forecast(NamedTuple):
     levels_off: bool
 
 
+def briefings(shares: list[Share]) -> list[tuple[list[Share], int]]:
+    """Return for each rank the shares that it needs, and the place of its own among them.
+
+    While no rank has a verdict, each other machine matters only for its patience and whether it
+    has judged, so one share speaks for them all.
+    """
+    if any(share.verdicts for share in shares):
+        return [(shares, rank) for rank in range(len(shares))]
+    patience = min(share.patience for share in shares)
+    undecided = {share.host for share in shares if not share.has_judged}
+    machines: dict[str, list[Share]] = {}
+    places = []
+    for share in shares:
+        if share.host not in machines:
+            elsewhere = Share("", patience=patience, has_judged=undecided <= {share.host})
+            machines[share.host] = [elsewhere]
+        places.append((machine := machines[share.host], len(machine)))
+        machine.append(share)
+    return places
+
+
 def neighbours(shares: Sequence[Share], rank: int) -> list[Share]:
     """Return the shares of the other ranks on a rank's machine."""
     return [each for n, each in enumerate(shares) if n != rank and each.host == shares[rank].host]
