@@ -42,9 +42,9 @@ class CustomFunctions:
         return found
 
 
-def _forwards(base: type) -> Iterator[tuple[CodeType, str]]:
+def _forwards(base: type[torch.autograd.Function]) -> Iterator[tuple[CodeType, str]]:
     for kind in base.__subclasses__():
-        forward = inspect.unwrap(kind.forward) if "forward" in vars(kind) else None  # type: ignore[attr-defined]
+        forward = inspect.unwrap(kind.forward) if "forward" in vars(kind) else None
         if inspect.isfunction(forward):
             yield forward.__code__, kind.__name__
         yield from _forwards(kind)
