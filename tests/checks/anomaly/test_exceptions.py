@@ -259,3 +259,18 @@ def test_skips_for_other_reasons_stay_quiet_and_cheap():
     quiet_trainer(locator).fit(Model(without_labels), make_loader(100, bad=missing))
     assert locator.findings == []
     assert len(reruns.read()) == 3
+
+
+def test_a_step_that_raises_something_else_once_healed_is_still_located():
+    def loss(module, features, targets):
+        scale = features[:, :1].log()
+        if scale.isnan().any():
+            raise FloatingPointError
+        if (features < 0).any():
+            raise ValueError
+        return plain_loss(module, features, targets) + 0 * scale.sum()
+
+    locator = AnomalyLocator()
+    with pytest.raises(FloatingPointError):
+        quiet_trainer(locator).fit(Model(loss), make_loader(bad=[ROW], value=-1))
+    assert [(f.cause, f.op, f.samples) for f in locator.findings] == [("domain", "log", [1])]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from lightning_guard.checks.anomaly.explain.draws import blame_compiled_code
@@ -160,7 +161,7 @@ def _blame(rerun: Rerun[Observation], sink: Sink, taint: Taint) -> Origin | None
     if len(candidates) == 1 and not needs_proof:
         return candidates[0]
     for origin in [o for o in candidates if o.kind in ("input", "op", "constant")][:MOST_HEALED]:
-        if not _run_healed(rerun, origin).has(sink.kind):
+        if _is_rid_of(sink, partial(_run_healed, rerun, origin)):
             return origin
     # These cannot be healed. What came before code that we cannot see into was only a guess.
     rest = [o for o in candidates if o.kind in ("state", "kernel", "outside")]
@@ -170,6 +171,16 @@ def _blame(rerun: Rerun[Observation], sink: Sink, taint: Taint) -> Origin | None
             return born[0]
         return next((origin for origin in rest if not origin.is_mask), None)
     return next(iter(rest or candidates), None)
+
+
+def _is_rid_of(sink: Sink, experiment: Callable[[], Observation]) -> bool:
+    """A step that gets past its exception may meet another, for a value that was not healed."""
+    try:
+        return not experiment().has(sink.kind)
+    except Exception:
+        if sink.kind != "error":
+            raise
+        return True
 
 
 def _run_healed(rerun: Rerun[Observation], origin: Origin) -> Observation:
@@ -183,7 +194,7 @@ def _run_healed(rerun: Rerun[Observation], origin: Origin) -> Observation:
 def _needs_any_op(rerun: Rerun[Observation], sink: Sink) -> bool:
     """Heal all ops at once, since a fault such as an overflow may be born in several."""
     tracer = Tracer(rerun.module, heals=lambda o: o.kind == "op" and not o.could_be_mask)
-    return not rerun.run(mode=tracer).has(sink.kind)
+    return _is_rid_of(sink, partial(rerun.run, mode=tracer))
 
 
 def _refused_by_code(rerun: Rerun[Observation], seen: Observation) -> Origin | None:
