@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 TEST_TOOLS := hypothesis matplotlib playwright pytest pytest-timeout pytest-xdist scikit-learn
 
-.PHONY: demo test lint bench screenshot test-wheel test-git test-real test-versions test-oldest test-newest
+.PHONY: demo test lint bench hardware screenshot test-wheel test-git test-real test-versions test-oldest test-newest
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -47,6 +47,10 @@ bench: $(READY)
 	$(BIN)/python benchmarks/clipping_steps.py
 	$(BIN)/python benchmarks/memory.py own_memory dirtied plain large objects
 	$(BIN)/python benchmarks/board.py
+
+# With the machine's own torch, which is the one that knows its accelerator.
+hardware:
+	$(PYTHON) benchmarks/hardware.py
 
 screenshot: $(READY)
 	$(BIN)/python -m tests.board.screenshot
