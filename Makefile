@@ -35,6 +35,8 @@ test-git:
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/overhead.py mlp transformer --monitors rollback noise
+	$(BIN)/python benchmarks/loop_overhead.py
+	$(BIN)/python benchmarks/loop_cases.py
 	$(BIN)/python benchmarks/long_run.py
 	$(BIN)/python benchmarks/diagnosis.py
 	$(BIN)/python benchmarks/peak_memory.py
