@@ -122,7 +122,8 @@ class LoopEvents:
             raise RuntimeError(_NESTED)
         with self._without_autocast():
             if not self._steps_in_closure:  # LBFGS runs several for one batch
-                self._end_batch()
+                if step.is_training or not self.passes.may_be_alone:
+                    self._end_batch()
                 self._start_batch(step, batch)
             host.run.pulse()
             self._send("step_started", step, batch)
@@ -176,6 +177,7 @@ class LoopEvents:
     def _end_batch(self) -> None:
         if not self._is_in_batch:
             return
+        self.passes.end_evaluation()
         host, batch = self._host, self._batch
         host.is_accumulating, self._batch, self._untested_loss = not self._stepped, None, None
         self._is_in_batch = self._awaits_backward = False
@@ -263,6 +265,7 @@ class LoopEvents:
         if self._is_in_step:
             raise RuntimeError(_STEP_UPDATES)
         gradients, host = self._gradients, self._host
+        self.passes.end_evaluation()
         if self._awaits_backward:  # the loop has set them by other means
             gradients.are_void = self._awaits_backward = False
             self._untested_loss = None

@@ -2,8 +2,6 @@
 
 import math
 import os
-import uuid
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
@@ -23,18 +21,15 @@ from lightning_guard.engine.readback import Readback
 from lightning_guard.engine.run import Run
 from lightning_guard.engine.step import Step
 from lightning_guard.findings.finding import Finding, Phase, Position
-from lightning_guard.findings.marker import this_machine
 from lightning_guard.findings.outputs import Outputs
 from lightning_guard.findings.stored_run import log_files
 from lightning_guard.hosts.loop.parts import Parts
 from lightning_guard.hosts.loop.private import fabric_classes
-from lightning_guard.hosts.loop.spread import parallelism_of, rank_and_world_size
+from lightning_guard.hosts.loop.spread import Place, parallelism_of
 from lightning_guard.hosts.scalar_queue import ScalarQueue
 from lightning_guard.hosts.trackers import Trackers
 
 _LOG_EVERY = 50
-_RUNS = count()
-"""All ranks make their hosts in the same order."""
 
 
 class Plan(NamedTuple):
@@ -56,7 +51,7 @@ class Stop(BaseException):
 class LoopHost(Host):
     """The loop itself runs backward and the optimizers, so nothing is known before it happens.
 
-    `LoopEvents` and `Passes` keep the counts. Making a host is a collective.
+    `LoopEvents` and `Passes` keep the counts.
 
     Attributes:
         step: The latest training step.
@@ -67,13 +62,12 @@ class LoopHost(Host):
     updates_in_step = is_exact = is_rehearsing = is_trial = saves_checkpoints = False
     accumulation, first_phase = 1, "train"
 
-    def __init__(self, parts: Parts, log_dir: str, plan: Plan) -> None:
+    def __init__(self, parts: Parts, log_dir: str, plan: Plan, place: Place) -> None:
         self.parts, self._plan = parts, plan
         self.module, self.device, self.scaler = parts.module, parts.device, parts.scaler
         self.optimizers, self.schedulers = parts.optimizers, parts.schedulers
-        self.parallelism = parallelism_of(parts)
-        self.rank, self.world_size = rank_and_world_size()
-        run_id, self.local_rank, self.ranks_per_machine = self._meet()
+        self.parallelism = parallelism_of(parts, place)
+        run_id, self.rank, self.world_size, self.local_rank, self.ranks_per_machine = place
         self.phase, self.is_resumed = "train", any(map(_has_stepped, self.optimizers))
         self.epoch = self.global_step = self.logger_step = 0
         self.batch_idx = self.total_batch_idx = -1
@@ -214,11 +208,6 @@ class LoopHost(Host):
     def as_only_rank(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def _meet(self) -> tuple[str, int, int]:
-        """Return the run's id, this rank's place on its machine, and how many ranks are there."""
-        ranks = Ranks(self.rank, self.world_size, f"loop/{next(_RUNS)}")
-        return ranks.consult(this_machine(), _places)
-
     def _open_own_logger(self) -> None:
         """Leave it out if its folder cannot be written, or each use would try again."""
         if (logger := self._own_logger) is not None:
@@ -237,11 +226,3 @@ class LoopHost(Host):
 def _has_stepped(optimizer: torch.optim.Optimizer) -> bool:
     """Adagrad has a state from the start, with a count of 0."""
     return any(bool(state.get("step", state)) for state in list(optimizer.state.values())[:1])
-
-
-def _places(machines: list[str]) -> list[tuple[str, int, int]]:
-    run_id, totals, seen, places = uuid.uuid4().hex[:12], Counter(machines), Counter[str](), []
-    for machine in machines:
-        places.append((run_id, seen[machine], totals[machine]))
-        seen[machine] += 1
-    return places

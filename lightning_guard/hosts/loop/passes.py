@@ -43,13 +43,21 @@ class Passes:
         self._has_trained = self._is_in_epoch = self._is_evaluating = self._has_rivals = False
         self._evaluated = 0
 
+    @property
+    def may_be_alone(self) -> bool:
+        """Whether this rank may evaluate without the others, and so must not wait for them.
+
+        The checks wait at the end of a training batch and of an evaluation.
+        """
+        return self._host.world_size > 1
+
     def follow(self, loader: Any, phase: Phase) -> Iterator[Any]:
         """Begin a pass over a loader, and return its iterator."""
         host, bare = self._host, without_fabric(loader)
         self._passes[phase] = own = _Pass()
-        is_settled = self._settle()
+        is_settled = (phase == "train" or not self.may_be_alone) and self._settle()
         host.loader_lag = None  # the earlier pass's rows are lost
-        self._end_evaluation()
+        self.end_evaluation()
         if is_settled and phase == "train":
             self._end_epoch()
         elif is_settled:
@@ -69,8 +77,7 @@ class Passes:
     def start_training_batch(self, batch: Any) -> bool:
         """Return whether the batch is new, and not one that the loop takes for a second step."""
         host, own = self._host, self._passes.get("train")
-        if host.phase != "train":
-            self._end_evaluation()
+        self.end_evaluation()
         if own is not self._epoch or not self._has_trained:
             self._catch_up()
         host.total_batch_idx += 1
@@ -89,8 +96,15 @@ class Passes:
         self._tie(batch, self._passes.get("validation"))
         return self._evaluated - 1
 
+    def end_evaluation(self) -> None:
+        host = self._host
+        if host.phase != "train":
+            if self._is_evaluating and not self.may_be_alone:
+                self._send("evaluation_ended")
+            self._is_evaluating, host.phase, host.loader_lag = False, "train", None
+            self._send("phase_changed", "train")
+
     def end(self) -> None:
-        self._end_evaluation()
         self._end_epoch()
         if self._has_trained:
             self._send("training_ended")
@@ -108,7 +122,7 @@ class Passes:
         if own is not self._passes[phase]:
             return
         if phase != "train":
-            self._end_evaluation()
+            self.end_evaluation()
         elif self._settle():
             host.is_last_batch = True
             self._end_epoch()
@@ -135,6 +149,7 @@ class Passes:
         self._send("epoch_started")
 
     def _end_epoch(self) -> None:
+        self.end_evaluation()
         if self._is_in_epoch:
             self._is_in_epoch = False
             self._send("epoch_ended")
@@ -144,15 +159,6 @@ class Passes:
         if self._host.phase == "train":
             self._host.phase = "validation"
             self._send("phase_changed", "validation")
-
-    def _end_evaluation(self) -> None:
-        # The checks would wait for the other ranks, which need not be evaluating.
-        if self._is_evaluating and self._host.world_size == 1:
-            self._send("evaluation_ended")
-        self._is_evaluating = False
-        if self._host.phase != "train":
-            self._host.phase = "train"
-            self._send("phase_changed", "train")
 
 
 def _share_a_tensor(batch: Any, other: Any) -> bool:

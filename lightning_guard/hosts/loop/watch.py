@@ -17,7 +17,7 @@ from lightning_guard.hosts.loop.events import LoopEvents
 from lightning_guard.hosts.loop.host import LoopHost, Plan, Stop
 from lightning_guard.hosts.loop.monitors import Monitors
 from lightning_guard.hosts.loop.parts import Parts
-from lightning_guard.hosts.loop.spread import has_uneven_inputs
+from lightning_guard.hosts.loop.spread import has_uneven_inputs, meet
 from lightning_guard.hosts.loop.step import Conditions, LoopStep
 from lightning_guard.hosts.loop.uncompiled import uncompiled
 
@@ -46,7 +46,7 @@ class Watch:
     """Watches one loop, for as long as its `with` block lasts.
 
     The checks start with the first step or the first pass over a loader. With several ranks, all
-    must get that far, and make the same number of training steps.
+    must enter the block, and make the same number of training steps.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Watch:
             raise RuntimeError(_NOT_ENTERED)
         if any(check in _BUSY for check in self._checks):
             raise RuntimeError(_IN_USE)
-        self._state = "entered"
+        self._state, self._place = "entered", meet()
         _BUSY.update(self._checks)
         self._cleanup.callback(_BUSY.difference_update, self._checks)
         return self
@@ -161,7 +161,7 @@ class Watch:
             raise RuntimeError(_NOT_ENTERED)
         parts, cleanup = self._parts, self._cleanup
         parts.look_around()
-        self._host = host = LoopHost(parts, self._log_dir, self._plan)
+        self._host = host = LoopHost(parts, self._log_dir, self._plan, self._place)
         cleanup.callback(host.close)
         host.run.announce()
         cleanup.enter_context(host.run.call(self._guarding))

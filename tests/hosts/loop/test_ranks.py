@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
@@ -34,7 +35,7 @@ def weights_of(model):
 
 
 def accumulate_and_evaluate(rank, host, guard, bad_rows=()):
-    bare, data = network(nn.BatchNorm1d(8)), dataset(16, bad_rows)
+    bare, data = network(nn.BatchNorm1d(8)), dataset(12, bad_rows)
     optimizer, fabric = torch.optim.Adam(bare.parameters()), None
     if host == "fabric":
         fabric = fabric_of(2)
@@ -43,19 +44,26 @@ def accumulate_and_evaluate(rank, host, guard, bad_rows=()):
     else:
         model = DistributedDataParallel(bare, gradient_as_bucket_view=True)
         batches = DataLoader(data, BATCH, sampler=DistributedSampler(data, shuffle=False))
+
+    def evaluate_on_rank_zero(watch):
+        if rank == 0:
+            with torch.no_grad():
+                for rows in watch.loader([data[:BATCH]], "validation"):
+                    watch.evaluate(regression(bare.eval()), rows)
+            bare.train()
+        dist.barrier()
+
     with watching(guard, model, optimizer, fabric=fabric) as watch:
+        evaluate_on_rank_zero(watch)
         for index, batch in enumerate(watch.loader(batches), 1):
             unsynced = fabric.no_backward_sync(model) if fabric else model.no_sync()
-            with unsynced if index % 2 else nullcontext():
-                (watch.step(regression(model), batch) / 2).backward()
-            if index % 2 == 0:
+            with unsynced if index % 3 else nullcontext():
+                (watch.step(regression(model), batch) / 3).backward()
+            if index % 3 == 0:
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
                 optimizer.zero_grad()
-                if rank == 0:
-                    with torch.no_grad():
-                        watch.evaluate(regression(bare.eval()), next(iter(loader(1))))
-                    bare.train()
+            evaluate_on_rank_zero(watch)
     return weights_of(bare)
 
 
