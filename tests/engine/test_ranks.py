@@ -1,9 +1,11 @@
 """What the ranks exchange: the right answers, in messages that do not grow with their number."""
 
 import json
+import math
 import operator
 import os
 import random
+import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +22,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_guard import GradientMeanCheck, Guard, read_findings
 from lightning_guard.checks.memory.limits.forecast import Share, briefings, neighbours
-from lightning_guard.engine import exchange
+from lightning_guard.engine import exchange, signals
 from lightning_guard.engine.ranks import OtherRankFailed, Ranks
 from tests.support import quiet_trainer
 
@@ -109,6 +111,21 @@ def test_all_ranks_hear_of_a_failure_in_the_same_round(on_threads, failing, ask)
         return "heard"
 
     assert on_threads(5, run).count("heard") == 4
+
+
+@pytest.mark.parametrize("signalled", range(5))
+def test_any_rank_can_call_a_meeting_off_before_the_others_have_come(on_threads, signalled):
+    def run(ranks):
+        if ranks.rank == signalled:
+            signals._hold.pending[signal.SIGTERM] = -math.inf  # on this thread alone
+        elif ranks.rank % 2:
+            time.sleep(0.05)
+        with signals.blocked():
+            has_met = ranks.meet("here")
+            signals._hold.pending.clear()
+        return has_met, ranks.meet("here"), ranks.mean(ranks.rank)
+
+    assert on_threads(5, run) == [(False, True, 2)] * 5
 
 
 def test_values_that_do_not_combine_raise_on_every_rank(on_threads):
