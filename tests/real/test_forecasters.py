@@ -83,8 +83,15 @@ def test_pytorch_forecasting_with_a_bad_row(tmp_path):
 def test_neuralforecast_with_too_high_a_rate(tmp_path):
     from neuralforecast.losses.pytorch import MSE
 
-    fit_neuralforecast(sales(), tmp_path, learning_rate=1, optimizer=torch.optim.SGD, loss=MSE())
-    assert {(f.cause, f.samples) for f in alarms(read_findings(tmp_path))} == {("divergence", None)}
+    options = {"learning_rate": 1, "optimizer": torch.optim.SGD, "loss": MSE()}
+    model = fit_neuralforecast(sales(), tmp_path, **options)
+    found = {(f.cause, f.samples) for f in alarms(read_findings(tmp_path))}
+    assert found == {("divergence", None), ("no_gradient", None)}
+    # The climb has killed the ReLUs, so the second finding is true as well.
+    hidden = torch.tensor(sales().y.to_numpy()).view(-1, 8)
+    for layer in model.mlp:
+        hidden = layer(hidden).relu()
+    assert not hidden.any()
 
 
 def test_pytorch_forecasting_with_too_high_a_rate(tmp_path):
