@@ -110,6 +110,10 @@ class Attributes(Saved):
 class Globals(Attributes):
     """The dict in which a function looks up its global names."""
 
+    def members(self) -> Iterable[Member]:
+        """Leave out the importer, which under pytest leads to all of pytest."""
+        return (each for each in super().members() if each[0] not in ("__spec__", "__loader__"))
+
     def _read(self) -> dict[str, Any]:
         return self.owner
 

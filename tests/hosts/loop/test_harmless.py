@@ -258,7 +258,7 @@ def test_a_healthy_loop_is_silent_and_bit_identical(name):
         states.append(LOOPS[name](each))
     assert_identical(*states)
     assert causes(guard) == []
-    assert {each.cause for each in guard.findings} <= {"verified", "batch_coupled"}
+    assert [each.summary for each in guard.findings if each.cause == "not_checked"] == []
     assert guard.findings
 
 
