@@ -1,7 +1,8 @@
 """What MemoryTracker costs: `python benchmarks/memory.py [SCENARIO ...]` (Linux).
 
 Whole runs differ by more than the 0.5% in question, so the tracker's own time is measured inside
-one run: every hook and wrapper that it adds is timed. DeviceStatsMonitor runs beside it as a peer.
+one run: every hook and wrapper that it adds is timed, and set against the main thread's CPU time.
+DeviceStatsMonitor runs beside it as a peer.
 Without arguments it runs the two quick checks and the plain run of a minute.
 """
 
@@ -25,6 +26,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from lightning_guard import MemoryTracker
+from lightning_guard.checks.memory.monitor import MemoryMonitor
 from lightning_guard.checks.memory.sample.workers import Loaders
 from lightning_guard.compat import os_counters
 
@@ -84,10 +86,10 @@ class Stopwatch:
 
         return timed_method
 
-    def watch(self, callback, *extra):
+    def watch(self, callback):
         kind = type(callback)
         own = [name for name in HOOKS if getattr(kind, name) is not getattr(L.Callback, name)]
-        for name in (*own, *extra):
+        for name in own:
             setattr(callback, name, self.timed(getattr(callback, name)))
         return callback
 
@@ -107,19 +109,23 @@ def trainer(*callbacks, **options):
 
 def time_share(**data):
     dataset, ours, peers, idle = Records(**data), Stopwatch(), Stopwatch(), Stopwatch()
-    tracker = ours.watch(MemoryTracker(), "_enter", "_adopt")
+    tracker = ours.watch(MemoryTracker())
+    for event in ("phase_changed", "loader_opened"):  # these come from wrappers, not from hooks
+        setattr(MemoryMonitor, event, ours.timed(getattr(MemoryMonitor, event)))
     peer = peers.watch(DeviceStatsMonitor(cpu_stats=True))
     size, began = os_counters.footprint(os.getpid()).resident, time.perf_counter()
     # The first timed call of a step runs on cold caches, so one that does not count leads.
     callbacks = Stopwatch().watch(Idle()), idle.watch(Idle()), tracker, peer
     run = trainer(*callbacks, max_time={"seconds": SECONDS}, max_epochs=-1, accelerator="cpu")
+    working = time.thread_time()
     run.fit(Model(), loader(dataset, 500), loader(Records(), 20))
-    wall = time.perf_counter() - began
+    wall, working = time.perf_counter() - began, time.thread_time() - working
     causes = [finding.cause for finding in tracker.findings]
-    share, peers_share = ((each.seconds - idle.seconds) / wall for each in (ours, peers))
+    share, peers_share = ((each.seconds - idle.seconds) / working for each in (ours, peers))
     return (
-        f"{size / 1e9:.1f} GB process, {run.global_step:,} steps in {wall:.0f} s: MemoryTracker "
-        f"{share:.2%} (target 0.5%), DeviceStatsMonitor {peers_share:.2%}; findings {causes}"
+        f"{size / 1e9:.1f} GB process, {run.global_step:,} steps in {wall:.0f} s "
+        f"({working:.0f} s of CPU): MemoryTracker {share:.2%} (target 0.5%), "
+        f"DeviceStatsMonitor {peers_share:.2%}; findings {causes}"
     )
 
 

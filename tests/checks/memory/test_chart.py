@@ -78,6 +78,16 @@ def test_a_workers_usual_faults_are_no_evidence_that_it_wrote(extra_faults, own)
     assert (booked, forks.left_behind) == (own * MB, (34 - own) * MB)
 
 
+def test_a_fork_that_has_not_been_walked_is_taken_to_be_like_the_others():
+    forks = Forks()
+    forks.add([1], 300 * MB)
+    forks.add([2], 300 * MB)
+    assert forks.guess_inherited(2, 320 * MB, faulted=60 * MB) is None
+    forks.own_part([1], Pages(35 * MB), 320 * MB, faulted=60 * MB, steps=20)  # it has copied 15 MB
+    assert forks.guess_inherited(2, 320 * MB, faulted=60 * MB) == 285 * MB
+    assert forks.guess_inherited(2, 320 * MB, faulted=25 * MB) == 295 * MB
+
+
 def two_ranks():
     logger = TensorBoardLogger(".", version=0)
     fit(Model(keep), loader(20), logger=logger, strategy="ddp_fork", devices=2, max_epochs=2)

@@ -60,6 +60,14 @@ class Forks:
         else:
             self._before, self._filled = heap and (own.resident, heap), 0
 
+    def guess_inherited(self, pid: int, resident: int, faulted: int | None) -> int | None:
+        """Take a fork that has not been walked to have copied what the others have, if it can."""
+        walked = [fork.copied for fork in self._forks.values() if fork.steps is not None]
+        if pid not in self._forks or not walked or faulted is None:
+            return None
+        born_with = self._forks[pid].born_with
+        return born_with - max(min(*walked, faulted - max(resident - born_with, 0)), 0)
+
     def own_part(
         self, family: Sequence[int], pages: Pages, resident: int, faulted: int | None, steps: int
     ) -> int:

@@ -184,6 +184,9 @@ class Meter:
             if guess:
                 self._forks.add(family, guess)
         last, now = self._walks[pid], perf_counter()
+        if not (last.taken or may_copy):
+            guessed = self._forks.guess_inherited(pid, resident, faulted)
+            self._walks |= dict.fromkeys(family, last := _Sharing(guessed or last.inherited))
         # The dearer the walk, the more pages must have been touched since the last one.
         least = max(0.04 * (resident - 5e8), 1e6)
         # A page is copied by whichever side of the fork writes to it.
