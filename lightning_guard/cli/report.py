@@ -82,9 +82,9 @@ def _search(log_dir: str) -> tuple[list[str], list[str]]:
         raise NotADirectoryError(f"{log_dir} is a file; pass the run's log directory.")
     others: list[str] = []
     found = list(_log_dirs(fs, root, MAX_DEPTH, others))
-    return found if isinstance(fs, LocalFileSystem) else list(
-        map(fs.unstrip_protocol, found)
-    ), others
+    if not isinstance(fs, LocalFileSystem):
+        found = [fs.unstrip_protocol(directory) for directory in found]
+    return found, others
 
 
 def _has_run(fs: AbstractFileSystem, directory: str) -> bool:
@@ -94,14 +94,13 @@ def _has_run(fs: AbstractFileSystem, directory: str) -> bool:
 def _log_dirs(
     fs: AbstractFileSystem, directory: str, depth: int, others: list[str]
 ) -> Iterator[str]:
-    if found := [each for each in store.log_dirs(fs, directory) if _has_run(fs, each)]:
-        yield from found
-    elif depth:
+    yield from (found := [each for each in store.log_dirs(fs, directory) if _has_run(fs, each)])
+    if depth:  # a run without a logger leaves its files above those of the others
         for entry in fs.ls(directory, detail=True):
             path = entry["name"].rstrip("/")
             is_folder = entry["type"] == "directory" or (entry.get("islink") and fs.isdir(path))
             if not is_folder:
-                others.append(path)
+                others += [] if found else [path]
             elif path != directory and not path.rpartition("/")[2].startswith("."):
                 with suppress(PermissionError):  # somebody else's folder on a shared disk
                     yield from _log_dirs(fs, path, depth - 1, others)

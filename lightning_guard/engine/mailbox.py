@@ -2,7 +2,6 @@
 
 import pickle
 from contextlib import suppress
-from functools import cached_property
 from time import monotonic, sleep
 from typing import Any
 
@@ -20,9 +19,19 @@ class Mailbox:
     def __init__(self, rank: int, world_size: int, name: str) -> None:
         self._rank, self._others, self._name = rank, world_size - 1, name
         self._read = self._meetings = 0
+        self._store: Any = None
+
+    def open(self) -> None:
+        """Hold on to the store, which the user's code may let go of before the call has ended."""
+        if self._others and dist.is_available() and dist.is_initialized():
+            with suppress(Exception):  # `meet` then counts the others as silent
+                self._store = own_store(f"lightning_guard/{self._name}")
+
+    def close(self) -> None:
+        self._store = None
 
     def post(self, finding: Finding) -> None:
-        if self._is_connected:
+        if self._store is not None:
             with suppress(RuntimeError):
                 self._store.set(f"letter/{self._store.add('letters', 1)}", pickle.dumps(finding))
 
@@ -30,7 +39,7 @@ class Mailbox:
         """Return on rank zero what has come since the last time."""
         letters = []
         with suppress(RuntimeError):
-            while self._is_connected and self._rank == 0:
+            while self._store is not None and self._rank == 0:
                 if not self._store.check([key := f"letter/{self._read + 1}"]):
                     break
                 letters.append(pickle.loads(self._store.get(key)))
@@ -41,8 +50,8 @@ class Mailbox:
         """Say that this rank has no more to post. Rank zero returns how many did not, in time."""
         self._meetings += 1
         key, deadline, missing = f"done/{self._meetings}", monotonic() + seconds, self._others
-        if not self._is_connected:
-            return 0
+        if self._store is None:
+            return missing
         with suppress(RuntimeError):
             if self._rank:
                 self._store.add(key, 1)
@@ -50,11 +59,3 @@ class Mailbox:
             while (missing := self._others - self._store.add(key, 0)) and monotonic() < deadline:
                 sleep(_NAP_SECONDS)
         return missing
-
-    @property
-    def _is_connected(self) -> bool:
-        return self._others > 0 and dist.is_available() and dist.is_initialized()
-
-    @cached_property
-    def _store(self) -> Any:
-        return own_store(f"lightning_guard/{self._name}")

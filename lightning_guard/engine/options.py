@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from inspect import iscoroutinefunction
 from pkgutil import resolve_name
 from typing import Any, TypeVar, get_args
 
@@ -46,8 +47,8 @@ def function(name: str, value: str | Callable[..., T] | None) -> Callable[..., T
         found = resolve_name(value) if isinstance(value, str) else value
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(f"`{name}` names {value!r}, which cannot be imported: {error}") from error
-    if found is not None and not callable(found):
-        raise ValueError(f"`{name}` must be a function or its import path; got {value!r}.")
+    if found is not None and (iscoroutinefunction(found) or not callable(found)):
+        raise ValueError(f"`{name}` must be a plain function or its import path; got {value!r}.")
     return found
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,7 +14,7 @@ from lightning_guard.findings.finding import Finding, utc_now
 from lightning_guard.findings.marker import Coverage, Marker, State, this_machine
 from lightning_guard.findings.render import Silencing
 from lightning_guard.findings.run_verdict import judge
-from lightning_guard.findings.stored_run import read_run
+from lightning_guard.findings.stored_run import log_files, read_run
 
 if TYPE_CHECKING:
     from lightning_guard.engine.host import Host
@@ -33,6 +33,27 @@ class Guarding(NamedTuple):
     notify: Callable[[Finding], object] | None = None
 
 
+@dataclass
+class _Call:
+    """One call of a host, such as a `fit`.
+
+    Attributes:
+        findings_before: How many the run had when it began.
+        judged: For each check, its monitor's last `has_judged`.
+        users: How many parts have entered it and not left.
+    """
+
+    is_training: bool
+    findings_before: int
+    guarding: Guarding | None = None
+    state: State = "live"
+    error: str | None = None
+    global_step: int = 0
+    monitors: "list[Monitor]" = field(default_factory=list)
+    judged: dict[str, bool] = field(default_factory=dict)
+    users: int = 0
+
+
 class Run:
     """Spans all the calls of one host, such as a `fit` and then a `test`. Rank zero keeps it.
 
@@ -45,12 +66,10 @@ class Run:
         self._coverages: dict[str, Coverage] = {}
         self._marker = Marker(host.outputs.run_id, host.outputs.began, has_trained=False)
         self._findings: list[Finding] = []
-        self._monitors: list[Monitor] = []
         self._mailbox = Mailbox(host.rank, host.world_size, f"{host.outputs.run_id}/run")
-        self._guarding: Guarding | None = None
-        self._ending: tuple[State, str | None] | None = None
-        self._has_failed_earlier = False
-        self._users, self._announced_in = 0, ""
+        self._call = _Call(False, 0, state="unknown")
+        self._training: _Call | None = None
+        self._announced_in = ""
         self._pause, self._pulse_at = _FIRST_PULSE_SECONDS, 0.0
 
     def announce(self) -> None:
@@ -58,36 +77,33 @@ class Run:
         if self._host.rank or self._announced_in == self._outputs.log_dir:
             return
         self._announced_in = self._outputs.log_dir
-        if self._host.first_phase != "train" and not self._marker.has_trained:
+        if self._host.first_phase != "train" and self._training is None:
             with suppress(Exception):  # a directory that cannot be read holds no training
-                if earlier := read_run(self._outputs.log_dir).marker:
-                    self._marker.follows = earlier if earlier.has_trained else earlier.follows
+                self._marker.follows = self._earlier_training()
         self._publish()
 
     @contextmanager
     def call(self, guarding: Guarding | None = None) -> Iterator[None]:
         """Span one call of the host. Each part may enter; the last to leave ends it."""
-        self._users += 1
-        self._guarding = guarding or self._guarding
-        if self._users == 1:
-            self._begin()
-        known = len(self._findings)
+        call = self._call if self._call.users else self._begin()
+        call.users += 1
+        call.guarding = guarding or call.guarding
         try:
             yield
         except BaseException as error:
             self.note_error(error)
             raise
         finally:
-            self._users -= 1
-            if not self._users:
+            call.users -= 1
+            if not call.users:
                 with self._outputs.tolerating("could not conclude the run"):
-                    self._end(has_news=len(self._findings) > known)
+                    self._end(call)
 
     def follow(self, monitor: "Monitor") -> None:
         """Count a check as in use."""
         check = monitor.reporter.check
         self.coverage(check.check).ignores = list(check.ignore)
-        self._monitors.append(monitor)
+        self._call.monitors.append(monitor)
 
     def pulse(self) -> None:
         """Now and then, show that the run is alive and take in what other ranks have found."""
@@ -102,7 +118,7 @@ class Run:
         return self._coverages.setdefault(check, Coverage())
 
     def silencing(self, check: str) -> Silencing:
-        guarding = self._guarding
+        guarding = self._call.guarding
         return guarding.silencing if guarding and check in guarding.checks else "callback"
 
     def add(self, finding: Finding) -> None:
@@ -115,43 +131,57 @@ class Run:
 
     def note_stop(self) -> None:
         """A finding ends the call early, without an exception."""
-        self._ending = self._ending or ("stopped", None)
+        if self._call.state == "live":
+            self._call.state = "stopped"
 
     def note_error(self, error: BaseException) -> None:
         """Record at once what ends the call: a spawned rank may get no further."""
+        call = self._call
         is_wanted = isinstance(error, GuardError) or not isinstance(error, Exception)
-        self._ending = "stopped" if is_wanted else "died", _described(error)
-        self._publish()
+        if call.error != (described := _described(error)):
+            call.state, call.error = "stopped" if is_wanted else "died", described
+            with self._outputs.tolerating("could not record how the run is doing"):
+                self._publish()
 
-    def _begin(self) -> None:
-        marker, self._monitors = self._marker, []
-        if self._host.first_phase == "train":
-            marker.has_trained, marker.follows = True, None
-        # An evaluation does not make good the way in which training has ended.
-        has_failed = marker.has_trained and marker.state in ("stopped", "died")
-        self._has_failed_earlier = has_failed and self._host.first_phase != "train"
-        self._ending, marker.logs = None, None
-        marker.machine, marker.pid = this_machine(), os.getpid()
+    def _earlier_training(self) -> Marker | None:
+        earlier = read_run(self._outputs.log_dir).marker
+        if earlier is None:
+            return None
+        added = set(log_files(self._outputs.log_dir)).difference(earlier.logs or ())
+        if earlier.logs is not None and len(added) > self._outputs.has_board:
+            return None  # these weights may be those of a run without a Guard
+        return earlier if earlier.has_trained else earlier.follows
+
+    def _begin(self) -> _Call:
+        marker, is_training = self._marker, self._host.first_phase == "train"
+        call = self._call = _Call(is_training, len(self._findings))
+        if is_training:
+            # A call that fails before its checks begin says nothing new of them.
+            call.judged = dict(self._training.judged) if self._training else {}
+            self._training, marker.has_trained, marker.follows = call, True, None
+        marker.machine, marker.pid, marker.logs = this_machine(), os.getpid(), None
         self._pause, self._pulse_at = _FIRST_PULSE_SECONDS, 0.0
+        self._mailbox.open()
         self._publish()
+        return call
 
-    def _end(self, *, has_news: bool) -> None:
-        guarding, marker = self._guarding, self._marker
+    def _end(self, call: _Call) -> None:
         try:
-            is_orderly = self._ending is None or self._ending[1] is None
-            self._ending = self._ending or ("finished", None)
             # After an exception the other ranks may be stuck, or gone.
-            silent = self._mailbox.meet(_SECONDS_FOR_OTHER_RANKS) if is_orderly else 0
+            silent = 0 if call.error else self._mailbox.meet(_SECONDS_FOR_OTHER_RANKS)
+            call.state = "finished" if call.state == "live" else call.state
             if self._host.rank:
                 return
-            has_news |= self._read_mail() or self._ending[0] != "finished"
-            marker.silent_ranks = silent
+            self._read_mail()
+            self._marker.silent_ranks = silent
             with suppress(Exception):  # as with any failure to write the marker
-                marker.logs = self._host.log_files()
+                self._marker.logs = self._host.log_files()
             self._publish()
         finally:
-            self._monitors, self._guarding = [], None
-        if guarding and (has_news or self._host.first_phase == "train"):
+            call.monitors.clear()  # they hold the user's objects
+            self._mailbox.close()
+        has_news = len(self._findings) > call.findings_before or call.state != "finished"
+        if call.guarding and (call.is_training or has_news):
             self._say_verdict()
 
     def _say_verdict(self) -> None:
@@ -161,34 +191,37 @@ class Run:
                 earlier = read_run(log_dir).findings
                 findings = [*(f for f in earlier if f.run_id == follows.run_id), *findings]
         has_alarms = any(finding.severity != "note" for finding in findings)
-        stored_in = f"{log_dir}/{store.FINDINGS_FILE}" if has_alarms else None
+        is_stored = has_alarms and not self._outputs.has_lost_findings
+        stored_in = f"{log_dir}/{store.FINDINGS_FILE}" if is_stored else None
         line = judge(self._marker, findings).in_words(stored_in)
         terminal.say(line[0].lower() + line[1:])
 
-    def _read_mail(self) -> bool:
-        letters = self._mailbox.collect()
-        for finding in letters:
+    def _read_mail(self) -> None:
+        for finding in self._mailbox.collect():
             self._tell(finding)
-        return bool(letters)
 
     def _tell(self, finding: Finding) -> None:
         self._findings.append(finding)
         self._host.show(finding)
-        if finding.severity != "note" and self._guarding and (notify := self._guarding.notify):
+        guarding = self._call.guarding
+        if finding.severity != "note" and guarding and guarding.notify:
             with self._outputs.tolerating("could not call `notify`"):
-                notify(finding)
+                guarding.notify(finding)
 
     def _publish(self) -> None:
         if self._host.rank:
             return
-        marker = self._marker
-        for monitor in self._monitors:
-            self.coverage(monitor.reporter.check.check).has_judged |= monitor.has_judged
-        if (self._users or self._ending) and not self._has_failed_earlier:
-            marker.state, marker.error = self._ending or ("live", None)
-            marker.global_step = self._host.global_step
+        marker, call = self._marker, self._call
+        call.global_step = self._host.global_step
+        call.judged |= {each.reporter.check.check: each.has_judged for each in call.monitors}
+        # An evaluation makes good neither a training that was too short, nor one that failed.
+        training = self._training or call
+        for check, coverage in self._coverages.items():
+            coverage.has_judged = training.judged.get(check, False)
+        shown = training if training.state in ("stopped", "died") else call
+        marker.state, marker.error, marker.global_step = shown.state, shown.error, shown.global_step
         marker.heard, marker.checks = utc_now(), self._coverages
-        self._outputs.mark(replace(marker), is_own_folder=self._host.has_loggers)
+        self._outputs.mark(marker, is_own_folder=self._host.has_loggers)
 
 
 def _described(error: BaseException) -> str:

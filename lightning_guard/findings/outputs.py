@@ -25,6 +25,7 @@ class Outputs:
         self.run_id, self.began, self.log_dir = run_id, utc_now(), "."
         self._boards, self._step = boards, step
         self._failures: set[str] = set()
+        self.has_lost_findings = False
 
     @property
     def has_board(self) -> bool:
@@ -40,8 +41,10 @@ class Outputs:
                 store.replace_file(self.log_dir, store.RUN_FILE, json.dumps(record).encode())
 
     def store(self, finding: Finding) -> None:
+        had_lost, self.has_lost_findings = self.has_lost_findings, True
         with self.tolerating(f"could not store findings in {self.log_dir}"):
             store.append_finding(self.log_dir, finding)
+            self.has_lost_findings = had_lost
         self._write_event(lambda: tensorboard_events.finding_summary(finding))
         self.flush()
 

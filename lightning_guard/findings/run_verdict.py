@@ -63,8 +63,9 @@ class RunVerdict:
             for outcome, label in _GROUPS.items()
             if (names := self._with(outcome))
         ]
-        is_said = self.course[0].startswith(self.title)
-        return " ".join([gist] * (not is_said) + self.course + groups)
+        if self.course[0].startswith(self.title):  # "The run died"
+            return " ".join([*self.course, *groups])
+        return " ".join([gist, *self.course, *groups])
 
     def _with(self, outcome: Outcome) -> list[str]:
         return [name for name, check in self.checks.items() if check.outcome == outcome]
@@ -85,10 +86,12 @@ def judge(marker: Marker, findings: Iterable[Finding], logs: Iterable[str] = ())
     standing = [finding for finding in own if finding.time not in withdrawn]
     runs = [marker.follows, marker] if marker.follows else [marker]
     checks = _checks(runs, standing)
-    state, course = _course(marker, "The run")
     if marker.follows:
-        earlier, before = _course(marker.follows, "The training before it in this directory")
-        state, course = state if earlier == "finished" else earlier, course + before
+        earlier, before = _course(marker.follows, "The training in this directory")
+        later, after = _course(marker, "The evaluation after it")
+        state, course = later if earlier == "finished" else earlier, before + after
+    else:
+        state, course = _course(marker, "The run")
     gaps = _gaps(runs, logs)
     remarks = [f"{counted(len(withdrawn), 'finding')} no longer held."] if withdrawn else []
     tone, title = _gist(state, checks, standing, has_gaps=bool(gaps))
@@ -102,18 +105,22 @@ def _resolved_by(finding: Finding) -> list[str]:
 
 def _checks(runs: Sequence[Marker], findings: Sequence[Finding]) -> dict[str, CheckVerdict]:
     names = {name for run in runs for name in run.checks or ()} | {f.check for f in findings}
-    has_trained = any(run.has_trained for run in runs)
+    # Only the first can have trained, and an evaluation does not make up for it.
+    judged = {name for name, each in (runs[0].checks or {}).items() if each.has_judged}
     return {
         name: _check(
             [run.checks[name] for run in runs if run.checks and name in run.checks],
             [finding for finding in findings if finding.check == name],
-            has_trained,
+            name in judged,
+            runs[0].has_trained,
         )
         for name in sorted(names)
     }
 
 
-def _check(coverages: list[Coverage], findings: list[Finding], has_trained: bool) -> CheckVerdict:
+def _check(
+    coverages: list[Coverage], findings: list[Finding], has_judged: bool, has_trained: bool
+) -> CheckVerdict:
     found = [finding.cause for finding in findings if finding.severity != "note"]
     found += [f"{cause} again" for each in coverages for cause in each.repeated]
     if found:
@@ -124,7 +131,7 @@ def _check(coverages: list[Coverage], findings: list[Finding], has_trained: bool
     notes = {finding.cause for finding in findings}
     if "not_checked" in notes and not occurred:
         return CheckVerdict("not_checked", [])
-    if not (occurred or "verified" in notes or any(each.has_judged for each in coverages)):
+    if not (has_judged or occurred or ("verified" in notes and not coverages)):
         return CheckVerdict("too_early" if has_trained and coverages else "not_checked", [])
     return CheckVerdict("ignores" if causes else "passed", causes)
 
@@ -143,7 +150,9 @@ def _course(marker: Marker, subject: str) -> tuple[State, list[str]]:
     if marker.state == "unknown":
         return "unknown", [f"{subject} has not recorded how it ended."]
     if marker.has_lost_its_process:
-        return "died", [f"{subject} was killed without an exception; it was {last}."]
+        return "died", [
+            f"{subject} is gone and has recorded no exception, as when it is killed. It was {last}."
+        ]
     if datetime.now(timezone.utc) - heard > LONGEST_SILENCE:
         return "unknown", [f"{subject} was {last}, and may have been killed."]
     return "live", [f"{subject} is live, and was {last}."]
@@ -174,6 +183,8 @@ def _gist(
         return "note", "Stopped early"
     if state == "unknown" or has_gaps:
         return "idle", "No findings, and no all-clear"
+    if not checks and state == "finished":
+        return "idle", "No check was on"
     if not outcomes.keys() - {"too_early"}:
         return "idle", "Too early to tell"
     if outcomes["passed"] < len(checks):

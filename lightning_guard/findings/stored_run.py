@@ -58,7 +58,7 @@ def read_run(directory: str, logged: Iterable[Marker] = ()) -> StoredRun:
             raise
         except (ValueError, TypeError, KeyError, AttributeError):
             unreadable.append(f"Skipped {path}: it is cut off or is not a run's marker.")
-    latest = max(markers.values(), key=lambda marker: marker.time, default=None)
+    latest = max(markers.values(), key=lambda marker: marker.heard or marker.time, default=None)
     own = [finding for finding in findings if latest and finding.run_id in latest.run_ids]
     return StoredRun(directory, latest, own, unreadable, is_lost)
 

@@ -18,6 +18,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning_guard import AnomalyLocator, Finding, Guard, GuardError, GuardWarning, read_findings
 from lightning_guard.board import views
 from lightning_guard.board.directory_reader import Directory
+from lightning_guard.checks.memory.monitor import MemoryMonitor
 from lightning_guard.cli.report import report
 from lightning_guard.findings import store
 from lightning_guard.findings.marker import Coverage, Marker
@@ -146,7 +147,7 @@ def test_a_live_run_is_live_and_a_killed_one_has_died(stored):
     process.start()
     process.join()
     verdict, text = stored()
-    assert (verdict["state"], "killed without an exception" in text) == ("died", True)
+    assert (verdict["state"], "as when it is killed" in text) == ("died", True)
 
 
 @pytest.mark.parametrize(("minutes", "state"), [(1, "live"), (90, "unknown")])
@@ -276,6 +277,69 @@ def test_a_marker_with_a_wrong_field_costs_a_message(capsys):
         assert report(RUN, as_json=False) == 0
         text, errors = capsys.readouterr()
         assert ("Skipped" in errors, "no all-clear" in text) == (True, True)
+
+
+def test_a_doubt_that_comes_late_takes_the_pass_back(agreed, monkeypatch):
+    judged = property(lambda monitor: monitor.host.global_step < 5)
+    monkeypatch.setattr(MemoryMonitor, "has_judged", judged)
+    trainer_of(quick(memory=True)).fit(Model(), make_loader())
+    assert outcomes(agreed()[0])["memory"] == "too_early"
+
+
+@pytest.mark.parametrize("is_same_trainer", [True, False])
+def test_an_evaluation_does_not_make_up_for_a_short_training(stored, is_same_trainer):
+    (trainer := trainer_of(quick(update=True))).fit(module := Evaluated(), make_loader(2))
+    trainer = trainer if is_same_trainer else trainer_of(quick(update=True))
+    trainer.test(module, make_loader(), verbose=False)
+    assert outcomes(stored()[0])["update"] == "too_early"
+
+
+def test_a_builtin_operator_in_validation_costs_no_check():
+    class Squaring(Model):
+        def validation_step(self, batch, batch_idx):
+            return (self.net(batch[0]) ** 2).mean()
+
+    trainer_of(guard := quick(update=True)).fit(Squaring(), make_loader(), make_loader())
+    assert [finding.cause for finding in guard.findings] == ["verified"]
+
+
+def test_an_evaluation_that_failed_can_be_repeated(stored):
+    (trainer := trainer_of(quick())).fit(module := Evaluated(), make_loader())
+    with pytest.raises(FileNotFoundError):
+        trainer.test(module, make_loader(), ckpt_path="typo")
+    assert stored()[0]["state"] == "died"
+    trainer.test(module, make_loader(), verbose=False)
+    assert stored()[0]["tone"] == "ok"
+
+
+def test_a_test_does_not_vouch_for_an_unguarded_training(stored):
+    trainer_of(quick()).fit(Evaluated(), make_loader())
+    trainer_of().fit(Evaluated(), make_loader())
+    trainer_of(quick()).test(Evaluated(), make_loader(), verbose=False)
+    assert outcomes(stored()[0])["gradient"] == "not_checked"
+
+
+@pytest.mark.parametrize("hook", ["prepare_data", "teardown"])
+def test_an_exception_outside_our_hooks_is_a_death_too(agreed, hook):
+    module = Model()
+    setattr(module, hook, lambda *args, **kwargs: raising(OSError("disk"))())
+    with pytest.raises(OSError, match="disk"):
+        trainer_of(quick()).fit(module, make_loader())
+    assert agreed()[0]["state"] == "died"
+
+
+def test_a_run_without_a_logger_does_not_hide_later_runs_below_it():
+    quiet_trainer(quick()).fit(Model(), make_loader())
+    with pytest.raises(GuardError):
+        trainer_of(quick()).fit(Model(), make_loader(bad=[9]))
+    assert report(".", as_json=False) == 1
+
+
+def test_a_guard_that_is_used_again_reports_the_same_fault_again():
+    guard = quick(anomaly=AnomalyLocator(on_finding="skip"))
+    for fold in "ab":
+        quiet_trainer(guard, default_root_dir=fold).fit(Model(), make_loader(bad=[5, 9]))
+        assert len(alarms(read_findings(fold))) == 1
 
 
 class BadOnRankOne(Evaluated):

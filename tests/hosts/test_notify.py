@@ -1,3 +1,4 @@
+import asyncio
 import copy
 import pickle
 import warnings
@@ -36,7 +37,9 @@ def test_its_failure_costs_one_warning():
     assert sum("`notify`: ConnectionError: no route" in str(each.message) for each in caught) == 1
 
 
-@pytest.mark.parametrize("wrong", ["no_such_module.send", "math.nothing", "math.pi", "a b", 3])
+@pytest.mark.parametrize(
+    "wrong", ["no_such_module.send", "math.nothing", "math.pi", "a b", 3, asyncio.sleep]
+)
 def test_what_is_no_function_is_refused_at_once(wrong):
     with pytest.raises(ValueError, match="`notify`"):
         Guard(notify=wrong)
@@ -51,6 +54,7 @@ def test_a_librarys_copy_notifies_the_same_object():
     quiet_trainer(twin := copy.deepcopy(guard)).fit(Model(), make_loader(bad=[9]))
     assert (inbox, guard.findings) == (alarms(twin.findings), [])
     assert len(inbox) == 1
+    assert copy.copy(Guard(notify=(send := lambda finding: None))).notify is send
 
 
 def test_a_function_that_cannot_be_pickled_does_not_fail_a_checkpoint():

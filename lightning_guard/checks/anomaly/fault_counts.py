@@ -19,6 +19,7 @@ class Tally:
     """One run's part of the counts, without what it has taken over from a checkpoint."""
 
     run_id: str = ""
+    is_resumed: bool = False
     faults: Counter[str] = field(default_factory=Counter)
     labels: dict[str, str] = field(default_factory=dict)
     rows: Rows = field(default_factory=dict)
@@ -43,6 +44,10 @@ class FaultCounts:
         if self.own.run_id != run_id:
             self.own = Tally(run_id)
 
+    def knows(self, key: str) -> bool:
+        """Say whether this run has met a fault, or the one that it resumes."""
+        return key in (self.faults if self.own.is_resumed else self.own.faults)
+
     def count_skip(self) -> None:
         self.skipped_batches += 1
         self.own.skipped_batches += 1
@@ -60,7 +65,10 @@ class FaultCounts:
     def enter(self, fault: Fault) -> bool:
         """Count a fault, and return whether it is new."""
         first = {"time": fault.time, "label": messages.label_of(fault), "count": 0}
+        is_new = not self.knows(fault.key)
         entry = self.faults.setdefault(fault.key, first)
+        if is_new:
+            entry["time"] = fault.time
         entry["count"] += 1
         self.own.faults[fault.key] += 1
         self.own.labels[fault.key] = entry["label"]
@@ -70,7 +78,7 @@ class FaultCounts:
                 rows = by_phase.setdefault(fault.position["phase"] or "train", set())
                 for row in fault.rows.indices[: MOST_ROWS - len(rows)]:
                     rows.add(row if isinstance(row, int) else str(row))
-        return entry is first
+        return is_new
 
     @property
     def total(self) -> int:

@@ -1,6 +1,7 @@
 """Pass a run's events to the detectors, and report what comes of them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -100,6 +101,7 @@ class AnomalyMonitor(Monitor):
     @contained
     def training_started(self) -> None:
         host, cleanup = self.host, self.reporter.cleanup
+        self._counts.own.is_resumed |= host.is_resumed
         weights = WeightScanner(self.reporter, self._policy, self._respond)
         response = Response(
             host, self._explainer, weights, self._counts, self._policy, self._respond
@@ -211,6 +213,13 @@ class AnomalyMonitor(Monitor):
     def training_ended(self) -> None:
         self._catch_up()
         self._end_training()
+
+    def run_raised(self, error: BaseException) -> None:
+        if self._held and self.ranks.world_size > 1:  # the others may be gone
+            self._has_judged = False
+        elif self._held:
+            with suppress(GuardError):  # the run has its exception
+                self._catch_up()
 
     def _catch_up(self) -> None:
         if self._held:

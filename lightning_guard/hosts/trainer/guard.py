@@ -4,7 +4,7 @@ import copy
 import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from lightning_guard.engine import options
 from lightning_guard.engine.check import Check
 from lightning_guard.engine.run import Guarding
+from lightning_guard.findings import terminal
 from lightning_guard.findings.errors import GuardWarning, warn
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.render import Silencing
@@ -97,6 +98,11 @@ class Guard(Callback):
         self.notify = notify
         self._reset()
 
+    def __copy__(self) -> "Guard":
+        twin = object.__new__(type(self))
+        twin.__setstate__(self._state() | {"notify": self.notify})
+        return twin
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Guard":
         """A copy notifies the same function, and not a copy of the object that it belongs to."""
         twin = memo[id(self)] = object.__new__(type(self))
@@ -169,6 +175,8 @@ class Guard(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._refuse_twins(trainer)
+        if self._cleanup is not None:  # another callback's `on_exception` has raised before ours
+            self.teardown(trainer, pl_module, stage)
         run = TrainerHost.join(trainer).run
         self._cleanup = cleanup = ExitStack()
         cleanup.enter_context(run.call(self._guarding()))
@@ -191,7 +199,9 @@ class Guard(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        if self._cleanup is not None:
+        if self._cleanup is None:
+            self._record_death(trainer, exception)
+        else:
             TrainerHost.of(trainer).run.note_error(exception)
         with self._ending() as ending:
             for part in self._parts:
@@ -212,8 +222,18 @@ class Guard(Callback):
         cleanup, self._cleanup = self._cleanup, None
         return cleanup or ExitStack()
 
+    def _record_death(self, trainer: Trainer, error: BaseException) -> None:
+        """An exception came before our `setup`, after our `teardown`, or from a spawned rank."""
+        if trainer.world_size == 1:
+            # Whatever has failed may be what we need to begin, and has its own exception.
+            with suppress(Exception), (run := TrainerHost.join(trainer).run).call(self._guarding()):
+                run.note_error(error)
+        elif trainer.is_global_zero:  # the other ranks would not join us
+            terminal.say(f"the run has ended on {type(error).__name__}.")
+
     def _refuse_twins(self, trainer: Trainer) -> None:
-        others = [c for c in trainer.callbacks if c is not self]  # type: ignore[attr-defined]
+        staying = (c for c in vars(trainer)["callbacks"] if not getattr(c, "makes_way", False))
+        others = [callback for callback in staying if callback is not self]
         if any(isinstance(other, Guard) for other in others):
             raise ValueError(TWO_GUARDS)
         for part in self._parts:

@@ -17,6 +17,7 @@ from lightning_guard.hosts.trainer.namespaces import lightning_classes
 class StandInGuard(Guard):
     """Added from outside the program. It makes way for a Guard or a check that the code passes."""
 
+    makes_way = True
     _users_list: list[Any]
 
     @property

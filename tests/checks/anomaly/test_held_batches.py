@@ -123,6 +123,20 @@ def test_a_batch_beyond_the_budget_is_still_named():
     assert (severity, batch_idx, op) == ("error", 5, None)
 
 
+def test_a_held_batch_is_judged_when_a_hook_chokes_on_its_loss():
+    class Choking(L.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, *args):
+            int(outputs["loss"])
+
+    def scenario(simulated):
+        options = simulated.trainer_options() | {"accumulate_grad_batches": WINDOW}
+        with pytest.raises(ValueError, match="NaN to integer"):
+            quiet_trainer(Guard(), Choking(), **options).fit(Model(), make_loader(bad=[ROW]))
+
+    on_simulated_device(scenario)
+    assert [(f.cause, f.batch_idx) for f in alarms(read_findings("."))] == [("bad_input", 5)]
+
+
 def test_a_held_batch_of_one_rank_ends_the_run_on_all():
     options = {"strategy": "ddp_fork", "devices": 2, "use_distributed_sampler": True}
     trainer = quiet_trainer(AnomalyLocator(), accumulate_grad_batches=8, **options)

@@ -128,9 +128,9 @@ class StepScanner:
         earlier, is_new = [each for _, each in held], test is not None and test.trains_new
         readings = self._host.readback.read(earlier, sections, is_new, self._device, self._ranks)
         for (each, _), values in zip(held, readings, strict=False):
-            yield self._judge(each, values, is_current=False)
+            yield self._judge(each, values)
         if test:
-            yield self._judge(test, readings[-1], is_current=True)
+            yield self._judge(test, readings[-1])
 
     def _measure(
         self, record: StepRecord, stepping: Optimizer | None, extra: list[Tensor]
@@ -158,7 +158,7 @@ class StepScanner:
             record, stepping, parameters, self._names, unclipped, buffers, is_new
         ), sections
 
-    def _judge(self, test: _Test, readings: Readings, *, is_current: bool) -> Scan:
+    def _judge(self, test: _Test, readings: Readings) -> Scan:
         result = self._unscaled(readings, test)
         spoiled: list[str] = []
         if not readings.all_finite:
@@ -177,7 +177,7 @@ class StepScanner:
                 results=self._newly_bad(test.record, {n: test.buffers[n] for n in spoiled}),
             )
             result.symptom = self._ranks.reduce(result.own, operator.or_)
-            if is_current and not (result.symptom or math.isfinite(result.gradient_norm)):
+            if not (result.symptom or math.isfinite(result.gradient_norm)):
                 factor = self._gradient_factor(result.scale, test.stepping)
                 self._measure_exactly(result, gradients, factor)
         if test.buffers:
@@ -240,6 +240,10 @@ class StepScanner:
         return [name for name in bad if name not in self._deliberate_buffers]
 
     def _measure_exactly(self, result: Scan, gradients: dict[str, Tensor], factor: float) -> None:
-        result.norms = [factor * exact_norm(gradients[name]) for name in result.names]
+        """For a held batch, later ones have been added. They hardly count at this size."""
+        result.norms = [
+            factor * exact_norm(gradients[name]) if name in gradients else norm
+            for name, norm in zip(result.names, result.norms, strict=True)
+        ]
         result.unclipped = None  # these have overflowed too
         result.gradient_norm = self._ranks.reduce(math.hypot(*result.norms), max)

@@ -141,7 +141,7 @@ class TrainingDetector:
             if batch.is_dropped:
                 raise DropUpdate
         else:
-            self._hold_manual_update(batch, optimizer)
+            self._vet_manual_update(batch, optimizer)
         self.weights.before_update(
             batch.position, optimizer, result.parameters, result.gradient_norm
         )
@@ -311,7 +311,7 @@ class TrainingDetector:
             if self._is_automatic:
                 self._window = "spike"
 
-    def _hold_manual_update(self, batch: BatchState, optimizer: Optimizer) -> None:
+    def _vet_manual_update(self, batch: BatchState, optimizer: Optimizer) -> None:
         """Drop the update, or save what it changes if the rest of the batch may need that."""
         record, symptom, policy = batch.recorded, batch.symptom, self._policy
         scaler_copes = batch.scale is not None and policy.on_finding not in SKIPPING

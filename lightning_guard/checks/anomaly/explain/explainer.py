@@ -214,7 +214,7 @@ class Explainer:
         return replace(fault, rows=rows, identifiers=names)
 
     def _is_new(self, fault: Fault) -> bool:
-        is_repeat = fault.key in self._counts.faults
+        is_repeat = self._counts.knows(fault.key)
         is_reported = not is_repeat or (self._limits.reports_repeats and not fault.is_handled)
         return is_reported and not self._reporter.check.ignores(fault.cause)
 
@@ -225,7 +225,7 @@ class Explainer:
             and fault.was_rerun
             and (scope.is_about_data or fault.is_from_data)
             and not self._reporter.check.ignores(fault.cause)
-            and fault.key not in self._counts.faults
+            and not self._counts.knows(fault.key)
         )
 
     def _with_bundle(self, fault: Fault, record: StepRecord, options: RerunOptions) -> Fault:

@@ -1,6 +1,7 @@
 """Find dropout, and updates of running statistics, in an evaluation step."""
 
 import inspect
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -53,5 +54,6 @@ def has_drawn_since(state: RandomState) -> bool:
 @cache
 def _mentions_dropout(name: str, function: Any) -> bool:
     arguments = [argument for op in ops_named(name) for argument in argument_defaults(op)]
-    arguments += inspect.signature(function).parameters if function else ()
+    with suppress(ValueError):  # a builtin may have no signature, and then its op tells
+        arguments += inspect.signature(function).parameters if function else ()
     return any("dropout" in each for each in (name, *arguments))
