@@ -16,4 +16,5 @@ def test_a_registered_check_is_public_and_part_of_the_guard(name):
 
 
 def test_the_guard_has_no_check_that_is_not_registered():
-    assert set(inspect.signature(Guard).parameters) == {*CHECKS, "clipping", "exact_accumulation"}
+    others = {"clipping", "exact_accumulation", "notify"}
+    assert set(inspect.signature(Guard).parameters) == {*CHECKS, *others}

@@ -200,7 +200,8 @@ class Monitor:
 
     def after_backward(self) -> None: ...
 
-    def own_backward_ended(self) -> None: ...
+    def own_backward_ended(self) -> None:
+        """A user's loop sends this alone, for a step's first pass, and takes a `DropUpdate`."""
 
     def value_logged(self, name: str, value: Any) -> None:
         """An evaluation step has logged a value."""

@@ -38,8 +38,8 @@ _HINTS = {
     "near_limit files": "Close files after use, clone the batches that you keep from workers, or "
     "raise `ulimit -n`.",
     "near_limit device": "Move what you keep to the CPU or drop it, or lower the batch size.",
-    "not_checked": "Pass torch DataLoaders to the Trainer directly, or try `num_workers=0`, so "
-    "that the holder can be named.",
+    "not_checked": "Pass torch DataLoaders straight to the Trainer or `watch.loader`, or try "
+    "`num_workers=0`, so that the holder can be named.",
 }
 
 

@@ -71,7 +71,9 @@ class MemoryMonitor(Monitor):
 
         The other ranks count as they stood when all last agreed.
         """
-        sampler = self._sampler
+        sampler, run_id = self._sampler, self.host.outputs.run_id
+        if any(finding.run_id != run_id for finding, _ in self._standing.values()):
+            return False  # growth that an earlier run reported is not reported again
         return sampler.has_judged and not sampler.verdicts and self._others_have_judged
 
     @contained
@@ -245,7 +247,7 @@ class MemoryMonitor(Monitor):
         self._reported.add(verdict.key)
         if verdict.cause not in ("near_limit", "not_checked"):
             self._reported.add(explained)
-        return not self.reporter.check.ignores(verdict.cause)
+        return not self.reporter.ignores(verdict.cause)
 
 
 def _gauge_key(verdict: Verdict) -> Key:
