@@ -23,7 +23,9 @@ class Run(NamedTuple):
 
     @property
     def alarms(self):
-        return [finding for finding in self.findings if finding.severity != "note"]
+        """Leave out those that were withdrawn, as the run's verdict does."""
+        withdrawn = [time for each in self.findings for time in each.evidence.get("resolves", ())]
+        return [f for f in self.findings if f.severity != "note" and f.time not in withdrawn]
 
     def has_weights_of(self, other):
         pairs = zip(self.weights.values(), other.weights.values(), strict=True)

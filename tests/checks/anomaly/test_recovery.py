@@ -98,11 +98,12 @@ def test_a_diverging_run_ends_trained_at_a_lower_rate(name, on_spike, accelerato
 
 
 @pytest.mark.parametrize("name", ["chained", "closed form", "by hand"])
-def test_a_resumed_run_remembers_the_lower_rate(name):
+def test_a_resumed_run_remembers_the_lower_rate(name, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")  # Lightning 2.5 has no argument
     before, after = Rates(), Rates()
     train(DIVERGING[name](), recovering(), before).save_checkpoint("saved.ckpt")
     trainer = quiet_trainer(locator := recovering(), after, max_steps=250)
-    trainer.fit(DIVERGING[name](), data(), ckpt_path="saved.ckpt", weights_only=True)
+    trainer.fit(DIVERGING[name](), data(), ckpt_path="saved.ckpt")
     assert after.used == pytest.approx([before.used[-1]] * 10)
     assert locator.rollbacks >= 1
 
