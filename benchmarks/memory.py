@@ -66,7 +66,8 @@ class Idle(L.Callback):
     def on_train_batch_start(self, *args):
         pass
 
-    on_train_batch_end = on_train_batch_start
+    on_before_backward = on_after_backward = on_train_batch_start
+    on_before_optimizer_step = on_train_batch_end = on_train_batch_start
 
 
 class Stopwatch:

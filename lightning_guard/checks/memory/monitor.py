@@ -64,6 +64,10 @@ class MemoryMonitor(Monitor):
         reporter.cleanup.callback(self._loaders.close)
         reporter.cleanup.callback(sampler.end)
         sampler.begin(Surroundings(host, self._loaders), host.first_phase)
+        self._unwanted = () if sampler.has_device else ("before_backward",)
+
+    def handles(self, *events: str) -> bool:
+        return super().handles(*(event for event in events if event not in self._unwanted))
 
     @property
     def has_judged(self) -> bool:

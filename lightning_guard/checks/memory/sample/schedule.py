@@ -78,6 +78,10 @@ class Sampler:
         return self.latest is not None and self._all_clear.holds(self.latest, doubts, reported)
 
     @property
+    def has_device(self) -> bool:
+        return device_memory(self.surroundings.host.device) is not None
+
+    @property
     def is_active(self) -> bool:
         return self._limit_reader is not None
 
