@@ -3,7 +3,7 @@
 Whole runs differ by more than the 0.5% in question, so the tracker's own time is measured inside
 one run: every hook and wrapper that it adds is timed, and set against the main thread's CPU time.
 DeviceStatsMonitor runs beside it as a peer.
-Without arguments it runs the two quick checks and the plain run of a minute.
+Without arguments it runs the two quick checks and the plain run of two minutes.
 """
 
 import itertools
@@ -95,6 +95,18 @@ class Stopwatch:
         return callback
 
 
+class Clock(L.Callback):
+    """Reads the main thread's CPU time and some stopwatches, once a minute."""
+
+    def __init__(self, *stopwatches):
+        self.stopwatches, self.readings, self.began = stopwatches, [], time.perf_counter()
+        self.on_train_batch_end()
+
+    def on_train_batch_end(self, *args):
+        if time.perf_counter() >= self.began + SECONDS * len(self.readings):
+            self.readings.append([time.thread_time(), *(each.seconds for each in self.stopwatches)])
+
+
 def loader(dataset, batches):
     sampler = RandomSampler(dataset, replacement=True, num_samples=32 * batches)
     return DataLoader(dataset, 32, sampler=sampler, num_workers=2, persistent_workers=True)
@@ -114,19 +126,20 @@ def time_share(**data):
     for event in ("phase_changed", "loader_opened"):  # these come from wrappers, not from hooks
         setattr(MemoryMonitor, event, ours.timed(getattr(MemoryMonitor, event)))
     peer = peers.watch(DeviceStatsMonitor(cpu_stats=True))
-    size, began = os_counters.footprint(os.getpid()).resident, time.perf_counter()
+    size = os_counters.footprint(os.getpid()).resident
     # The first timed call of a step runs on cold caches, so one that does not count leads.
     callbacks = Stopwatch().watch(Idle()), idle.watch(Idle()), tracker, peer
-    run = trainer(*callbacks, max_time={"seconds": SECONDS}, max_epochs=-1, accelerator="cpu")
-    working = time.thread_time()
+    clock = Clock(ours, peers, idle)
+    limits = {"max_time": {"seconds": 2 * SECONDS + 1}, "max_epochs": -1}
+    run = trainer(*callbacks, clock, accelerator="cpu", **limits)
     run.fit(Model(), loader(dataset, 500), loader(Records(), 20))
-    wall, working = time.perf_counter() - began, time.thread_time() - working
-    causes = [finding.cause for finding in tracker.findings]
-    share, peers_share = ((each.seconds - idle.seconds) / working for each in (ours, peers))
+    minutes = []
+    for working, *seconds, overhead in np.diff(clock.readings[:3], axis=0):
+        share, peers_share = ((each - overhead) / working for each in seconds)
+        minutes.append(f"MemoryTracker {share:.2%}, DeviceStatsMonitor {peers_share:.2%}")
     return (
-        f"{size / 1e9:.1f} GB process, {run.global_step:,} steps in {wall:.0f} s "
-        f"({working:.0f} s of CPU): MemoryTracker {share:.2%} (target 0.5%), "
-        f"DeviceStatsMonitor {peers_share:.2%}; findings {causes}"
+        f"{size / 1e9:.1f} GB process, {run.global_step:,} steps; first minute: {minutes[0]}; "
+        f"second: {minutes[1]} (target 0.5%); findings {[f.cause for f in tracker.findings]}"
     )
 
 

@@ -160,13 +160,14 @@ def test_the_timeline_and_the_list_choose_a_finding(tab, tour):
     expect(tab.locator(".marker[aria-pressed=true]")).to_have_count(1)
 
 
-def test_the_tours_charts_show_its_bugs(tab, tour):
+def test_the_tours_charts_show_its_bugs(tab, tour, board):
     assert ends(tab, "#gradient", "error")[0] < ends(tab, "#gradient", "tolerance")[0]
     assert ends(tab, "#clipping", "before")[0] < ends(tab, "#clipping", "after")[0]
     assert ends(tab, "#memory", "forecast")[0] < ends(tab, "#memory", "total")[0]
     legend = ["main", "workers", "train", "validation"]
     expect(tab.locator("#memory figure").first.locator(".key")).to_contain_text(legend)
     expect(tab.locator("#heat-map h3")).to_have_text("By layer (17 layers)")
+    assert board.guard("updates", name="version_0")["last_step"] > tour["domain"].global_step - 40
     hover(tab.locator("#gradient svg").last, 0.92, 0.5)
     largest = tour["sum_reduction"].evidence["table"][-1]
     expect(tab.locator("#tooltip strong")).to_have_text(f"Batch size {largest['size']}")

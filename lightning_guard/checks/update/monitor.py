@@ -210,6 +210,10 @@ class UpdateMonitor(Monitor):
         self._metrics.flush()
         self._outbox.send()
 
+    @contained
+    def run_raised(self, error: BaseException) -> None:
+        self._metrics.flush()
+
     @property
     def _has_outlasted_patience(self) -> bool:
         """A rest is timed from two updates after one look, up to another, which is then traced."""
