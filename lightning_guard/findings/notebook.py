@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 # Legible on a light and on a dark page.
 _COLOURS = {"verified": "#2a9d5f", "note": "#3b82f6", "warning": "#cc7a00", "error": "#e5484d"}
+_COLUMNS = "font-family:monospace;white-space:pre;overflow-x:auto"  # a theme may set others
 _EMPHASISED = re.compile("|".join(EMPHASISED), re.MULTILINE)
 
 
@@ -19,5 +20,5 @@ def as_html(finding: "Finding") -> str:
     colour = _COLOURS["verified" if finding.cause == "verified" else finding.severity]
     title, _, body = html.escape(render(finding), quote=False).partition("\n")
     body = _EMPHASISED.sub(r"<b>\g<0></b>", body)
-    box = f"border-left:4px solid {colour};padding:8px 12px;white-space:pre;overflow-x:auto"
+    box = f"border-left:4px solid {colour};padding:8px 12px;{_COLUMNS}"
     return f'<pre style="{box}"><b style="color:{colour}">{title}</b>\n{body}</pre>'
