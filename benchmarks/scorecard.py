@@ -25,12 +25,13 @@ from lightning_guard import Guard, read_findings
 CASES = Path(__file__).parent.parent / "tests" / "cases"
 
 
-def fit(case, root, **monitor):
+def fit(case, root, *callbacks, **monitor):
     """Train a case, and return all that it printed, warned and raised."""
     module, data, options = runpy.run_path(str(case))["build"]()
     if options.get("strategy") == "ddp":
         options["strategy"] = "ddp_fork"
-    with contextlib.redirect_stderr(io.StringIO()) as output:
+    options["callbacks"] = [*options.get("callbacks", ()), *callbacks]
+    with contextlib.redirect_stderr(io.StringIO()) as output, contextlib.redirect_stdout(output):
         warnings.simplefilter("always")
         try:
             bare_trainer(root, **({"max_epochs": None} | options | monitor)).fit(module, **data)
@@ -40,7 +41,7 @@ def fit(case, root, **monitor):
 
 
 def with_guard(case, truth, line, root):
-    fit(case, root, callbacks=[Guard()])
+    fit(case, root, Guard())
     alarms = [f for f in read_findings(root) if f.severity != "note"]
     if truth["healthy"]:
         return bool(alarms), False
@@ -49,7 +50,7 @@ def with_guard(case, truth, line, root):
         return False, False
     first = relevant[0]
     if truth["check"] == "memory":
-        return True, str(truth["holder"]) in str(first.evidence.get("holder"))
+        return True, str(truth.get("holder")) in str(first.evidence.get("holder"))
     return True, (first.file, first.line) == (str(case), line)
 
 
@@ -67,7 +68,7 @@ def judge(monitor, case, results):
     if truth["healthy"]:
         results.send(Counter(healthy=1, false_alarms=int(alarmed)))
     else:
-        has_place = bool(truth["holder"] if truth["check"] == "memory" else line)
+        has_place = bool(truth.get("holder") if truth["check"] == "memory" else line)
         counts = {"detected": alarmed, "places": has_place, "located": located and has_place}
         results.send(Counter(faults=1, **{name: int(flag) for name, flag in counts.items()}))
 
