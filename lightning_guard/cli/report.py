@@ -32,14 +32,9 @@ def report(log_dir: str, *, as_json: bool, html: str | None = None) -> int:
         return 2
 
 
-def latest_run(log_dir: str) -> StoredRun | None:
-    """Return the run that began last in a log directory, or else in any directory below it."""
-    return _latest(_search(log_dir)[0])
-
-
 def _report(log_dir: str, as_json: bool, html: str | None) -> int:
     guarded, others = _search(log_dir)
-    run = _latest(guarded)
+    run = max(map(read_run, guarded), key=lambda each: each.began, default=None)
     findings = run.findings if run else []
     for message in run.unreadable if run else ():
         _complain(message)
@@ -49,11 +44,11 @@ def _report(log_dir: str, as_json: bool, html: str | None) -> int:
         text = _as_text(run, run.marker)
         if directory := _begun_after(run.began, others):
             _complain(f"A later run, in {directory}, had no Guard and was not checked.")
-    elif html:
-        raise FileNotFoundError(f"{log_dir} holds no findings and no guarded run.")
     else:
-        text = ""
-        _complain(f"{log_dir} holds no findings and no guarded run.")
+        text, absence = "", f"{log_dir} holds no findings and no guarded run."
+        if html:
+            raise FileNotFoundError(absence)
+        _complain(absence)
     if run and html:
         from lightning_guard.board.page import page  # TensorBoard's protos are slow to import
 
@@ -64,10 +59,6 @@ def _report(log_dir: str, as_json: bool, html: str | None) -> int:
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding))
     return int(any(finding.severity == "error" for finding in findings))
-
-
-def _latest(directories: list[str]) -> StoredRun | None:
-    return max(map(read_run, directories), key=lambda run: run.began, default=None)
 
 
 def _search(log_dir: str) -> tuple[list[str], list[str]]:

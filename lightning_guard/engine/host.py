@@ -15,7 +15,6 @@ from lightning_guard.engine.run import Run
 from lightning_guard.engine.step import Step
 from lightning_guard.findings.finding import Finding, Phase, Position
 from lightning_guard.findings.outputs import Outputs
-from lightning_guard.findings.stored_run import log_files
 
 
 class Parallelism(NamedTuple):
@@ -128,7 +127,7 @@ class Host(ABC):
 
     def log_files(self) -> list[str]:
         """Name what the loggers have written, now that the call is over."""
-        return log_files(self.outputs.log_dir)
+        return self.outputs.log_files()
 
     @abstractmethod
     def show(self, finding: Finding) -> None:

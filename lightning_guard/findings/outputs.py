@@ -9,6 +9,7 @@ from lightning_guard.findings import store, tensorboard_events
 from lightning_guard.findings.errors import is_ours, warn
 from lightning_guard.findings.finding import Finding, utc_now
 from lightning_guard.findings.marker import Marker
+from lightning_guard.findings.stored_run import log_files
 
 
 class Outputs:
@@ -30,6 +31,11 @@ class Outputs:
     @property
     def has_board(self) -> bool:
         return bool(self._boards())
+
+    def log_files(self) -> list[str]:
+        """Name the loggers' files in the log directory, and in TensorBoard's if that is another."""
+        folders = {self.log_dir, *(board.get_logdir() for board in self._boards())}
+        return sorted({name for folder in folders for name in log_files(folder)})
 
     def mark(self, marker: Marker, *, is_own_folder: bool) -> None:
         """Replace the directory's marker. A folder of the user's gets one only beside findings."""

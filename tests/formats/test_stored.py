@@ -16,7 +16,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lightning_guard import AnomalyLocator, Guard, GuardCLI, read_findings, replay
-from lightning_guard.cli.report import latest_run
+from lightning_guard.findings.stored_run import read_run
 from tests.board.serving import eventually, tensorboard
 from tests.checks.anomaly.programs import Model, log_loss, make_loader, plain_loss
 from tests.support import quiet_trainer
@@ -79,7 +79,7 @@ def test_a_bundles_generators(folder):
 
 @each_version
 def test_the_marker_of_a_run(folder):
-    run = latest_run(str(folder / "logs"))
+    run = read_run(str(folder / "logs"))
     assert [finding.cause for finding in run.findings] == ["verified", "domain"]
     assert (run.unreadable, run.began < run.findings[0].time) == ([], True)
 

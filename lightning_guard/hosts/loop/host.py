@@ -22,7 +22,6 @@ from lightning_guard.engine.run import Run
 from lightning_guard.engine.step import Step
 from lightning_guard.findings.finding import Finding, Phase, Position
 from lightning_guard.findings.outputs import Outputs
-from lightning_guard.findings.stored_run import log_files
 from lightning_guard.hosts.loop.parts import Parts
 from lightning_guard.hosts.loop.private import fabric_classes
 from lightning_guard.hosts.loop.spread import Place, parallelism_of
@@ -120,10 +119,6 @@ class LoopHost(Host):
 
     def training_position(self) -> Position:
         return self.position(self.batch_idx)
-
-    def log_files(self) -> list[str]:
-        folders = {self.outputs.log_dir, *(board.get_logdir() for board in self._boards())}
-        return sorted({name for folder in folders for name in log_files(folder)})
 
     def show(self, finding: Finding) -> None:
         self._trackers.show(finding, self._loggers)

@@ -23,7 +23,6 @@ from lightning_guard.engine.step import Step
 from lightning_guard.findings import store
 from lightning_guard.findings.finding import Finding, Phase, Position
 from lightning_guard.findings.outputs import Outputs
-from lightning_guard.findings.stored_run import log_files
 from lightning_guard.hosts.trackers import Trackers
 from lightning_guard.hosts.trainer.accumulation import EXACT
 from lightning_guard.hosts.trainer.checkpoint_gate import CheckpointGate
@@ -151,8 +150,7 @@ class TrainerHost(Host):
         for logger in self._trainer().loggers:
             if isinstance(logger, lightning_classes("loggers.CSVLogger")):
                 logger.save()  # type: ignore[attr-defined]  # as Lightning is about to
-        folders = {self.outputs.log_dir, *(board.get_logdir() for board in self._boards())}
-        return sorted({name for folder in folders for name in log_files(folder)})
+        return super().log_files()
 
     def show(self, finding: Finding) -> None:
         self._trackers.show(finding, self._trainer().loggers)
