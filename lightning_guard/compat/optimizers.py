@@ -1,5 +1,6 @@
-"""Wrap an optimizer's `step` in the way that torch's schedulers expect to find it."""
+"""What runs around an optimizer's `step`."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -9,6 +10,19 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_guard.compat.patching import Method
+from lightning_guard.compat.private import private
+
+
+@private
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Say whether `step` calls any hook, of this optimizer or of all."""
+    shared: Any = sys.modules[Optimizer.__module__]
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or shared._global_optimizer_pre_hooks
+        or shared._global_optimizer_post_hooks
+    )
 
 
 @contextmanager

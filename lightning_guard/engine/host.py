@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_guard.engine.ranks import Ranks
-from lightning_guard.engine.readback import Readback
 from lightning_guard.engine.run import Run
 from lightning_guard.engine.step import Step
 from lightning_guard.findings.finding import Finding, Phase, Position
@@ -73,7 +72,6 @@ class Host(ABC):
 
     outputs: Outputs
     run: Run
-    readback: Readback
     module: nn.Module
     device: torch.device
     optimizers: list[Optimizer]
@@ -124,6 +122,17 @@ class Host(ABC):
     def weigh_next_loss(self, listener: Callable[[Tensor], None]) -> None:
         """In a user's loop, tell what each backward pass multiplies the next step's loss by."""
         raise NotImplementedError
+
+    def may_gate(self, optimizer: Optimizer) -> bool:
+        """Say whether an update may be queued before its test is read. All ranks say the same.
+
+        If so, `update_queued` follows, and `weights_needed` before anything can tell.
+        """
+        return False
+
+    def counters(self) -> list[dict[str, Any]]:
+        """Return the dicts that the loop advances between a gated update and `weights_needed`."""
+        return []
 
     def log_files(self) -> list[str]:
         """Name what the loggers have written, now that the call is over."""

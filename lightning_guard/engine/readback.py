@@ -1,8 +1,7 @@
-"""Bring numbers from the device to the CPU in one sync a step, and agree on them across ranks."""
+"""Bring a step's numbers from the device in one copy, and agree on them across ranks."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,34 +12,16 @@ from lightning_guard.engine.tensors.norms import stacked, to_cpu
 
 Sections = Mapping[str, list[Tensor]]
 """Scalars by name. `losses` and `gradients` also give the figures that all ranks share."""
-_DIGEST_SIZE = 5
+_DIGEST_SIZE = 6
 
 
-class PendingRead:
-    """Numbers that wait on the device for the next `Readback.read`."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-    @property
-    def has_arrived(self) -> bool:
-        return self.tensor.is_cpu
-
-    def read(self) -> list[float]:
-        return self.on_cpu().tolist()
-
-    def on_cpu(self) -> Tensor:
-        """Return the numbers, and wait for them if they have not arrived."""
-        return self.tensor.cpu()
-
-
-class QueuedCopy(PendingRead):
+class QueuedCopy:
     """A copy that is queued behind the device's work. A back end without events copies at once."""
 
     def __init__(self, tensor: Tensor) -> None:
         backend = None if tensor.is_cpu else getattr(torch, tensor.device.type, None)
         self._done = backend.Event() if backend and hasattr(backend, "Event") else None
-        super().__init__(tensor.to("cpu", non_blocking=self._done is not None))
+        self._tensor = tensor.to("cpu", non_blocking=self._done is not None)
         if self._done is not None:
             self._done.record()
 
@@ -52,10 +33,14 @@ class QueuedCopy(PendingRead):
     def has_arrived(self) -> bool:
         return self._done is None or self._done.query()
 
+    def read(self) -> list[float]:
+        return self.on_cpu().tolist()
+
     def on_cpu(self) -> Tensor:
+        """Return the numbers, and wait for them if they have not arrived."""
         if self._done is not None and not self._done.query():
             self._done.synchronize()
-        return self.tensor
+        return self._tensor
 
 
 class Readings(NamedTuple):
@@ -87,70 +72,70 @@ class Measurements(NamedTuple):
         return cls(vector, {name: len(section) for name, section in sections.items()}, flag)
 
 
+class Bounds(NamedTuple):
+    """The largest ordinary loss and unscaled gradient norm. Neither is ordinary at 0."""
+
+    loss: float
+    gradient_norm: float
+
+
 class Readback:
-    """The one sync of a step, which takes along whatever else has been requested."""
+    """Some batches' scalars on their way to the CPU. Making one is a collective.
 
-    def __init__(self) -> None:
-        self._pending: list[PendingRead] | None = None
+    Attributes:
+        alarm: With `bounds`, a float32 on the device: 1 if any rank's scalars are not ordinary.
+    """
 
-    @contextmanager
-    def on_every_step(self) -> Iterator[None]:
-        """Promise a `read` on every step."""
-        self._pending = []
-        try:
-            yield
-        finally:
-            self._pending = None
+    def __init__(
+        self, batches: Sequence[Measurements], ranks: Ranks, bounds: Bounds | None = None
+    ) -> None:
+        self._batches, self._ranks = batches, ranks
+        parts = [batch.vector for batch in batches]
+        if bounds or ranks.world_size > 1:
+            parts.append(ranks.maximum(torch.cat([_digest(batch, bounds) for batch in batches])))
+        if bounds:
+            self.alarm = parts[-1][_DIGEST_SIZE - 1 :: _DIGEST_SIZE].amax()
+        self._sizes, self._copy = list(map(len, parts)), QueuedCopy(torch.cat(parts))
 
-    def request(self, numbers: Tensor) -> PendingRead:
-        """Start bringing a vector to the CPU, without a sync of its own."""
-        if self._pending is None or numbers.is_cpu:
-            return QueuedCopy(numbers)
-        self._pending.append(pending := PendingRead(numbers))
-        return pending
+    def has_alarm(self) -> bool:
+        """Wait for the scalars, and read `alarm`."""
+        digests = self._copy.on_cpu()[-self._sizes[-1] :]
+        return any(digests.tolist()[_DIGEST_SIZE - 1 :: _DIGEST_SIZE])
 
-    def read(
-        self,
-        earlier: Sequence[Measurements],
-        sections: Sections,
-        flag: bool,
-        device: torch.device,
-        ranks: Ranks,
-    ) -> list[Readings]:
-        """Read some earlier batches' scalars and then this one's. A collective."""
-        if not (earlier or self._pending or ranks.world_size > 1):
-            values = to_cpu([value for section in sections.values() for value in section], device)
-            return [_alone(values, {name: len(each) for name, each in sections.items()}, flag)]
-        batches = [*earlier, Measurements.of(sections, flag, device)]
-        vectors = [batch.vector for batch in batches]
-        if ranks.world_size > 1:
-            vectors.append(ranks.maximum(torch.cat([_digest(batch) for batch in batches])))
-        lists = self._read_with_pending(vectors)
-        if ranks.world_size == 1:
-            pairs = zip(lists, batches, strict=True)
+    def result(self) -> list[Readings]:
+        """Wait for the scalars."""
+        lists = [part.tolist() for part in self._copy.on_cpu().split(self._sizes)]
+        pairs = list(zip(lists, self._batches, strict=False))
+        if self._ranks.world_size == 1:
             return [_alone(values, batch.sizes, batch.flag) for values, batch in pairs]
-        digests, readings = lists.pop(), []
-        for n, (values, batch) in enumerate(zip(lists, batches, strict=True)):
-            any_bad, loss, norm, raised, has_failed = digests[n * _DIGEST_SIZE :][:_DIGEST_SIZE]
+        readings = []
+        for n, (values, batch) in enumerate(pairs):
+            any_bad, loss, norm, raised, has_failed, _ = lists[-1][n * _DIGEST_SIZE :][
+                :_DIGEST_SIZE
+            ]
             if has_failed:
-                raise AllRanksKnow(ranks.failure() or "on another rank")
+                raise AllRanksKnow(self._ranks.failure() or "on another rank")
             own = _by_section(values, batch.sizes)
             readings.append(Readings(own, not any_bad, loss, norm, bool(raised)))
         return readings
 
-    def _read_with_pending(self, vectors: list[Tensor]) -> list[list[float]]:
-        pending = self._pending or []
-        parts = [*vectors, *(each.tensor.to(vectors[0].device) for each in pending)]
-        with torch.no_grad():
-            arrived = torch.cat(parts).cpu().split([len(part) for part in parts])
-        for each, numbers in zip(pending, arrived[len(vectors) :], strict=True):
-            each.tensor = numbers
-        pending.clear()
-        return [numbers.tolist() for numbers in arrived[: len(vectors)]]
+
+def read_now(
+    earlier: Sequence[Measurements],
+    sections: Sections,
+    flag: bool,
+    device: torch.device,
+    ranks: Ranks,
+) -> list[Readings]:
+    """Read some earlier batches' scalars and then this one's, in one sync. A collective."""
+    if earlier or ranks.world_size > 1:
+        return Readback([*earlier, Measurements.of(sections, flag, device)], ranks).result()
+    values = to_cpu([value for section in sections.values() for value in section], device)
+    return [_alone(values, {name: len(each) for name, each in sections.items()}, flag)]
 
 
 def announce_failure(device: torch.device, ranks: Ranks, earlier: int) -> None:
-    """Take this rank's place in the others' `read` of so many earlier batches, for a last time."""
+    """Take this rank's place in the others' readback of so many earlier batches, a last time."""
     ranks.maximum(torch.ones(_DIGEST_SIZE * (earlier + 1), device=device, dtype=torch.float32))
 
 
@@ -168,10 +153,15 @@ def _alone(values: list[float], sizes: dict[str, int], flag: bool) -> Readings:
     return Readings(own, math.isfinite(sum(values)), loss, norm, flag)
 
 
-def _digest(batch: Measurements) -> Tensor:
+def _digest(batch: Measurements, bounds: Bounds | None) -> Tensor:
     """Reduce a rank's readings to a size that all ranks share, whatever each of them measured."""
     vector, own = batch.vector, _by_section(batch.vector, batch.sizes)
     loss = own["losses"][-1] if batch.sizes.get("losses") else vector.new_full((), -math.inf)
-    parts = [~vector.isfinite().all(), loss, own.get("gradients", vector[:0]).norm()]
-    parts += [vector.new_full((), each) for each in (batch.flag, False)]  # nor has it failed
+    is_bad, norm = ~vector.isfinite().all(), own.get("gradients", vector[:0]).norm()
+    alarm = has_failed = vector.new_zeros(())
+    if bounds:
+        unscaled = norm / own["scale"][0] if "scale" in own else norm
+        is_high = (loss > bounds.loss) | (unscaled > bounds.gradient_norm)
+        alarm = is_bad | is_high | (loss == 0) | (norm == 0)
+    parts = is_bad, loss, norm, vector.new_full((), batch.flag), has_failed, alarm
     return torch.stack([part.float() for part in parts])

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from lightning_guard.engine.readback import PendingRead
+from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.findings.outputs import Outputs
 
-_Copies = list[tuple[Sequence[str], PendingRead]]
+_Copies = list[tuple[Sequence[str], QueuedCopy]]
 
 
 class ScalarQueue:
@@ -30,7 +30,7 @@ class ScalarQueue:
         self._scalars.update(scalars)
         self._is_urgent |= urgent
 
-    def add_later(self, tags: Sequence[str], copy: PendingRead) -> None:
+    def add_later(self, tags: Sequence[str], copy: QueuedCopy) -> None:
         """Take values that are still on a device. The others wait for them."""
         self._copies.append((tags, copy))
 

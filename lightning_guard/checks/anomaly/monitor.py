@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, cast
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -21,9 +22,10 @@ from lightning_guard.checks.anomaly.response import Response
 from lightning_guard.compat.devices import CPU
 from lightning_guard.engine.batches.dataset_rows import RowFinder
 from lightning_guard.engine.batches.tree import tensor_leaves
-from lightning_guard.engine.monitor import Monitor, Reporter, contained
+from lightning_guard.engine.gate import GatedUpdate
+from lightning_guard.engine.monitor import DropUpdate, Monitor, Reporter, contained
 from lightning_guard.engine.ranks import AllRanksKnow
-from lightning_guard.engine.readback import announce_failure
+from lightning_guard.engine.readback import Readback, announce_failure
 from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.step import Step
 from lightning_guard.findings import terminal
@@ -43,6 +45,11 @@ _NEVER_FROM_A_VALUE = (
     RecursionError,
     StopIteration,
 )
+
+
+class _Gated(NamedTuple):
+    update: GatedUpdate
+    readback: Readback
 
 
 class AnomalyMonitor(Monitor):
@@ -83,7 +90,8 @@ class AnomalyMonitor(Monitor):
         is_manual = host.updates_in_step or host.is_users_loop
         self._holds = is_costly and not (is_manual or self._policy.may_skip)
         self._has_stepped = self._is_untested = self._owes_reduction = False
-        self._has_ended_an_epoch = self._has_judged = False
+        self._has_ended_an_epoch = self._has_judged = self._owes_end = False
+        self._gated: _Gated | None = None
         counts.begin(host.outputs.run_id)
         reporter.leave = self._leave
         reporter.cleanup.callback(self._summarise, counts.own.faults.total())
@@ -109,7 +117,6 @@ class AnomalyMonitor(Monitor):
         weights.reconsider = response.after_divergence
         self._recovery = Recovery(self.reporter, self._counts, self._rollbacks)
         training = TrainingDetector(host, self._recorder, response, self._recovery)
-        cleanup.enter_context(host.readback.on_every_step())
         cleanup.enter_context(host.checkpoints_guarded(training))
         self.ranks.any(False)  # raises if some rank has not come this far
         self._training = training
@@ -121,9 +128,10 @@ class AnomalyMonitor(Monitor):
         # A custom batch may be moved in place, so its tensors are listed first.
         self._cpu_batch = tensor_leaves(batch)
 
-    @contained
     def batch_started(self, batch: Any, batch_idx: int) -> None:
-        self._training.begin_batch()
+        if self._gated:
+            self._read_gated()
+        self._safely(self._training.begin_batch)
 
     def step_started(self, step: Step, batch: Any) -> None:
         detector = self._evaluation
@@ -171,7 +179,18 @@ class AnomalyMonitor(Monitor):
         if self.host.is_users_loop and not self._is_untested:
             self._safely(self._training.before_update, optimizer)
         else:
-            self._test(self._training.before_update, optimizer)
+            self._test(self._gate_or_vet, optimizer)
+
+    def update_queued(self) -> None:
+        if self._gated:
+            self._gated.update.is_queued = True
+            self._gated.update.lift()
+            if self._policy.may_stop:  # a stop would not keep the next batch from training
+                self._read_gated()
+
+    def weights_needed(self) -> None:
+        if self._read_gated():
+            raise DropUpdate
 
     def after_clipping(self, optimizer: Optimizer) -> None:
         if self._has_stepped:
@@ -187,9 +206,9 @@ class AnomalyMonitor(Monitor):
         elif self._is_untested:
             self._test(self._training.after_accumulating)
         if self._has_stepped:
-            self._has_stepped = False
-            self._has_judged |= not self._held
-            self._safely(self._training.end_batch)
+            self._has_stepped, self._owes_end = False, True
+            if not self._gated:
+                self._end_batch()
         if self._held == _MOST_HELD:
             self._catch_up()
 
@@ -215,11 +234,44 @@ class AnomalyMonitor(Monitor):
         self._end_training()
 
     def run_raised(self, error: BaseException) -> None:
-        if self._held and self.ranks.world_size > 1:  # the others may be gone
-            self._has_judged = False
-        elif self._held:
-            with suppress(GuardError):  # the run has its exception
+        if self._gated:
+            self._gated.update.lift()
+        if (self._held or self._gated) and self.ranks.world_size > 1:  # the others may be gone
+            self._has_judged, self._gated = False, None
+        with suppress(GuardError):  # the run has its exception
+            self._read_gated()
+            if self.ranks.world_size == 1:
                 self._catch_up()
+
+    def _gate_or_vet(self, optimizer: Optimizer) -> None:
+        host, training = self.host, self._training
+        if host.may_gate(optimizer) and (readback := training.send_test(optimizer)):
+            update = GatedUpdate(optimizer, readback.alarm, host.scaler, host.counters())
+            self._gated = _Gated(update, readback)
+        else:
+            training.before_update(optimizer)
+
+    def _read_gated(self) -> bool:
+        """Judge the gated update, if there is one, and return whether it is dropped."""
+        if self._gated is None:
+            return False
+        (update, readback), self._gated = self._gated, None
+        judge = partial(self._safely, self._training.judge_gated, update.optimizer)
+        if is_dropped := readback.has_alarm():
+            with update.revisited(), suppress(DropUpdate):
+                judge()
+                update.make()
+                is_dropped = False
+        else:
+            judge()
+        if self._owes_end:
+            self._end_batch()
+        return is_dropped
+
+    def _end_batch(self) -> None:
+        self._owes_end = False
+        self._has_judged |= not self._held
+        self._safely(self._training.end_batch)
 
     def _catch_up(self) -> None:
         if self._held:

@@ -17,7 +17,6 @@ from lightning_guard.compat.private import event_writer
 from lightning_guard.engine.host import Damage, Host
 from lightning_guard.engine.options import at_least
 from lightning_guard.engine.ranks import Ranks
-from lightning_guard.engine.readback import Readback
 from lightning_guard.engine.run import Run
 from lightning_guard.engine.step import Step
 from lightning_guard.findings.finding import Finding, Phase, Position
@@ -83,7 +82,7 @@ class LoopHost(Host):
                 self._loggers.append(self._own_logger)
         self.outputs = Outputs(run_id, self._boards, lambda: self.logger_step)
         self.outputs.log_dir = log_dir
-        self.run, self.readback = Run(self), Readback()
+        self.run = Run(self)
         self.scalars = ScalarQueue(lambda: self._loggers, lambda: self.logger_step, self.outputs)
         self._trackers = Trackers(self.outputs)
         with self.outputs.tolerating(f"could not write TensorBoard's events to {log_dir}"):

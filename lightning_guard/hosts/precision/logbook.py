@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.hosts.trainer.host import TrainerHost
 from lightning_guard.hosts.trainer.private import logger_step
 from lightning_guard.remedies.clipping.group_rules import Rule
@@ -88,4 +89,4 @@ class Logbook:
         suffix = f"_optimizer_{number}" if number else ""
         tags = [f"guard/clipping/{name}{suffix}" for name in reading]
         numbers = torch.stack(list(reading.values()))
-        self._host.scalars.add_later(tags, self._host.readback.request(numbers))
+        self._host.scalars.add_later(tags, QueuedCopy(numbers))

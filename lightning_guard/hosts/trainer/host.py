@@ -11,13 +11,13 @@ from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Trainer
+from torch.optim import Optimizer
 
 from lightning_guard.compat.patching import replaced
 from lightning_guard.compat.private import event_writer
 from lightning_guard.engine.host import Damage, Host
 from lightning_guard.engine.ops.code_owner import is_overridden
 from lightning_guard.engine.ranks import Ranks
-from lightning_guard.engine.readback import Readback
 from lightning_guard.engine.run import Run
 from lightning_guard.engine.step import Step
 from lightning_guard.findings import store
@@ -26,6 +26,7 @@ from lightning_guard.findings.outputs import Outputs
 from lightning_guard.hosts.trackers import Trackers
 from lightning_guard.hosts.trainer.accumulation import EXACT
 from lightning_guard.hosts.trainer.checkpoint_gate import CheckpointGate
+from lightning_guard.hosts.trainer.gating import Gating
 from lightning_guard.hosts.trainer.namespaces import lightning_classes
 from lightning_guard.hosts.trainer.private import (
     is_accumulating,
@@ -103,6 +104,7 @@ class TrainerHost(Host):
     has_loggers = _live(lambda trainer: bool(trainer.loggers))
     logger_step = _live(logger_step)
     is_logging_step = _live(is_logging_step)
+    gating: Gating | None = None
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Callable[[], Any] = weakref.ref(trainer)
@@ -110,7 +112,7 @@ class TrainerHost(Host):
         self.rank, self.world_size = trainer.global_rank, trainer.world_size
         run_id = trainer.strategy.broadcast(uuid.uuid4().hex[:12])
         self.outputs = Outputs(run_id, self._boards, lambda: self.logger_step)
-        self.run, self.readback = Run(self), Readback()
+        self.run = Run(self)
         self._trackers = Trackers(self.outputs)
         self.scalars = Outbox(cast(Callable[[], Trainer], self._trainer), self.outputs)
         warn_of_missing_names(trainer)
@@ -145,6 +147,12 @@ class TrainerHost(Host):
         if (trainer.max_epochs or 0) > 0:
             shares.append((self.epoch + self.batch_idx / length) / trainer.max_epochs)
         return max(shares, default=None)
+
+    def may_gate(self, optimizer: Optimizer) -> bool:
+        return self.gating is not None and self.gating.may_gate(optimizer)
+
+    def counters(self) -> list[dict[str, Any]]:
+        return self.gating.counters if self.gating else []
 
     def log_files(self) -> list[str]:
         for logger in self._trainer().loggers:

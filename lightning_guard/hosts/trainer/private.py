@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import is_dataclass
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,8 @@ from lightning_guard.findings.errors import warn
 
 RUNS_ALL_LOOPS = "_run_stage"
 """The Trainer's method through which every exception of a loop passes."""
+DECIDES_TO_VALIDATE = "_should_check_val_fx"
+"""The epoch loop's method whose yes is followed by validation, for which gradients are cleared."""
 # Without one of these, a feature does less and raises nothing. Any other raises `Unsupported`.
 _RELIED_ON = {
     "fit_loop.epoch_loop._batches_that_stepped": "scalars may be logged under another step",
@@ -158,6 +161,17 @@ def set_progress(trainer: Trainer, epoch: int, global_step: int) -> None:
     epochs.current.processed = epoch
     loop.automatic_optimization.optim_progress.optimizer.step.total.completed = global_step
     _manual_progress(trainer).total.completed = global_step
+
+
+@private
+def progress_tables(trainer: Trainer) -> list[dict[str, Any]]:
+    """Return the dicts in which the epoch loop counts batches, updates and schedulers' steps."""
+    loop = trainer.fit_loop.epoch_loop
+    optimization = loop.automatic_optimization.optim_progress
+    owners: list[Any] = [loop.batch_progress, loop.scheduler_progress, optimization]
+    for owner in owners:
+        owners += filter(is_dataclass, vars(owner).values())
+    return list(map(vars, [loop, *owners]))
 
 
 def running_iterators(trainer: Trainer) -> list[Any]:

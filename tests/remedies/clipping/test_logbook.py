@@ -167,7 +167,7 @@ def test_a_slow_device_is_never_waited_for_during_training(monkeypatch):
             self.polls += 1
             return self.polls > 1
 
-    monkeypatch.setattr("lightning_guard.engine.readback.QueuedCopy", Slow)
+    monkeypatch.setattr("lightning_guard.hosts.precision.logbook.QueuedCopy", Slow)
     assert list(logged(Model(), every=2, batches=6, **clipping())) == [1, 3, 5]
 
 

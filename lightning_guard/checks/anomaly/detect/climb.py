@@ -1,7 +1,7 @@
 """Follow one optimizer's loss and the size of its weights, from which divergence is judged."""
 
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from lightning_guard.checks.anomaly.detect.curve import STEPS_HIGH, Curve, Point
 from lightning_guard.checks.anomaly.fault import Diverged
 from lightning_guard.engine.host import Host
-from lightning_guard.engine.readback import PendingRead
+from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.engine.tensors.norms import measure, stacked
 
 UPDATES_PER_WEIGHING = 100
@@ -24,7 +24,7 @@ class Weighing(NamedTuple):
 
     step: int
     names: list[str]
-    pending: PendingRead
+    pending: QueuedCopy
 
     def norms(self) -> dict[str, float]:
         return dict(zip(self.names, self.pending.read(), strict=True))
@@ -45,10 +45,15 @@ class Climb:
         self.diverged: Diverged | None = None
         self.parameters: dict[str, Tensor] = {}
         self._host, self._updates, self._last_high = host, 0, 0
+        self._early: Weighing | None = None
 
-    def add(self, step: int, loss: float, parameters: dict[str, Tensor]) -> bool:
+    def before_gated_update(self, step: int) -> None:
+        """Weigh now if that is due, since `add` will come after the update."""
+        self._early = self._routine_weighing(step, self._updates + 1)
+
+    def add(self, step: int, loss: float, parameters: dict[str, Tensor], rate: Any) -> bool:
         """Note an update that is about to be made, and return whether to test for divergence."""
-        curve, rate = self.curve, self.optimizer.param_groups[0].get("lr")
+        curve, early, self._early = self.curve, self._early, None
         self.parameters = parameters
         curve.add(Point(step, loss, None if isinstance(rate, Tensor) else rate))
         self._updates += 1
@@ -57,11 +62,12 @@ class Climb:
             if self._updates - self._last_high > _CALM_STEPS_TO_RECOVER:
                 self.diverged = None
             return False
-        # Small weights grow fast at first, and no more than about double as the updates do.
-        if self._updates.bit_count() == 1 or 0 < curve.streak <= STEPS_HIGH:
+        if 0 < curve.streak <= STEPS_HIGH:
             self.weighings.append(self.weigh(step))
-        elif self._updates % UPDATES_PER_WEIGHING == 0:
-            self.weighings.append(self.weigh(step, with_sparse=False))
+        elif early and early.step == step:
+            self.weighings.append(early)
+        elif weighing := self._routine_weighing(step, self._updates):
+            self.weighings.append(weighing)
         if not curve.streak:
             return False
         self._last_high = self._updates
@@ -80,7 +86,7 @@ class Climb:
             and (with_sparse or not getattr(p.grad, "is_sparse", 0))
         }
         names, norms = measure(chosen)
-        return Weighing(step, names, self._host.readback.request(stacked(norms, self._host.device)))
+        return Weighing(step, names, QueuedCopy(stacked(norms, self._host.device)))
 
     def go_back_to(self, step: int, now: int) -> None:
         """Forget what a rollback has undone."""
@@ -88,3 +94,9 @@ class Climb:
         self.weighings.clear()
         self.weighings.append(self.weigh(now))
         self.onset = self.diverged = None
+
+    def _routine_weighing(self, step: int, update: int) -> Weighing | None:
+        # Small weights grow fast at first, and no more than about double as the updates do.
+        if update.bit_count() == 1:
+            return self.weigh(step)
+        return None if update % UPDATES_PER_WEIGHING else self.weigh(step, with_sparse=False)

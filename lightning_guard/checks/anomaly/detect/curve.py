@@ -50,8 +50,12 @@ class Curve:
         elif math.isnan(self.start):
             self._begin_at(loss)
         else:
-            self.streak = self.streak + 1 if loss > self.start + self._margin else 0
+            self.streak = self.streak + 1 if loss > self.high_level else 0
             self._highs += bool(self.streak)
+
+    @property
+    def high_level(self) -> float:
+        return self.start + self._margin
 
     @property
     def is_suspect(self) -> bool:

@@ -14,7 +14,14 @@ from lightning_guard.checks.anomaly.fault import NO_SYMPTOM, Symptom
 from lightning_guard.compat.grad_scaler import unscales_in_step
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ranks import Ranks
-from lightning_guard.engine.readback import Measurements, Readings, Sections
+from lightning_guard.engine.readback import (
+    Bounds,
+    Measurements,
+    Readback,
+    Readings,
+    Sections,
+    read_now,
+)
 from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.tensors.finite import is_finite, suspects
@@ -22,6 +29,7 @@ from lightning_guard.engine.tensors.norms import Norms, exact_norm, measure
 from lightning_guard.findings.finding import Position
 
 _NO_NORMS = Norms([], [])
+_LARGEST_NORM = math.sqrt(torch.finfo(torch.float32).max)
 
 
 @dataclass
@@ -84,6 +92,7 @@ class StepScanner:
         self._seen: set[str] = set()
         self._names: tuple[str, ...] = ()
         self._held: list[tuple[_Test, Measurements]] = []
+        self._sent: tuple[list[_Test], Readback] | None = None
 
     def add_loss(self, loss: Tensor | None) -> None:
         if loss is not None and loss.dtype.is_floating_point:
@@ -110,27 +119,44 @@ class StepScanner:
             self._members[optimizer] = count, named
         return self._members[optimizer][1]
 
-    def hold(self, record: StepRecord, extra: list[Tensor]) -> None:
-        """Measure all gradients now, and leave the result on the device until the next test."""
-        test, sections = self._measure(record, None, extra)
+    def hold(
+        self, record: StepRecord, extra: list[Tensor], stepping: Optimizer | None = None
+    ) -> None:
+        """Measure now, and leave the result on the device until the next test."""
+        test, sections = self._measure(record, stepping, extra)
         self._held.append((test, Measurements.of(sections, test.trains_new, self._device)))
+
+    def send(self, bounds: Bounds) -> Readback | None:
+        """Start the readback of what is held, in place of the next `scan`'s. A collective.
+
+        Return it, unless some parameter's first update is next: that sets up its state.
+        """
+        tests, batches = zip(*self._held, strict=True)
+        self._held, self._sent = [], (list(tests), Readback(batches, self._ranks, bounds))
+        return None if any(test.trains_new for test in tests) else self._sent[1]
 
     def scan(
         self, record: StepRecord | None, stepping: Optimizer | None, extra: list[Tensor]
     ) -> Iterator[Scan]:
-        """Yield the held batches' results, and then this one's, if there is one. A collective.
+        """Read the held batches' results, and then this one's, if there is one. A collective.
 
         Args:
             stepping: Test the gradients that it is about to apply, rather than all.
+
+        Returns:
+            The results. One that is not finite takes another collective when its turn comes.
         """
-        held, self._held = self._held, []
-        test, sections = self._measure(record, stepping, extra) if record else (None, {})
-        earlier, is_new = [each for _, each in held], test is not None and test.trains_new
-        readings = self._host.readback.read(earlier, sections, is_new, self._device, self._ranks)
-        for (each, _), values in zip(held, readings, strict=False):
-            yield self._judge(each, values)
-        if test:
-            yield self._judge(test, readings[-1])
+        if self._sent:
+            (tests, readback), self._sent = self._sent, None
+            return map(self._judge, tests, readback.result())
+        tests, earlier = [test for test, _ in self._held], [each for _, each in self._held]
+        sections: Sections = {}
+        self._held, is_new = [], False
+        if record:
+            test, sections = self._measure(record, stepping, extra)
+            tests, is_new = [*tests, test], test.trains_new
+        readings = read_now(earlier, sections, is_new, self._device, self._ranks)
+        return map(self._judge, tests, readings)
 
     def _measure(
         self, record: StepRecord, stepping: Optimizer | None, extra: list[Tensor]
@@ -240,9 +266,14 @@ class StepScanner:
         return [name for name in bad if name not in self._deliberate_buffers]
 
     def _measure_exactly(self, result: Scan, gradients: dict[str, Tensor], factor: float) -> None:
-        """For a held batch, later ones have been added. They hardly count at this size."""
+        """For a held batch, later ones have been added. They hardly count at this size.
+
+        A gated update's gradients may have been clipped since, which leaves only a lower bound.
+        """
         result.norms = [
-            factor * exact_norm(gradients[name]) if name in gradients else norm
+            factor * max(exact_norm(gradients[name]), _LARGEST_NORM)
+            if math.isinf(norm) and name in gradients
+            else norm
             for name, norm in zip(result.names, result.norms, strict=True)
         ]
         result.unclipped = None  # these have overflowed too

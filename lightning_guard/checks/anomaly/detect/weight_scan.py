@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,13 @@ from lightning_guard.engine.tensors.norms import measure
 from lightning_guard.findings.finding import Position
 
 UPDATES_PER_SCAN = 100
+Groups = list[dict[str, Any]]
+
+
+def violent_norm(groups: Groups) -> float:
+    """Return the gradient norm from which an update may overflow. A NaN rate makes any do so."""
+    rates = sum([abs(g["lr"]) for g in groups if isinstance(g.get("lr"), (int, float))])
+    return 0 if math.isnan(rates) else HUGE_GRADIENT / (1 + rates)
 
 
 class _Harm(Enum):
@@ -71,9 +79,14 @@ class WeightScanner:
         self._deliberate = set(non_finite(self._weights(), self._device))
 
     def before_update(
-        self, position: Position, optimizer: Optimizer, parameters: dict[str, Tensor], norm: float
+        self,
+        position: Position,
+        optimizer: Optimizer,
+        groups: Groups,
+        parameters: dict[str, Tensor],
+        norm: float,
     ) -> None:
-        """Choose what to scan after an update, given its parameters and its gradient's norm."""
+        """Choose what to scan after an update, given its settings and its gradient's norm."""
         self.updates += 1
         if self._is_blind:
             return
@@ -88,15 +101,14 @@ class WeightScanner:
             self._note_masks(first)
             for name in first:
                 del untried[name]
-        rates = [g["lr"] for g in optimizer.param_groups if isinstance(g.get("lr"), (int, float))]
-        is_violent = math.isfinite(norm) and not norm * (1 + sum(rates)) < HUGE_GRADIENT
+        is_violent = violent_norm(groups) <= norm < math.inf
         if is_violent or self._is_half[optimizer] or self.updates % UPDATES_PER_SCAN == 0:
-            self._suspect(optimizer, parameters, with_state=True)
+            self._suspect(groups, parameters, with_state=True)
             return
         if not type(optimizer).__module__.startswith("torch."):  # its formula may hold a 0/0
-            self._suspect(optimizer, parameters, with_state=False)
+            self._suspect(groups, parameters, with_state=False)
         if first:
-            self._suspect(optimizer, first, with_state=True)
+            self._suspect(groups, first, with_state=True)
 
     def after_batch(self, spike: Fault | None) -> None:
         """Start the scan that is due. After a `spike`, read it at once."""
@@ -175,11 +187,8 @@ class WeightScanner:
         buffers = {n: b for n, b in self._module.named_buffers() if n in self.poisoned_buffers}
         return bool(damaged or non_finite(buffers, self._device))
 
-    def _suspect(
-        self, optimizer: Optimizer, parameters: dict[str, Tensor], *, with_state: bool
-    ) -> None:
-        groups = map(dict, optimizer.param_groups)
-        settings = {id(p): group for group in groups for p in group["params"]}
+    def _suspect(self, groups: Groups, parameters: dict[str, Tensor], *, with_state: bool) -> None:
+        settings = {id(p): group for group in map(dict, groups) for p in group["params"]}
         for name, parameter in parameters.items():
             if parameter.grad is not None and name not in self._deliberate:
                 own = settings.get(id(parameter), {})

@@ -12,7 +12,7 @@ from lightning_guard.checks.update.weights.sample import (
     sample,
 )
 from lightning_guard.engine.host import Host
-from lightning_guard.engine.readback import PendingRead
+from lightning_guard.engine.readback import QueuedCopy
 
 
 class Intent:
@@ -20,7 +20,7 @@ class Intent:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._first: tuple[list[str], PendingRead] | None = None
+        self._first: tuple[list[str], QueuedCopy] | None = None
 
     def before_first_update(self) -> None:
         """By now lazy parameters exist, and targets have been copied."""

@@ -16,7 +16,7 @@ from lightning_guard.checks.update.weights.sample import (
 )
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ranks import Ranks
-from lightning_guard.engine.readback import PendingRead, QueuedCopy
+from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.engine.tensors.norms import stacked
 
 _ROUNDING = 1e-5
@@ -28,7 +28,7 @@ class Replicas:
 
     def __init__(self, host: Host, ranks: Ranks) -> None:
         self._host, self._ranks = host, ranks
-        self._taken: tuple[list[str], PendingRead, PendingRead] | None = None
+        self._taken: tuple[list[str], QueuedCopy, QueuedCopy] | None = None
         self._mismatches, self._is_new = 0, False
 
     def take(self) -> None:

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from lightning_guard.compat.devices import widest_dtype
 from lightning_guard.compat.tensors import local_part, stored_indices, stored_values
 from lightning_guard.engine.host import Host
-from lightning_guard.engine.readback import PendingRead
+from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.engine.tensors.norms import measure, stacked
 
 ELEMENTS = 64
@@ -69,16 +69,16 @@ def _places(shape: Sequence[int], device: torch.device) -> tuple[Tensor, ...]:
     return tuple(torch.from_numpy(each.copy()).to(device) for each in np.unravel_index(flat, shape))
 
 
-def request(host: Host, tensors: Sequence[Tensor]) -> PendingRead:
+def request(host: Host, tensors: Sequence[Tensor]) -> QueuedCopy:
     """Start bringing tensors of one shape to the CPU, as one vector."""
     tensors = [each.float() if each.itemsize == 1 else each for each in tensors]  # float8
     numbers = stacked(tensors, tensors[0].device if tensors else host.device)
     is_wide = numbers.dtype == torch.float64
     dtype = widest_dtype(host.device) if is_wide else torch.float32
-    return host.readback.request(numbers.view(-1).to(host.device, dtype))
+    return QueuedCopy(numbers.view(-1).to(host.device, dtype))
 
 
-def arrived(pending: PendingRead) -> Numbers:
+def arrived(pending: QueuedCopy) -> Numbers:
     return pending.on_cpu().double().numpy()
 
 
@@ -86,7 +86,7 @@ class PendingNorms(NamedTuple):
     """Norms on their way to the CPU."""
 
     names: list[str]
-    pending: PendingRead | None
+    pending: QueuedCopy | None
 
     @classmethod
     def of(cls, host: Host, tensors: Mapping[str, Tensor]) -> "PendingNorms":

@@ -21,7 +21,7 @@ from lightning_guard.checks.update.weights.sample import (
     sample,
 )
 from lightning_guard.engine.host import Host
-from lightning_guard.engine.readback import PendingRead
+from lightning_guard.engine.readback import QueuedCopy
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Unoptimized:
         self._host, self._roster, self._intent = host, roster, intent
         self._waits: dict[str, _Wait] = {}
         self._settled: set[str] = set()
-        self._unread: tuple[int, PendingNorms, PendingRead] | None = None
+        self._unread: tuple[int, PendingNorms, QueuedCopy] | None = None
 
     def is_due(self, update: int) -> bool:
         return is_look(update, is_in_doubt=bool(self._waits))
