@@ -19,21 +19,40 @@ import tempfile
 import time
 
 import torch
-from lightning.pytorch.callbacks import SpikeDetection
+from lightning.pytorch.callbacks import Callback, SpikeDetection
 from lightning.pytorch.loggers import TensorBoardLogger
 from workloads import ACCELERATOR_WORKLOADS, WORKLOADS, Classifier, bare_trainer, be_quiet
 
 from lightning_guard import AnomalyLocator, Guard, UpdateCheck
+from lightning_guard.compat.global_generators import numpy_state
 
 EVERY = WORKLOADS | ACCELERATOR_WORKLOADS
 WARM_UP_TURNS, TURNS = 4, 100
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+class Floor(Callback):
+    """Only the calls into torch and Python that an exact rerun and a test of each step need."""
+
+    def on_train_start(self, trainer, module):
+        self.parameters = list(module.parameters())
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        streams = random.getstate(), numpy_state(), torch.get_rng_state()
+        self.kept = streams, [part.clone() for part in batch]
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        gradients = [parameter.grad for parameter in self.parameters]
+        values = [each._values() if each.is_sparse else each for each in gradients]
+        torch.stack(torch._foreach_norm(values)).tolist()
+
 
 # Each monitor: the monitor that it is compared with, and the Trainer's arguments.
 MONITORS = {
     "nothing": (None, lambda root: {}),
     "noise": ("nothing", lambda root: {}),
     "guard": ("nothing", lambda root: {"callbacks": [Guard()]}),
+    "floor": ("nothing", lambda root: {"callbacks": [Floor()]}),
     "locator": ("nothing", lambda root: {"callbacks": [AnomalyLocator()]}),
     "skip": ("locator", lambda root: {"callbacks": [AnomalyLocator(on_finding="skip")]}),
     "rollback": ("skip", lambda root: {"callbacks": [AnomalyLocator(on_finding="rollback")]}),
@@ -46,7 +65,7 @@ MONITORS = {
     "spike_detection": ("nothing", lambda root: {"callbacks": [SpikeDetection(atol=1e9)]}),
     "detect_anomaly": ("nothing", lambda root: {"detect_anomaly": True}),
 }
-DEFAULT_MONITORS = ["guard", "guard+board", "spike_detection", "detect_anomaly", "noise"]
+DEFAULT_MONITORS = ["guard", "guard+board", "floor", "spike_detection", "detect_anomaly", "noise"]
 
 
 class TakingTurns(Classifier):

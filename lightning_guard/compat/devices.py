@@ -35,7 +35,7 @@ class RandomState(NamedTuple):
         read = None if device == CPU else _backend_function(device, "get_rng_state")
         numpy = numpy_state() if quick else np.random.get_state(legacy=False)
         on_device = read(device) if read else None
-        return cls(random.getstate(), numpy, torch.get_rng_state(), device, on_device)
+        return cls(random.getstate(), numpy, torch.default_generator.get_state(), device, on_device)
 
     def restore(self) -> None:
         random.setstate(self.python)

@@ -25,12 +25,13 @@ def numpy_state() -> Any:
 class _Export:
     def __init__(self, generator: Any) -> None:
         self._generator = generator  # whose memory must stay alive
-        self._address = generator.ctypes.state_address
+        address = generator.ctypes.state_address
+        self._memory = (ctypes.c_char * _MT19937_BYTES).from_address(address)
         self._raw = b""
         self._last: Any = None
 
     def current(self) -> Any:
-        raw = ctypes.string_at(self._address, _MT19937_BYTES)
+        raw = self._memory.raw
         # A spare normal deviate can be used up without the generator moving.
         if raw != self._raw or self._last["has_gauss"]:
             self._raw, self._last = raw, np.random.get_state(legacy=False)

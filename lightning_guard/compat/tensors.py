@@ -83,7 +83,7 @@ def scale_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
 
 def clones(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Copy dense tensors that need no gradient. Only those of one kind can share a kernel."""
-    if not hasattr(torch, "_foreach_clone"):
+    if len(tensors) <= 2 or not hasattr(torch, "_foreach_clone"):
         return [tensor.clone() for tensor in tensors]
     kinds: dict[tuple[torch.dtype, torch.device], list[int]] = {}
     for place, tensor in enumerate(tensors):

@@ -161,9 +161,10 @@ class Monitor:
 
     Attributes:
         drops_updates: It may raise `DropUpdate`.
+        is_resting: Of a training batch's events it needs only the update's and `batch_ended`.
     """
 
-    drops_updates = False
+    drops_updates = is_resting = False
 
     def __init__(self, reporter: Reporter) -> None:
         self.reporter, self.host, self.ranks = reporter, reporter.host, reporter.ranks

@@ -86,13 +86,15 @@ class GradientMonitor(Monitor):
     def epoch_started(self) -> None:
         if self.ranks.world_size > 1 and self.host.parallelism.is_replicated:
             self._replicated = list(self.host.module.parameters())
-        self._is_new_epoch = True
+        self._is_new_epoch, self.is_resting = True, False
 
     def batch_started(self, batch: Any, batch_idx: int) -> None:
         if (objective := self.host.objective) > self._last_objective:
             self._last_objective, self._due_at = objective, 0
         if self._open or self._unconfirmed or self._is_new_epoch or self._due_at < math.inf:
             self._look_at(batch, batch_idx)
+        else:  # until the next epoch, since only a user's loop changes its objective
+            self.is_resting = not (self._update or self._replicated or self.host.is_users_loop)
 
     def before_backward(self) -> None:
         if self._update:

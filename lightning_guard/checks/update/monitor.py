@@ -69,6 +69,7 @@ class UpdateMonitor(Monitor):
 
     @contained
     def loader_opened(self, loader: Any) -> None:
+        self.is_resting = False
         if self.host.phase == "train":
             self._readings.loader_opened(loader)
 
@@ -133,41 +134,25 @@ class UpdateMonitor(Monitor):
             gradients = gradients_of(self._roster.everything())
             self._after_backward = PendingNorms.of(self.host, gradients)
 
-    @contained
     def before_update(self, optimizer: Optimizer) -> None:
-        if (follower := self._followers.get(optimizer)) is None:
-            if not self._sees_gradients or optimizer not in self.host.optimizers:
-                return
-            self._intent.before_first_update()
-            follower = self._followers[optimizer] = Follower(self.host, optimizer)
-        if self._staleness.log:
-            self._staleness.log.before_update(optimizer)
-        self._tracing.before_update(optimizer)
-        if follower not in self._stepped:
-            is_due = not self._stepped and self._unoptimized.is_due(self._updates)
-            named = self._roster.everything() if is_due or follower.looks_next else {}
-            if is_due:
-                self._forget_replaced_optimizers()
-                self._unoptimized.look(self._updates, named, self._followers)
+        if not (self.is_resting and (follower := self._followers.get(optimizer))):
+            self.is_resting = False
+            self._before_update(optimizer)
+        elif not self._stepped:
             self._stepped.append(follower)
-            follower.before_update(named, self._after_backward)
+            follower.updates += 1
 
-    @contained
     def batch_ended(self, batch: Any) -> None:
         self._batches += 1
-        self._after_backward = None
-        if self._tracing.is_busy:
-            self._tracing.batch_ended()
-            self._outbox.keep(self._tracing.verdicts(self._patience))
-        self._in_batch.close()
+        if not self.is_resting:
+            self._end_batch()
+            return
         if self._stepped:
-            self._end_update()
-        elif not self._updates and self._sees_gradients and is_look(self._batches - 1):
-            # There is no update yet, so batches count.
-            self._unoptimized.look(self._batches - 1, self._roster.everything(), ())
-            self._outbox.keep(self._unoptimized.verdicts(math.inf, _LONGEST_ACCUMULATION))
-        self._readings.batch_ended()
-        self._outbox.batch_ended(self._batches)
+            self._stepped, self._opens_update = [], True
+            self._updates += 1
+            self.is_resting = self._updates % LOOK_EVERY > 0
+        if self.ranks.world_size > 1:
+            self.reporter.safely(self._outbox.batch_ended, self._batches)
 
     @contained
     def evaluation_started(self) -> None:
@@ -220,6 +205,41 @@ class UpdateMonitor(Monitor):
         last_look = math.ceil((self._patience + 1) / LOOK_EVERY) * LOOK_EVERY
         return self._updates > last_look + 2
 
+    @contained
+    def _before_update(self, optimizer: Optimizer) -> None:
+        if (follower := self._followers.get(optimizer)) is None:
+            if not self._sees_gradients or optimizer not in self.host.optimizers:
+                return
+            self._intent.before_first_update()
+            follower = self._followers[optimizer] = Follower(self.host, optimizer)
+        if self._staleness.log:
+            self._staleness.log.before_update(optimizer)
+        self._tracing.before_update(optimizer)
+        if follower not in self._stepped:
+            is_due = not self._stepped and self._unoptimized.is_due(self._updates)
+            named = self._roster.everything() if is_due or follower.looks_next else {}
+            if is_due:
+                self._forget_replaced_optimizers()
+                self._unoptimized.look(self._updates, named, self._followers)
+            self._stepped.append(follower)
+            follower.before_update(named, self._after_backward)
+
+    @contained
+    def _end_batch(self) -> None:
+        self._after_backward = None
+        if self._tracing.is_busy:
+            self._tracing.batch_ended()
+            self._outbox.keep(self._tracing.verdicts(self._patience))
+        self._in_batch.close()
+        if self._stepped:
+            self._end_update()
+        elif not self._updates and self._sees_gradients and is_look(self._batches - 1):
+            # There is no update yet, so batches count.
+            self._unoptimized.look(self._batches - 1, self._roster.everything(), ())
+            self._outbox.keep(self._unoptimized.verdicts(math.inf, _LONGEST_ACCUMULATION))
+        self._readings.batch_ended()
+        self._outbox.batch_ended(self._batches)
+
     def _end_update(self) -> None:
         stepped, self._stepped, self._opens_update = self._stepped, [], True
         self._updates += 1
@@ -232,6 +252,16 @@ class UpdateMonitor(Monitor):
                 self._tracing.plan(follower, self._followers.values(), self._updates)
         if is_look(self._updates - 2):  # its numbers have arrived
             keep(self._unoptimized.verdicts(patience, 2 * patience))
+        self.is_resting = self._can_rest(stepped[0])
+
+    def _can_rest(self, follower: Follower) -> bool:
+        """Say whether there is nothing to do but count, until the next look."""
+        updates = self._updates
+        is_between_looks = updates > LOOK_EVERY and updates % LOOK_EVERY >= 2
+        is_alone = len(self._followers) == 1 and follower.updates == updates
+        is_busy = self._readings.is_busy or self._tracing.is_busy or self._staleness.log
+        has_work = follower.has_work or follower.rests.by_name
+        return is_between_looks and is_alone and not (is_busy or has_work)
 
     def _forget_replaced_optimizers(self) -> None:
         optimizers = self.host.optimizers
@@ -239,5 +269,6 @@ class UpdateMonitor(Monitor):
 
     def _close_batch(self) -> None:
         """A batch that a hook has called off does not end."""
+        self.is_resting = False
         self._tracing.close()
         self._in_batch.close()

@@ -226,7 +226,10 @@ class Elements(Saved):
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
-        self._base: Any = next(base for base in (list, deque, set) if issubclass(type(owner), base))
+        kind = type(owner)
+        self._base: Any = (
+            list if issubclass(kind, list) else set if issubclass(kind, set) else deque
+        )
         self._copy = list(self._base.__iter__(owner))
 
     def members(self) -> Iterable[Member]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_guard.compat.devices import CPU, widest_dtype
 from lightning_guard.compat.tensors import as_real, local_part, norms, stored_values
 
+_FEW = 16
 _WIDE_ENOUGH = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
@@ -56,7 +57,7 @@ def stacked(values: list[Tensor], device: torch.device) -> Tensor:
 
 def to_cpu(values: list[Tensor], device: torch.device) -> list[float]:
     """Read scalars in one sync."""
-    if device == CPU:  # no sync to save, and `stack` costs more than it gains
+    if len(values) <= _FEW and device == CPU:  # no sync to save, and `stack` costs more
         return [value.item() for value in values]
     return stacked(values, device).detach().cpu().tolist()
 

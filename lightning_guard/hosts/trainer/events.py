@@ -22,15 +22,15 @@ from lightning_guard.hosts.trainer.step import TrainerStep, optimizers_of
 _EVALUATIONS = ("validation", "test", "predict")
 _WITHOUT_ARGUMENTS = {
     "on_train_epoch_start": "epoch_started",
-    "on_before_backward": "before_backward",
-    "on_after_backward": "after_backward",
     "on_train_epoch_end": "epoch_ended",
     "on_train_end": "training_ended",
     **{f"on_{phase}_start": "evaluation_started" for phase in _EVALUATIONS},
     **{f"on_{phase}_end": "evaluation_ended" for phase in _EVALUATIONS},
 }
+_AROUND_BACKWARD = {"on_before_backward": "before_backward", "on_after_backward": "after_backward"}
 HOOKS = (
     *_WITHOUT_ARGUMENTS,
+    *_AROUND_BACKWARD,
     *("on_train_start", "on_before_optimizer_step"),
     *(f"on_{phase}_batch_{end}" for phase in ("train", *_EVALUATIONS) for end in ("start", "end")),
 )
@@ -59,6 +59,9 @@ class TrainerEvents:
             and module.automatic_optimization
             and is_overridden(module, hook)
         }
+        events = ["gradients_ready"]
+        events += ["before_update"] * ("on_before_optimizer_step" not in self._late_hooks)
+        self._update_events = [getattr(monitor, name) for name in events if monitor.handles(name)]
         self.handlers = self._handlers()
         strategy = trainer.strategy
         self._wrap(strategy, "process_dataloader", self._open_loader, "loader_opened")
@@ -76,11 +79,14 @@ class TrainerEvents:
         for hook, event in _WITHOUT_ARGUMENTS.items():
             if monitor.handles(event):
                 handlers[hook] = _without_arguments(getattr(monitor, event))
+        for hook, event in _AROUND_BACKWARD.items():
+            if monitor.handles(event):
+                handlers[hook] = _unless_resting(monitor, getattr(monitor, event))
         if monitor.handles("batch_started", *_STEP_EVENTS):
             handlers["on_train_batch_start"] = self._start_batch
         if monitor.handles("batch_ended", *_STEP_EVENTS):
             handlers["on_train_batch_end"] = self._end_batch
-        if monitor.handles("gradients_ready", "before_update"):
+        if self._update_events:
             handlers["on_before_optimizer_step"] = self._before_optimizer_step
         for phase in _EVALUATIONS:
             handlers[f"on_{phase}_batch_start"] = self._start_evaluation_batch
@@ -116,16 +122,16 @@ class TrainerEvents:
     def _start_batch(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
         self._is_in_batch = True
         self._pulse()
-        self._monitor.batch_started(batch, batch_idx)
+        if not self._monitor.is_resting:
+            self._monitor.batch_started(batch, batch_idx)
 
     def _end_batch(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, _: int) -> None:
         self._is_in_batch = False
         self._monitor.batch_ended(batch)
 
     def _before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Optimizer) -> None:
-        self._monitor.gradients_ready(optimizer)
-        if "on_before_optimizer_step" not in self._late_hooks:
-            self._monitor.before_update(optimizer)
+        for send in self._update_events:
+            send(optimizer)
 
     def _start_evaluation_batch(
         self, trainer: Trainer, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -167,7 +173,8 @@ class TrainerEvents:
         return move(batch, *args, **kwargs)
 
     def _training_step(self, call: Method, *args: Any) -> Any:
-        if not self._is_in_batch:  # the Tuner is stepping, with the callbacks taken out
+        # Outside a batch, the Tuner is stepping, with the callbacks taken out.
+        if self._monitor.is_resting or not self._is_in_batch:
             return call(*args)
         return self._step("training_step", call, args)
 
@@ -218,6 +225,10 @@ class TrainerEvents:
 
 def _without_arguments(send: Method) -> Method:
     return lambda *args: send()
+
+
+def _unless_resting(monitor: Monitor, send: Method) -> Method:
+    return lambda *args: monitor.is_resting or send()
 
 
 def _send_after(send: Method, hook: Method, *args: Any, **kwargs: Any) -> None:

@@ -91,7 +91,8 @@ class StepScanner:
         self._deliberate_buffers: set[str] = set()
         self._seen: set[str] = set()
         self._names: tuple[str, ...] = ()
-        self._held: list[tuple[_Test, Measurements]] = []
+        self._held: list[_Test] = []
+        self._earlier: list[Measurements] = []
         self._sent: tuple[list[_Test], Readback] | None = None
 
     def add_loss(self, loss: Tensor | None) -> None:
@@ -124,15 +125,16 @@ class StepScanner:
     ) -> None:
         """Measure now, and leave the result on the device until the next test."""
         test, sections = self._measure(record, stepping, extra)
-        self._held.append((test, Measurements.of(sections, test.trains_new, self._device)))
+        self._held.append(test)
+        self._earlier.append(Measurements.of(sections, test.trains_new, self._device))
 
     def send(self, bounds: Bounds) -> Readback | None:
         """Start the readback of what is held, in place of the next `scan`'s. A collective.
 
         Return it, unless some parameter's first update is next: that sets up its state.
         """
-        tests, batches = zip(*self._held, strict=True)
-        self._held, self._sent = [], (list(tests), Readback(batches, self._ranks, bounds))
+        tests, batches, self._held, self._earlier = self._held, self._earlier, [], []
+        self._sent = tests, Readback(batches, self._ranks, bounds)
         return None if any(test.trains_new for test in tests) else self._sent[1]
 
     def scan(
@@ -149,9 +151,9 @@ class StepScanner:
         if self._sent:
             (tests, readback), self._sent = self._sent, None
             return map(self._judge, tests, readback.result())
-        tests, earlier = [test for test, _ in self._held], [each for _, each in self._held]
+        tests, earlier, self._held, self._earlier = self._held, self._earlier, [], []
         sections: Sections = {}
-        self._held, is_new = [], False
+        is_new = False
         if record:
             test, sections = self._measure(record, stepping, extra)
             tests, is_new = [*tests, test], test.trains_new

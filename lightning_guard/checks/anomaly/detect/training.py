@@ -76,7 +76,8 @@ class TrainingDetector:
         return False
 
     def begin_batch(self) -> None:
-        self._unpoison_logged_values()
+        if self._before_dropped_batch:
+            self._unpoison_logged_values()
         self.batch = BatchState(self._host.training_position())
         if (objective := self._host.objective) != self._objective:
             self._calm_of_others[self._objective], self._objective = self.response.calm, objective

@@ -37,6 +37,10 @@ class Readings:
         self._reading: Reading | None = None
         self._openings, self._has_read_batch = 0, False
 
+    @property
+    def is_busy(self) -> bool:
+        return self._reading is not None
+
     def loader_opened(self, loader: Any) -> None:
         if self._reading is None:
             self._open()
