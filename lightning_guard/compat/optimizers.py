@@ -14,15 +14,17 @@ from lightning_guard.compat.private import private
 
 
 @private
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Say whether `step` calls any hook, of this optimizer or of all."""
+def runs_only_torch(optimizer: Optimizer) -> bool:
+    """Say whether `step` has no hook, and no wrapper but torch's own."""
     shared: Any = sys.modules[Optimizer.__module__]
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or shared._global_optimizer_pre_hooks
-        or shared._global_optimizer_post_hooks
-    )
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    if any(hooks) or shared._global_optimizer_pre_hooks or shared._global_optimizer_post_hooks:
+        return False
+    step: Any = optimizer.step
+    while getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
+        if (step := getattr(step, "__wrapped__", None)) is None:
+            return True
+    return False
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_guard.compat.grad_scaler import scaler_state, unscales_in_step
-from lightning_guard.compat.optimizers import has_step_hooks
+from lightning_guard.compat.optimizers import runs_only_torch
 from lightning_guard.engine.ops.code_owner import is_within
 from lightning_guard.engine.state.snapshot import Snapshot
 from lightning_guard.engine.state.threads import OtherThreads
@@ -28,8 +28,8 @@ def can_be_gated(optimizer: Optimizer, device: torch.device) -> bool:
     return (
         unscales_in_step(optimizer)
         and is_within(kind.__module__, ("torch.optim",))
-        and all(group.get("fused") for group in optimizer.param_groups)
-        and not has_step_hooks(optimizer)
+        and runs_only_torch(optimizer)
+        and all(_is_ready(optimizer, group, device) for group in optimizer.param_groups)
         and _obeys_gate(kind, device)
     )
 
@@ -101,6 +101,16 @@ class GatedUpdate:
         own = vars(optimizer)
         self._from_scaler = {name: own[name] for name in _FROM_THE_SCALER}
         own["found_inf"] = own["found_inf"].maximum(self._alarm)
+
+
+def _is_ready(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> bool:
+    """A step that is left out would leave new state unset. Other devices get the alarm too late."""
+    states, is_stateless = optimizer.state, group.get("momentum") == 0
+    return bool(group.get("fused")) and all(
+        parameter.device == device and (is_stateless or states.get(parameter))
+        for parameter in group["params"]
+        if parameter.grad is not None
+    )
 
 
 @cache

@@ -59,6 +59,7 @@ class Host(ABC):
         objective: Tells the steps apart in a loop that has several, such as a GAN's two.
         reached: The optimizers whose gradients its backward pass has added to, if that is known.
         loader_lag: How many batches the loader has yielded since the step's, if that is known.
+        alarms: How many gated updates the device has left out. Some were made afterwards.
         first_phase: "train" in a run that trains, even while it validates.
         batch_idx: Of the latest training batch in its epoch; `total_batch_idx` is in the run.
         is_accumulating: This training batch ends without an update.
@@ -86,7 +87,7 @@ class Host(ABC):
     is_exact: bool
     updates_in_step: bool
     is_users_loop = False
-    objective = 0
+    objective = alarms = 0
     reached: list[Optimizer] | None = None
     loader_lag: int | None = 0
     first_phase: Phase

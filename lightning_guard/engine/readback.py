@@ -99,8 +99,11 @@ class Readback:
 
     def has_alarm(self) -> bool:
         """Wait for the scalars, and read `alarm`."""
-        digests = self._copy.on_cpu()[-self._sizes[-1] :]
-        return any(digests.tolist()[_DIGEST_SIZE - 1 :: _DIGEST_SIZE])
+        return any(self._digests()[_DIGEST_SIZE - 1 :: _DIGEST_SIZE])
+
+    def is_finite(self) -> bool:
+        """Wait for the scalars, and say whether all ranks' are finite."""
+        return not any(self._digests()[::_DIGEST_SIZE])
 
     def result(self) -> list[Readings]:
         """Wait for the scalars."""
@@ -118,6 +121,9 @@ class Readback:
             own = _by_section(values, batch.sizes)
             readings.append(Readings(own, not any_bad, loss, norm, bool(raised)))
         return readings
+
+    def _digests(self) -> list[float]:
+        return self._copy.on_cpu()[-self._sizes[-1] :].tolist()
 
 
 def read_now(

@@ -189,7 +189,7 @@ class AnomalyMonitor(Monitor):
                 self._read_gated()
 
     def weights_needed(self) -> None:
-        if self._read_gated():
+        if self._gated and self._gated.update.is_queued and self._read_gated():
             raise DropUpdate
 
     def after_clipping(self, optimizer: Optimizer) -> None:
@@ -237,7 +237,8 @@ class AnomalyMonitor(Monitor):
         if self._gated:
             self._gated.update.lift()
         if (self._held or self._gated) and self.ranks.world_size > 1:  # the others may be gone
-            self._has_judged, self._gated = False, None
+            self._has_judged = False
+            self._end_gated_alone()
         with suppress(GuardError):  # the run has its exception
             self._read_gated()
             if self.ranks.world_size == 1:
@@ -258,6 +259,7 @@ class AnomalyMonitor(Monitor):
         (update, readback), self._gated = self._gated, None
         judge = partial(self._safely, self._training.judge_gated, update.optimizer)
         if is_dropped := readback.has_alarm():
+            self.host.alarms += 1
             with update.revisited(), suppress(DropUpdate):
                 judge()
                 update.make()
@@ -267,6 +269,15 @@ class AnomalyMonitor(Monitor):
         if self._owes_end:
             self._end_batch()
         return is_dropped
+
+    def _end_gated_alone(self) -> None:
+        """No diagnosis can be made, but an update that would only have been warned of stands."""
+        gated, self._gated = self._gated, None
+        with suppress(RuntimeError):  # the device may be what has failed
+            if gated and gated.readback.has_alarm():
+                with gated.update.revisited():
+                    if gated.readback.is_finite() and not self._policy.drops_spikes:
+                        gated.update.make()
 
     def _end_batch(self) -> None:
         self._owes_end = False

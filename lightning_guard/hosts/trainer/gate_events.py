@@ -11,6 +11,7 @@ from lightning_guard.hosts.trainer.gating import Gating
 from lightning_guard.hosts.trainer.private import (
     CHECKPOINT_SAVERS,
     DECIDES_TO_VALIDATE,
+    READS_MONITORED,
     keeping_hook_name,
 )
 
@@ -32,7 +33,9 @@ def follow_gated_updates(trainer: Trainer, monitor: Monitor) -> None:
     def update(original: Method, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         result = original(optimizer, *args, **kwargs)
         monitor.update_queued()
-        if not gating.may_wait(optimizer):
+        answers: list[bool] = []
+        monitor.reporter.safely(lambda: answers.append(gating.may_wait(optimizer)))
+        if not any(answers):
             need_weights()
         return result
 
@@ -55,17 +58,16 @@ def follow_gated_updates(trainer: Trainer, monitor: Monitor) -> None:
         need_weights()
         return original(*args, **kwargs)
 
+    savers = (READS_MONITORED, *CHECKPOINT_SAVERS)
     wrappers: list[tuple[object, str, Method]] = [
         (trainer.precision_plugin, "optimizer_step", update),
         (loop, "run", run_epoch),
         (loop, DECIDES_TO_VALIDATE, decide_to_validate),
         (trainer.strategy, "batch_to_device", move_batch),
-        *(
-            (each, name, save)
-            for each in trainer.checkpoint_callbacks
-            for name in CHECKPOINT_SAVERS
-        ),
+        *((each, name, save) for each in trainer.checkpoint_callbacks for name in savers),
     ]
+    if trainer.world_size == 1:  # a signal's handler may save, on one rank alone
+        wrappers.append((trainer, "save_checkpoint", save))
     cleanup = monitor.reporter.cleanup
     cleanup.enter_context(replaced(monitor.host, "gating", gating))
     for owner, name, wrapper in wrappers:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -22,6 +23,7 @@ from lightning_guard.hosts.trainer.private import (
     is_logging_step,
     progress_tables,
 )
+from lightning_guard.hosts.trainer.step import TrainerStep
 from lightning_guard.hosts.trainer.strategies import parallelism_of
 from lightning_guard.remedies.clipping.group_rules import LIMIT, algorithm_named
 
@@ -34,8 +36,10 @@ _TRANSFER_HOOKS = (
 _MODULES_LATER_HOOKS = ("optimizer_step", "lr_scheduler_step", "on_train_batch_end")
 # Lightning's other callbacks may use the weights. A checkpoint asks for them when it saves.
 _LEAVE_WEIGHTS_ALONE = (
-    *("ProgressBar", "ModelCheckpoint", "LearningRateMonitor"),
-    *("Timer", "DeviceStatsMonitor"),
+    "ProgressBar",
+    "ModelCheckpoint",
+    "LearningRateMonitor",
+    "DeviceStatsMonitor",
 )
 
 
@@ -74,8 +78,7 @@ class Gating:
         self._can_gate = not self._has_code_before_update()
         self._can_wait = not self._has_code_after_update()
         self.counters = progress_tables(self._trainer) if self._can_wait else []
-        for config in self._trainer.lr_scheduler_configs:
-            self.counters += map(vars, _with_inner_schedulers(config.scheduler))
+        self.counters += map(vars, self._schedulers)
 
     def may_gate(self, optimizer: Optimizer) -> bool:
         trainer = self._trainer
@@ -111,6 +114,8 @@ class Gating:
         loaders = [loader for _, loader in loaders_by_place(trainer.train_dataloader)]
         return (
             not hasattr(trainer.fit_loop.epoch_loop, DECIDES_TO_VALIDATE)
+            or TrainerStep(module).draws_batches
+            or any(is_overridden(each, "step") for each in self._schedulers)
             or is_overridden(trainer.strategy, "optimizer_step")
             or any(is_overridden(module, name) for name in _MODULES_LATER_HOOKS)
             or any(is_overridden(owner, name) for owner in movers for name in _TRANSFER_HOOKS)
@@ -118,8 +123,14 @@ class Gating:
             or any(
                 c.reduce_on_plateau and c.interval == "step" for c in trainer.lr_scheduler_configs
             )
+            or any(hasattr(loader, "state_dict") for loader in loaders)  # it would be a batch ahead
             or any(_may_run_model(loader, modules) for loader in loaders)
         )
+
+    @property
+    def _schedulers(self) -> list[Any]:
+        outer = (config.scheduler for config in self._trainer.lr_scheduler_configs)
+        return [each for scheduler in outer for each in _with_inner_schedulers(scheduler)]
 
     @property
     def _callbacks(self) -> list[Any]:
@@ -143,12 +154,15 @@ def _may_run_model(loader: Any, modules: set[int]) -> bool:
     if isinstance(loader.dataset, IterableDataset) and not loader.num_workers:
         return True
     parts: list[Any] = [loader]
-    for part in parts:
+    seen = set()
+    while parts:
+        seen.add(id(part := parts.pop()))
         for value in attributes_of(part).values():
             if id(value.__self__ if inspect.ismethod(value) else value) in modules:
                 return True
-            if isinstance(value, (Dataset, Sampler)) and not any(value is p for p in parts):
-                parts.append(value)
+            held = value if type(value) in (list, tuple) else (value,)
+            inner = takewhile(lambda each: isinstance(each, (Dataset, Sampler)), held)
+            parts += (each for each in inner if id(each) not in seen)
     return False
 
 

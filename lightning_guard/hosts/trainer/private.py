@@ -182,3 +182,5 @@ def running_iterators(trainer: Trainer) -> list[Any]:
 
 CHECKPOINT_SAVERS = ("_save_topk_checkpoint", "_save_last_checkpoint", "_save_checkpoint")
 """The methods in which `ModelCheckpoint` writes a new file and deletes the one that it replaces."""
+READS_MONITORED = "_monitor_candidates"
+"""The method in which it first copies the metrics that decide whether to save."""

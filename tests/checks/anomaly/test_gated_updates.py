@@ -1,7 +1,7 @@
 """A fused optimizer's update is gated on the device, and its test is read afterwards."""
 
 from contextlib import suppress
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 
 import pytest
@@ -10,11 +10,11 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset
 
 from lightning_guard import AnomalyLocator, Guard, GuardError, read_findings
 from lightning_guard.checks.anomaly.detect.training import TrainingDetector
-from lightning_guard.engine.gate import GatedUpdate
+from lightning_guard.engine.gate import GatedUpdate, can_be_gated
 from lightning_guard.hosts.trainer import gating
 from tests.checks.anomaly.programs import (
     SIZE,
@@ -257,7 +257,8 @@ def test_data_that_the_model_makes_sees_every_update(gate, is_stream):
     left_out, states = gate(True), []
     for callbacks in ([AnomalyLocator()], []):
         module, trainer = Scheduled(heavy_loss), quiet_trainer(*callbacks, limit_val_batches=0)
-        trainer.fit(module, DataLoader(Labelled(module), SIZE))
+        data = Labelled(module) if is_stream else ConcatDataset([Labelled(module)])
+        trainer.fit(module, DataLoader(data, SIZE))
         states.append(run_state(trainer))
     assert left_out.read()
     assert_identical(*states)
@@ -272,6 +273,65 @@ def test_a_step_hook_is_called_once_for_each_update(gate):
     gate(True)
     outcome(Hooked(heavy_loss), 1e3, AnomalyLocator())
     assert len(calls) == BATCHES
+
+
+class Forgetting(Scheduled):
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == BAD_BATCH:
+            self.trainer.optimizers[0].state.clear()
+
+
+class Wrapping(Scheduled):
+    def on_train_start(self):
+        optimizer = self.trainer.optimizers[0]
+
+        @wraps(step := optimizer.step)
+        def shrinking(*args, **kwargs):
+            step(*args, **kwargs)
+            self.net[3].weight.data.mul_(0.99)
+
+        optimizer.step = shrinking
+
+
+class ShrinkingSchedule(Scheduled):
+    def configure_optimizers(self):
+        class Schedule(lr_scheduler.ConstantLR):
+            def step(self):
+                super().step()
+                self.optimizer.param_groups[0]["params"][0].data.mul_(0.99)
+
+        optimizer = Model.configure_optimizers(self)
+        return [optimizer], [{"scheduler": Schedule(optimizer), "interval": "step"}]
+
+
+@pytest.mark.parametrize("kind", [Forgetting, Wrapping, ShrinkingSchedule])
+def test_a_spike_changes_nothing_where_the_update_has_code_around_it(gate, kind):
+    gate(True)
+    locator = AnomalyLocator()
+    guarded, plain = (outcome(kind(heavy_loss, SGD), 1e3, *each) for each in ([locator], []))
+    assert locator.findings[0].cause == "spike"
+    assert_identical(guarded, plain)
+
+
+def test_a_skipped_loss_decides_no_checkpoint(gate):
+    gate(True)
+    saver = ModelCheckpoint(monitor="loss_step", every_n_train_steps=BAD_BATCH + 1)
+    locator = AnomalyLocator(on_finding="skip")
+    outcome(Scheduled(log_loss), -1, saver, locator, enable_checkpointing=True)
+    assert saver.best_model_score.isfinite()
+
+
+def test_a_parameter_on_another_device_is_not_gated():
+    def scenario(simulated):
+        weights = [torch.ones(2, device=each) for each in (simulated.device, "cpu")]
+        optimizer, answers = ADAMW(weights), []
+        for weight in weights:
+            weight.grad = torch.ones_like(weight)
+            optimizer.step()
+            answers.append(can_be_gated(optimizer, simulated.device))
+        return answers
+
+    assert on_simulated_device(scenario) == [True, False]
 
 
 def on_two_ranks(module, *callbacks, **loader):
