@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from lightning_guard.checks.anomaly import messages
 from lightning_guard.checks.anomaly.detect.evaluation import EvaluationDetector
 from lightning_guard.checks.anomaly.detect.training import TrainingDetector
+from lightning_guard.checks.anomaly.detect.unread_update import UnreadUpdate
 from lightning_guard.checks.anomaly.detect.weight_scan import WeightScanner
 from lightning_guard.checks.anomaly.explain.explainer import Explainer, Limits
 from lightning_guard.checks.anomaly.fault import Fault
@@ -22,10 +23,9 @@ from lightning_guard.checks.anomaly.response import Response
 from lightning_guard.compat.devices import CPU
 from lightning_guard.engine.batches.dataset_rows import RowFinder
 from lightning_guard.engine.batches.tree import tensor_leaves
-from lightning_guard.engine.gate import GatedUpdate
 from lightning_guard.engine.monitor import DropUpdate, Monitor, Reporter, contained
 from lightning_guard.engine.ranks import AllRanksKnow
-from lightning_guard.engine.readback import Readback, announce_failure
+from lightning_guard.engine.readback import announce_failure
 from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.step import Step
 from lightning_guard.findings import terminal
@@ -45,11 +45,6 @@ _NEVER_FROM_A_VALUE = (
     RecursionError,
     StopIteration,
 )
-
-
-class _Gated(NamedTuple):
-    update: GatedUpdate
-    readback: Readback
 
 
 class AnomalyMonitor(Monitor):
@@ -91,7 +86,7 @@ class AnomalyMonitor(Monitor):
         self._holds = is_costly and not (is_manual or self._policy.may_skip)
         self._has_stepped = self._is_untested = self._owes_reduction = False
         self._has_ended_an_epoch = self._has_judged = self._owes_end = False
-        self._gated: _Gated | None = None
+        self._gated: UnreadUpdate | None = None
         counts.begin(host.outputs.run_id)
         reporter.leave = self._leave
         reporter.cleanup.callback(self._summarise, counts.own.faults.total())
@@ -183,13 +178,13 @@ class AnomalyMonitor(Monitor):
 
     def update_queued(self) -> None:
         if self._gated:
-            self._gated.update.is_queued = True
-            self._gated.update.lift()
+            self._gated.gate.is_queued = True
+            self._gated.gate.lift()
             if self._policy.may_stop:  # a stop would not keep the next batch from training
                 self._read_gated()
 
     def weights_needed(self) -> None:
-        if self._gated and self._gated.update.is_queued and self._read_gated():
+        if self._gated and self._gated.gate.is_queued and self._read_gated():
             raise DropUpdate
 
     def after_clipping(self, optimizer: Optimizer) -> None:
@@ -235,10 +230,11 @@ class AnomalyMonitor(Monitor):
 
     def run_raised(self, error: BaseException) -> None:
         if self._gated:
-            self._gated.update.lift()
+            self._gated.gate.lift()
         if (self._held or self._gated) and self.ranks.world_size > 1:  # the others may be gone
-            self._has_judged = False
-            self._end_gated_alone()
+            self._has_judged, gated, self._gated = False, self._gated, None
+            if gated:
+                gated.end_unjudged(drops_spikes=self._policy.drops_spikes)
         with suppress(GuardError):  # the run has its exception
             self._read_gated()
             if self.ranks.world_size == 1:
@@ -247,37 +243,19 @@ class AnomalyMonitor(Monitor):
     def _gate_or_vet(self, optimizer: Optimizer) -> None:
         host, training = self.host, self._training
         if host.may_gate(optimizer) and (readback := training.send_test(optimizer)):
-            update = GatedUpdate(optimizer, readback.alarm, host.scaler, host.counters())
-            self._gated = _Gated(update, readback)
+            self._gated = UnreadUpdate(host, optimizer, readback)
         else:
             training.before_update(optimizer)
 
     def _read_gated(self) -> bool:
         """Judge the gated update, if there is one, and return whether it is dropped."""
-        if self._gated is None:
+        gated, self._gated = self._gated, None
+        if gated is None:
             return False
-        (update, readback), self._gated = self._gated, None
-        judge = partial(self._safely, self._training.judge_gated, update.optimizer)
-        if is_dropped := readback.has_alarm():
-            self.host.alarms += 1
-            with update.revisited(), suppress(DropUpdate):
-                judge()
-                update.make()
-                is_dropped = False
-        else:
-            judge()
+        is_dropped = gated.read(partial(self._safely, self._training.judge_gated))
         if self._owes_end:
             self._end_batch()
         return is_dropped
-
-    def _end_gated_alone(self) -> None:
-        """No diagnosis can be made, but an update that would only have been warned of stands."""
-        gated, self._gated = self._gated, None
-        with suppress(RuntimeError):  # the device may be what has failed
-            if gated and gated.readback.has_alarm():
-                with gated.update.revisited():
-                    if gated.readback.is_finite() and not self._policy.drops_spikes:
-                        gated.update.make()
 
     def _end_batch(self) -> None:
         self._owes_end = False
