@@ -32,6 +32,7 @@ test-wheel:
 test-git:
 	tests/check_install.sh $(PYTHON) git+file://$(CURDIR)
 
+# The last two fail on a false alarm or a missed target, which must not stop the others.
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/overhead.py mlp transformer --monitors rollback noise
@@ -42,13 +43,13 @@ bench: $(READY)
 	$(BIN)/python benchmarks/peak_memory.py
 	$(BIN)/python benchmarks/spikes.py
 	$(BIN)/python benchmarks/scorecard.py
-	$(BIN)/python benchmarks/generated_programs.py
-	$(BIN)/python benchmarks/gradient_cost.py
 	$(BIN)/python benchmarks/update_cost.py
 	$(BIN)/python benchmarks/clipping.py
 	$(BIN)/python benchmarks/clipping_steps.py
 	$(BIN)/python benchmarks/memory.py own_memory dirtied plain large objects
 	$(BIN)/python benchmarks/board.py
+	$(BIN)/python benchmarks/generated_programs.py
+	$(BIN)/python benchmarks/gradient_cost.py
 
 # With the machine's own torch, which is the one that knows its accelerator.
 hardware:
