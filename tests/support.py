@@ -17,6 +17,7 @@ import pytest
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 
+from lightning_guard.engine.monitor import Reporter
 from lightning_guard.engine.refusals import current
 
 ROOT = Path(__file__).parent.parent
@@ -155,6 +156,32 @@ def in_fork(function, *args):
         process.join()
     assert failure is None, failure
     return result
+
+
+class Saboteur:
+    """Makes one contained call fail, before its work or after it."""
+
+    def __init__(self, number, is_late):
+        self.calls, self.number, self.is_late = 0, number, is_late
+        self.safely = Reporter.safely
+
+    def __enter__(self):
+        Reporter.safely = lambda reporter, work, *a: self.safely(reporter, self.failing(work), *a)
+        return self
+
+    def __exit__(self, *exception):
+        Reporter.safely = self.safely
+
+    def failing(self, hook):
+        def call(*args, **kwargs):
+            self.calls += 1
+            is_due = self.calls == self.number
+            if self.is_late or not is_due:
+                hook(*args, **kwargs)
+            if is_due:
+                raise RuntimeError("injected")
+
+        return call
 
 
 class Notebook:

@@ -15,10 +15,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_guard import AnomalyLocator, GradientMeanCheck, Guard, MemoryTracker, read_findings
 from lightning_guard.engine import signals
-from lightning_guard.engine.monitor import Reporter
 from lightning_guard.engine.ranks import Ranks
 from tests.checks.anomaly.programs import Model, TwoOptimizers, make_loader
-from tests.support import Notebook, assert_identical, in_rerun, quiet_trainer
+from tests.support import Notebook, Saboteur, assert_identical, in_rerun, quiet_trainer
 
 
 class Validating:
@@ -60,32 +59,6 @@ def fit(module, *callbacks, **options):
     trainer = quiet_trainer(*callbacks, devices=2, **options)
     trainer.fit(module, make_loader(batches=4), make_loader(batches=2))
     return module.state_dict()
-
-
-class Saboteur:
-    """Makes one contained call fail, before its work or after it."""
-
-    def __init__(self, number, is_late):
-        self.calls, self.number, self.is_late = 0, number, is_late
-        self.safely = Reporter.safely
-
-    def __enter__(self):
-        Reporter.safely = lambda reporter, work, *a: self.safely(reporter, self.failing(work), *a)
-        return self
-
-    def __exit__(self, *exception):
-        Reporter.safely = self.safely
-
-    def failing(self, hook):
-        def call(*args, **kwargs):
-            self.calls += 1
-            is_due = self.calls == self.number
-            if self.is_late or not is_due:
-                hook(*args, **kwargs)
-            if is_due:
-                raise RuntimeError("injected")
-
-        return call
 
 
 @pytest.mark.filterwarnings("ignore::lightning_guard.findings.errors.DegradedWarning")

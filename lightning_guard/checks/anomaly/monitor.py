@@ -47,6 +47,16 @@ _NEVER_FROM_A_VALUE = (
 )
 
 
+class _NeverStarted:
+    """Stands in for the training detector after an early failure.
+
+    Events still come and look up its methods, which `Reporter.safely` then does not call.
+    """
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
 class AnomalyMonitor(Monitor):
     """The ranks reduce once at each test of a training batch.
 
@@ -312,6 +322,8 @@ class AnomalyMonitor(Monitor):
         """After a failure, stay until the other ranks no longer wait for this one."""
         has_company = self._training is not None and self.ranks.world_size > 1
         self._owes_reduction = has_company and not isinstance(error, AllRanksKnow)
+        if self._training is None:
+            self._training = _NeverStarted()
         if not self._owes_reduction:
             self.reporter.close()
 

@@ -12,7 +12,16 @@ from lightning_guard import AnomalyLocator, Guard, GuardWarning, read_findings
 from lightning_guard.checks.anomaly.detect.step_scan import StepScanner
 from lightning_guard.findings.errors import DegradedWarning
 from tests.hosts.loop.adapter import fabric_of
-from tests.hosts.loop.programs import loader, network, only_anomalies, quiet, regression, train
+from tests.hosts.loop.programs import (
+    loader,
+    network,
+    only_anomalies,
+    quiet,
+    regression,
+    train,
+    watching,
+)
+from tests.support import Saboteur, assert_identical
 
 pytestmark = quiet
 
@@ -80,6 +89,26 @@ def test_a_failure_of_ours_switches_one_check_off(model, optimizer, monkeypatch)
         "gradient": "verified",
     }
     assert not model[0].bias.equal(before)
+
+
+@pytest.mark.filterwarnings("ignore::lightning_guard.findings.errors.DegradedWarning")
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_failure_at_any_event_leaves_the_loop_as_it_was(is_late):
+    def weights(guard):
+        torch.manual_seed(0)
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with watching(guard, model, optimizer) as watch:
+            train(watch, regression(model), optimizer, watch.loader(loader(2)))
+        return model.state_dict()
+
+    expected = weights(None)
+    with Saboteur(None, is_late) as counter:
+        weights(Guard())
+    assert counter.calls > 8
+    for number in range(1, counter.calls + 1):
+        with Saboteur(number, is_late):
+            assert_identical(weights(Guard()), expected)
 
 
 def test_a_watched_loader_has_the_loaders_length_and_attributes(model, optimizer):
