@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 TEST_TOOLS := hypothesis matplotlib playwright pytest pytest-timeout pytest-xdist scikit-learn
+COSTS := overhead rollback loop_overhead long_run diagnosis update_cost gradient_cost clipping \
+	clipping_steps memory board peak_memory
+ACCURACY := scorecard loop_cases spikes generated_programs
 
 .PHONY: demo test lint bench hardware screenshot test-wheel test-git test-real test-versions test-oldest test-newest
 
@@ -32,24 +35,18 @@ test-wheel:
 test-git:
 	tests/check_install.sh $(PYTHON) git+file://$(CURDIR)
 
-# The last two fail on a false alarm or a missed target, which must not stop the others.
+# One at a time, since they would disturb each other. A missed target must not stop the rest.
 bench: $(READY)
-	$(BIN)/python benchmarks/overhead.py
+	$(MAKE) --keep-going --jobs 1 $(addprefix bench-,$(COSTS) $(ACCURACY))
+
+bench-rollback: $(READY)
 	$(BIN)/python benchmarks/overhead.py mlp transformer --monitors rollback noise
-	$(BIN)/python benchmarks/loop_overhead.py
-	$(BIN)/python benchmarks/loop_cases.py
-	$(BIN)/python benchmarks/long_run.py
-	$(BIN)/python benchmarks/diagnosis.py
-	$(BIN)/python benchmarks/peak_memory.py
-	$(BIN)/python benchmarks/spikes.py
-	$(BIN)/python benchmarks/scorecard.py
-	$(BIN)/python benchmarks/update_cost.py
-	$(BIN)/python benchmarks/clipping.py
-	$(BIN)/python benchmarks/clipping_steps.py
-	$(BIN)/python benchmarks/memory.py own_memory dirtied plain large objects
-	$(BIN)/python benchmarks/board.py
-	$(BIN)/python benchmarks/generated_programs.py
-	$(BIN)/python benchmarks/gradient_cost.py
+
+bench-overhead: ARGUMENTS := mlp cnn transformer sparse_20k sparse_2m
+bench-memory: ARGUMENTS := own_memory dirtied plain large objects
+
+bench-%: $(READY)
+	$(BIN)/python benchmarks/$*.py $(ARGUMENTS)
 
 # With the machine's own torch, which is the one that knows its accelerator.
 hardware:
