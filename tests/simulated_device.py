@@ -23,8 +23,8 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
 
+from lightning_guard.compat.dispatch import tensors_in
 from tests.support import in_fork
 
 aten = torch.ops.aten
@@ -143,7 +143,8 @@ class DeviceTensor(torch.Tensor):
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         kwargs, simulated, packet = kwargs or {}, cls.simulated, op.overloadpacket
         _reject_mixed_devices(op, args, kwargs)
-        host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
+        host_args = _mapped(_on_host, args)
+        host_kwargs = {name: _mapped(_on_host, value) for name, value in kwargs.items()}
         result = op(*host_args, **host_kwargs)
         if packet in simulated.faults:
             result = simulated.faults[packet](result, *host_args, **host_kwargs)
@@ -159,8 +160,8 @@ class DeviceTensor(torch.Tensor):
         if leaves_device:
             simulated.bytes_to_host += result.numel() * result.element_size() if is_copy else 0
             return result
-        wrapped = tree_map(lambda x: cls(x) if isinstance(x, torch.Tensor) else x, result)
-        if result is None or any(_is_sparse(leaf) for leaf in tree_leaves((args, result))):
+        wrapped = _mapped(lambda x: cls(x) if isinstance(x, torch.Tensor) else x, result)
+        if result is None or any(t.layout != torch.strided for t in tensors_in([*args, result])):
             return args[0] if result is not None and result is host_args[0] else wrapped
         return return_and_correct_aliasing(op, args, kwargs, wrapped)
 
@@ -170,8 +171,11 @@ class _Accelerator(CPUAccelerator):
         pass
 
 
-def _is_sparse(value):
-    return isinstance(value, torch.Tensor) and value.layout != torch.strided
+def _mapped(function, value):
+    """An op's arguments nest only in sequences, and torch's pytree would double a test's time."""
+    if isinstance(value, (list, tuple)):
+        return type(value)([_mapped(function, each) for each in value])
+    return function(value)
 
 
 def _on_host(value):
@@ -186,8 +190,8 @@ def _reject_mixed_devices(op, args, kwargs):
         return
     if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_):
         args = (args[0], *args[2:])
-    for leaf in tree_leaves((args, kwargs)):
-        if isinstance(leaf, torch.Tensor) and not isinstance(leaf, DeviceTensor) and leaf.ndim:
+    for tensor in tensors_in([*args, *kwargs.values()]):
+        if not isinstance(tensor, DeviceTensor) and tensor.ndim:
             raise RuntimeError(f"Expected all tensors to be on {NAME}, but {op} got one on cpu.")
 
 
