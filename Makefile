@@ -1,3 +1,6 @@
+# Modules are compiled on import, since most are never imported and some by dozens of processes.
+unexport PYTHONDONTWRITEBYTECODE
+
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -8,11 +11,13 @@ COSTS := overhead rollback loop_overhead long_run diagnosis update_cost gradient
 	clipping_steps memory board peak_memory step_profile
 ACCURACY := scorecard loop_cases spikes generated_programs
 
-.PHONY: demo test lint bench hardware screenshot test-wheel test-git test-real test-versions test-oldest test-newest
+.PHONY: demo lint bench bench-rollback hardware screenshot
+.PHONY: test test-all test-wheel test-git test-real test-versions test-oldest test-newest
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e .
+	$(BIN)/python -m pip install --quiet --upgrade pip  # an old one takes twice as long
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt -e .
 	touch $@
 
 demo: $(READY)
@@ -20,6 +25,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python $(PYTEST)
+
+test-all: $(READY)
+	$(BIN)/python $(PYTEST) --whole-sweeps
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -68,7 +76,7 @@ test-real: .venv-real/.ready
 test-versions: test-oldest test-newest
 
 test-oldest test-newest: test-%: .venv-%/.ready
-	.venv-$*/bin/python $(PYTEST)
+	.venv-$*/bin/python $(PYTEST) --whole-sweeps
 
 .venv-oldest/.ready: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv venv --clear --python 3.10 $(@D)

@@ -7,6 +7,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 "$python" -m venv "$scratch/venv"
+"$scratch/venv/bin/python" -m pip install --quiet --upgrade pip
 # Only torch is pinned, to spare a second download of several GB.
 "$scratch/venv/bin/python" -m pip install --quiet --no-compile \
     "$(grep '^torch==' "$tests/../requirements-dev.txt")" "$source"

@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import get_args
@@ -82,9 +83,11 @@ def test_links_files_and_make_targets_exist(page):
         assert re.search(rf"(?m)^(\S+ )*{target}( \S+)*:", makefile), target
 
 
-def test_every_benchmark_is_run_by_make():
-    makefile = (ROOT / "Makefile").read_text()
-    assert [name for name in re.findall(r"benchmarks/\w+\.py", TEXT) if name not in makefile] == []
+def test_make_runs_the_benchmarks_that_the_docs_name():
+    dry_run = ["make", "--dry-run", "READY=", "bench", "hardware"]
+    commands = subprocess.check_output(dry_run, cwd=ROOT, text=True)
+    scripts = re.compile(r"benchmarks/\w+\.py")
+    assert set(scripts.findall(TEXT)) == set(scripts.findall(commands))
 
 
 @pytest.mark.parametrize("name", PAGE_OF)

@@ -229,6 +229,7 @@ def test_the_report_of_a_parent_names_a_later_unguarded_run(capsys):
         lambda x: ((x * 0).log() * 0).mean().item(),
     ],
 )
+@pytest.mark.sweep(3)
 def test_a_validation_loss_from_the_log_of_zero_is_found(agreed, loss, is_logged):
     class Broken(Model):
         def validation_step(self, batch, batch_idx):

@@ -471,6 +471,7 @@ def test_a_loss_that_is_nan_for_every_sample_takes_a_few_probes():
     [case for case in Case.all("gradient", healthy=False) if "ddp" not in case.name],
     ids=str,
 )
+@pytest.mark.sweep(3)
 def test_a_trace_that_keeps_part_of_each_value_blames_the_same_line(case, monkeypatch):
     monkeypatch.setattr("lightning_guard.engine.ops.graph.KEPT_BYTES", 0)
     monkeypatch.setattr("lightning_guard.engine.ops.thinning.KEPT_BYTES", 0)
