@@ -14,9 +14,10 @@ ACCURACY := scorecard loop_cases spikes generated_programs
 .PHONY: demo lint bench bench-rollback hardware screenshot
 .PHONY: test test-all test-wheel test-git test-real test-versions test-oldest test-newest
 
+# An old pip takes twice as long.
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --upgrade pip  # an old one takes twice as long
+	$(BIN)/python -m pip install --quiet --upgrade pip
 	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt -e .
 	touch $@
 
