@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Subset
 
 from lightning_guard import AnomalyLocator
-from tests.checks.anomaly.programs import SIZE, Model, fault, make_data, make_loader
+from lightning_guard.engine.refusals import OutOfMemory, refuse
+from tests.checks.anomaly.programs import SIZE, Model, fault, make_data, make_loader, source_of
 from tests.checks.anomaly.test_libraries import load
 from tests.support import assert_identical, quiet_trainer, run_state
 
@@ -203,3 +204,25 @@ def test_a_half_model_is_cured_by_wider_weights_too():
     module.net = nn.Sequential(nn.Linear(6, 1))
     finding = fault(module, make_loader(bad=[ROW], value=0), precision="16-true")
     assert "With the whole model in float32, this step's loss" in finding.hint
+
+
+def fill_the_device():
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+@pytest.mark.parametrize(
+    ("when_wider", "is_verified"),
+    [(lambda: None, True), (fill_the_device, None), (lambda: refuse(OutOfMemory("no room")), None)],
+)
+def test_a_wider_step_that_does_not_fit_costs_only_the_fix(when_wider, is_verified):
+    def product(y, flag):
+        result = sharp(y, flag) * sharp(y, flag) * 300
+        if result.dtype is torch.float32:
+            when_wider()
+        return result
+
+    module = Model(flagged(product), torch.optim.SGD, lr=1e-5)
+    module.net = nn.Sequential(nn.Linear(6, 1))
+    finding = fault(module, make_loader(bad=[ROW], value=0), precision="16-true")
+    assert (finding.cause, source_of(finding).split()[0]) == ("overflow", "result")
+    assert finding.evidence.get("fix_verified") is is_verified
