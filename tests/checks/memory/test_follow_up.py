@@ -44,7 +44,7 @@ def cap_reached_in_an_endless_epoch():
 
 
 def cap_reached_in_a_worker():
-    return fit(train=loader(10, capped(50), workers=1), max_epochs=10)
+    return fit(train=loader(10, capped(50), workers=1), max_epochs=14)  # load delays it
 
 
 def native_that_stops():

@@ -177,7 +177,7 @@ def leftovers(failing):
     def surroundings():
         gc.collect()
         threads = [thread for thread in threading.enumerate() if "Feeder" not in thread.name]
-        sockets = psutil.Process().net_connections("unix")
+        sockets = [each for each in psutil.net_connections("unix") if each.pid == os.getpid()]
         return len(threads), len(sockets), signal.getsignal(signal.SIGTERM)
 
     *plain, _ = run()

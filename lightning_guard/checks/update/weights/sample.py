@@ -41,7 +41,10 @@ def sample(tensor: Tensor, places: Tensor | None = None) -> Tensor:
     if places is not None or part.is_contiguous():
         flat = part if part.ndim == 1 else part.view(-1)
         return flat.index_select(0, _places((count,), part.device)[0] if places is None else places)
-    return part[_places(part.shape, part.device)]
+    places_by_axis = _places(part.shape, part.device)
+    if part.itemsize == 1:  # torch 2.6 cannot index float8
+        return part.view(torch.int8)[places_by_axis].view(part.dtype)
+    return part[places_by_axis]
 
 
 def checksum(parameter: Tensor) -> Tensor:
