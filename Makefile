@@ -6,7 +6,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
-TEST_TOOLS := hypothesis matplotlib playwright pytest pytest-timeout pytest-xdist scikit-learn
+TEST_TOOLS := hypothesis matplotlib playwright pytest pytest-timeout pytest-xdist requests \
+	scikit-learn
 COSTS := overhead rollback loop_overhead long_run diagnosis update_cost gradient_cost clipping \
 	clipping_steps memory board peak_memory step_profile
 ACCURACY := scorecard loop_cases spikes generated_programs

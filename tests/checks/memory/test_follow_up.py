@@ -120,7 +120,8 @@ def test_growth_is_withdrawn_if_and_only_if_it_stops(isolate, program):
 
 
 def test_each_of_two_holders_answers_for_its_own_growth(isolate):
-    both, note, rest = isolate(unhurried, cap_beside_a_leak)
+    both, *later = isolate(unhurried, cap_beside_a_leak)
+    note, rest = sorted(later, key=lambda finding: finding.cause == LEAK)  # either may come first
     assert both.evidence["bytes_per_epoch"] == pytest.approx(40 * MB, rel=0.05)
     assert both.evidence["holder"] == "module.bank: list of 40 tensors, +30 MB per epoch"
     assert "module.kept" in both.evidence["facts"]["Also grew"]
