@@ -3,7 +3,6 @@
 The release that brought a version wrote its files, as `write_samples` does. Never make them again.
 """
 
-import inspect
 import random
 import shutil
 import sys
@@ -13,8 +12,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-import yaml
-from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
 
@@ -102,10 +99,10 @@ def test_the_tabs_events(folder):
 @each_version
 @pytest.mark.parametrize(("cli", "name"), [(GuardCLI, "guard_cli"), (LightningCLI, "stock_cli")])
 def test_a_saved_config(folder, cli, name, monkeypatch):
-    saved = yaml.safe_load((folder / f"{name}.yaml").read_text())["trainer"]
-    if unknown := saved.keys() - inspect.signature(Trainer).parameters.keys():
-        pytest.skip(f"a later Lightning saved it, with its own options {unknown}")
-    monkeypatch.setattr(sys, "argv", ["train.py", "fit", "--config", f"{folder / name}.yaml"])
+    config = folder / f"{name}.yaml"
+    saved_by = config.read_text().splitlines()[0].removeprefix("# lightning.pytorch==")
+    pytest.importorskip("lightning", saved_by)  # an older one refuses Lightning's later options
+    monkeypatch.setattr(sys, "argv", ["train.py", "fit", "--config", str(config)])
     trainer = cli(BoringModel).trainer
     [guard] = [callback for callback in trainer.callbacks if isinstance(callback, Guard)]
     assert (trainer.global_step, guard.anomaly.on_finding) == (1, "skip")
