@@ -30,12 +30,6 @@ def multiply_and_check_(tensors: Sequence[Tensor], factor: Tensor) -> Tensor:
     return found
 
 
-@private
-def scaler_state(scaler: GradScaler) -> list[Tensor]:
-    """Return the tensors that `update` changes in place. A disabled scaler has none."""
-    return [each for each in (scaler._scale, scaler._growth_tracker) if each is not None]
-
-
 def unscales_in_step(optimizer: torch.optim.Optimizer) -> bool:
     """Say whether a GradScaler leaves the unscaling to this (fused) optimizer's own kernel."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)

@@ -1,6 +1,5 @@
 """What runs around an optimizer's `step`."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -10,21 +9,6 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_guard.compat.patching import Method
-from lightning_guard.compat.private import private
-
-
-@private
-def runs_only_torch(optimizer: Optimizer) -> bool:
-    """Say whether `step` has no hook, and no wrapper but torch's own."""
-    shared: Any = sys.modules[Optimizer.__module__]
-    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    if any(hooks) or shared._global_optimizer_pre_hooks or shared._global_optimizer_post_hooks:
-        return False
-    step: Any = optimizer.step
-    while getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
-        if (step := getattr(step, "__wrapped__", None)) is None:
-            return True
-    return False
 
 
 @contextmanager

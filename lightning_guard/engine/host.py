@@ -59,7 +59,6 @@ class Host(ABC):
         objective: Tells the steps apart in a loop that has several, such as a GAN's two.
         reached: The optimizers whose gradients its backward pass has added to, if that is known.
         loader_lag: How many batches the loader has yielded since the step's, if that is known.
-        alarms: How many gated updates the device has left out. Some were made afterwards.
         first_phase: "train" in a run that trains, even while it validates.
         batch_idx: Of the latest training batch in its epoch; `total_batch_idx` is in the run.
         is_accumulating: This training batch ends without an update.
@@ -87,7 +86,7 @@ class Host(ABC):
     is_exact: bool
     updates_in_step: bool
     is_users_loop = False
-    objective = alarms = 0
+    objective = 0
     reached: list[Optimizer] | None = None
     loader_lag: int | None = 0
     first_phase: Phase
@@ -123,17 +122,6 @@ class Host(ABC):
     def weigh_next_loss(self, listener: Callable[[Tensor], None]) -> None:
         """In a user's loop, tell what each backward pass multiplies the next step's loss by."""
         raise NotImplementedError
-
-    def may_gate(self, optimizer: Optimizer) -> bool:
-        """Say whether an update may be queued before its test is read. All ranks say the same.
-
-        If so, `update_queued` follows, and `weights_needed` before anything can tell.
-        """
-        return False
-
-    def counters(self) -> list[dict[str, Any]]:
-        """Return the dicts that the loop advances between a gated update and `weights_needed`."""
-        return []
 
     def log_files(self) -> list[str]:
         """Name what the loggers have written, now that the call is over."""

@@ -220,12 +220,6 @@ class Monitor:
     def after_clipping(self, optimizer: Optimizer) -> None:
         """The user's own clipping has run."""
 
-    def update_queued(self) -> None:
-        """The optimizer's `step` has returned. Only a host that `may_gate` sends this."""
-
-    def weights_needed(self) -> None:
-        """Code is next that could tell whether that update was made. This takes a `DropUpdate`."""
-
     def batch_ended(self, batch: Any) -> None: ...
 
     def evaluation_started(self) -> None: ...

@@ -12,7 +12,7 @@ from lightning_guard.engine.tensors.norms import stacked, to_cpu
 
 Sections = Mapping[str, list[Tensor]]
 """Scalars by name. `losses` and `gradients` also give the figures that all ranks share."""
-_DIGEST_SIZE = 6
+_DIGEST_SIZE = 5
 
 
 class QueuedCopy:
@@ -72,60 +72,6 @@ class Measurements(NamedTuple):
         return cls(vector, {name: len(section) for name, section in sections.items()}, flag)
 
 
-class Bounds(NamedTuple):
-    """The largest ordinary loss and unscaled gradient norm. Neither is ordinary at 0."""
-
-    loss: float
-    gradient_norm: float
-
-
-class Readback:
-    """Some batches' scalars on their way to the CPU. Making one is a collective.
-
-    Attributes:
-        alarm: With `bounds`, a float32 on the device: 1 if any rank's scalars are not ordinary.
-    """
-
-    def __init__(
-        self, batches: Sequence[Measurements], ranks: Ranks, bounds: Bounds | None = None
-    ) -> None:
-        self._batches, self._ranks = batches, ranks
-        parts = [batch.vector for batch in batches]
-        if bounds or ranks.world_size > 1:
-            parts.append(ranks.maximum(torch.cat([_digest(batch, bounds) for batch in batches])))
-        if bounds:
-            self.alarm = parts[-1][_DIGEST_SIZE - 1 :: _DIGEST_SIZE].amax()
-        self._sizes, self._copy = list(map(len, parts)), QueuedCopy(torch.cat(parts))
-
-    def has_alarm(self) -> bool:
-        """Wait for the scalars, and read `alarm`."""
-        return any(self._digests()[_DIGEST_SIZE - 1 :: _DIGEST_SIZE])
-
-    def is_finite(self) -> bool:
-        """Wait for the scalars, and say whether all ranks' are finite."""
-        return not any(self._digests()[::_DIGEST_SIZE])
-
-    def result(self) -> list[Readings]:
-        """Wait for the scalars."""
-        lists = [part.tolist() for part in self._copy.on_cpu().split(self._sizes)]
-        pairs = list(zip(lists, self._batches, strict=False))
-        if self._ranks.world_size == 1:
-            return [_alone(values, batch.sizes, batch.flag) for values, batch in pairs]
-        readings = []
-        for n, (values, batch) in enumerate(pairs):
-            any_bad, loss, norm, raised, has_failed, _ = lists[-1][n * _DIGEST_SIZE :][
-                :_DIGEST_SIZE
-            ]
-            if has_failed:
-                raise AllRanksKnow(self._ranks.failure() or "on another rank")
-            own = _by_section(values, batch.sizes)
-            readings.append(Readings(own, not any_bad, loss, norm, bool(raised)))
-        return readings
-
-    def _digests(self) -> list[float]:
-        return self._copy.on_cpu()[-self._sizes[-1] :].tolist()
-
-
 def read_now(
     earlier: Sequence[Measurements],
     sections: Sections,
@@ -134,10 +80,26 @@ def read_now(
     ranks: Ranks,
 ) -> list[Readings]:
     """Read some earlier batches' scalars and then this one's, in one sync. A collective."""
-    if earlier or ranks.world_size > 1:
-        return Readback([*earlier, Measurements.of(sections, flag, device)], ranks).result()
-    values = to_cpu([value for section in sections.values() for value in section], device)
-    return [_alone(values, {name: len(each) for name, each in sections.items()}, flag)]
+    if not earlier and ranks.world_size == 1:
+        values = to_cpu([value for section in sections.values() for value in section], device)
+        return [_alone(values, {name: len(each) for name, each in sections.items()}, flag)]
+    batches = [*earlier, Measurements.of(sections, flag, device)]
+    parts = [batch.vector for batch in batches]
+    if ranks.world_size > 1:
+        parts.append(ranks.maximum(torch.cat(list(map(_digest, batches)))))
+    lists = [part.tolist() for part in torch.cat(parts).cpu().split(list(map(len, parts)))]
+    pairs = list(zip(lists, batches, strict=False))
+    if ranks.world_size == 1:
+        return [_alone(values, batch.sizes, batch.flag) for values, batch in pairs]
+    readings = []
+    for n, (values, batch) in enumerate(pairs):
+        any_bad, loss, norm, raised, has_failed = lists[-1][n * _DIGEST_SIZE :][:_DIGEST_SIZE]
+        if has_failed:
+            raise AllRanksKnow(ranks.failure() or "on another rank")
+        readings.append(
+            Readings(_by_section(values, batch.sizes), not any_bad, loss, norm, bool(raised))
+        )
+    return readings
 
 
 def announce_failure(device: torch.device, ranks: Ranks, earlier: int) -> None:
@@ -159,15 +121,10 @@ def _alone(values: list[float], sizes: dict[str, int], flag: bool) -> Readings:
     return Readings(own, math.isfinite(sum(values)), loss, norm, flag)
 
 
-def _digest(batch: Measurements, bounds: Bounds | None) -> Tensor:
+def _digest(batch: Measurements) -> Tensor:
     """Reduce a rank's readings to a size that all ranks share, whatever each of them measured."""
     vector, own = batch.vector, _by_section(batch.vector, batch.sizes)
     loss = own["losses"][-1] if batch.sizes.get("losses") else vector.new_full((), -math.inf)
     is_bad, norm = ~vector.isfinite().all(), own.get("gradients", vector[:0]).norm()
-    alarm = has_failed = vector.new_zeros(())
-    if bounds:
-        unscaled = norm / own["scale"][0] if "scale" in own else norm
-        is_high = (loss > bounds.loss) | (unscaled > bounds.gradient_norm)
-        alarm = is_bad | is_high | (loss == 0) | (norm == 0)
-    parts = is_bad, loss, norm, vector.new_full((), batch.flag), has_failed, alarm
+    parts = is_bad, loss, norm, vector.new_full((), batch.flag), vector.new_zeros(())
     return torch.stack([part.float() for part in parts])

@@ -23,16 +23,11 @@ class Metrics:
         self._window: list[float] = []
         self._unclipped: list[float] = []
         self._has_logged = False
-        self._pinned: tuple[int, bool] | None = None
         # The values are reduced over ranks already, by the step's one collective.
         self._statistics = {
             "gradient_norm_mean": MeanMetric(nan_strategy="ignore", sync_on_compute=False),
             "gradient_norm_max": MaxMetric(nan_strategy="ignore", sync_on_compute=False),
         }
-
-    def pin(self) -> None:
-        """Note this batch's place in the logs, since it may end after the host has gone on."""
-        self._pinned = self._host.logger_step, self._host.is_logging_step
 
     def add(self, scan: Scan) -> None:
         if self.is_active:
@@ -40,13 +35,11 @@ class Metrics:
             if scan.unclipped:
                 self._unclipped.append(math.hypot(*scan.unclipped))
             if self._layers is not None:
-                step = self._pinned[0] if self._pinned else self._host.logger_step
-                self._layers.add(step, scan.names, scan.unclipped or scan.norms)
+                self._layers.add(self._host.logger_step, scan.names, scan.unclipped or scan.norms)
 
     def end_batch(self) -> None:
         is_due = not self._has_logged or len(self._window) >= _LONGEST_WINDOW
-        pinned, self._pinned = self._pinned, None
-        if self._window and (is_due or (pinned[1] if pinned else self._host.is_logging_step)):
+        if self._window and (is_due or self._host.is_logging_step):
             self._log()
 
     def flush(self) -> None:

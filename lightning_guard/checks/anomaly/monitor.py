@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -12,7 +11,6 @@ from torch.optim import Optimizer
 from lightning_guard.checks.anomaly import messages
 from lightning_guard.checks.anomaly.detect.evaluation import EvaluationDetector
 from lightning_guard.checks.anomaly.detect.training import TrainingDetector
-from lightning_guard.checks.anomaly.detect.unread_update import UnreadUpdate
 from lightning_guard.checks.anomaly.detect.weight_scan import WeightScanner
 from lightning_guard.checks.anomaly.explain.explainer import Explainer, Limits
 from lightning_guard.checks.anomaly.fault import Fault
@@ -23,7 +21,7 @@ from lightning_guard.checks.anomaly.response import Response
 from lightning_guard.compat.devices import CPU
 from lightning_guard.engine.batches.dataset_rows import RowFinder
 from lightning_guard.engine.batches.tree import tensor_leaves
-from lightning_guard.engine.monitor import DropUpdate, Monitor, Reporter, contained
+from lightning_guard.engine.monitor import Monitor, Reporter, contained
 from lightning_guard.engine.ranks import AllRanksKnow
 from lightning_guard.engine.readback import announce_failure
 from lightning_guard.engine.rerun.recorder import Recorder
@@ -95,8 +93,7 @@ class AnomalyMonitor(Monitor):
         is_manual = host.updates_in_step or host.is_users_loop
         self._holds = is_costly and not (is_manual or self._policy.may_skip)
         self._has_stepped = self._is_untested = self._owes_reduction = False
-        self._has_ended_an_epoch = self._has_judged = self._owes_end = False
-        self._gated: UnreadUpdate | None = None
+        self._has_ended_an_epoch = self._has_judged = False
         counts.begin(host.outputs.run_id)
         reporter.leave = self._leave
         reporter.cleanup.callback(self._summarise, counts.own.faults.total())
@@ -134,8 +131,6 @@ class AnomalyMonitor(Monitor):
         self._cpu_batch = tensor_leaves(batch)
 
     def batch_started(self, batch: Any, batch_idx: int) -> None:
-        if self._gated:
-            self._read_gated()
         self._safely(self._training.begin_batch)
 
     def step_started(self, step: Step, batch: Any) -> None:
@@ -184,18 +179,7 @@ class AnomalyMonitor(Monitor):
         if self.host.is_users_loop and not self._is_untested:
             self._safely(self._training.before_update, optimizer)
         else:
-            self._test(self._gate_or_vet, optimizer)
-
-    def update_queued(self) -> None:
-        if self._gated:
-            self._gated.gate.is_queued = True
-            self._gated.gate.lift()
-            if self._policy.may_stop:  # a stop would not keep the next batch from training
-                self._read_gated()
-
-    def weights_needed(self) -> None:
-        if self._gated and self._gated.gate.is_queued and self._read_gated():
-            raise DropUpdate
+            self._test(self._training.before_update, optimizer)
 
     def after_clipping(self, optimizer: Optimizer) -> None:
         if self._has_stepped:
@@ -211,9 +195,9 @@ class AnomalyMonitor(Monitor):
         elif self._is_untested:
             self._test(self._training.after_accumulating)
         if self._has_stepped:
-            self._has_stepped, self._owes_end = False, True
-            if not self._gated:
-                self._end_batch()
+            self._has_stepped = False
+            self._has_judged |= not self._held
+            self._safely(self._training.end_batch)
         if self._held == _MOST_HELD:
             self._catch_up()
 
@@ -239,38 +223,11 @@ class AnomalyMonitor(Monitor):
         self._end_training()
 
     def run_raised(self, error: BaseException) -> None:
-        if self._gated:
-            self._gated.gate.lift()
-        if (self._held or self._gated) and self.ranks.world_size > 1:  # the others may be gone
-            self._has_judged, gated, self._gated = False, self._gated, None
-            if gated:
-                gated.end_unjudged(drops_spikes=self._policy.drops_spikes)
-        with suppress(GuardError):  # the run has its exception
-            self._read_gated()
-            if self.ranks.world_size == 1:
+        if self.ranks.world_size == 1:
+            with suppress(GuardError):  # the run has its exception
                 self._catch_up()
-
-    def _gate_or_vet(self, optimizer: Optimizer) -> None:
-        host, training = self.host, self._training
-        if host.may_gate(optimizer) and (readback := training.send_test(optimizer)):
-            self._gated = UnreadUpdate(host, optimizer, readback)
-        else:
-            training.before_update(optimizer)
-
-    def _read_gated(self) -> bool:
-        """Judge the gated update, if there is one, and return whether it is dropped."""
-        gated, self._gated = self._gated, None
-        if gated is None:
-            return False
-        is_dropped = gated.read(partial(self._safely, self._training.judge_gated))
-        if self._owes_end:
-            self._end_batch()
-        return is_dropped
-
-    def _end_batch(self) -> None:
-        self._owes_end = False
-        self._has_judged |= not self._held
-        self._safely(self._training.end_batch)
+        elif self._held:  # the other ranks may be gone, so these batches stay untested
+            self._has_judged = False
 
     def _catch_up(self) -> None:
         if self._held:

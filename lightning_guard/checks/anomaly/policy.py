@@ -44,10 +44,6 @@ class Policy:
         return "rollback" in (self.on_finding, self.on_spike, self.on_divergence)
 
     @property
-    def may_stop(self) -> bool:
-        return "stop" in (self.on_finding, self.on_spike, self.on_divergence)
-
-    @property
     def drops_spikes(self) -> bool:
         return self.on_spike not in (None, "warn")
 

@@ -36,7 +36,7 @@ class UpdateMonitor(Monitor):
         super().__init__(reporter)
         host, self._patience = self.host, patience
         self._sees_gradients = not host.parallelism.opaque_engine
-        self._batches = self._updates = self._alarms = 0
+        self._batches = self._updates = 0
         self._opens_update = self._looks_at_modes = self._has_ended = False
         self._followers: dict[Optimizer, Follower] = {}
         self._stepped: list[Follower] = []
@@ -221,8 +221,6 @@ class UpdateMonitor(Monitor):
             if is_due:
                 self._forget_replaced_optimizers()
                 self._unoptimized.look(self._updates, named, self._followers)
-            if follower.looks_next:
-                self._alarms = self.host.alarms
             self._stepped.append(follower)
             follower.before_update(named, self._after_backward)
 
@@ -248,8 +246,7 @@ class UpdateMonitor(Monitor):
         keep, patience = self._outbox.keep, self._patience
         for follower in stepped:
             for look in follower.after_update() if follower.has_work else ():
-                if self._alarms == self.host.alarms:  # or it may have seen the update left out
-                    self._metrics.add(look)
+                self._metrics.add(look)
                 keep(follower.stalls.verdicts(patience))
                 keep(self._tracing.verdicts(patience))
                 self._tracing.plan(follower, self._followers.values(), self._updates)

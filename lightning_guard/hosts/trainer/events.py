@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 from lightning_guard.compat.patching import Method, kept_out_of_copies, replaced, wrapped
 from lightning_guard.engine.monitor import DropUpdate, Monitor
 from lightning_guard.engine.ops.code_owner import is_overridden
-from lightning_guard.hosts.trainer.gate_events import follow_gated_updates
 from lightning_guard.hosts.trainer.private import RUNS_ALL_LOOPS, keeping_hook_name, logging_tapped
 from lightning_guard.hosts.trainer.step import TrainerStep, optimizers_of
 
@@ -100,8 +99,6 @@ class TrainerEvents:
     def _start_training(self, trainer: Trainer, module: LightningModule) -> None:
         self._monitor.reporter.safely(self._follow_training)
         self._monitor.training_started()
-        if self._monitor.handles("weights_needed"):  # around what the monitor has wrapped itself
-            self._monitor.reporter.safely(follow_gated_updates, trainer, self._monitor)
 
     def _follow_training(self) -> None:
         trainer, module, monitor = self._trainer, self._module, self._monitor

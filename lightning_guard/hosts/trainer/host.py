@@ -11,7 +11,6 @@ from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Trainer
-from torch.optim import Optimizer
 
 from lightning_guard.compat.patching import replaced
 from lightning_guard.compat.private import event_writer
@@ -26,7 +25,6 @@ from lightning_guard.findings.outputs import Outputs
 from lightning_guard.hosts.trackers import Trackers
 from lightning_guard.hosts.trainer.accumulation import EXACT
 from lightning_guard.hosts.trainer.checkpoint_gate import CheckpointGate
-from lightning_guard.hosts.trainer.gating import Gating
 from lightning_guard.hosts.trainer.namespaces import lightning_classes
 from lightning_guard.hosts.trainer.private import (
     is_accumulating,
@@ -104,7 +102,6 @@ class TrainerHost(Host):
     has_loggers = _live(lambda trainer: bool(trainer.loggers))
     logger_step = _live(logger_step)
     is_logging_step = _live(is_logging_step)
-    gating: Gating | None = None
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Callable[[], Any] = weakref.ref(trainer)
@@ -147,12 +144,6 @@ class TrainerHost(Host):
         if (trainer.max_epochs or 0) > 0:
             shares.append((self.epoch + self.batch_idx / length) / trainer.max_epochs)
         return max(shares, default=None)
-
-    def may_gate(self, optimizer: Optimizer) -> bool:
-        return self.gating is not None and self.gating.may_gate(optimizer)
-
-    def counters(self) -> list[dict[str, Any]]:
-        return self.gating.counters if self.gating else []
 
     def log_files(self) -> list[str]:
         for logger in self._trainer().loggers:

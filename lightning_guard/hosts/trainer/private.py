@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import is_dataclass
 from functools import partial
 from typing import Any
 
@@ -16,8 +15,6 @@ from lightning_guard.findings.errors import warn
 
 RUNS_ALL_LOOPS = "_run_stage"
 """The Trainer's method through which every exception of a loop passes."""
-DECIDES_TO_VALIDATE = "_should_check_val_fx"
-"""The epoch loop's method whose yes is followed by validation, for which gradients are cleared."""
 # Without one of these, a feature does less and raises nothing. Any other raises `Unsupported`.
 _RELIED_ON = {
     "fit_loop.epoch_loop._batches_that_stepped": "scalars may be logged under another step",
@@ -163,17 +160,6 @@ def set_progress(trainer: Trainer, epoch: int, global_step: int) -> None:
     _manual_progress(trainer).total.completed = global_step
 
 
-@private
-def progress_tables(trainer: Trainer) -> list[dict[str, Any]]:
-    """Return the dicts in which the epoch loop counts batches, updates and schedulers' steps."""
-    loop = trainer.fit_loop.epoch_loop
-    optimization = loop.automatic_optimization.optim_progress
-    owners: list[Any] = [loop.batch_progress, loop.scheduler_progress, optimization]
-    for owner in owners:
-        owners += filter(is_dataclass, vars(owner).values())
-    return list(map(vars, [loop, *owners]))
-
-
 def running_iterators(trainer: Trainer) -> list[Any]:
     """Return the iterators that feed the running loop, where Lightning lets us find them."""
     combined = getattr(getattr(trainer, "_active_loop", None), "_combined_loader", None)
@@ -182,5 +168,3 @@ def running_iterators(trainer: Trainer) -> list[Any]:
 
 CHECKPOINT_SAVERS = ("_save_topk_checkpoint", "_save_last_checkpoint", "_save_checkpoint")
 """The methods in which `ModelCheckpoint` writes a new file and deletes the one that it replaces."""
-READS_MONITORED = "_monitor_candidates"
-"""The method in which it first copies the metrics that decide whether to save."""

@@ -153,7 +153,7 @@ def test_a_healthy_step_adds_one_small_collective():
 
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
             if trainer.is_last_batch:
-                assert self.sizes == [6] * 4
+                assert self.sizes == [5] * 4
                 dist.all_gather_object = self.gather
 
     locator = AnomalyLocator()

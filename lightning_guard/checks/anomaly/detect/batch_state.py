@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from lightning_guard.checks.anomaly.detect.climb import Climb
 from lightning_guard.checks.anomaly.detect.step_scan import Scan
@@ -24,7 +23,6 @@ class BatchState:
         stand_in: A loss that teaches nothing, and so may hide a NaN; NaN if there was none.
         is_examined: That has been looked into.
         rows: Where the loaders were, if it is judged after they have gone on.
-        groups: The optimizer's settings at the update, likewise.
         is_bad: It counts towards `patience`.
     """
 
@@ -43,7 +41,6 @@ class BatchState:
     is_examined: bool = False
     scale: float | None = None
     rows: Bookmark | None = None
-    groups: list[dict[str, Any]] | None = None
     is_bad: bool = False
     is_dropped: bool = False
 

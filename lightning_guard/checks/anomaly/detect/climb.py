@@ -1,7 +1,7 @@
 """Follow one optimizer's loss and the size of its weights, from which divergence is judged."""
 
 from collections import deque
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -45,15 +45,10 @@ class Climb:
         self.diverged: Diverged | None = None
         self.parameters: dict[str, Tensor] = {}
         self._host, self._updates, self._last_high = host, 0, 0
-        self._early: Weighing | None = None
 
-    def before_gated_update(self, step: int) -> None:
-        """Weigh now if that is due, since `add` will come after the update."""
-        self._early = self._routine_weighing(step, self._updates + 1)
-
-    def add(self, step: int, loss: float, parameters: dict[str, Tensor], rate: Any) -> bool:
+    def add(self, step: int, loss: float, parameters: dict[str, Tensor]) -> bool:
         """Note an update that is about to be made, and return whether to test for divergence."""
-        curve, early, self._early = self.curve, self._early, None
+        curve, rate = self.curve, self.optimizer.param_groups[0].get("lr")
         self.parameters = parameters
         curve.add(Point(step, loss, None if isinstance(rate, Tensor) else rate))
         self._updates += 1
@@ -62,12 +57,11 @@ class Climb:
             if self._updates - self._last_high > _CALM_STEPS_TO_RECOVER:
                 self.diverged = None
             return False
-        if 0 < curve.streak <= STEPS_HIGH:
+        # Small weights grow fast at first, and no more than about double as the updates do.
+        if self._updates.bit_count() == 1 or 0 < curve.streak <= STEPS_HIGH:
             self.weighings.append(self.weigh(step))
-        elif early and early.step == step:
-            self.weighings.append(early)
-        elif weighing := self._routine_weighing(step, self._updates):
-            self.weighings.append(weighing)
+        elif self._updates % UPDATES_PER_WEIGHING == 0:
+            self.weighings.append(self.weigh(step, with_sparse=False))
         if not curve.streak:
             return False
         self._last_high = self._updates
@@ -94,9 +88,3 @@ class Climb:
         self.weighings.clear()
         self.weighings.append(self.weigh(now))
         self.onset = self.diverged = None
-
-    def _routine_weighing(self, step: int, update: int) -> Weighing | None:
-        # Small weights grow fast at first, and no more than about double as the updates do.
-        if update.bit_count() == 1:
-            return self.weigh(step)
-        return None if update % UPDATES_PER_WEIGHING else self.weigh(step, with_sparse=False)

@@ -58,12 +58,6 @@ class _Series:
         low, high = self.recent
         return max(high + max(margin.widths * (high - low), abs(high)), floor) or math.inf
 
-    def lowest_limit(self, margin: _Margin, values: int) -> float:
-        """Return a bound on the limits of the next values. Within a block the limit only grows."""
-        if self.count % BLOCK_STEPS + values <= BLOCK_STEPS:
-            return self.limit(margin)
-        return margin.early_multiple * self.early_mean if self.count >= WARM_UP_STEPS else -math.inf
-
     def add(self, value: float) -> None:
         self.count += 1
         if self.count <= WARM_UP_STEPS:
@@ -117,11 +111,6 @@ class SpikeDetector:
         if series.streak > _ACCEPTED_AFTER:
             series.add(value)
         return spike
-
-    def lowest_limit(self, quantity: Quantity, optimizer: int, values: int) -> float:
-        """Return a level up to which none of so many next values would be a spike."""
-        series = self._series.get((quantity, optimizer), _Series())
-        return series.lowest_limit(_MARGINS[quantity], values)
 
     def restart(self, optimizer: int) -> None:
         """Warm up again, because other parameters are being trained now."""

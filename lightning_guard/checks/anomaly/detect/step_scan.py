@@ -15,9 +15,7 @@ from lightning_guard.compat.grad_scaler import unscales_in_step
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.readback import (
-    Bounds,
     Measurements,
-    Readback,
     Readings,
     Sections,
     read_now,
@@ -29,7 +27,6 @@ from lightning_guard.engine.tensors.norms import Norms, exact_norm, measure
 from lightning_guard.findings.finding import Position
 
 _NO_NORMS = Norms([], [])
-_LARGEST_NORM = math.sqrt(torch.finfo(torch.float32).max)
 
 
 @dataclass
@@ -93,7 +90,6 @@ class StepScanner:
         self._names: tuple[str, ...] = ()
         self._held: list[_Test] = []
         self._earlier: list[Measurements] = []
-        self._sent: tuple[list[_Test], Readback] | None = None
 
     def add_loss(self, loss: Tensor | None) -> None:
         if loss is not None and loss.dtype.is_floating_point:
@@ -120,22 +116,11 @@ class StepScanner:
             self._members[optimizer] = count, named
         return self._members[optimizer][1]
 
-    def hold(
-        self, record: StepRecord, extra: list[Tensor], stepping: Optimizer | None = None
-    ) -> None:
+    def hold(self, record: StepRecord, extra: list[Tensor]) -> None:
         """Measure now, and leave the result on the device until the next test."""
-        test, sections = self._measure(record, stepping, extra)
+        test, sections = self._measure(record, None, extra)
         self._held.append(test)
         self._earlier.append(Measurements.of(sections, test.trains_new, self._device))
-
-    def send(self, bounds: Bounds) -> Readback | None:
-        """Start the readback of what is held, in place of the next `scan`'s. A collective.
-
-        Return it, unless some parameter's first update is next: that sets up its state.
-        """
-        tests, batches, self._held, self._earlier = self._held, self._earlier, [], []
-        self._sent = tests, Readback(batches, self._ranks, bounds)
-        return None if any(test.trains_new for test in tests) else self._sent[1]
 
     def scan(
         self, record: StepRecord | None, stepping: Optimizer | None, extra: list[Tensor]
@@ -148,9 +133,6 @@ class StepScanner:
         Returns:
             The results. One that is not finite takes another collective when its turn comes.
         """
-        if self._sent:
-            (tests, readback), self._sent = self._sent, None
-            return map(self._judge, tests, readback.result())
         tests, earlier, self._held, self._earlier = self._held, self._earlier, [], []
         sections: Sections = {}
         is_new = False
@@ -268,14 +250,9 @@ class StepScanner:
         return [name for name in bad if name not in self._deliberate_buffers]
 
     def _measure_exactly(self, result: Scan, gradients: dict[str, Tensor], factor: float) -> None:
-        """For a held batch, later ones have been added. They hardly count at this size.
-
-        A gated update's gradients may have been clipped since, which leaves only a lower bound.
-        """
+        """For a held batch, later ones have been added. They hardly count at this size."""
         result.norms = [
-            factor * max(exact_norm(gradients[name]), _LARGEST_NORM)
-            if math.isinf(norm) and name in gradients
-            else norm
+            factor * exact_norm(gradients[name]) if math.isinf(norm) and name in gradients else norm
             for name, norm in zip(result.names, result.norms, strict=True)
         ]
         result.unclipped = None  # these have overflowed too

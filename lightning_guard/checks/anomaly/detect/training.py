@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_guard.checks.anomaly.detect.batch_state import BatchState
-from lightning_guard.checks.anomaly.detect.bounds import is_ordinary, ordinary_bounds
 from lightning_guard.checks.anomaly.detect.climb import Climb
 from lightning_guard.checks.anomaly.detect.spikes import HUGE_GRADIENT
 from lightning_guard.checks.anomaly.detect.step_scan import Scan, StepScanner
@@ -20,7 +19,6 @@ from lightning_guard.checks.anomaly.recovery import Recovery
 from lightning_guard.checks.anomaly.response import Response
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.monitor import DropUpdate
-from lightning_guard.engine.readback import Readback
 from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.rerun.step_record import EarlierStep
 from lightning_guard.engine.step import Step, loss_of
@@ -37,7 +35,6 @@ class TrainingDetector:
     value or fail on it.
 
     A batch that only accumulates may be *held*: it is measured, and judged with the next test.
-    A fused optimizer's update may be *gated*: `before_update` then comes after it has been queued.
     """
 
     def __init__(
@@ -54,7 +51,6 @@ class TrainingDetector:
         self._most_updates_per_batch = self._objective = 0
         self._calm_of_others: dict[int, EarlierStep | None] = {}
         self._held: list[BatchState] = []
-        self._last: Scan | None = None
         # What an earlier batch of this accumulation window has left in the gradients.
         self._window: Literal["clean", "spike", "non-finite"] = "clean"
         self._before_dropped_batch: Callable[[], None] | None = None
@@ -133,39 +129,14 @@ class TrainingDetector:
         if batch.is_dropped:
             raise DropUpdate
 
-    def send_test(self, optimizer: Optimizer) -> Readback | None:
-        """Start the test for `before_update`, if the device can tell whether it has work to do."""
-        batch, response = self._open_batch(), self.response
-        climb = response.climbs.get(optimizer)
-        is_calm = self._window == "clean" and not (response.streak or batch.is_bad)
-        if not (is_calm and climb and self._last):
-            return None
-        bounds = ordinary_bounds(response.counts.spikes, climb, len(self._held) + 1)
-        if not is_ordinary(self._last, bounds):
-            return None
-        self._scanner.hold(batch.recorded, self.weights.unread, optimizer)
-        if readback := self._scanner.send(bounds):
-            self._recovery.before_update(optimizer)
-            climb.before_gated_update(batch.position["global_step"] or 0)
-            self.metrics.pin()
-            batch.rows = response.explainer.rows.bookmark()
-            batch.groups = [group.copy() for group in optimizer.param_groups]
-        return readback
-
-    def judge_gated(self, optimizer: Optimizer) -> None:
-        with self.response.explainer.rows.as_at(self._open_batch().rows):
-            self.before_update(optimizer)
-
     def before_update(self, optimizer: Optimizer) -> None:
         batch = self._open_batch()
-        scan, groups = batch.scan, batch.groups or optimizer.param_groups
+        scan = batch.scan
         result = self._scanner.narrowed(scan, optimizer) if scan else self._test(batch, optimizer)
         self._window, batch.recorded.step.hooks = "clean", "before_update"
-        self._last = result
-        if batch.groups is None:
-            self._recovery.before_update(optimizer)
+        self._recovery.before_update(optimizer)
         if batch.evaluations == 1:  # LBFGS's later ones are trials
-            self._follow_climb(batch, optimizer, result, groups[0].get("lr"))
+            self._follow_climb(batch, optimizer, result)
         if self._is_automatic:
             self._conclude(batch)
             if batch.is_dropped:
@@ -173,7 +144,7 @@ class TrainingDetector:
         else:
             self._vet_manual_update(batch, optimizer)
         self.weights.before_update(
-            batch.position, optimizer, groups, result.parameters, result.gradient_norm
+            batch.position, optimizer, result.parameters, result.gradient_norm
         )
 
     def after_clipping(self, optimizer: Optimizer) -> None:
@@ -287,14 +258,12 @@ class TrainingDetector:
                 batch.stand_in = result.losses[-1]
         return result
 
-    def _follow_climb(
-        self, batch: BatchState, optimizer: Optimizer, result: Scan, rate: Any
-    ) -> None:
+    def _follow_climb(self, batch: BatchState, optimizer: Optimizer, result: Scan) -> None:
         climbs = self.response.climbs
         climb = climbs.get(optimizer) or climbs.setdefault(optimizer, Climb(self._host, optimizer))
         if not (batch.is_dropped or result.symptom) and math.isfinite(result.loss):
             step = batch.position["global_step"] or 0
-            if climb.add(step, result.loss, result.parameters, rate) and self._policy.on_divergence:
+            if climb.add(step, result.loss, result.parameters) and self._policy.on_divergence:
                 batch.climb = batch.climb or climb
             if climb.diverged is not None:
                 batch.spiked = None

@@ -82,15 +82,14 @@ class WeightScanner:
         self,
         position: Position,
         optimizer: Optimizer,
-        groups: Groups,
         parameters: dict[str, Tensor],
         norm: float,
     ) -> None:
-        """Choose what to scan after an update, given its settings and its gradient's norm."""
+        """Choose what to scan after an update, given its gradient's norm."""
         self.updates += 1
         if self._is_blind:
             return
-        self.last_update = position
+        self.last_update, groups = position, optimizer.param_groups
         known, untried = self._untried.get(optimizer, (None, {}))
         if known is not parameters:
             untried = dict(parameters)
