@@ -16,12 +16,17 @@ def flags_of_variable(value: str) -> list[str]:
     >>> flags_of_variable("1"), flags_of_variable("long_run")
     ([], ['--config=long_run'])
     """
-    if not value.startswith("-"):
+    if not holds_flags(value):
         return [] if value.lower() in _ON else [CONFIG + _located(value)]
     flags, rest = leading_flags(shlex.split(value))
     if rest:
         raise ValueError(f"{rest[0]!r} is neither a --guard.* flag nor --config.")
     return flags
+
+
+def holds_flags(value: str) -> bool:
+    """Say whether the variable holds flags, the first of which a shell may need in quotes."""
+    return value.lstrip("'\"").startswith("-")
 
 
 def leading_flags(words: list[str]) -> tuple[list[str], list[str]]:

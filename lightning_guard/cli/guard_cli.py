@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jsonargparse import Namespace
@@ -10,6 +11,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 
 from lightning_guard.cli.config_section import add_guard_arguments, guard_arguments
 from lightning_guard.cli.presets import presets
+from lightning_guard.cli.repeated_keys import refuse_repeated_keys
 from lightning_guard.compat.patching import replaced
 from lightning_guard.hosts.trainer.guard import TWO_GUARDS, Guard
 
@@ -36,6 +38,13 @@ class WithGuard(_Base):
                 super().parse_arguments(parser, args)
         except UnicodeDecodeError as error:
             parser.error(f"A config file is not {error.encoding} text; save it as that ({error}).")
+        section = self.config.get(self.config.get("subcommand") or "subcommand") or {}
+        for file in [*(self.config.get("config") or ()), *(section.get("config") or ())]:
+            try:
+                if os.path.isfile(str(file)):
+                    refuse_repeated_keys(Path(str(file)), within="guard")
+            except ValueError as error:
+                parser.error(str(error))
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config_init[self.subcommand] if self.subcommand else self.config_init

@@ -11,6 +11,7 @@ from jsonargparse import ArgumentParser
 from lightning_guard.cli.config_section import add_guard_arguments, guard_arguments
 from lightning_guard.cli.flags import CONFIG
 from lightning_guard.cli.presets import presets
+from lightning_guard.cli.repeated_keys import refuse_repeated_keys
 from lightning_guard.hosts.trainer.guard import Guard
 
 _OPTIONS = tuple(inspect.signature(Guard).parameters)
@@ -53,8 +54,8 @@ def guard_parser(**options: Any) -> ArgumentParser:
 def _read(path: Path) -> tuple[dict[str, Any], list[str]]:
     """Split a file, which may be a whole LightningCLI config, into our part and the other keys."""
     try:
-        with path.open("rb") as file:  # given bytes, PyYAML tells UTF-8 from UTF-16
-            config = yaml.safe_load(file)
+        config = yaml.safe_load(path.read_bytes())  # given bytes, PyYAML tells UTF-8 from UTF-16
+        refuse_repeated_keys(path)
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not YAML in UTF-8 or UTF-16: {error}") from None
     config = config if isinstance(config, dict) else {}

@@ -7,7 +7,7 @@ from functools import cache, partial
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_guard.cli.entry_points import VARIABLE
-from lightning_guard.cli.flags import CONFIG, flags_of_variable
+from lightning_guard.cli.flags import CONFIG, flags_of_variable, holds_flags
 from lightning_guard.cli.settings import read_settings
 from lightning_guard.findings import terminal
 from lightning_guard.findings.render import listed
@@ -35,7 +35,7 @@ def _guard(value: str) -> StandInGuard:
             f"{VARIABLE}={value} cannot be used: {error}\n"
             f"{VARIABLE} takes 0, 1, a preset's name, a YAML file or --guard.* flags."
         ) from None
-    is_flags = value.startswith("-")
+    is_flags = holds_flags(value)
     guard.silencing = "flag" if is_flags else "file"
     if unused:
         keys = listed([f"`{key}:`" for key in unused], 3)

@@ -105,6 +105,23 @@ def node_number(node: Any) -> int | None:
     return node._sequence_nr() if hasattr(node, "_sequence_nr") else None
 
 
+def last_divisor(loss: Tensor) -> float:
+    """Return what the last ops have divided a loss by, if it was a plain number, or else 1."""
+    node: Any = loss.grad_fn
+    divisor = 1.0
+    while node is not None and node.name().startswith(("Div", "Mul")):
+        (node_below, _), *others = node.next_functions
+        if any(other for other, _ in others):
+            break
+        # A loss scale is a tensor on the device, and a Python number arrives as float64 or int64.
+        number = node._saved_other
+        is_plain = not isinstance(number, Tensor) or (number.is_cpu and number.itemsize == 8)
+        if is_plain and (value := float(number)):
+            divisor *= value if node.name().startswith("Div") else 1 / value
+        node = node_below
+    return round(divisor, 6)
+
+
 @private
 def is_in_custom_function() -> bool:
     """Tell the forward pass of an `autograd.Function` from the user's own `no_grad`."""
@@ -112,16 +129,19 @@ def is_in_custom_function() -> bool:
 
 
 def around_backward(
-    before: Callable[[], None], after: Callable[[], None]
+    before: Callable[[Tensor], None], after: Callable[[], None]
 ) -> AbstractContextManager[None]:
-    """Call two functions around each of this thread's passes that add to `.grad`."""
+    """Call two functions around each of this thread's passes that add to `.grad`.
+
+    The first gets the tensor that the pass starts from.
+    """
     thread, is_running = get_ident(), False
 
     def run_between(run: Method, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_running
         if is_running or get_ident() != thread or not kwargs.get("accumulate_grad"):
             return run(*args, **kwargs)
-        before()
+        before(args[0][0])
         is_running = True  # a reentrant checkpoint makes passes of its own
         try:
             result = run(*args, **kwargs)

@@ -118,6 +118,12 @@ def widest_dtype(device: torch.device) -> torch.dtype:
     return torch.float64 if supports(device, _make_float64) else torch.float32
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Say whether a CUDA graph is being recorded. Nothing runs then, and a sync is an error."""
+    ask = _backend_function(device, "is_current_stream_capturing")
+    return ask is not None and ask()
+
+
 def _make_float64(device: torch.device) -> torch.Tensor:
     return torch.empty(1, dtype=torch.float64, device=device)
 

@@ -169,3 +169,8 @@ def ops_named(name: str) -> list[Op]:
     """Return the overloads behind a function of torch's, such as `relu`."""
     packet = getattr(torch.ops.aten, name, None)
     return [getattr(packet, each) for each in getattr(packet, "overloads", tuple)()]
+
+
+def has_own_dispatch(kind: type[Tensor]) -> bool:
+    """Say whether a tensor subclass runs ops itself, as quantized and distributed tensors do."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__

@@ -17,11 +17,27 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def stored_values(tensor: Tensor) -> Tensor:
-    """Return the dense tensor behind a sparse, nested or sharded one, without copying."""
+    """Return the dense tensor behind a sparse, nested, sharded or quantized one, not a copy."""
     tensor = local_part(tensor)
     if tensor.is_sparse:
         return tensor._values()
-    return tensor.values() if tensor.layout != torch.strided or tensor.is_nested else tensor
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return tensor.values()
+    if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
+        # Such a subclass lacks most ops. Quantized numbers cannot be NaN, but their scales can.
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        inexact = [part for part in parts if part.is_floating_point()]
+        return stored_values(next(iter(inexact or parts)))
+    return tensor
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Say whether a dense tensor still has its memory. A CUDA graph takes back its old outputs."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return True
 
 
 def as_real(values: Tensor) -> Tensor:

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 from lightning_guard.compat.private import own_store
 from lightning_guard.engine import signals
 
-PATIENCE_SECONDS = 1800.0
-"""As long as torch waits in a collective."""
 _LARGEST_VALUE = 4 * 2**20  # a TCPStore takes twice that
 _SHORTEST_NAP, _LONGEST_NAP = 5e-5, 0.01
 _FAILED = "failed"
@@ -156,12 +154,13 @@ class Exchange:
         return value
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
-        began = monotonic()
+        # The store has the timeout that the user has given the process group.
+        began, timeout = monotonic(), self._store.timeout.total_seconds()
         while not is_over():
             if (failure := self.failure()) and not is_over():
                 raise OtherRankFailed(failure)
-            if (waited := monotonic() - began) > PATIENCE_SECONDS:
-                raise TimeoutError(f"another rank did not answer in {PATIENCE_SECONDS:.0f} s")
+            if (waited := monotonic() - began) > timeout:
+                raise TimeoutError(f"another rank did not answer in {timeout:.0f} s")
             signals.deliver()
             sleep(min(_SHORTEST_NAP + waited / 10, _LONGEST_NAP))
 

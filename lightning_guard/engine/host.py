@@ -56,6 +56,8 @@ class Host(ABC):
         updates_in_step: The step runs backward and the optimizers itself.
         is_users_loop: The user's code around the step does that. So no update is known before it
             comes, the loss may be weighted on its way, and one rank may evaluate alone.
+        edits_gradients: Code of the user's runs between a backward pass and the update.
+        clips_late: Some of it runs after `before_update`, and `after_clipping` follows it.
         objective: Tells the steps apart in a loop that has several, such as a GAN's two.
         reached: The optimizers whose gradients its backward pass has added to, if that is known.
         loader_lag: How many batches the loader has yielded since the step's, if that is known.
@@ -85,7 +87,8 @@ class Host(ABC):
     accumulation: int
     is_exact: bool
     updates_in_step: bool
-    is_users_loop = False
+    is_users_loop = clips_late = False
+    edits_gradients = True
     objective = 0
     reached: list[Optimizer] | None = None
     loader_lag: int | None = 0
@@ -126,6 +129,10 @@ class Host(ABC):
     def log_files(self) -> list[str]:
         """Name what the loggers have written, now that the call is over."""
         return self.outputs.log_files()
+
+    def logged_metrics(self) -> Mapping[str, Any]:
+        """Return the latest values that the user has logged, as checkpoints would monitor them."""
+        return {}
 
     @abstractmethod
     def show(self, finding: Finding) -> None:
@@ -192,8 +199,8 @@ class Host(ABC):
         """End the running evaluation, from `evaluation_batch_ended`. This may raise."""
 
     @abstractmethod
-    def save_checkpoint(self, path: str) -> None:
-        """Save on all ranks together."""
+    def save_checkpoint(self, path: str, ranks: Ranks) -> None:
+        """Save on all ranks together. No other file may change."""
 
     @abstractmethod
     def checkpoints_guarded(self, damage: Damage) -> AbstractContextManager[None]:

@@ -34,7 +34,7 @@ class Reporter:
 
     Attributes:
         cleanup: Is closed when the run ends or the check is switched off.
-        leave: Takes the check down after a failure.
+        fallback: Says what the check still does after a failure. Without one it is taken down.
     """
 
     def __init__(self, check: "Check", host: Host) -> None:
@@ -42,7 +42,7 @@ class Reporter:
         self.ranks = host.new_ranks(check.check)
         self.cleanup = ExitStack()
         self.is_running = True
-        self.leave: Callable[[BaseException], None] = lambda error: self.close()
+        self.fallback: str | None = None
         if host.updates_in_step:  # events then come from within a step, which may be compiled
             self.safely = torch.compiler.disable(self.safely)  # type: ignore[method-assign]
 
@@ -127,15 +127,16 @@ class Reporter:
             check=self.check.check,
             severity="note",
             cause="not_checked",
-            summary=f"{type(self.check).__name__} failed and is off: {reason}",
-            hint="Training goes on without this check; please report this as a bug.",
+            summary=f"{type(self.check).__name__} failed and {self.fallback or 'is off'}: {reason}",
+            hint="Training goes on; please report this as a bug.",
             **self.host.position(),
         )
         note = self._keep(note, is_own)
         if is_own:
             self.host.run.add(note)
             warn(f"{note.summary}. {note.hint}")
-        self.leave(error)
+        if not self.fallback:
+            self.close()
 
 
 def _add_once(causes: list[str], cause: str) -> None:
@@ -197,7 +198,7 @@ class Monitor:
     def own_backward_started(self, loss: Tensor) -> None:
         """The step runs backward itself, on a loss that is not scaled yet."""
 
-    def before_backward(self) -> None: ...
+    def before_backward(self, loss: Tensor) -> None: ...
 
     def after_backward(self) -> None: ...
 

@@ -20,10 +20,6 @@ T = TypeVar("T")
 Answer = TypeVar("Answer")
 
 
-class AllRanksKnow(OtherRankFailed):
-    """The news came with a reduction, so no rank will start another."""
-
-
 class Ranks:
     """One check's line to the other processes. In a single process everything is free.
 
@@ -40,14 +36,12 @@ class Ranks:
         connected = world_size > 1 and dist.is_available() and dist.is_initialized()
         self.rank = rank
         self.world_size = world_size if connected else 1
-        self.reductions = 0
         self._exchange = Exchange(rank, self.world_size, name)
 
     def maximum(self, values: torch.Tensor) -> torch.Tensor:
         """Reduce a tensor on the training device in place, without reading it. A collective."""
         if self.world_size > 1:
             dist.all_reduce(values, dist.ReduceOp.MAX)
-            self.reductions += 1
         return values
 
     def total(self, values: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_guard.engine.ranks import AllRanksKnow, Ranks
+from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.tensors.norms import stacked, to_cpu
 
 Sections = Mapping[str, list[Tensor]]
@@ -22,8 +22,10 @@ class QueuedCopy:
         backend = None if tensor.is_cpu else getattr(torch, tensor.device.type, None)
         self._done = backend.Event() if backend and hasattr(backend, "Event") else None
         self._tensor = tensor.to("cpu", non_blocking=self._done is not None)
-        if self._done is not None:
-            self._done.record()
+        if backend and self._done is not None:
+            # The copy is queued on the tensor's device, which need not be the current one.
+            has_streams = hasattr(backend, "current_stream")
+            self._done.record(*[backend.current_stream(tensor.device)] if has_streams else ())
 
     @staticmethod
     def is_free_on(device: torch.device) -> bool:
@@ -47,12 +49,14 @@ class Readings(NamedTuple):
     """This rank's values by section, and figures that are the same on every rank.
 
     Attributes:
+        is_step_finite: The losses and the gradients are finite, whatever the other sections hold.
         loss: The last one, and with several ranks the largest; `gradient_norm` likewise.
         flag: Set if any rank set it.
     """
 
     sections: dict[str, list[float]]
     all_finite: bool
+    is_step_finite: bool
     loss: float
     gradient_norm: float
     flag: bool
@@ -93,18 +97,10 @@ def read_now(
         return [_alone(values, batch.sizes, batch.flag) for values, batch in pairs]
     readings = []
     for n, (values, batch) in enumerate(pairs):
-        any_bad, loss, norm, raised, has_failed = lists[-1][n * _DIGEST_SIZE :][:_DIGEST_SIZE]
-        if has_failed:
-            raise AllRanksKnow(ranks.failure() or "on another rank")
-        readings.append(
-            Readings(_by_section(values, batch.sizes), not any_bad, loss, norm, bool(raised))
-        )
+        any_bad, step_bad, loss, norm, raised = lists[-1][n * _DIGEST_SIZE :][:_DIGEST_SIZE]
+        own = _by_section(values, batch.sizes)
+        readings.append(Readings(own, not any_bad, not step_bad, loss, norm, bool(raised)))
     return readings
-
-
-def announce_failure(device: torch.device, ranks: Ranks, earlier: int) -> None:
-    """Take this rank's place in the others' readback of so many earlier batches, a last time."""
-    ranks.maximum(torch.ones(_DIGEST_SIZE * (earlier + 1), device=device, dtype=torch.float32))
 
 
 def _by_section(values: Any, sizes: dict[str, int]) -> dict[str, Any]:
@@ -116,15 +112,18 @@ def _by_section(values: Any, sizes: dict[str, int]) -> dict[str, Any]:
 
 def _alone(values: list[float], sizes: dict[str, int], flag: bool) -> Readings:
     own = _by_section(values, sizes)
-    loss = (own.get("losses") or [-math.inf])[-1]
-    norm = math.hypot(*own.get("gradients", ()))
-    return Readings(own, math.isfinite(sum(values)), loss, norm, flag)
+    losses, norm = own.get("losses", []), math.hypot(*own.get("gradients", ()))
+    loss = losses[-1] if losses else -math.inf
+    return Readings(
+        own, math.isfinite(sum(values)), math.isfinite(sum(losses, norm)), loss, norm, flag
+    )
 
 
 def _digest(batch: Measurements) -> Tensor:
     """Reduce a rank's readings to a size that all ranks share, whatever each of them measured."""
     vector, own = batch.vector, _by_section(batch.vector, batch.sizes)
-    loss = own["losses"][-1] if batch.sizes.get("losses") else vector.new_full((), -math.inf)
-    is_bad, norm = ~vector.isfinite().all(), own.get("gradients", vector[:0]).norm()
-    parts = is_bad, loss, norm, vector.new_full((), batch.flag), vector.new_zeros(())
+    losses, norm = own.get("losses", vector[:0]), own.get("gradients", vector[:0]).norm()
+    loss = losses[-1] if len(losses) else vector.new_full((), -math.inf)
+    any_bad, step_bad = ~vector.isfinite().all(), ~(losses.sum() + norm).isfinite()
+    parts = any_bad, step_bad, loss, norm, vector.new_full((), batch.flag)
     return torch.stack([part.float() for part in parts])

@@ -32,10 +32,12 @@ class _Rerun(threading.local):
     Attributes:
         is_running: The user's code is running again. That excludes imports and finalizers.
         refusal: What has ended it. A bare `except`, or TorchScript, may lose the exception.
+        scratch: The folder that its files go to, if its effects are dropped and not refused.
     """
 
     is_running = False
     refusal: CannotRerun | None = None
+    scratch: str | None = None
 
 
 current = _Rerun()

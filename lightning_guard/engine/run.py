@@ -117,6 +117,11 @@ class Run:
     def coverage(self, check: str) -> Coverage:
         return self._coverages.setdefault(check, Coverage())
 
+    def alarms_of(self, check: str) -> int:
+        """Return on rank zero how many warnings and errors all ranks have had from a check."""
+        self._read_mail()
+        return sum(each.check == check and each.severity != "note" for each in self._findings)
+
     def silencing(self, check: str) -> Silencing:
         guarding = self._call.guarding
         return guarding.silencing if guarding and check in guarding.checks else "callback"

@@ -4,6 +4,7 @@ import re
 import warnings
 from contextlib import redirect_stderr, suppress
 from io import StringIO
+from traceback import walk_tb
 from typing import Any
 
 from lightning_guard.findings import terminal
@@ -60,6 +61,12 @@ def is_ours(error: BaseException) -> bool:
     """Say whether an error is a failure of ours, and so must not end the run."""
     is_wanted = isinstance(error, (GuardError, GuardWarning)) or "_is_disowned" in vars(error)
     return not (is_wanted or is_a_workers_death(error))
+
+
+def who_raised(error: BaseException) -> str:
+    """Name the step, unless the error comes from a line of ours. Ops raise in torch's lines."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
+    return "lightning_guard" if modules[-1].startswith("lightning_guard.") else "the step"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

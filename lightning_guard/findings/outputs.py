@@ -71,11 +71,15 @@ class Outputs:
         try:
             yield
         except Exception as error:
-            if not is_ours(error):
-                raise
-            if failure not in self._failures:
-                self._failures.add(failure)
-                warn(f"lightning_guard {failure}: {type(error).__name__}: {error}")
+            self.tolerate(failure, error)
+
+    def tolerate(self, failure: str, error: Exception) -> None:
+        """Do the same from an `except` clause, which costs a healthy step nothing."""
+        if not is_ours(error):
+            raise error
+        if failure not in self._failures:
+            self._failures.add(failure)
+            warn(f"lightning_guard {failure}: {type(error).__name__}: {error}")
 
     def _write_event(self, summary: Callable[[], Any]) -> None:
         with self.tolerating("could not write to TensorBoard"):

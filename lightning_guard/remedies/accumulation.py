@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lightning_guard.compat.tensors import local_part, scale_all
@@ -67,6 +68,7 @@ class Window:
         self._typical: Tensor | None = None
         self._lowest: Tensor | None = None
         self._unread: QueuedCopy | None = None
+        self._agreeing: Any = None
 
     def open(self) -> None:
         self._total = torch.zeros_like(self._total)
@@ -84,8 +86,17 @@ class Window:
             loss = _zero_unless(number > 0, loss)
         if self._typical is None:
             self._typical = self._ranks.maximum(number.clamp_min(1))
+        elif self._agreeing is not None:
+            self._agreeing, _ = None, self._agreeing.wait()
         self._total = self._total + number
         return loss, number / self._typical
+
+    def add_nothing(self) -> None:
+        """Take this rank's part in a batch that only the other ranks have."""
+        if self._typical is None and self._ranks.world_size > 1:
+            self._typical = torch.ones((), device=self._device)
+            # Without waiting, since the others may want something else of this rank first.
+            self._agreeing = dist.all_reduce(self._typical, dist.ReduceOp.MAX, async_op=True)
 
     def close(self, parameters: Iterable[Tensor], divisor: int) -> None:
         """Finish gradients whose losses the host has divided by `divisor`. A collective."""

@@ -37,8 +37,7 @@ class Backoff:
 
     def lower(self, factor: float) -> None:
         self.factor *= factor
-        for optimizer in self._host.optimizers:
-            self._scale(optimizer, factor)
+        self._scale(self._host.optimizers, factor)
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Lower a rate that the user's code has set anew, but not one that it has only decayed."""
@@ -50,17 +49,20 @@ class Backoff:
 
     def _step(self, optimizer: Optimizer, step: Method, *args: Any, **kwargs: Any) -> Any:
         self.before_update(optimizer)
-        self._scale(optimizer, 1 / self.factor)
+        self._scale([optimizer], 1 / self.factor)
         try:
             return step(*args, **kwargs)
         finally:
-            self._scale(optimizer, self.factor)
+            self._scale([optimizer], self.factor)
 
-    def _scale(self, optimizer: Optimizer, factor: float) -> None:
-        for group in optimizer.param_groups:
-            if group.get("lr") is not None:
-                group["lr"] *= factor
-        self._left_at[optimizer] = _rates(optimizer)
+    def _scale(self, optimizers: list[Optimizer], factor: float) -> None:
+        scaled: set[Tensor] = set()  # groups and optimizers may share one tensor as their rate
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            if isinstance(rate := group.get("lr"), Tensor):
+                scaled.add(rate if rate in scaled else rate.mul_(factor))
+            elif rate is not None:
+                group["lr"] = rate * factor
+        self._left_at |= {optimizer: _rates(optimizer) for optimizer in optimizers}
 
 
 def _rates(optimizer: Optimizer) -> list[float | None]:

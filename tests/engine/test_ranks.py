@@ -43,7 +43,9 @@ class Metered:
         return value
 
     def __getattr__(self, name):
-        assert name in ("add", "check", "compare_set", "delete_key"), "it would go uncounted"
+        assert name in ("timeout", "add", "check", "compare_set", "delete_key"), (
+            "it would go uncounted"
+        )
         return getattr(self.store, name)
 
 
@@ -51,7 +53,6 @@ class Metered:
 def on_threads(monkeypatch):
     """Call a function with each rank's `Ranks`, which share a real store. Return the results."""
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
-    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 60)
 
     def run(world_size, function):
         run.store, run.traffic = dist.HashStore(), [Counter() for _ in range(world_size)]

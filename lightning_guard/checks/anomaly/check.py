@@ -21,6 +21,8 @@ AnomalyCause = Literal[
     "not_reproducible",
     "spike",
     "divergence",
+    "nonfinite_metric",
+    "no_loss",
     "unknown",
     "resolved",
     "not_checked",
@@ -44,8 +46,7 @@ class AnomalyCheck(Check):
         patience: How many bad batches in a row may be skipped, by "skip" or by a GradScaler.
         max_rollbacks: How often one `fit` may go back to an earlier state.
         lr_backoff: What each rollback after divergence multiplies the learning rates by.
-        rerun: Whether a bad step may run again. A step that has gone NaN may repeat its effects
-            outside the process, such as writing a file. Without a rerun, findings have no line.
+        rerun: Whether a bad step may run again. Without a rerun, findings have no line.
         max_snapshot_mb: The most memory to spend on copies for a rerun or a skip: of the batch,
             large buffers and, where a batch steps several optimizers, weights.
         max_bundles: How many replay bundles a run may save; 0 saves none. They hold training data.

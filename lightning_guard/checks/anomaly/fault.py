@@ -17,25 +17,37 @@ from lightning_guard.findings.finding import Position, Severity, Stage, utc_now
 
 @dataclass(frozen=True, eq=False)
 class Symptom:
-    """What the cheap test saw. `results` are buffers, or an evaluation step's outputs."""
+    """What the cheap test saw.
+
+    Attributes:
+        results: The bad buffers, or the bad outputs of an evaluation step.
+        removed: The gradients that were bad after the backward pass, and are not any more.
+    """
 
     loss: bool = False
     gradients: list[str] = field(default_factory=list)
     results: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.loss or self.gradients or self.results)
+        return bool(self.loss or self.gradients or self.results or self.removed)
 
     def __or__(self, other: "Symptom") -> "Symptom":
         return Symptom(
             self.loss or other.loss,
             list(dict.fromkeys(self.gradients + other.gradients)),
             list(dict.fromkeys(self.results + other.results)),
+            list(dict.fromkeys(self.removed + other.removed)),
         )
 
     @property
     def stage(self) -> Stage:
         return "forward" if self.loss or self.results else "backward"
+
+    @property
+    def is_removed(self) -> bool:
+        """Whether the user's code has taken the bad values out before they could do harm."""
+        return bool(self.removed) and not (self.gradients or self.results)
 
 
 NO_SYMPTOM = Symptom()
@@ -55,11 +67,28 @@ class Sink(NamedTuple):
 
 
 class Fix(NamedTuple):
-    """A rerun with some changes made, and the loss that it gave."""
+    """A rerun with some changes made, and the losses that it gave.
+
+    Attributes:
+        is_finite: So were all its results. That is no cure if a loss `is_huge`.
+    """
 
     changes: list[Change]
-    is_verified: bool
-    loss: float | None
+    is_finite: bool
+    losses: list[float]
+    is_huge: bool = False
+
+    @property
+    def is_verified(self) -> bool:
+        return self.is_finite and not self.is_huge
+
+
+class Sign(NamedTuple):
+    """Where a negative operand got its sign: in a tensor that the step was given, or from an op."""
+
+    place: str | None
+    site: Site | None
+    lowest: float
 
 
 class Trait(NamedTuple):
@@ -78,6 +107,7 @@ class Located(NamedTuple):
         path: One site for each line that it passed.
         finite_on_cpu: For an input on a device, whether it was sound before its transfer.
         element: The index of the first bad value: in the named tensor, or in the op's result.
+        sign: For an operand that is too negative for rounding to explain, where that began.
         underflow: The op's operand had vanished, and in this dtype the step is finite.
     """
 
@@ -92,6 +122,7 @@ class Located(NamedTuple):
     traits: Sequence[Trait] = ()
     fix: Fix | None = None
     underflow: str | None = None
+    sign: Sign | None = None
 
 
 class NotReproduced(NamedTuple):
@@ -192,6 +223,7 @@ class Outcome(NamedTuple):
         "scale_fell",
         "scaler_skips",
         "skipped",
+        "removed",
         "in_state",
         "impatient",
         "irreversible",
@@ -214,11 +246,14 @@ class Fault:
     Attributes:
         place: The name of the tensor that was bad: a batch's member, a parameter or a buffer.
         site: The op at fault. `module` is its module, or the one that holds the parameter.
+        uses_weights: The op at fault got values that depend on the weights.
         is_from_data: The bad value depends on the batch alone, whatever the weights are.
         follows_data: Replacing the samples removes the fault.
         identifiers: What the batch calls them, by the place of those names.
         sound_at: For bad state, the last step that found it sound. That becomes the `position`,
             and `noticed_at` the step that it spoiled. `hooks` have run in between.
+        early: The number of updates so far and the learning rate, if they may have ruined the
+            weights at once.
         has_other_draws: The rerun drew other random numbers than the compiled step.
         not_rewound: What the step writes that its rerun did not start from.
         cut_short: Why the search for samples did not take place.
@@ -236,6 +271,7 @@ class Fault:
     module: str | None = None
     samples: list[int] | None = None
     batch_size: int | None = None
+    uses_weights: bool = False
     is_from_data: bool = False
     follows_data: bool = True
     rows: Rows | None = None
@@ -243,6 +279,7 @@ class Fault:
     sound_at: Position | None = None
     noticed_at: Position | None = None
     hooks: Sequence[Hook] = ()
+    early: tuple[int, float] | None = None
     has_other_draws: bool = False
     dataloader_idx: int | None = None
     not_rewound: Sequence[str] = ()
@@ -270,7 +307,7 @@ class Fault:
     def is_in_state(self) -> bool:
         """Whether the model itself has been harmed, so that dropping the batch is not enough."""
         is_spiked = isinstance(self.detail, Spiked) and self.detail.is_in_weights
-        return is_spiked or self.stage in ("optimizer", "state")
+        return is_spiked or bool(self.early) or self.stage in ("optimizer", "state")
 
     @property
     def where(self) -> dict[str, Any]:

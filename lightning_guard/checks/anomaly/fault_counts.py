@@ -56,11 +56,12 @@ class FaultCounts:
         self.rollbacks += 1
         self.own.rollbacks += 1
 
-    def count_unlocated_spike(self) -> None:
-        first = {"time": None, "label": messages.label_of(None), "count": 0}
-        self.faults.setdefault("spike", first)["count"] += 1
-        self.own.faults["spike"] += 1
-        self.own.labels["spike"] = messages.label_of(None)
+    def count_unlocated(self, kind: str) -> None:
+        """Count a fault that was not rerun, since others of its kind have been."""
+        label = messages.UNLOCATED[kind]
+        self.faults.setdefault(kind, {"time": None, "label": label, "count": 0})["count"] += 1
+        self.own.faults[kind] += 1
+        self.own.labels[kind] = label
 
     def enter(self, fault: Fault) -> bool:
         """Count a fault, and return whether it is new."""

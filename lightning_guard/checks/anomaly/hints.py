@@ -112,6 +112,11 @@ LEAKED_THROUGH_BACKWARD = (
     f"The forward pass discarded the value but backward used it: {_SAFE_WHERE}."
 )
 IN_THE_WEIGHTS = "Lower the learning rate or set gradient_clip_val: a recent update overshot."
+TOO_HIGH_A_RATE = (
+    "This comes after only {} at a learning rate of {:.3g}, which may have blown up the weights: "
+    "lower the learning rate, or warm it up."
+)
+WRONG_SIGN = "The negative sign comes from {}, which goes down to {:.3g}. Correct it there."
 IN_A_LIBRARY = "The op is inside a library: change the data or the settings that reach it."
 
 _LOG_SPACE = "Stay in log space: the {} rounds to 0, although its logarithm is an ordinary number."

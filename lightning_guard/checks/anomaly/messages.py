@@ -26,10 +26,13 @@ from lightning_guard.checks.anomaly.hints import (
     IN_A_LIBRARY,
     IN_THE_WEIGHTS,
     LEAKED_THROUGH_BACKWARD,
+    TOO_HIGH_A_RATE,
+    WRONG_SIGN,
     hint_for,
 )
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.tensors.describe import spell
+from lightning_guard.findings.errors import who_raised
 from lightning_guard.findings.finding import Finding, Position
 from lightning_guard.findings.render import CALLER, OWN_LINE, listed
 
@@ -39,6 +42,9 @@ if TYPE_CHECKING:
 IN_PROGRESS = "rerunning an anomalous step"
 INTERRUPTED = "the run was interrupted"
 SHARDED = "one rank cannot run a sharded model alone"
+UNLOCATED = {"spike": "spike, not located", "removed": "NaN or Inf that was removed, not located"}
+FALLBACK = "from now on only tests the loss and the gradients"
+HAS_FAILED = "the diagnosis has failed, as an earlier warning says"
 UNWRITABLE = "it could not be written"
 
 _HOW = {
@@ -96,6 +102,11 @@ _OUTCOMES = {
         "The GradScaler skips non-finite gradients; its scale is {scale:.3g}.",
     ),
     "skipped": ("Skipped", "The batch was skipped; repeats are counted and not printed."),
+    "removed": (
+        "No harm",
+        "No update has applied this value: your code has removed it, or has left the update out. "
+        "Repeats are counted and not printed.",
+    ),
     "in_state": ("No skip", "A skip cannot repair the model's state."),
     "impatient": ("No skip", "{times} batches in a row were bad, more than `patience`."),
     "irreversible": ("No skip", "This batch had changed the model beyond undoing."),
@@ -144,12 +155,16 @@ def describe(fault: Fault) -> Finding:
         "bundle": fault.bundle,
     }
     evidence |= {key: value for key, value in optional.items() if value is not None}
+    hint = words.hint or hint_for(fault.cause)
+    if fault.early:
+        updates, rate = fault.early
+        hint = f"{TOO_HIGH_A_RATE.format(f'{updates} update' + 's' * (updates > 1), rate)} {hint}"
     return Finding(
         check="anomaly",
         severity=fault.severity,
         cause="not_checked" if fault.severity == "note" else fault.cause,
         summary=words.summary,
-        hint=words.hint or hint_for(fault.cause),
+        hint=hint,
         stage=fault.stage,
         samples=fault.samples,
         time=fault.time,
@@ -194,10 +209,8 @@ def summary_of(tally: "Tally", rows: dict[str, list[int | str]]) -> list[str]:
     return lines
 
 
-def label_of(fault: Fault | None) -> str:
-    """Name a fault in a list. `None` is a spike that was only counted."""
-    if fault is None:
-        return "spike, not located"
+def label_of(fault: Fault) -> str:
+    """Name a fault in a list."""
     if isinstance(fault.detail, Diverged):
         return f"divergence since global step {fault.detail.foot.step}"
     if fault.site and fault.site.file:
@@ -210,7 +223,8 @@ def logged_name(name: str) -> str:
 
 
 def raised(error: Exception) -> str:
-    return f"the rerun raised {type(error).__name__}: {error}".splitlines()[0]
+    who = "the rerun" if who_raised(error) == "the step" else "lightning_guard"
+    return f"{who} raised {type(error).__name__}: {error}".splitlines()[0]
 
 
 def timed_out(seconds: float) -> str:
@@ -306,6 +320,13 @@ def _of_op(origin: Located, site: Site, fault: OpFault, sink: str) -> _Words:
     fix, hint = origin.fix, words.hint
     if fix:
         hint = FOR_CHANGE.get(fix.changes[0].kind, hint)
+    if sign := origin.sign:
+        made = sign.site and f"`{sign.site.op}` at {sign.site.file}:{sign.site.line}"
+        source = WRONG_SIGN.format(made or f"`{sign.place}`", sign.lowest)
+        # A clamp would only hide a wrong sign under a root. The other hints also fit real data.
+        is_root = site.op in ("sqrt", "rsqrt")
+        hint, fix = (source, None) if is_root else (f"{hint} {source}", fix)
+        words.evidence["sign_from"] = sign.place or made
     if origin.underflow:
         words.evidence["underflow"] = True
         lost = f"The operand was lost to underflow or rounding in {fault.dtype}"
@@ -325,11 +346,18 @@ def _proof(fix: Fix) -> str:
     names = (CHANGE_NAMES[kind].format(spell(setting)) for kind, setting in fix.changes)
     changes = " and ".join(name.removesuffix(" here") for name in names)
     changes += " here" * CHANGE_NAMES[fix.changes[0].kind].endswith(" here")
-    if not fix.is_verified:
+    losses = " and ".join(f"{loss:.3g}" for loss in fix.losses)
+    subject = "losses are" if len(fix.losses) > 1 else "loss is"
+    if not fix.is_finite:
         return f"With {changes}, the step still fails, so that is not enough."
-    if fix.loss is None:
+    if fix.is_huge:
+        return (
+            f"With {changes}, this step's {subject} {losses}: finite, but far too large for that "
+            "to be a fix. Look at the scale of the data, and at the learning rate."
+        )
+    if not fix.losses:
         return f"With {changes}, this step's results are finite."
-    return f"With {changes}, this step's loss is {fix.loss:.3g} and every gradient is finite."
+    return f"With {changes}, this step's {subject} {losses} and every gradient is finite."
 
 
 def _refused(origin: Located, site: Site, fault: OpFault, refused: Refused) -> _Words:
@@ -553,7 +581,7 @@ def _subject(symptom: Symptom) -> str:
     if symptom.loss:
         return "The loss"
     if not symptom.results:
-        return f"The gradient of {symptom.gradients[-1]}"
+        return f"The gradient of {(symptom.gradients or symptom.removed)[-1]}"
     return re.sub("^the ", "The ", symptom.results[0])
 
 

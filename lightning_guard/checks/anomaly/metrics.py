@@ -2,15 +2,12 @@
 
 import math
 
-import torch
-from torchmetrics import MaxMetric, MeanMetric
-
 from lightning_guard.board.heat_map_writer import LayerHistory
 from lightning_guard.checks.anomaly.detect.step_scan import Scan
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts
 from lightning_guard.engine.host import Host
 
-_LONGEST_WINDOW = 1000
+_FAILURE = "could not log the gradient norms"
 
 
 class Metrics:
@@ -20,34 +17,44 @@ class Metrics:
         self._host, self._counts = host, counts
         self.is_active = host.has_loggers and host.rank == 0
         self._layers = LayerHistory(host.outputs) if host.outputs.has_board else None
-        self._window: list[float] = []
-        self._unclipped: list[float] = []
         self._has_logged = False
-        # The values are reduced over ranks already, by the step's one collective.
-        self._statistics = {
-            "gradient_norm_mean": MeanMetric(nan_strategy="ignore", sync_on_compute=False),
-            "gradient_norm_max": MaxMetric(nan_strategy="ignore", sync_on_compute=False),
-        }
+        self._count, self._sum, self._max = 0, 0.0, 0.0
+        self._unclipped_max: float | None = None
 
     def add(self, scan: Scan) -> None:
-        if self.is_active:
-            self._window.append(scan.gradient_norm)
-            if scan.unclipped:
-                self._unclipped.append(math.hypot(*scan.unclipped))
-            if self._layers is not None:
+        if not self.is_active:
+            return
+        if math.isfinite(norm := scan.gradient_norm):
+            self._count, self._sum, self._max = (
+                self._count + 1,
+                self._sum + norm,
+                max(self._max, norm),
+            )
+        if scan.unclipped and math.isfinite(norm := math.hypot(*scan.unclipped)):
+            self._unclipped_max = max(self._unclipped_max or 0.0, norm)
+        if self._layers is not None:
+            try:
                 self._layers.add(self._host.logger_step, scan.names, scan.unclipped or scan.norms)
+            except Exception as error:
+                self._host.outputs.tolerate(_FAILURE, error)
 
     def end_batch(self) -> None:
-        is_due = not self._has_logged or len(self._window) >= _LONGEST_WINDOW
-        if self._window and (is_due or self._host.is_logging_step):
+        host = self._host
+        is_due = self.is_active and (not self._has_logged or host.is_logging_step)
+        if is_due and not host.is_accumulating:
             self._log()
+            self._count, self._sum, self._max, self._unclipped_max = 0, 0.0, 0.0, None
 
     def flush(self) -> None:
-        """Bring the loggers and the Guard tab up to date."""
+        """Bring the loggers and the Guard tab up to date.
+
+        The statistics go on, since the next logging step may replace them before they are sent.
+        """
         if self.is_active:
-            self._log()
-            if self._layers is not None:
-                self._layers.write()
+            with self._host.outputs.tolerating(_FAILURE):
+                self._log()
+                if self._layers is not None:
+                    self._layers.write()
             repeats = {fault["time"]: fault["count"] for fault in self._counts.faults.values()}
             skipped = self._counts.own.skipped_batches
             self._host.outputs.record("anomaly", {"repeats": repeats, "skipped_batches": skipped})
@@ -57,13 +64,10 @@ class Metrics:
             "anomalous_batches": self._counts.total,
             "skipped_batches": self._counts.skipped_batches,
         }
-        window = torch.tensor(self._window, dtype=torch.float32, device="cpu")
-        if len(window := window[window.isfinite()]):
-            for name, statistic in self._statistics.items():
-                statistic.update(window)
-                scalars[name] = float(statistic.compute())
-                statistic.reset()
-        if unclipped := list(filter(math.isfinite, self._unclipped)):
-            scalars["unclipped_norm_max"] = max(unclipped)
+        if self._count:
+            scalars["gradient_norm_mean"] = self._sum / self._count
+            scalars["gradient_norm_max"] = self._max
+        if self._unclipped_max is not None:
+            scalars["unclipped_norm_max"] = self._unclipped_max
         self._host.log({f"guard/anomaly/{name}": value for name, value in scalars.items()})
-        self._window, self._unclipped, self._has_logged = [], [], True
+        self._has_logged = True

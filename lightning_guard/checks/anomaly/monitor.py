@@ -10,30 +10,31 @@ from torch.optim import Optimizer
 
 from lightning_guard.checks.anomaly import messages
 from lightning_guard.checks.anomaly.detect.evaluation import EvaluationDetector
+from lightning_guard.checks.anomaly.detect.fallback import Fallback
+from lightning_guard.checks.anomaly.detect.logged_metrics import LoggedMetrics
+from lightning_guard.checks.anomaly.detect.step_scan import StepScanner
 from lightning_guard.checks.anomaly.detect.training import TrainingDetector
 from lightning_guard.checks.anomaly.detect.weight_scan import WeightScanner
 from lightning_guard.checks.anomaly.explain.explainer import Explainer, Limits
 from lightning_guard.checks.anomaly.fault import Fault
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts, in_order
-from lightning_guard.checks.anomaly.policy import Action, Policy
+from lightning_guard.checks.anomaly.policy import ENDINGS, Action, Policy
 from lightning_guard.checks.anomaly.recovery import Recovery, Rollbacks
 from lightning_guard.checks.anomaly.response import Response
 from lightning_guard.compat.devices import CPU
 from lightning_guard.engine.batches.dataset_rows import RowFinder
 from lightning_guard.engine.batches.tree import tensor_leaves
-from lightning_guard.engine.monitor import Monitor, Reporter, contained
-from lightning_guard.engine.ranks import AllRanksKnow
-from lightning_guard.engine.readback import announce_failure
+from lightning_guard.engine.monitor import DropUpdate, Monitor, Reporter, contained
 from lightning_guard.engine.rerun.recorder import Recorder
-from lightning_guard.engine.step import Step
+from lightning_guard.engine.signals import HandlerRaised
+from lightning_guard.engine.step import Step, loss_of
 from lightning_guard.findings import terminal
-from lightning_guard.findings.errors import GuardError
+from lightning_guard.findings.errors import GuardError, disown
 from lightning_guard.findings.finding import Finding
 
 if TYPE_CHECKING:
     from lightning_guard.checks.anomaly.check import AnomalyCheck
 
-_ENDINGS = ("raise", "stop")
 _MOST_HELD = 1024
 # Any other exception may be a step's answer to a bad value.
 _NEVER_FROM_A_VALUE = (
@@ -45,26 +46,17 @@ _NEVER_FROM_A_VALUE = (
 )
 
 
-class _NeverStarted:
-    """Stands in for the training detector after an early failure.
-
-    Events still come and look up its methods, which `Reporter.safely` then does not call.
-    """
-
-    def __getattr__(self, name: str) -> None:
-        return None
-
-
 class AnomalyMonitor(Monitor):
     """The ranks reduce once at each test of a training batch.
 
     When those tests fall is decided here, from the events alone, so that a rank on which the rest
-    has failed still knows it.
+    has failed still knows it. Its `Fallback` then acts on the same tests.
     """
 
     def __init__(self, reporter: Reporter, check: "AnomalyCheck", counts: FaultCounts) -> None:
         super().__init__(reporter)
         host, self._counts, self._safely = self.host, counts, reporter.safely
+        counts.begin(host.outputs.run_id)
         on_spike, on_divergence = (
             None if check.ignores(cause) else check.on_spike for cause in ("spike", "divergence")
         )
@@ -80,11 +72,14 @@ class AnomalyMonitor(Monitor):
             check.max_bundles,
             check.max_bundle_mb * 1e6,
             check.timeout_seconds,
-            on_finding in _ENDINGS,
+            on_finding in ENDINGS,
         )
         self._explainer = Explainer(reporter, self._rows, counts, limits, self._respond)
         self._evaluation = EvaluationDetector(host, self._recorder, self._explainer)
-        self._training: Any = None  # a `TrainingDetector`, once all ranks train
+        self._scanner = StepScanner(host, self.ranks, self._recorder)
+        self._logged_metrics = LoggedMetrics(host, counts)
+        self._fallback = Fallback(reporter, self._policy)
+        self._training: TrainingDetector | None = None
         self._recovery: Recovery
         self._cpu_batch: dict[str, Tensor] = {}
         self._reports = self._held = 0
@@ -92,10 +87,8 @@ class AnomalyMonitor(Monitor):
         is_costly = host.device != CPU or self.ranks.world_size > 1
         is_manual = host.updates_in_step or host.is_users_loop
         self._holds = is_costly and not (is_manual or self._policy.may_skip)
-        self._has_stepped = self._is_untested = self._owes_reduction = False
+        self._has_stepped = self._is_untested = self._has_own_backward = False
         self._has_ended_an_epoch = self._has_judged = False
-        counts.begin(host.outputs.run_id)
-        reporter.leave = self._leave
         reporter.cleanup.callback(self._summarise, counts.own.faults.total())
         reporter.cleanup.callback(self._rows.close)
         if engine := host.parallelism.opaque_engine:
@@ -111,6 +104,8 @@ class AnomalyMonitor(Monitor):
     @contained
     def training_started(self) -> None:
         host, cleanup = self.host, self.reporter.cleanup
+        self.ranks.any(False)  # the fallback needs all ranks, and one may have failed to start
+        self.reporter.fallback = messages.FALLBACK
         self._counts.own.is_resumed |= host.is_resumed
         weights = WeightScanner(self.reporter, self._policy, self._respond)
         response = Response(
@@ -118,9 +113,8 @@ class AnomalyMonitor(Monitor):
         )
         weights.reconsider = response.after_divergence
         self._recovery = Recovery(self.reporter, self._counts, self._rollbacks)
-        training = TrainingDetector(host, self._recorder, response, self._recovery)
+        training = TrainingDetector(host, self._recorder, self._scanner, response, self._recovery)
         cleanup.enter_context(host.checkpoints_guarded(training))
-        self.ranks.any(False)  # raises if some rank has not come this far
         self._training = training
         if self._recovery.is_due(host.global_step):
             training.keep_state()
@@ -131,23 +125,28 @@ class AnomalyMonitor(Monitor):
         self._cpu_batch = tensor_leaves(batch)
 
     def batch_started(self, batch: Any, batch_idx: int) -> None:
-        self._safely(self._training.begin_batch)
+        self._train(TrainingDetector.begin_batch)
+        if batch is None and self.host.world_size > 1:  # the other ranks test theirs
+            self.step_started(self.host.training_step(batch_idx), batch)
 
     def step_started(self, step: Step, batch: Any) -> None:
-        detector = self._evaluation
         if step.is_training:
-            detector, self._has_stepped, self._is_untested = self._training, True, True
-        self._safely(detector.before_step, step, batch, self._cpu_batch)
+            self._has_stepped = self._is_untested = True
+            self._train(TrainingDetector.before_step, step, batch, self._cpu_batch)
+        else:
+            self._evaluate(self._evaluation.before_step, step, batch, self._cpu_batch)
 
     def own_backward_started(self, loss: Tensor) -> None:
-        self._is_untested |= self._has_stepped
-        self._safely(self._training.before_own_backward, loss)
+        if self._has_stepped:
+            self._is_untested = self._has_own_backward = True
+            self._scanner.add_loss(loss)
+            self._train(TrainingDetector.before_own_backward)
 
     def own_backward_ended(self) -> None:
         if self.host.is_users_loop:
-            self._test(self._training.after_loops_backward)
+            self._test(TrainingDetector.after_loops_backward, can_drop=True)
         else:
-            self._safely(self._training.after_own_backward)
+            self._train(TrainingDetector.after_own_backward)
 
     def value_logged(self, name: str, value: Any) -> None:
         self._evaluation.keep(messages.logged_name(name), value)
@@ -159,45 +158,52 @@ class AnomalyMonitor(Monitor):
         if step.is_training:
             if self.ranks.world_size == 1:  # a held batch may have spoilt the state
                 self._catch_up()
-            self._training.explain_exception(error)
+            self._train(TrainingDetector.explain_exception, error)
         elif fault := self._evaluation.explain_exception(error):
             self._respond(fault, "warn", shared=False)
 
     def step_ended(self, step: Step, output: Any) -> None:
         if not step.is_training:
-            self._safely(self._judge_evaluation, output)
-        elif not step.updates_itself:
-            self._safely(self._training.after_step, output)
+            return self._evaluate(self._judge_evaluation, output)
+        loss, has_backward, self._has_own_backward = loss_of(output), self._has_own_backward, False
+        if self._is_untested and not has_backward:
+            self._scanner.add_loss(loss)
+        if not step.updates_itself:
+            self._train(TrainingDetector.after_step, loss)
         elif self._is_untested:
-            self._test(self._training.after_own_updates, output, True)
+            self._test(TrainingDetector.after_own_updates, True)
         else:
-            self._safely(self._training.after_own_updates, output, False)
+            self._train(TrainingDetector.after_own_updates, False)
+        return None
 
     def before_update(self, optimizer: Optimizer) -> None:
         if not self._has_stepped:  # some hook makes this update on its own
             return
         if self.host.is_users_loop and not self._is_untested:
-            self._safely(self._training.before_update, optimizer)
+            self._train(TrainingDetector.before_update, optimizer)
         else:
-            self._test(self._training.before_update, optimizer)
+            self._test(TrainingDetector.before_update, optimizer, can_drop=True)
 
     def after_clipping(self, optimizer: Optimizer) -> None:
         if self._has_stepped:
-            self._test(self._training.after_clipping, optimizer)
+            self._test(TrainingDetector.after_clipping, optimizer, can_drop=True)
 
     def batch_ended(self, batch: Any) -> None:
         if self._is_untested and self._holds:
             self._is_untested = False
             self._held += 1
-            self._safely(self._training.hold)
+            self._train(TrainingDetector.hold)
         elif self._is_untested and self.host.is_users_loop:
-            self._test(self._training.after_unused_step)
+            losses, self._scanner.losses = self._scanner.losses, []
+            self._test(TrainingDetector.after_unused_step, losses)
         elif self._is_untested:
-            self._test(self._training.after_accumulating)
+            self._test(TrainingDetector.after_accumulating)
         if self._has_stepped:
             self._has_stepped = False
             self._has_judged |= not self._held
-            self._safely(self._training.end_batch)
+            self._train(TrainingDetector.end_batch)
+            if self._training and self._training.missing_loss.stretch:
+                self._warn_of_missing_loss(False)
         if self._held == _MOST_HELD:
             self._catch_up()
 
@@ -212,7 +218,13 @@ class AnomalyMonitor(Monitor):
     @contained
     def evaluation_ended(self) -> None:
         self._recorder.forget()
+        if not self.host.is_rehearsing:
+            self._test_logged_metrics()
         self.ranks.raise_if_failed()
+
+    @contained
+    def epoch_started(self) -> None:
+        self._test_logged_metrics()  # the module's hook at the end of an epoch comes after ours
 
     def epoch_ended(self) -> None:
         self._catch_up()
@@ -226,12 +238,14 @@ class AnomalyMonitor(Monitor):
         if self.ranks.world_size == 1:
             with suppress(GuardError):  # the run has its exception
                 self._catch_up()
+            if self._training:
+                self._safely(self._training.response.report_unapplied)
         elif self._held:  # the other ranks may be gone, so these batches stay untested
             self._has_judged = False
 
     def _catch_up(self) -> None:
         if self._held:
-            self._test(self._training.catch_up)
+            self._test(TrainingDetector.catch_up)
             self._has_judged = True
 
     @contained
@@ -248,14 +262,18 @@ class AnomalyMonitor(Monitor):
     @contained
     def _end_epoch(self) -> None:
         self._change_phase()
-        if not self._has_ended_an_epoch:
+        if self._training and not self._has_ended_an_epoch:
             self._has_ended_an_epoch = True
             self._training.metrics.flush()
 
     @contained
     def _end_training(self) -> None:
-        self._training.weights.scan()  # reports what no scan has seen yet
-        self._training.metrics.flush()
+        if training := self._training:
+            training.response.report_unapplied()
+            self._warn_of_missing_loss(True)
+            self._test_logged_metrics()
+            training.weights.scan()  # reports what no scan has seen yet
+            training.metrics.flush()
 
     def _change_phase(self) -> None:
         self._recorder.forget()
@@ -265,29 +283,49 @@ class AnomalyMonitor(Monitor):
             if self.ranks.world_size > 1 and self.host.saves_checkpoints:
                 self._training.weights.scan()  # now, since no rank may wait for another to save
 
-    def _test(self, work: Callable[..., None], *args: Any) -> None:
-        """Run work in which the ranks reduce exactly once."""
-        self._is_untested, reductions = False, self.ranks.reductions
-        held, self._held = self._held, 0
-        self._safely(work, *args)
-        if self._owes_reduction and self.ranks.reductions == reductions:
-            self._owes_reduction = False
-            announce_failure(self.host.device, self.ranks, held)
-            self.reporter.close()
+    def _train(self, work: Callable[..., None], *args: Any) -> None:
+        self._safely(work, self._training, *args)
 
-    def _leave(self, error: BaseException) -> None:
-        """After a failure, stay until the other ranks no longer wait for this one."""
-        has_company = self._training is not None and self.ranks.world_size > 1
-        self._owes_reduction = has_company and not isinstance(error, AllRanksKnow)
-        if self._training is None:
-            self._training = _NeverStarted()
-        if not self._owes_reduction:
-            self.reporter.close()
+    def _evaluate(self, work: Callable[..., None], *args: Any) -> None:
+        """A failure in an evaluation costs only the test of that batch."""
+        with self.host.outputs.tolerating("could not test an evaluation step"):
+            try:
+                work(*args)
+            except HandlerRaised as carrier:
+                raise disown(carrier.error) from None
+
+    def _test(self, work: Callable[..., None], *args: Any, can_drop: bool = False) -> None:
+        """Run work in which the ranks reduce exactly once, whether or not it fails."""
+        scanner, held = self._scanner, self._held
+        self._is_untested, self._held, scanner.latest = False, 0, None
+        self._safely(work, self._training, *args)
+        if self.reporter.is_running or not self.reporter.fallback:
+            return
+        with self.host.outputs.tolerating("could not test a step"):
+            if scanner.latest is None:
+                scanner.read(None, None, [], held)
+            if self._fallback.drops(scanner.latest or []) and can_drop:
+                raise DropUpdate
 
     def _judge_evaluation(self, output: Any) -> None:
         self._has_judged |= self.host.first_phase != "train"
         if fault := self._evaluation.after_step(output):
             self._respond(fault, "warn", shared=False)
+
+    @contained
+    def _warn_of_missing_loss(self, has_ended: bool) -> None:
+        if self._training and (
+            finding := self._training.missing_loss.new_finding(has_ended=has_ended)
+        ):
+            self.reporter.react(self.reporter.report(finding, shared=False), "warn")
+
+    def _test_logged_metrics(self) -> None:
+        """Rank zero's values are the ones that decide about checkpoints."""
+        if self.host.rank == 0:
+            has_overflowed = bool(self._training and self._training.response.streak)
+            with self.host.outputs.tolerating("could not test the logged metrics"):
+                if finding := self._logged_metrics.new_finding(has_overflowed=has_overflowed):
+                    self.reporter.react(self.reporter.report(finding, shared=False), "warn")
 
     def _respond(self, fault: Fault, action: Action, *, shared: bool = True) -> None:
         if fault.severity == "note":
@@ -297,11 +335,11 @@ class AnomalyMonitor(Monitor):
                 fault = self._training.with_history(fault)
             if action == "rollback":
                 fault, action = self._recovery.roll_back(fault)
-            if action == "raise":
+            if action == "raise" and self._training is not None:
                 is_damaged = self._training.weights.is_damaged_here
                 fault = self._recovery.with_checkpoint(fault, is_damaged)
             is_new = self._counts.enter(fault)
-            if is_new or action in (*_ENDINGS, "rollback"):
+            if is_new or action in (*ENDINGS, "rollback"):
                 if self._training is not None:
                     self._training.metrics.flush()
                 self._reports += 1

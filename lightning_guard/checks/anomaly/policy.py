@@ -14,6 +14,7 @@ Decision = tuple[Fault, Action] | None
 COLLAPSED_SCALE = 2.0**-14
 """Below this scale a gradient of 1 is no longer a normal float16."""
 SKIPPING = ("skip", "rollback")
+ENDINGS = ("raise", "stop")
 
 
 class Respond(Protocol):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from time import perf_counter
 from typing import NamedTuple
 
 from torch.optim import Optimizer
@@ -20,8 +19,9 @@ from lightning_guard.remedies.skip import clear_gradients
 
 STATES_KEPT = 2
 """The latest may be from after the trouble began."""
-LEAST_UPDATES_APART = 25
-SHARE_OF_TIME = 0.005
+LEAST_UPDATES_APART, MOST_UPDATES_APART = 25, 500
+BYTES_PER_UPDATE = 4e6
+"""A larger state is copied less often, so that copying takes about 2 ms an update."""
 SHARE_OF_MEMORY = 0.5
 
 
@@ -46,7 +46,6 @@ class Recovery:
         self._flaws: set[str] | None = None
         self._backoff: Backoff | None = None
         self._due = 0 if rollbacks.is_on and not self._host.parallelism.opaque_engine else math.inf
-        self._kept_at, self._seconds_to_keep = (0, 0.0), 0.0
         reporter.cleanup.callback(self._states.clear)
         if not self._host.is_resumed:
             counts.lr_factor = 1.0
@@ -57,24 +56,27 @@ class Recovery:
         return step >= self._due
 
     def keep(self, *, is_calm: bool) -> None:
-        """Copy the state, unless the loss is rising or it is too soon for what a copy costs."""
-        host, (then, began) = self._host, self._kept_at
-        step = host.global_step
-        per_step = (perf_counter() - began) / max(step - then, 1)
-        next_step = then + self._seconds_to_keep / SHARE_OF_TIME / per_step
-        self._due = self._ranks.reduce(next_step, max)
-        if step < self._due or not is_calm:
-            self._due = max(self._due, step + LEAST_UPDATES_APART)
+        """Copy the state, unless the loss is rising.
+
+        The next copy is due after a number of updates and not of seconds, so that a seeded run
+        always recovers in the same way.
+        """
+        host, step = self._host, self._host.global_step
+        self._due = step + LEAST_UPDATES_APART
+        if not is_calm:
             return
-        began, self._due = perf_counter(), step + LEAST_UPDATES_APART
-        room = SHARE_OF_MEMORY * free_memory() / host.ranks_per_machine
-        if not self._ranks.any(state_bytes(host) > room):
-            del self._states[: 1 - STATES_KEPT]
-            state = KeptState.of(host, next(reversed(self._states), None))
-            self._flaws = state.flaws if self._flaws is None else self._flaws
-            if not self._ranks.any(not state.flaws <= self._flaws):
-                self._states.append(state)
-        self._kept_at, self._seconds_to_keep = (step, perf_counter()), perf_counter() - began
+        size, state = 0, None
+        with host.outputs.tolerating("could not keep a state to roll back to"):
+            size = state_bytes(host)
+            if size <= SHARE_OF_MEMORY * free_memory() / host.ranks_per_machine:
+                del self._states[: 1 - STATES_KEPT]
+                state = KeptState.of(host, next(reversed(self._states), None))
+                self._flaws = state.flaws if self._flaws is None else self._flaws
+        if not self._ranks.any(not (state and state.flaws <= (self._flaws or set()))):
+            assert state is not None
+            self._states.append(state)
+        apart = max(min(step // 10, MOST_UPDATES_APART), size / BYTES_PER_UPDATE)
+        self._due = max(self._due, step + self._ranks.reduce(apart, max))
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self._backoff is not None:
@@ -107,13 +109,13 @@ class Recovery:
             if fault.is_in_state or self._ranks.any(is_damaged()):
                 step = self._restore(fault)
             if step is not None:
-                host.save_checkpoint(path)
+                host.save_checkpoint(path, self._ranks)
                 saved = path, step
         return replace(fault, checkpoint=self._ranks.first(saved))
 
     def _restore(self, fault: Fault) -> int | None:
         if not self._states or (
-            fault.stage == "state" and fault.place not in self._states[0].tensors
+            fault.stage == "state" and not self._states[0].holds(self._host.module, fault.place)
         ):
             return None
         began = _beginning(fault)

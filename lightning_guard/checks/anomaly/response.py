@@ -20,7 +20,7 @@ from lightning_guard.checks.anomaly.explain.explainer import Explainer
 from lightning_guard.checks.anomaly.explain.update_damage import Suspect, explain_damage
 from lightning_guard.checks.anomaly.fault import Fault, NotReproduced, Outcome, Symptom
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts
-from lightning_guard.checks.anomaly.policy import Action, Decision, Policy, Respond
+from lightning_guard.checks.anomaly.policy import ENDINGS, Action, Decision, Policy, Respond
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.rerun.rerun import RerunOptions, weights_over_time
 from lightning_guard.engine.rerun.step_record import EarlierStep, StepRecord
@@ -30,7 +30,9 @@ from lightning_guard.remedies.skip import clear_gradients, undo_batch
 
 _BATCHES_PER_SPIKE_LOCATED = 200
 _BATCHES_PER_STAND_IN_EXAMINED = 500
+_BATCHES_PER_REMOVAL_EXAMINED = 500
 _MOST_DIAGNOSED_IN_A_ROW = 50
+_FIRST_UPDATES = 10
 
 
 @dataclass
@@ -53,12 +55,27 @@ class _Ration:
 
 
 @dataclass
+class Unapplied:
+    """A NaN that would end the run, but that the user's code may still remove before an update.
+
+    Attributes:
+        batch: A copy of the batch's state, with its symptom.
+        fault: Its diagnosis, unless that was put off because such values were removed before.
+    """
+
+    batch: BatchState
+    fault: Fault | None
+    is_reported: bool = False
+
+
+@dataclass
 class Response:
     """Everything that follows a failed test.
 
     Attributes:
         streak: How many batches before this one were bad in a row.
         calm: The latest ordinary step, to compare a spike with.
+        unapplied: What waits to see whether it reaches an update.
     """
 
     host: Host
@@ -69,27 +86,66 @@ class Response:
     respond: Respond
     streak: int = 0
     calm: EarlierStep | None = None
+    unapplied: Unapplied | None = None
     climbs: dict[Optimizer, Climb] = field(default_factory=dict)
     _spikes: _Ration = field(default_factory=lambda: _Ration(_BATCHES_PER_SPIKE_LOCATED))
     _stand_ins: _Ration = field(default_factory=lambda: _Ration(_BATCHES_PER_STAND_IN_EXAMINED))
+    _removals: _Ration = field(default_factory=lambda: _Ration(_BATCHES_PER_REMOVAL_EXAMINED))
     _handled: deque[int] = field(default_factory=lambda: deque(maxlen=_MOST_DIAGNOSED_IN_A_ROW))
 
-    def conclude(self, batch: BatchState) -> None:
-        """Deal with the batch's symptom, climb or spike. All ranks must call this."""
+    def conclude(self, batch: BatchState, *, may_be_removed: bool = False) -> None:
+        """Deal with the batch's symptom, climb or spike. All ranks must call this.
+
+        Args:
+            may_be_removed: Code of the user's is still to run before any update.
+        """
         record, symptom, decision = batch.recorded, batch.symptom, None
-        if symptom:
-            decision = self._judge_fault(batch, record)
-        elif batch.climb and (fault := self._divergence(batch.climb, record, has_ended=False)):
-            decision = self.policy.decide_on_divergence(fault)
-        elif batch.spiked:
-            decision = self._judge_spike(batch, record)
+        can_wait = self.policy.on_finding in ENDINGS and not (symptom.results or batch.scale)
+        if symptom and can_wait and not batch.diagnosed and (symptom.is_removed or may_be_removed):
+            return self._wait_for_update(batch)
+        with record.snapshot.keeping_changes():
+            if batch.diagnosed:
+                decision = self.policy.decide(batch.diagnosed, symptom, 1, None, False)
+            elif symptom:
+                decision = self._judge_fault(batch, record)
+            elif batch.climb and (fault := self._divergence(batch.climb, record, has_ended=False)):
+                decision = self.policy.decide_on_divergence(fault)
+            elif batch.spiked:
+                decision = self._judge_spike(batch, record)
+        return self._act(batch, decision)
+
+    def report_unapplied(self) -> None:
+        """Warn of a NaN that no update has applied so far."""
+        if (unapplied := self.unapplied) and not unapplied.is_reported:
+            unapplied.is_reported = True
+            if unapplied.fault:
+                self.respond(unapplied.fault.ending("warning", Outcome("removed")), "warn")
+            else:
+                self.counts.count_unlocated("removed")
+
+    def _wait_for_update(self, batch: BatchState) -> None:
+        """Diagnose now, while the weights are the step's, and leave the action for later."""
+        fault = None
+        if self._removals.take(self.host.total_batch_idx):
+            decision = self._judge_fault(batch, batch.recorded)
+            if decision is None or decision[0].stage in ("optimizer", "state"):
+                return self._act(batch, decision)
+            fault = decision[0]
+        self.unapplied = Unapplied(replace(batch), fault)
+        if batch.symptom.is_removed:
+            self.report_unapplied()
+            self.unapplied = None
+        return batch.clear()
+
+    def _act(self, batch: BatchState, decision: Decision) -> None:
+        symptom = batch.symptom
         batch.clear()
         if decision is None or decision[1] == "warn":
             is_applied = bool(symptom.gradients) and batch.scale is None
             self.weights.accept(weights=is_applied, buffers=symptom.results if decision else [])
         else:
             try:
-                self._undo(batch, record, decision[1])
+                self._undo(batch, batch.recorded, decision[1])
             except RuntimeError as error:  # a sticky device error must not bury the finding
                 decision = (
                     decision[0].ending("error", Outcome("no_undo", error=str(error))),
@@ -168,10 +224,14 @@ class Response:
         # Inf in a buffer alone may be a mask or a sentinel, in a run that is healthy.
         is_nan = self.weights.ranks.any(self._has_nan_buffer(own))
         options.results = shared.results
-        options.is_broken = bool(shared.loss or shared.gradients) or is_nan
+        options.is_broken = bool(shared.loss or shared.gradients or shared.removed) or is_nan
+        if shared.is_removed:  # the hooks that removed it would hide it from the rerun too
+            record.step.hooks = "none"
+        starts = [abs(each.curve.start) for each in self.climbs.values() if each.curve.points]
+        usual = max(starts, default=None)
         with record.buffers_rewound(own.results):  # a signal handler may save meanwhile
             diverged = self._ended_climb(record) if options.is_broken else None
-            scope = Scope(is_about_data=diverged is None, calm=self.calm)
+            scope = Scope(is_about_data=diverged is None, calm=self.calm, usual_loss=usual)
             fault = self.explainer.training_fault(record, options, own, shared, scope)
         if diverged and not (fault and fault.is_from_data):
             fault = diverged
@@ -185,6 +245,7 @@ class Response:
             fault = replace(fault, detail=fault.detail._replace(follows="edit"))
         elif isinstance(fault.detail, NotReproduced) and fault.stage == "backward":
             fault = replace(fault, hooks=described(self.host.hooks_after_backward()))
+        fault = self._after_first_updates(fault)
         if fault.stage == "state":
             self.weights.accept(weights=True, buffers=[])
             fault = self._blame_own_update(fault, record)
@@ -193,6 +254,18 @@ class Response:
             return None
         reversible = self._is_reversible(batch, record)
         return self.policy.decide(fault, shared, self.streak + 1, batch.scale, reversible)
+
+    def _after_first_updates(self, fault: Fault) -> Fault:
+        """So early there is no history to show divergence, but the rate is the likeliest reason."""
+        updates, is_in_data = self.weights.updates, getattr(fault.detail, "traits", ())
+        if fault.cause != "overflow" or not fault.uses_weights or is_in_data:
+            return fault
+        rates = [
+            float(g.get("lr") or 0) for each in self.host.optimizers for g in each.param_groups
+        ]
+        return (
+            replace(fault, early=(updates, max(rates))) if 0 < updates <= _FIRST_UPDATES else fault
+        )
 
     def _judge_spike(self, batch: BatchState, record: StepRecord) -> Decision:
         spiked, action = batch.spiked, self.policy.on_spike
@@ -203,7 +276,7 @@ class Response:
             or spiked.spike.value >= HUGE_GRADIENT
             or self._spikes.take(self.host.total_batch_idx)
         ):
-            self.counts.count_unlocated_spike()
+            self.counts.count_unlocated("spike")
             return None
         # Located even if ignored: a huge gradient's samples explain the optimizer's overflow.
         fault = self.explainer.spike(record, self._options(record), spiked, self.calm)
@@ -223,7 +296,10 @@ class Response:
         is_plain = self.host.world_size == 1 and not self.host.updates_in_step
         if not (is_plain and spike.is_in_state and is_next and self.climbs):
             return False
-        return all(has_left_the_weights_alone(climb, step) for climb in self.climbs.values())
+        return all(
+            has_left_the_weights_alone(climb, self.host.module, step)
+            for climb in self.climbs.values()
+        )
 
     def _never_reruns(self, record: StepRecord) -> bool:
         return self.weights.ranks.any(record.obstacle is not None)
@@ -256,8 +332,10 @@ class Response:
             undo_batch(record)
         else:
             record.restore_buffers()
-        if action != "raise":  # after an exception the gradients are evidence
+        # After an exception too, or they would spoil the next run of a notebook's cell.
+        clear_gradients(self.host.optimizers)
+        self.host.module.zero_grad()
+        if action != "raise":
             batch.is_dropped = True
-            clear_gradients(self.host.optimizers)
             if batch.restore_metrics is not None:
                 batch.restore_metrics()

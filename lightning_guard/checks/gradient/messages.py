@@ -111,6 +111,21 @@ COUPLED = Reason(
     "The gradient is repeatable and finite; `{op}` couples the samples in a way that looks "
     "intended, so it is no mean of its parts.",
 )
+EDITS_WEIGHTS = Reason(
+    "batch_coupled",
+    "The gradient is repeatable and finite; the step moves its own weights by what the whole batch "
+    "gives, as sharpness-aware training does, so it is no mean of its parts.",
+)
+SELECTS = Reason(
+    "batch_coupled",
+    "The gradient is repeatable and finite; `{op}` picks some samples by comparing them with the "
+    "others, as hard-example mining does, so it is no mean of its parts.",
+)
+HAS_ROLES = Reason(
+    "batch_coupled",
+    "The gradient is repeatable and finite; the step cuts the batch into parts with different "
+    "roles, such as support and queries, so it is no mean of its parts.",
+)
 BATCH_AVERAGES = Reason(
     "batch_coupled",
     "The gradient is repeatable, finite and independent of the batch size; the loss combines "
@@ -121,6 +136,7 @@ SHORT_WINDOW = Reason(
     "The epoch's last optimizer step had {short} of {full} batches, and Lightning still divides "
     "by {full}, so its gradient is {share:.0%} of the mean.",
     "If that matters, add `ExactAccumulation()` to the callbacks.",
+    is_note=True,
 )
 
 # Why a gradient was not checked
@@ -256,6 +272,20 @@ WRONG_COUNT = UNEVEN_COUNTS._replace(
     summary="The loss is a mean over another count than the one that ExactAccumulation gets, so "
     f"the gradient misses that of the combined batch {_OFF}.",
     hint='Return `{{"loss": loss, "count": n}}` with the count that this line divides by.',
+)
+SHORT_EPOCH = Reason(
+    "short_window",
+    "The epoch has {short} of the {full} batches that `accumulate_grad_batches` asks for. "
+    "Lightning updates at the end of each epoch, so every update has {share:.0%} of the planned "
+    "batches and of their mean gradient.",
+    "Lower `accumulate_grad_batches` to {short} at most, or make the epoch longer.",
+)
+UNEQUAL_WINDOWS = Reason(
+    "wrong_scale",
+    "Every loss is divided by {divisor:g}, but this update has added up {count}, so its gradient "
+    "is {share:.0%} of their mean.",
+    "Count batches across epochs when you decide to step, or divide by the number of batches that "
+    "the update really has.",
 )
 NOT_DIVIDED = Reason(
     "wrong_scale",

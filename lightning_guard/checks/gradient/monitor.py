@@ -7,7 +7,7 @@ from enum import Enum
 from time import monotonic
 from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_guard.checks.gradient import messages
@@ -20,6 +20,7 @@ from lightning_guard.checks.gradient.averaging.real_step import (
     Unexplained,
     rank_mismatch,
 )
+from lightning_guard.checks.gradient.averaging.windows import Windows
 from lightning_guard.checks.gradient.batch_check import BatchCheck, Settings
 from lightning_guard.checks.gradient.metrics import Metrics
 from lightning_guard.checks.gradient.verdict import Topic, Verdict
@@ -69,7 +70,8 @@ class GradientMonitor(Monitor):
         self._counts: CountsAcrossBatches | None = None
         self._plain_loss: PlainLoss | None = None
         self._has_updated, self._is_manual = True, is_manual(self.host)
-        self._last_objective = 0
+        self._last_objective, self._was_single = 0, False
+        self._windows = Windows() if self._is_manual else None
         self._outside: OutsideFactors | None = None
         self._unconfirmed: list[tuple[Verdict, Position]] = []
         self._update: RealUpdate | None = None
@@ -94,9 +96,11 @@ class GradientMonitor(Monitor):
         if self._open or self._unconfirmed or self._is_new_epoch or self._due_at < math.inf:
             self._look_at(batch, batch_idx)
         else:  # until the next epoch, since only a user's loop changes its objective
-            self.is_resting = not (self._update or self._replicated or self.host.is_users_loop)
+            self.is_resting = not (self._update or self._replicated or self._is_manual)
 
-    def before_backward(self) -> None:
+    def before_backward(self, loss: Tensor) -> None:
+        if self._windows:
+            self.reporter.safely(self._windows.add_pass, loss)
         if self._update:
             self.reporter.safely(self._update.before_backward, self.host.total_batch_idx)
 
@@ -110,6 +114,8 @@ class GradientMonitor(Monitor):
             self._judge_loops_update(self._outside)
         elif self._update and self._is_manual:
             self._judge_own_update(self._update, Weighting(1, len(self._update.batches)))
+        if self._windows:
+            self._judge_window(self._windows)
         if self._replicated:
             self._compare_ranks(optimizer)
 
@@ -119,7 +125,8 @@ class GradientMonitor(Monitor):
         batches, full = host.batch_idx + 1, host.accumulation
         is_complete = host.is_last_batch or batches == host.epoch_length("train")
         if is_complete and (short := batches % full) and not (host.is_trial or host.is_exact):
-            verdict = messages.SHORT_WINDOW(short=short, full=full, share=short / full)
+            reason = messages.SHORT_EPOCH if batches < full else messages.SHORT_WINDOW
+            verdict = reason(short=short, full=full, share=short / full)
             if _Question.BATCH not in self._open and _key_of(verdict) not in self._reported:
                 self._release()
             self._publish(verdict, host.position())
@@ -138,7 +145,7 @@ class GradientMonitor(Monitor):
         is_due, opens_window = host.global_step >= self._due_at, batch_idx % host.accumulation == 0
         if self._is_manual:
             opens_window, self._has_updated = self._has_updated, False
-        if is_due or self._counts:
+        if (is_due or self._counts) and not self.ranks.any(batch is None):
             check = BatchCheck.in_training(host, self.ranks, self._settings, batch, batch_idx)
             with terminal.progress(messages.IN_PROGRESS):
                 if is_due:
@@ -243,11 +250,23 @@ class GradientMonitor(Monitor):
             scale = self.host.scaler.get_scale() if self.host.scaler else 1
             self._ask(_Question.UPDATE, lambda: update.undivided(loss, batches, scale, outside))
             return
+        self._was_single = True
         if not self._replicated:  # nothing is averaged
             self._counts = None
             self._open.discard(_Question.COUNTS)
         self._open.discard(_Question.UPDATE)
         self._answer(_Question.UPDATE, None)
+
+    @contained
+    def _judge_window(self, windows: Windows) -> None:
+        alarm, host = windows.end_update(), self.host
+        if len(host.optimizers) > 1 or self._last_objective:  # passes are not batches then
+            self._windows = None
+        elif alarm:
+            self._report(alarm, host.position(host.batch_idx))
+        elif windows.length > 1 and self._was_single and not self._has_accumulated:
+            # A counter that starts at 0 makes the first update after one batch.
+            self._has_accumulated, self._due_at = True, 0
 
     def _end_counts(self, alarm: Verdict | None) -> None:
         counts, self._counts = self._counts, None

@@ -25,7 +25,7 @@ GradientCause = Literal[
 Topic = Literal["counts", "later_counts", "update", "ranks", "noise", "compiled", "one_sample"]
 
 PASSING = ("verified", "batch_coupled")
-_NOTES = (*PASSING, "short_window", "not_checked")
+_NOTES = (*PASSING, "not_checked")
 
 
 class Reason(NamedTuple):
@@ -104,7 +104,7 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
-        return self.cause in PASSING or self.reason.is_note
+        return self.cause in PASSING or (self.reason.is_note and self.cause != "short_window")
 
     def at(self, size: int, parameter: str, error: float | None = None) -> "Verdict":
         """Add the failing size, and the parameter that shows it best."""

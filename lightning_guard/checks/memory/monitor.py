@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_guard.checks.memory import messages
 from lightning_guard.checks.memory.growth.trend import HELD
@@ -104,7 +104,7 @@ class MemoryMonitor(Monitor):
         self.batch_started(None, batch_idx)
 
     @contained
-    def before_backward(self) -> None:
+    def before_backward(self, loss: Tensor) -> None:
         if self._pace.steps + 1 >= self._pace.due:  # a reading is next
             self._sampler.before_backward()
 
@@ -189,7 +189,7 @@ class MemoryMonitor(Monitor):
                 findings.append(self._announce(verdict, shares, rank, checkpoint))
         if checkpoint:
             with host.outputs.tolerating(f"could not save a checkpoint to {checkpoint}"):
-                host.save_checkpoint(checkpoint)
+                host.save_checkpoint(checkpoint, self.ranks)
         for finding in findings:
             self.reporter.react(finding)
 

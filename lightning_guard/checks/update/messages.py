@@ -21,6 +21,7 @@ class _Wording(NamedTuple):
     summary: str
     hint: str
     facts: Mapping[str, str] = {}
+    is_note: bool = False
 
 
 _FREEZE = "If they are meant to stay as they are, declare it with `requires_grad_(False)`"
@@ -107,6 +108,13 @@ _WORDINGS = {
         "{include} Freezing by omission looks the same: declare it with `requires_grad_(False)`, "
         "which also saves computing these gradients.",
     ),
+    Reason.FIXED_IN_EVAL: _Wording(
+        "not_optimized",
+        "{who} are in eval mode and in no optimizer, so they stay as they are.",
+        "If that is meant, as for a perceptual loss, `requires_grad_(False)` saves computing their "
+        "gradients. If not, give them to the optimizer and call `train()` on them.",
+        is_note=True,
+    ),
     Reason.NEVER_STEPPED: _Wording(
         "not_optimized",
         "{who} get gradients, but their optimizer has never stepped, and they have not changed.",
@@ -186,6 +194,12 @@ _WORDINGS = {
         "Dropout is on in {phase}: `{op}` drops values at random, so its metrics are noisy and "
         "too pessimistic.",
         "{quieten} " + _MONTE_CARLO,
+    ),
+    Reason.SAMPLED_DROPOUT: _Wording(
+        "wrong_mode",
+        "Dropout is on in {phase}, in a way that looks like Monte Carlo dropout.",
+        "If that is not meant, see what calls `train()` on this layer.",
+        is_note=True,
     ),
     Reason.STATISTICS: _Wording(
         "wrong_mode",
@@ -288,7 +302,7 @@ def describe(verdict: Verdict, parameters: Mapping[str, Tensor], position: Posit
     evidence |= {"reason": verdict.reason.name.lower(), "parameters": verdict.parameters}
     return Finding(
         check="update",
-        severity="note" if wording.cause == "not_checked" else "warning",
+        severity="note" if wording.is_note or wording.cause == "not_checked" else "warning",
         cause=wording.cause,
         summary=wording.summary.format_map(values),
         hint=wording.hint.format_map(values),

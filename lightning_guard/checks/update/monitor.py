@@ -4,6 +4,7 @@ import math
 from contextlib import ExitStack
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_guard.checks.update.data.reading import Readings
@@ -120,7 +121,7 @@ class UpdateMonitor(Monitor):
             learning = {name for each in self._followers.values() for name in each.rests.learning}
             self._outbox.keep(self._left_in_eval.step_ended(learning))
 
-    def before_backward(self) -> None:
+    def before_backward(self, loss: Tensor) -> None:
         if self._staleness.log and not self.host.updates_in_step:
             self.reporter.safely(self._staleness.before_backward)
 

@@ -33,6 +33,7 @@ class Reason(Enum):
     NO_GRADIENT_AT_ALL = auto()
 
     IN_NO_OPTIMIZER = auto()
+    FIXED_IN_EVAL = auto()
     NEVER_STEPPED = auto()
 
     ZERO_RATE = auto()
@@ -47,6 +48,7 @@ class Reason(Enum):
     OTHER_OPTIMIZER = auto()
 
     DROPOUT = auto()
+    SAMPLED_DROPOUT = auto()
     STATISTICS = auto()
     LEFT_IN_EVAL = auto()
 

@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 from lightning_guard.engine.batches.geometric import is_graph
 
 _DEEPEST = 12
-_ATOMS = (Tensor, str, bytes, int, float, type(None), np.ndarray, Enum, Dataset)
+_ATOMS = (Tensor, str, bytes, int, float, type(None), np.ndarray, Enum, Dataset, torch.Size)
 
 
 def members(node: Any) -> list[tuple[str, Any]] | None:
@@ -68,7 +68,11 @@ def rebuild(node: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     if isinstance(node, (list, tuple)):
         items = [rebuild(item, change, depth + 1) for item in node]
         if isinstance(node, tuple):
-            return tuple.__new__(type(node), items)
+            # A tuple that is written in C, as torch's return types are, must make itself.
+            try:
+                return tuple.__new__(type(node), items)
+            except TypeError:
+                return type(node)(items)
         twin = copy.copy(node)
         twin[:] = items
         return twin

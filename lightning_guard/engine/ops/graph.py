@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from lightning_guard.compat.autograd import running_node_number
+from lightning_guard.compat.autograd import is_in_custom_function, running_node_number
 from lightning_guard.compat.dispatch import (
     all_arguments,
     is_a_draw,
@@ -41,6 +41,8 @@ class Call:
         communicates: It is any collective.
         keeps_statistics: It has running statistics of batches, as BatchNorm and quantizers do.
         draws: Its results are random or quasi-random numbers.
+        differentiated: Those of its inputs that backward would give a gradient.
+        edits_weights: It overwrites a trainable parameter.
     """
 
     index: int
@@ -54,6 +56,8 @@ class Call:
     communicates: bool
     keeps_statistics: bool = False
     draws: bool = False
+    differentiated: list["Value"] = field(default_factory=list)
+    edits_weights: bool = False
     outputs: list["Value"] = field(default_factory=list)
 
     @property
@@ -117,6 +121,7 @@ class Trace(OpMode):
         self._living_in: dict[int, list[Value]] = {}
         self._last_writer: dict[int, Call] = {}
         self._bytes_left = KEPT_BYTES
+        self._weights = {storage_of(p) for p in root.parameters() if p.requires_grad}
 
     @property
     def shapes(self) -> Shapes:
@@ -155,6 +160,13 @@ class Trace(OpMode):
         )
         call.keeps_statistics = keeps_statistics(op)
         call.draws = is_a_draw(op)
+        if torch.is_grad_enabled() or is_in_custom_function():
+            call.differentiated = [
+                v
+                for v, t in zip(inputs, read, strict=True)
+                if t.requires_grad or not torch.is_grad_enabled()
+            ]
+        call.edits_weights = any(storage_of(tensor) in self._weights for tensor in written)
         self.calls.append(call)
         for tensor in written:
             self._before_write(tensor, call)

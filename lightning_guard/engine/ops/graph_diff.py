@@ -80,12 +80,14 @@ def blamed_site(origin: Difference) -> Site:
     return call.site
 
 
-def ancestors(result: Value) -> list[Call]:
-    """Return every op that a value depends on, in order."""
+def ancestors(result: Value, *, with_gradient: bool = False) -> list[Call]:
+    """Return in order the ops that a value depends on, or only those that backward reaches."""
     stack, seen = [result], {result}
     while stack:
         if call := stack.pop().call:
-            new = [value for value in call.inputs if value not in seen]
+            new = [
+                v for v in (call.differentiated if with_gradient else call.inputs) if v not in seen
+            ]
             seen.update(new)
             stack += new
     return sorted({value.call for value in seen if value.call}, key=lambda call: call.index)

@@ -3,27 +3,30 @@
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_guard.compat.dispatch import enters_compiled_code
+from lightning_guard.compat.dispatch import enters_compiled_code, has_own_dispatch, without_modes
 from lightning_guard.engine.batches.tree import leaves
 from lightning_guard.engine.ops.code_owner import code_owner, is_compiler
 from lightning_guard.engine.refusals import CannotRerun, current, refuse
+from lightning_guard.engine.rerun.dropped_effects import divert_arguments
 from lightning_guard.engine.rerun.outside_effects import (
     UNAUDITED_BUILTINS,
     UNAUDITED_FUNCTIONS,
+    is_in_scratch,
     refuse_effect,
 )
 from lightning_guard.engine.state.mutable_state import MutableState
 from lightning_guard.engine.state.parts import ATOMS, is_rewound
-from lightning_guard.engine.state.saved import Saved
+from lightning_guard.engine.state.saved import Saved, attributes_of
 from lightning_guard.engine.state.walk import Link
 
 Action = Callable[[FrameType], None]
@@ -105,6 +108,11 @@ class CallWatcher:
             action = self._register_for_all_modules
         elif code is logging.Logger.addHandler.__code__ and self._strict:
             action = partial(refuse_effect, "adds a handler to `logging`")
+        elif code is torch.cuda.CUDAGraph.replay.__code__:  # its buffers may be the real gradients
+            action = partial(refuse_effect, "replays a CUDA graph")
+        elif code.co_name == "__new__" and is_rewound(module):
+            self._state.before_running(code, frame.f_globals)
+            action = self._make_instance
         elif is_compiler(module):
             self.native_code = self.native_code or str(module).partition(".")[0]
         elif code_owner(module) != "ours":
@@ -117,8 +125,10 @@ class CallWatcher:
                 action = self._fill_cache
             elif is_own and not _COMPUTING_NAMES.isdisjoint(code.co_names):
                 action = self._open_arguments
-            elif self._strict and code.co_name == "__init__" and module in _UNAUDITED_MODULES:
+            elif code.co_name == "__init__" and module in _UNAUDITED_MODULES:
                 action = self._construct
+            elif not self._strict and code_owner(module) != "user":
+                action = divert_arguments
         self._known[id(code)] = code, action
         return code, action
 
@@ -135,11 +145,23 @@ class CallWatcher:
     def _open_arguments(self, frame: FrameType) -> None:
         namespaces = [frame.f_globals] if "globals" in frame.f_code.co_names else []
         self._state.open([*frame.f_locals.values(), *namespaces])
+        if not self._strict and code_owner(frame.f_globals.get("__name__")) != "user":
+            divert_arguments(frame)
 
     def _construct(self, frame: FrameType) -> None:
+        known = (*frame.f_locals.values(), *attributes_of(frame.f_locals.get("self")).values())
+        if any(type(each) is str and is_in_scratch(each) for each in known):
+            return
         for kind in type(frame.f_locals.get("self")).__mro__:
             if effect := UNAUDITED_FUNCTIONS.get((kind.__module__, kind.__name__)):
                 refuse_effect(effect, frame)
+
+    def _make_instance(self, frame: FrameType) -> None:
+        """`Tensor.__new__(cls, tensor)` raises under a dispatch mode, so the modes step aside."""
+        kind = frame.f_locals.get(frame.f_code.co_varnames[0])
+        if isinstance(kind, type) and issubclass(kind, Tensor) and not has_own_dispatch(kind):
+            (stack := ExitStack()).enter_context(without_modes())
+            self._awaited[frame] = lambda result: stack.close()
 
     def _fill_cache(self, frame: FrameType) -> None:
         """Let an entry into a cache only if it cannot depend on the rerun's noise or precision."""

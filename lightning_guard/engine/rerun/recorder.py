@@ -30,6 +30,7 @@ class Recorder:
 
     def __init__(self, host: Host, *, budget_bytes: float, rerun: bool) -> None:
         self._module, self._device, self._parallelism = host.module, host.device, host.parallelism
+        self._tolerate, self._tolerating = host.outputs.tolerate, host.outputs.tolerating
         self._budget = self._most_bytes = budget_bytes
         self._rerun = rerun
         self._steps = self._held = 0
@@ -48,6 +49,18 @@ class Recorder:
         self._knows_writes = False
 
     def record(self, position: Position, step: Step, batch: Any) -> StepRecord:
+        """Return the start of a step. If it cannot be copied, the record only rules out a rerun."""
+        try:
+            return self._record(position, step, batch)
+        except Exception as error:
+            self._tolerate("could not copy the start of a step, so it cannot rerun it", error)
+            self._frozen_before = {}
+            record = StepRecord(position, step, batch, self._device, Snapshot([]))
+            record.obstacle = f"lightning_guard could not copy its start ({type(error).__name__})"
+            record.is_reversible = not list(self._module.buffers())
+            return record
+
+    def _record(self, position: Position, step: Step, batch: Any) -> StepRecord:
         steps = self._steps
         if step.is_training:
             self._steps += 1
@@ -91,7 +104,9 @@ class Recorder:
 
         From then on they count as buffers. Copying all frozen parameters would cost a backbone.
         """
-        if self._frozen_before:
+        if not self._frozen_before:
+            return
+        with self._tolerating("could not tell whether the step edits frozen parameters"):
             after = self._frozen_norms()
             names = [name for name in self._frozen_before if name in after]
             changes = [after[name] != self._frozen_before[name] for name in names]

@@ -23,6 +23,7 @@ from lightning_guard.engine.ops.code_owner import code_owner
 from lightning_guard.engine.refusals import CannotRerun, current, refuse, running
 from lightning_guard.engine.rerun.budget import SHARE_FOR_COPIES, Budget
 from lightning_guard.engine.rerun.calls import CallWatcher
+from lightning_guard.engine.rerun.dropped_effects import effects_dropped
 from lightning_guard.engine.rerun.outside_effects import effects_refused
 from lightning_guard.engine.state.mutable_state import MutableState
 from lightning_guard.engine.state.parts import SMALL_BYTES
@@ -50,7 +51,8 @@ class Sandbox:
     Args:
         inputs: What the code is handed besides the module, such as a batch or a loss function.
         start: An earlier moment that attempts begin from, instead of the present.
-        strict: Refuse a step that would leave a trace. Only a run that is broken can do without.
+        strict: Refuse a step that would leave a trace. Otherwise its effects are dropped where
+            they can be. Only a run that is broken can do with that.
 
     Raises:
         CannotRerun: On entry or from an attempt, before anything is lost.
@@ -90,8 +92,9 @@ class Sandbox:
             stack.enter_context(_ONE_AT_A_TIME)
             stack.enter_context(signals.held())
             stack.enter_context(output_muted())
-            if self._strict:
-                stack.enter_context(effects_refused())
+            if not self._strict:
+                stack.enter_context(effects_dropped())
+            stack.enter_context(effects_refused())
             self._deliveries, current.refusal = signals.deliveries(), None
             spare_bytes = SHARE_FOR_COPIES * self.budget.room
             self._state = state = MutableState(self.module, spare_bytes, strict=self._strict)

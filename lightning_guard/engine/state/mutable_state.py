@@ -9,8 +9,21 @@ from torch import Tensor, nn
 
 from lightning_guard.compat.dispatch import without_modes
 from lightning_guard.engine.refusals import OutOfMemory, refuse
+from lightning_guard.engine.rerun.native_calls import (
+    guarded_function,
+    is_a_sink,
+    is_foreign_function,
+    muted_sink,
+)
 from lightning_guard.engine.state.parts import copy_size, form_of, is_large, save
-from lightning_guard.engine.state.saved import Attributes, Elements, Globals, Length, Saved
+from lightning_guard.engine.state.saved import (
+    Attributes,
+    ClassAttributes,
+    Elements,
+    Globals,
+    Length,
+    Saved,
+)
 from lightning_guard.engine.state.saved_native import Cache, Generator
 from lightning_guard.engine.state.stand_ins import is_iterator, refuse_use, stand_in_for
 from lightning_guard.engine.state.threads import OtherThreads, assigned_by
@@ -25,7 +38,7 @@ class MutableState:
 
     Args:
         spare_bytes: The most that copies may take.
-        strict: Refuse what cannot be put back. Otherwise only iterators are protected.
+        strict: Refuse what cannot be put back. Otherwise effects are only dropped.
 
     Attributes:
         filled_caches: The code behind the `lru_cache`s that cannot be emptied afterwards.
@@ -153,8 +166,9 @@ class MutableState:
         is_layer = issubclass(type(value), nn.Module) and value is not self._root
         if self._strict and (self.threads.reaches if is_layer else self.threads.shares)(value):
             refuse(f"the step reaches `{link.place}`, which another thread uses")
-        if form_of(type(value)).is_opaque:
-            if self._strict or is_iterator(value):
+        is_member = link.holder is not None and type(link.holder) is not ClassAttributes
+        if form_of(type(value)).is_opaque or (is_member and is_foreign_function(value)):
+            if self._strict or callable(value) or is_iterator(value) or is_a_sink(value):
                 self._unsaved.append(link)
                 self._protect(link)
             return ()
@@ -200,7 +214,16 @@ class MutableState:
         if issubclass(type(value), Tensor):
             if value.grad_fn is not None:
                 self._hooks.callback(value.grad_fn.register_prehook(refuse_backward).remove)
-        elif holder is None or not holder.put(link.key, stand_in_for(value, link.place)):
-            refuse_use(value, link.place)
+        elif holder is None or not holder.put(link.key, self._stand_in(link)):
+            if self._strict or is_iterator(value):
+                refuse_use(value, link.place)
         elif holder.by_name:  # a container may have been rearranged, and is restored as a whole
             self._hooks.callback(holder.put, link.key, value)
+
+    def _stand_in(self, link: Link) -> Any:
+        value = link.value
+        if is_foreign_function(value):
+            return guarded_function(value, link.place)
+        if self._strict or is_iterator(value):
+            return stand_in_for(value, link.place)
+        return muted_sink(value) if is_a_sink(value) else value

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 from weakref import ProxyTypes
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from lightning_guard.compat.tensors import is_readable
 from lightning_guard.compat.torchscript import SCRIPT_CORES
 from lightning_guard.engine.ops.code_owner import code_owner, is_compiler, is_within
 from lightning_guard.engine.state import saved, saved_native
@@ -71,7 +73,7 @@ def save(value: Any, *, whole: bool = True) -> list[Saved]:
     if issubclass(kind, (type, ModuleType)):
         return _save_namespace(value)
     parts = form_of(kind).parts
-    if issubclass(kind, Tensor) and (nn.parameter.is_lazy(value) or value.is_meta):
+    if issubclass(kind, Tensor) and not _has_memory(value):
         parts = (saved.Attributes,)
     elif not whole and is_large(value):
         parts = tuple(part for part in parts if part.by_name)
@@ -131,6 +133,12 @@ def form_of(kind: type) -> Form:
 def _pointer_base(kind: type) -> type[Sized] | None:
     bases: tuple[type[Sized], ...] = (dict, list, tuple, deque, set, frozenset)
     return next((base for base in bases if issubclass(kind, base)), None)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return False
+    return tensor.layout is not torch.strided or tensor.is_nested or is_readable(tensor)
 
 
 def _save_namespace(value: Any) -> list[Saved]:

@@ -89,6 +89,12 @@ class Attributes(Saved):
         now, copy = self._read().copy(), self._copy
         return [name for name in now | copy if now.get(name, ABSENT) is not copy.get(name, ABSENT)]
 
+    def adopt(self, names: list[str]) -> None:
+        """Take the present values of some attributes into the copy."""
+        now = self._read()
+        self._copy = {name: value for name, value in self._copy.items() if name not in names}
+        self._copy |= {name: now[name] for name in names if name in now}
+
     def restore(self, kept: Container[str] = ()) -> None:
         if type(self.owner) is not self._class:
             object.__setattr__(self.owner, "__class__", self._class)

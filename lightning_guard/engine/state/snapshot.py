@@ -1,14 +1,15 @@
 """An earlier moment that reruns start from, and that a skipped batch returns to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_guard.compat.devices import RandomState
-from lightning_guard.compat.tensors import clones, local_part
-from lightning_guard.engine.state.saved import Saved
+from lightning_guard.compat.tensors import clones, is_readable, local_part
+from lightning_guard.engine.state.saved import Attributes, Saved
 from lightning_guard.engine.state.saved_native import Generator
 from lightning_guard.engine.state.threads import OtherThreads
 from lightning_guard.engine.state.undo_writes import overwrite
@@ -38,6 +39,18 @@ class Snapshot:
         pairs = zip(self.tensors, self._copies, strict=True)
         return next((copy for original, copy in pairs if original is tensor), None)
 
+    @contextmanager
+    def keeping_changes(self) -> Iterator[None]:
+        """Keep `restore` from undoing what real code, such as a signal handler, does meanwhile."""
+        before = [type(part)(part.owner) for part in self.parts]
+        yield
+        for index, part in enumerate(before):
+            earlier = self.parts[index]
+            if isinstance(earlier, Attributes) and isinstance(part, Attributes):
+                earlier.adopt(part.changed_names())
+            elif part.has_changed():
+                self.parts[index] = Saved(part.owner)
+
     def restore(self, threads: OtherThreads, *, random_streams: bool = True) -> None:
         for part in self.parts:
             if (random_streams or type(part) is not Generator) and part.has_changed():
@@ -56,4 +69,5 @@ def plain_tensors(values: Sequence[Any]) -> list[Tensor]:
         if tensor.layout == torch.strided
         and tensor.grad_fn is None
         and not (tensor.is_nested or tensor.is_meta or nn.parameter.is_lazy(tensor))
+        and is_readable(tensor)
     ]

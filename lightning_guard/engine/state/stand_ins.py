@@ -32,7 +32,7 @@ class StandIn:
         self.__getattr__("__setattr__")(name, value)
 
 
-class _Tripwire(StandIn):
+class Tripwire(StandIn):
     """Python looks special methods up on the class, so they are passed on one by one."""
 
 
@@ -40,8 +40,8 @@ def _passing_on(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: self.__getattr__(name)(*args, **kwargs)
 
 
-for _name in ("iter", "next", "len", "getitem", "setitem", "contains", "enter", "exit"):
-    setattr(_Tripwire, f"__{_name}__", _passing_on(f"__{_name}__"))
+for _name in ("iter", "next", "len", "getitem", "setitem", "contains", "enter", "exit", "call"):
+    setattr(Tripwire, f"__{_name}__", _passing_on(f"__{_name}__"))
 
 
 def stand_in_for(value: Any, place: str) -> Any:
@@ -56,7 +56,7 @@ def stand_in_for(value: Any, place: str) -> Any:
             return _discard
         refuse_use(value, place)
 
-    return _Tripwire(value, answer)
+    return Tripwire(value, answer)
 
 
 def refuse_use(value: Any, place: str) -> NoReturn:

@@ -24,8 +24,8 @@ from lightning_guard.engine.tensors.finite import is_finite
 from lightning_guard.hosts.loop.gradients import Gradients
 from lightning_guard.hosts.loop.host import LoopHost, Stop
 from lightning_guard.hosts.loop.monitors import Monitors
+from lightning_guard.hosts.loop.parts import real_optimizer
 from lightning_guard.hosts.loop.passes import Passes
-from lightning_guard.hosts.loop.private import without_fabric
 from lightning_guard.hosts.loop.step import LoopStep, loss_in
 from lightning_guard.hosts.loop.uncompiled import uncompiled
 
@@ -192,10 +192,10 @@ class LoopEvents:
         host.is_accumulating, host.step = False, None
 
     @uncompiled
-    def _before_backward(self) -> None:
+    def _before_backward(self, loss: Tensor) -> None:
         if not (current.is_running or self._is_in_step):
             self._gradients.before_backward()
-            self._send("before_backward")
+            self._send("before_backward", loss)
 
     @uncompiled
     def _after_backward(self) -> None:
@@ -243,7 +243,7 @@ class LoopEvents:
 
     def _scaled_update(self, update: Method, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """A scaler that skips an update does not call the optimizer."""
-        own, scaler = without_fabric(optimizer), self._host.scaler
+        own, scaler = real_optimizer(optimizer), self._host.scaler
         assert scaler is not None
         if own not in self._host.optimizers or "closure" in kwargs:
             return update(optimizer, *args, **kwargs)

@@ -178,7 +178,7 @@ class LoopHost(Host):
     def end_evaluation(self) -> None:
         raise Stop(self)
 
-    def save_checkpoint(self, path: str) -> None:
+    def save_checkpoint(self, path: str, ranks: Ranks) -> None:
         if self.parallelism.is_sharded or self.parallelism.opaque_engine:
             raise NotImplementedError("no rank holds the whole model")
         if self.rank == 0:

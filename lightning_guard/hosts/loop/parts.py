@@ -61,7 +61,7 @@ class Parts:
     @classmethod
     def checked(cls, model: Models, optimizer: Any, fabric: Any, scaler: Any) -> "Parts":
         parts = cls.of_model(model)
-        optimizers = map(without_fabric, _each(optimizer, Optimizer, _OPTIMIZER))
+        optimizers = map(real_optimizer, _each(optimizer, Optimizer, _OPTIMIZER))
         parts.optimizers = list(dict.fromkeys(optimizers))
         if scaler is not None and not isinstance(scaler, GradScaler):
             raise TypeError(f"`scaler` must be a torch.amp.GradScaler; got {scaler!r}.")
@@ -88,12 +88,24 @@ class Parts:
         own = [
             each
             for each in _among(found, LRScheduler)
-            if without_fabric(vars(each).get("optimizer")) in self.optimizers
+            if real_optimizer(vars(each).get("optimizer")) in self.optimizers
         ]
         # One that chains others, or runs them in turn, steps them itself.
         members = (value for each in own for value in vars(each).values())
         inner = {id(m) for value in members if isinstance(value, (list, tuple)) for m in value}
         self.schedulers = [each for each in own if id(each) not in inner]
+
+
+def real_optimizer(optimizer: Any) -> Any:
+    """Return the optimizer inside a wrapper that has no state of its own.
+
+    Accelerate's ignores `step` while it accumulates, so only the inner one shows the updates.
+    """
+    optimizer = without_fabric(optimizer)
+    for inner in getattr(optimizer, "__dict__", {}).values():
+        if isinstance(inner, Optimizer) and inner.state is getattr(optimizer, "state", None):
+            return real_optimizer(inner)
+    return optimizer
 
 
 def _each(value: Any, kind: type[T], complaint: str) -> list[T]:

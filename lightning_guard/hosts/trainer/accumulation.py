@@ -67,6 +67,7 @@ def exact_accumulation(trainer: Trainer) -> Iterator[None]:
         with (
             wrapped(strategy, "training_step", weighing.step),
             wrapped(strategy, "backward", weighing.backward),
+            wrapped(strategy, "batch_to_device", weighing.move_batch),
         ):
             yield
     finally:
@@ -79,6 +80,7 @@ class _Weighing:
         ranks = Ranks(trainer.global_rank, trainer.world_size)
         self.window, self._trainer = Window(trainer.strategy.root_device, ranks), trainer
         self._count_of, self._last_batch = CountReader(), -1
+        self._window_start = -1
         self._weight: Tensor | float = 1.0
 
     def step(self, call: Method, *args: Any) -> Any:
@@ -86,8 +88,13 @@ class _Weighing:
         if skips_backward(trainer):
             return output
         loop, length = trainer.fit_loop.epoch_loop, trainer.accumulate_grad_batches
-        if loop.batch_idx % length == 0:
+        place = loop.batch_idx % length
+        if not place or loop.total_batch_idx - place != self._window_start:
+            self._window_start = loop.total_batch_idx - place
             self.window.open()
+            # Lightning clears the gradients in a window's first batch, unless that was `None`.
+            for optimizer in trainer.optimizers if place else ():
+                optimizer.zero_grad()
         elif loop.total_batch_idx == self._last_batch:
             raise ValueError(
                 "ExactAccumulation cannot accumulate for an optimizer that runs the step again, "
@@ -105,6 +112,11 @@ class _Weighing:
         result = backward(loss * self._weight, *args, **kwargs)
         self._close_if_due()
         return result
+
+    def move_batch(self, move: Method, *args: Any, **kwargs: Any) -> Any:
+        if (batch := move(*args, **kwargs)) is None and self._trainer.training:
+            self.window.add_nothing()
+        return batch
 
     def _close_if_due(self) -> None:
         trainer = self._trainer

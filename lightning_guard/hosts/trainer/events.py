@@ -112,6 +112,8 @@ class TrainerEvents:
             self._wrap(module, hook, partial(_send_after, getattr(monitor, event)), event)
         if is_manual:
             self._wrap(trainer.strategy, "backward", self._own_backward, "own_backward_started")
+        elif monitor.host.edits_gradients:
+            self._wrap(trainer.precision_plugin, "backward", self._backward, "own_backward_ended")
         if is_manual and monitor.handles("before_update"):
             for optimizer in optimizers_of(module):
                 cleanup.callback(optimizer.register_step_pre_hook(self._before_any_update).remove)
@@ -123,6 +125,9 @@ class TrainerEvents:
             self._monitor.batch_started(batch, batch_idx)
 
     def _end_batch(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, _: int) -> None:
+        if not self._is_in_batch and trainer.world_size > 1:
+            # Lightning skips a batch that is `None`, on this rank alone. The others wait for it.
+            self._start_batch(trainer, module, None, self._monitor.host.batch_idx)
         self._is_in_batch = False
         self._monitor.batch_ended(batch)
 
@@ -196,6 +201,10 @@ class TrainerEvents:
         self._monitor.own_backward_ended()
         return result
 
+    def _backward(self, backward: Method, *args: Any, **kwargs: Any) -> None:
+        backward(*args, **kwargs)
+        self._monitor.own_backward_ended()
+
     def _update(self, update: Method, *args: Any, **kwargs: Any) -> Any:
         """Leave the precision plugin's step on a `DropUpdate`, before it changes anything.
 
@@ -225,7 +234,7 @@ def _without_arguments(send: Method) -> Method:
 
 
 def _unless_resting(monitor: Monitor, send: Method) -> Method:
-    return lambda *args: monitor.is_resting or send()
+    return lambda trainer, module, *args: monitor.is_resting or send(*args)
 
 
 def _send_after(send: Method, hook: Method, *args: Any, **kwargs: Any) -> None:

@@ -27,6 +27,7 @@ from lightning_guard.hosts.trainer.accumulation import EXACT
 from lightning_guard.hosts.trainer.checkpoint_gate import CheckpointGate
 from lightning_guard.hosts.trainer.namespaces import lightning_classes
 from lightning_guard.hosts.trainer.private import (
+    callback_metrics,
     is_accumulating,
     is_logging_step,
     logged_results,
@@ -35,6 +36,7 @@ from lightning_guard.hosts.trainer.private import (
     skips_backward,
     warn_of_missing_names,
 )
+from lightning_guard.hosts.trainer.save_hooks import save_hooks_without_effects
 from lightning_guard.hosts.trainer.scalars import Outbox
 from lightning_guard.hosts.trainer.step import TrainerStep, optimizers_of
 from lightning_guard.hosts.trainer.strategies import parallelism_of
@@ -51,6 +53,7 @@ _AROUND_UPDATES = (
     *("on_before_optimizer_step", "optimizer_step", "on_before_zero_grad"),
     *("on_train_batch_end", "on_train_batch_start"),
 )
+_AFTER_BACKWARD = ("on_after_backward", "on_before_optimizer_step")
 _AROUND_EPOCHS = ("on_train_epoch_end", "on_train_epoch_start")
 _AROUND_VALIDATION = (
     *("on_validation_start", "on_validation_epoch_start", "validation_step"),
@@ -72,6 +75,19 @@ def _phase_of(trainer: Trainer) -> Phase:
     return "test" if trainer.testing else "predict" if trainer.predicting else "train"
 
 
+def _clips_late(trainer: Trainer) -> bool:
+    module = trainer.lightning_module
+    return module.automatic_optimization and is_overridden(module, "configure_gradient_clipping")
+
+
+def _edits_gradients(trainer: Trainer) -> bool:
+    module = trainer.lightning_module
+    owners = (*vars(trainer)["callbacks"], module)
+    has_hooks = any(is_overridden(owner, name) for owner in owners for name in _AFTER_BACKWARD)
+    steps_itself = not module.automatic_optimization or is_overridden(module, "optimizer_step")
+    return has_hooks or steps_itself or _clips_late(trainer)
+
+
 class TrainerHost(Host):
     """One for each Trainer, which it does not keep alive. Every part of ours shares it."""
 
@@ -86,6 +102,8 @@ class TrainerHost(Host):
     accumulation = _live(lambda t: 1 if skips_backward(t) else t.accumulate_grad_batches)
     is_exact = _live(lambda trainer: trainer in EXACT)
     updates_in_step = _live(lambda trainer: not trainer.lightning_module.automatic_optimization)
+    edits_gradients = _live(_edits_gradients)
+    clips_late = _live(_clips_late)
     first_phase = _live(lambda trainer: _FIRST_PHASES.get(trainer.state.fn or "", "train"))
     phase = _live(_phase_of)
     epoch = _live("current_epoch")
@@ -150,6 +168,9 @@ class TrainerHost(Host):
             if isinstance(logger, lightning_classes("loggers.CSVLogger")):
                 logger.save()  # type: ignore[attr-defined]  # as Lightning is about to
         return super().log_files()
+
+    def logged_metrics(self) -> Mapping[str, Any]:
+        return callback_metrics(self._trainer())
 
     def show(self, finding: Finding) -> None:
         self._trackers.show(finding, self._trainer().loggers)
@@ -221,9 +242,10 @@ class TrainerHost(Host):
             yield from (getattr(owner, name) for name in own)
 
     def hooks_after_backward(self) -> Iterator[Callable[..., Any]]:
-        names = ("on_after_backward", "on_before_optimizer_step")
         for callback in self._trainer().callbacks:
-            yield from (getattr(callback, name) for name in names if is_overridden(callback, name))
+            yield from (
+                getattr(callback, name) for name in _AFTER_BACKWARD if is_overridden(callback, name)
+            )
 
     def own_objects(self) -> Iterator[tuple[str, Any]]:
         for index, iterator in enumerate(running_iterators(self._trainer())):
@@ -257,9 +279,10 @@ class TrainerHost(Host):
     def end_evaluation(self) -> None:
         raise StopIteration  # `should_stop` does not reach these loops, but this ends them
 
-    def save_checkpoint(self, path: str) -> None:
+    def save_checkpoint(self, path: str, ranks: Ranks) -> None:
         try:
-            self._trainer().save_checkpoint(path)
+            with save_hooks_without_effects(self._trainer(), ranks):
+                self._trainer().save_checkpoint(path)
         except Exception:
             self._trainer().strategy.barrier()  # the others wait at the one that saving ends with
             raise

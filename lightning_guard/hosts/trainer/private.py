@@ -99,6 +99,12 @@ def logged_results(trainer: Trainer) -> dict[str, Any]:
     return {} if results is None else results
 
 
+@private
+def callback_metrics(trainer: Trainer) -> dict[str, Any]:
+    """Return them as they stand. The public property may compute some, and so call a collective."""
+    return trainer._logger_connector._callback_metrics
+
+
 @contextmanager
 def keeping_hook_name(module: LightningModule) -> Iterator[None]:
     """Restore the name under which `self.log` files values, which an exception leaves stale."""

@@ -21,8 +21,9 @@ def test_fault_is_located_stored_and_replayed(case, accelerator, tmp_path):
         quiet_trainer(locator, accelerator=accelerator, **options).fit(module, **data)
     assert ends == "finishes" or isinstance(caught.value, GuardError) is (ends == "guard")
 
-    finding = next(f for f in locator.findings if f.cause != "spike" or "spike" in truth["cause"])
-    assert finding.cause in truth["cause"]
+    causes = truth["cause"]
+    finding = next(f for f in locator.findings if f.cause != "spike" or "spike" in causes)
+    assert finding.cause in causes
     found = vars(finding) | {"batch": finding.total_batch_idx, "samples": finding.samples or []}
     wanted = {key: truth.get(key) for key in ("batch", "stage", "module", "samples")}
     wanted["line"] = case.culprit_line()
@@ -31,7 +32,7 @@ def test_fault_is_located_stored_and_replayed(case, accelerator, tmp_path):
     words = f"{finding.summary} {finding.hint}".lower()
     assert [text for text in truth.get("says", ()) if text not in words] == []
     assert [text for text in truth.get("never_says", ()) if text in words] == []
-    assert finding.evidence.get("fix_verified") is not False
+    assert finding.evidence.get("fix_verified", True) is truth.get("fix_verified", True)
     assert read_findings(tmp_path) == locator.findings
     assert len(str(finding).splitlines()) <= 30
 

@@ -101,7 +101,7 @@ CURES = {
     ),
     "masked sigmoid": (lambda y, f: (y.sigmoid() * f).log(), "x.clamp_min", None),
     "xlogy": (lambda y, f: torch.xlogy(y, f), "x.clamp_min", None),
-    "large exponent": (lambda y, f: sharp(y, f).exp(), "x.clamp_max(20)", None),
+    "large exponent": (lambda y, f: sharp(y, f).exp() / 1e4, "x.clamp_max(20)", None),
     "recomputed": (
         lambda y, f: checkpoint(lambda x: x.sqrt(), y.square() * f, use_reentrant=False),
         "x.clamp_min(1e-08)",

@@ -204,18 +204,6 @@ def test_a_full_disk_loses_the_bundle_and_the_file_but_not_the_finding(tmp_path)
     assert "bundle" not in finding.evidence
 
 
-def test_our_own_failure_costs_one_message_and_not_the_run(monkeypatch):
-    monkeypatch.setattr("lightning_guard.checks.anomaly.detect.step_scan.measure", None)
-    locator = AnomalyLocator()
-    guarded, plain = quiet_trainer(locator), quiet_trainer()
-    with pytest.warns(DegradedWarning, match="is off") as caught:
-        guarded.fit(Model(), make_loader())
-    plain.fit(Model(), make_loader())
-    assert sum(w.category is DegradedWarning for w in caught) == 1
-    assert [finding.cause for finding in locator.findings] == ["not_checked"]
-    assert_identical(run_state(guarded), run_state(plain))
-
-
 def test_a_missing_private_name_costs_the_line_and_not_the_finding(monkeypatch):
     monkeypatch.delattr(torch._C._autograd, "_get_sequence_nr")
     with pytest.warns(DegradedWarning, match="lacks a private name"):

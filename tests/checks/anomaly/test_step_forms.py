@@ -90,8 +90,13 @@ def test_value_clipping_in_a_manual_step_hides_no_inf():
         return (module.net[0].bias[0] - module.net[0].bias[0].detach() + features.min()).sqrt()
 
     module = TwoOptimizers(loss)
-    finding = fault(module, make_loader(bad=[ROW], value=0))
-    assert (finding.cause, finding.batch_idx) == ("singular_gradient", 2)
+    quiet_trainer(locator := AnomalyLocator()).fit(module, make_loader(bad=[ROW], value=0))
+    [finding] = locator.findings
+    assert (finding.severity, finding.cause, finding.batch_idx) == (
+        "warning",
+        "singular_gradient",
+        2,
+    )
     assert is_finite(module)
 
 
@@ -103,7 +108,8 @@ def test_manual_rerun_uses_the_weights_and_the_step_count_of_its_time():
 
     def loss(module, features, targets):
         has_moved = (module.net[3].bias != module.before).any() and module.global_step == 5
-        return plain_loss(module, features, targets) / (0.0 if has_moved else 1.0)
+        count = 0.0 if has_moved else 1.0
+        return count * plain_loss(module, features, targets) / count
 
     finding = fault(Dependent(loss), make_loader())
     assert (finding.cause, finding.batch_idx) == ("division_by_zero", 2)

@@ -84,17 +84,6 @@ def test_a_nan_from_the_modules_own_hook_is_not_applied(hook):
     assert replay(finding.evidence["bundle"], normalising(vanishing)).line == finding.line
 
 
-def test_a_module_may_mend_its_gradients():
-    class Mending(Model):
-        def on_before_optimizer_step(self, optimizer):
-            for parameter in self.parameters():
-                parameter.grad.nan_to_num_(0, 0, 0)
-
-    locator = AnomalyLocator()
-    quiet_trainer(locator).fit(Mending(root_loss), make_loader(bad=[ROW], value=0))
-    assert locator.findings == []
-
-
 def test_a_custom_optimizers_nan_is_found_at_its_batch():
     class Normalised(torch.optim.Optimizer):
         def __init__(self, parameters, lr):

@@ -22,13 +22,13 @@ def fit(case, accelerator, *callbacks):
 @pytest.mark.parametrize("case", Case.all("gradient", healthy=False), ids=str)
 def test_a_fault_is_found(case, accelerator):
     truth, _ = fit(case, accelerator, check := GradientMeanCheck())
-    [finding] = check.findings
+    [finding] = alarms(check.findings)
     assert finding.cause in truth["cause"]
-    assert truth["module"] in (None, finding.module)
+    assert truth.get("module") in (None, finding.module)
     assert truth.get("first_bad_size") in (None, finding.evidence["first_bad_size"])
     assert case.culprit_line() in (None, finding.line)
     assert finding.hint
-    assert finding.evidence["table"]
+    assert finding.evidence["table"] or finding.cause == "short_window"
 
 
 @pytest.mark.parametrize("case", Case.all("gradient", healthy=True), ids=str)

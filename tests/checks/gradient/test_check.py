@@ -19,7 +19,7 @@ from torchmetrics import MeanMetric
 
 from lightning_guard import GradientMeanCheck, GuardError, GuardWarning, read_findings
 from tests.checks.gradient.models import blamed_code
-from tests.support import Case, Notebook, assert_identical, quiet_trainer, run_state
+from tests.support import Case, Notebook, alarms, assert_identical, quiet_trainer, run_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:lightning_guard (warning|error)")
 
@@ -477,5 +477,5 @@ def test_a_trace_that_keeps_part_of_each_value_blames_the_same_line(case, monkey
     monkeypatch.setattr("lightning_guard.engine.ops.thinning.KEPT_BYTES", 0)
     truth, module, data, options = case.load()
     quiet_trainer(check := GradientMeanCheck(), **options).fit(module, **data)
-    assert check.findings[0].cause in truth["cause"]
-    assert case.culprit_line() in (None, check.findings[0].line)
+    assert alarms(check.findings)[0].cause in truth["cause"]
+    assert case.culprit_line() in (None, alarms(check.findings)[0].line)

@@ -103,7 +103,7 @@ def normalised_along_the_batch(m, b):
 
 @fails_as("sample_mixing")
 def scaled_by_the_batch_maximum(m, b):
-    peak = (b.x.abs() * torch.arange(1, 11) * b.value[:, None].exp()).sum()  # culprit
+    peak = (m(b.x).abs() * b.value[:, None].exp()).sum()  # culprit
     return F.cross_entropy(m(b.x / peak * 100), b.label)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from lightning_guard import Guard, UpdateCheck, read_findings
 from tests.checks.update.programs import quiet
-from tests.support import Case, assert_identical, quiet_trainer, run_state
+from tests.support import Case, alarms, assert_identical, quiet_trainer, run_state
 
 pytestmark = quiet
 
@@ -33,4 +33,5 @@ def test_a_fault_is_found_in_time_and_once(case):
 def test_a_healthy_run_is_silent_and_bit_identical(case):
     check = UpdateCheck()
     assert_identical(run_state(fit(case, check)[1]), run_state(fit(case)[1]))
-    assert check.findings == []
+    assert [each.cause for each in check.findings] == ["wrong_mode"] * ("monte_carlo" in case.name)
+    assert not alarms(check.findings)

@@ -73,6 +73,7 @@ def test_an_overflow_under_autocast_is_rerun_and_replayed_under_it(outside):
         with half if outside else torch.enable_grad():
             loss = watch.step(loss_of, torch.rand(4, 3))
         loss.backward()
+        optimizer.step()
     assert caught.value.finding.cause == "overflow"
     assert replay(caught.value.finding.evidence["bundle"], model, loss_of).cause == "overflow"
 
@@ -80,8 +81,13 @@ def test_an_overflow_under_autocast_is_rerun_and_replayed_under_it(outside):
 def test_a_bundle_from_fabric_asks_for_its_precision():
     guard, fabric, bare = only_anomalies(), fabric_of(precision="bf16-mixed"), network()
     model, optimizer = fabric.setup(bare, torch.optim.SGD(bare.parameters(), 0.1))
-    with pytest.raises(GuardError), guard.watch(model, optimizer, fabric=fabric) as watch:
+
+    def update(watch):
         fabric.backward(watch.step(regression(model), next(iter(loader(1, [2])))))
+        optimizer.step()
+
+    with pytest.raises(GuardError), guard.watch(model, optimizer, fabric=fabric) as watch:
+        update(watch)
     bundle = guard.findings[0].evidence["bundle"]
     assert replay(bundle, model, regression(model)).line == LOG_LINE
     with pytest.raises(ValueError, match=r'Fabric\(precision="bf16-mixed"\)'):

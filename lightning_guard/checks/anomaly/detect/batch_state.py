@@ -18,11 +18,13 @@ class BatchState:
     Attributes:
         scan: The test that has followed its backward pass, in a user's loop.
         symptom: What awaits a diagnosis, on any rank; `own_symptom` is this rank's share.
+        diagnosed: The fault behind the symptom, if that has waited for this batch's update.
         spiked: Likewise; `spike_fault` is its diagnosis.
         climb: Likewise, a loss that may have diverged.
         stand_in: A loss that teaches nothing, and so may hide a NaN; NaN if there was none.
         is_examined: That has been looked into.
         rows: Where the loaders were, if it is judged after they have gone on.
+        is_applied: A manual step has tried to update the weights in spite of the symptom.
         is_bad: It counts towards `patience`.
     """
 
@@ -30,10 +32,12 @@ class BatchState:
     record: StepRecord | None = None
     restore_metrics: Callable[[], None] | None = None
     evaluations: int = 0
+    has_loss: bool = True
     has_backward: bool = False
     scan: Scan | None = None
     symptom: Symptom = NO_SYMPTOM
     own_symptom: Symptom = NO_SYMPTOM
+    diagnosed: Fault | None = None
     spiked: Spiked | None = None
     spike_fault: Fault | None = None
     climb: Climb | None = None
@@ -41,6 +45,7 @@ class BatchState:
     is_examined: bool = False
     scale: float | None = None
     rows: Bookmark | None = None
+    is_applied: bool = False
     is_bad: bool = False
     is_dropped: bool = False
 
@@ -52,3 +57,4 @@ class BatchState:
     def clear(self) -> None:
         """Leave nothing that awaits a diagnosis."""
         self.symptom, self.own_symptom, self.spiked, self.climb = NO_SYMPTOM, NO_SYMPTOM, None, None
+        self.diagnosed = None

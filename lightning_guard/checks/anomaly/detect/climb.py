@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -11,7 +11,7 @@ from lightning_guard.checks.anomaly.detect.curve import STEPS_HIGH, Curve, Point
 from lightning_guard.checks.anomaly.fault import Diverged
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.readback import QueuedCopy
-from lightning_guard.engine.tensors.norms import measure, stacked
+from lightning_guard.engine.tensors.norms import Norms, measure, stacked
 
 UPDATES_PER_WEIGHING = 100
 
@@ -23,11 +23,16 @@ class Weighing(NamedTuple):
     """The parameters' norms before the update of one step."""
 
     step: int
-    names: list[str]
+    parameters: list[Tensor]
     pending: QueuedCopy
 
-    def norms(self) -> dict[str, float]:
-        return dict(zip(self.names, self.pending.read(), strict=True))
+    def norms(self, module: nn.Module) -> dict[str, float]:
+        """Return them under their present names, which pruning and parametrizations change."""
+        names: dict[Tensor, str] = {
+            parameter: name for name, parameter in module.named_parameters()
+        }
+        pairs = zip(self.parameters, self.pending.read(), strict=True)
+        return {names[parameter]: norm for parameter, norm in pairs if parameter in names}
 
 
 class Climb:
@@ -79,8 +84,11 @@ class Climb:
             and not is_lazy(p)
             and (with_sparse or not getattr(p.grad, "is_sparse", 0))
         }
-        names, norms = measure(chosen)
-        return Weighing(step, names, QueuedCopy(stacked(norms, self._host.device)))
+        reading = Norms([], [])
+        with self._host.outputs.tolerating("could not measure the weights"):
+            reading = measure(chosen)
+        tensors = [chosen[name] for name in reading.names]
+        return Weighing(step, tensors, QueuedCopy(stacked(reading.norms, self._host.device)))
 
     def go_back_to(self, step: int, now: int) -> None:
         """Forget what a rollback has undone."""

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,7 +12,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_guard.checks.anomaly.fault import NO_SYMPTOM, Symptom
+from lightning_guard.compat.autograd import hook_registries
 from lightning_guard.compat.grad_scaler import unscales_in_step
+from lightning_guard.compat.tensors import stored_values
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.readback import (
@@ -22,7 +25,7 @@ from lightning_guard.engine.readback import (
 )
 from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.rerun.step_record import StepRecord
-from lightning_guard.engine.tensors.finite import is_finite, suspects
+from lightning_guard.engine.tensors.finite import is_finite, non_finite, suspects
 from lightning_guard.engine.tensors.norms import Norms, exact_norm, measure
 from lightning_guard.findings.finding import Position
 
@@ -59,7 +62,7 @@ class Scan:
 class _Test(NamedTuple):
     """What was measured. `names`, `unclipped` and `buffers` are in the order of their readings."""
 
-    record: StepRecord
+    record: StepRecord | None
     stepping: Optimizer | None
     parameters: dict[str, Tensor]
     names: tuple[str, ...]
@@ -72,11 +75,13 @@ class StepScanner:
     """Collects a step's losses and tests them with its gradients and buffers in one sync.
 
     Attributes:
+        latest: What the last read brought, in case its diagnosis fails.
         sound_at: For each buffer that went bad outside a step, the last step that left it sound.
     """
 
     def __init__(self, host: Host, ranks: Ranks, recorder: Recorder) -> None:
         self.losses: list[Tensor] = []
+        self.latest: list[Readings] | None = None
         self.sound_at: dict[str, Position] = {}
         self._tested: tuple[Position, list[str]] = {}, []
         self._host, self._ranks, self._recorder = host, ranks, recorder
@@ -92,16 +97,27 @@ class StepScanner:
         self._earlier: list[Measurements] = []
 
     def add_loss(self, loss: Tensor | None) -> None:
-        if loss is not None and loss.dtype.is_floating_point:
+        if loss is None or not loss.dtype.is_floating_point:
+            return
+        try:
+            if type(loss) is not Tensor:  # a DTensor cannot be stacked with the gradients' norms
+                loss = stored_values(loss.detach())
             self.losses.append(loss.detach().sum() if loss.ndim else loss)
+        except Exception as error:
+            self._host.outputs.tolerate("could not test the loss", error)
 
-    def measure_before_clipping(self, *, for_metrics: bool) -> None:
-        """In manual optimization the user clips before our test, which can turn Inf finite."""
+    def measure_before_edits(self, *, for_metrics: bool) -> None:
+        """Measure what backward has left, since the user's code may clip or clean it next."""
         gradients = self._gradients(self._all_parameters())
         # An L1 norm, because it cannot be confirmed later and does not overflow early.
-        self._unclipped = dict(zip(*measure(gradients, 1), strict=True))
+        self._unclipped = dict(zip(*self._norms(gradients, "gradients", 1), strict=True))
         if for_metrics:
-            self._unclipped_norms = dict(zip(*measure(gradients), strict=True))
+            self._unclipped_norms = dict(zip(*self._norms(gradients, "gradients"), strict=True))
+
+    def bad_gradients(self, optimizer: Optimizer | None) -> bool:
+        """Test an optimizer's gradients again, or all of them. A collective."""
+        parameters = self._parameters_of(optimizer) if optimizer else self._all_parameters()
+        return self._ranks.any(bool(non_finite(self._gradients(parameters), self._device)))
 
     def watch_all_buffers_but(self, names: set[str]) -> None:
         """Watch excused buffers again: a running minimum starts at Inf and then is finite."""
@@ -133,29 +149,49 @@ class StepScanner:
         Returns:
             The results. One that is not finite takes another collective when its turn comes.
         """
-        tests, earlier, self._held, self._earlier = self._held, self._earlier, [], []
-        sections: Sections = {}
-        is_new = False
-        if record:
-            test, sections = self._measure(record, stepping, extra)
-            tests, is_new = [*tests, test], test.trains_new
-        readings = read_now(earlier, sections, is_new, self._device, self._ranks)
+        tests, readings = self.read(record, stepping, extra, len(self._held))
         return map(self._judge, tests, readings)
 
+    def read(
+        self, record: StepRecord | None, stepping: Optimizer | None, extra: list[Tensor], held: int
+    ) -> tuple[list[_Test], list[Readings]]:
+        """Make the step's one sync, after so many `held` batches. A collective.
+
+        This needs no record and no other part of the check, so it outlives their failures.
+        """
+        tests, earlier, self._held, self._earlier = self._held, self._earlier, [], []
+        earlier += [Measurements.of({}, False, self._device) for _ in range(held - len(earlier))]
+        test, sections = self._measure(record, stepping, extra)
+        self.latest = []
+        self.latest = read_now(earlier, sections, test.trains_new, self._device, self._ranks)
+        return [*tests, test], self.latest
+
+    def _norms(self, tensors: dict[str, Tensor], what: str, order: int = 2) -> Norms:
+        """Leave out only those tensors that cannot be measured."""
+        try:
+            return measure(tensors, order)
+        except Exception as error:
+            self._host.outputs.tolerate(f"could not test some {what}", error)
+        result = Norms([], [])
+        for name, tensor in tensors.items():
+            with suppress(Exception):
+                result.norms.extend(measure({name: tensor}, order).norms)
+                result.names.append(name)
+        return result
+
     def _measure(
-        self, record: StepRecord, stepping: Optimizer | None, extra: list[Tensor]
+        self, record: StepRecord | None, stepping: Optimizer | None, extra: list[Tensor]
     ) -> tuple[_Test, Sections]:
         sections, scaler = {"losses": self.losses, "extra": extra}, self._scaler
         self.losses = []
         parameters = self._parameters_of(stepping) if stepping else self._all_parameters()
         gradients = self._gradients(parameters)
-        reading = measure(gradients)
-        buffers = self._recorder.changed_buffers(self._deliberate_buffers)
-        buffer_reading = measure(buffers) if buffers else _NO_NORMS
+        reading, buffers = self._norms(gradients, "gradients"), self._buffers() if record else {}
+        buffer_reading = self._norms(buffers, "buffers") if buffers else _NO_NORMS
         unclipped: list[str] = []
         if self._unclipped:
-            unclipped = [name for name in gradients if name in self._unclipped]
-            sections["unclipped"] = [self._unclipped[name] for name in unclipped]
+            unclipped = [name for name in parameters if name in self._unclipped]
+            sections["unclipped"] = [self._unclipped.pop(name) for name in unclipped]
         # Each serves once: a later backward may bypass Lightning, and leave them stale.
         if self._unclipped_norms and self._unclipped_norms.keys() >= gradients.keys():
             sections["unclipped_norms"] = [self._unclipped_norms.pop(n) for n in reading.names]
@@ -169,6 +205,7 @@ class StepScanner:
         ), sections
 
     def _judge(self, test: _Test, readings: Readings) -> Scan:
+        assert test.record is not None
         result = self._unscaled(readings, test)
         spoiled: list[str] = []
         if not readings.all_finite:
@@ -181,10 +218,16 @@ class StepScanner:
                 if math.isnan(norm)
                 or (math.isinf(norm) and name in gradients and not is_finite(gradients[name]))
             ]
+            has_bad_loss = not all(map(math.isfinite, values["losses"]))
+            # A hook on a parameter cleans its gradient within backward, where we cannot measure.
+            hooked = [
+                n for n, p in test.parameters.items() if has_bad_loss and hook_registries(p)[0]
+            ]
             result.own = Symptom(
-                loss=not all(map(math.isfinite, values["losses"])),
-                gradients=bad or suspects(test.unclipped, values.get("unclipped", ())),
+                loss=has_bad_loss,
+                gradients=bad,
                 results=self._newly_bad(test.record, {n: test.buffers[n] for n in spoiled}),
+                removed=suspects(test.unclipped, values.get("unclipped", ())) or hooked,
             )
             result.symptom = self._ranks.reduce(result.own, operator.or_)
             if not (result.symptom or math.isfinite(result.gradient_norm)):
@@ -209,6 +252,13 @@ class StepScanner:
         if self._are_gradients_hidden:
             return {}
         return {name: g for name, p in parameters.items() if (g := p.grad) is not None}
+
+    def _buffers(self) -> dict[str, Tensor]:
+        try:
+            return self._recorder.changed_buffers(self._deliberate_buffers)
+        except Exception as error:
+            self._host.outputs.tolerate("could not test the buffers", error)
+            return {}
 
     def _note_names(self, names: list[str]) -> bool:
         if tuple(names) == self._names:

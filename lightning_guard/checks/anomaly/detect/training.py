@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_guard.checks.anomaly.detect.batch_state import BatchState
 from lightning_guard.checks.anomaly.detect.climb import Climb
+from lightning_guard.checks.anomaly.detect.missing_loss import MissingLoss
 from lightning_guard.checks.anomaly.detect.spikes import HUGE_GRADIENT
 from lightning_guard.checks.anomaly.detect.step_scan import Scan, StepScanner
 from lightning_guard.checks.anomaly.explain.between_steps import between_steps
@@ -21,7 +22,7 @@ from lightning_guard.engine.host import Host
 from lightning_guard.engine.monitor import DropUpdate
 from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.rerun.step_record import EarlierStep
-from lightning_guard.engine.step import Step, loss_of
+from lightning_guard.engine.step import Step
 from lightning_guard.engine.tensors.finite import is_finite, non_finite
 
 
@@ -34,11 +35,19 @@ class TrainingDetector:
     In a user's loop the test follows the backward pass, before the loop's own code can hide a
     value or fail on it.
 
+    The user's code may still remove a NaN, or leave its update out. So where such code is to come,
+    the fault is diagnosed at once, and the run ends only if the NaN reaches an update.
+
     A batch that only accumulates may be *held*: it is measured, and judged with the next test.
     """
 
     def __init__(
-        self, host: Host, recorder: Recorder, response: Response, recovery: Recovery
+        self,
+        host: Host,
+        recorder: Recorder,
+        scanner: StepScanner,
+        response: Response,
+        recovery: Recovery,
     ) -> None:
         self.batch: BatchState | None = None
         self.response, self.weights = response, response.weights
@@ -47,9 +56,11 @@ class TrainingDetector:
         self._recorder, self._recovery = recorder, recovery
         recovery.on_restored = self._start_afresh
         self._policy = response.policy
-        self._scanner = StepScanner(host, self.weights.ranks, recorder)
+        self._clips_late = host.clips_late
+        self._scanner, self._edits_gradients = scanner, host.edits_gradients
         self._most_updates_per_batch = self._objective = 0
         self._calm_of_others: dict[int, EarlierStep | None] = {}
+        self.missing_loss = MissingLoss(host)
         self._held: list[BatchState] = []
         # What an earlier batch of this accumulation window has left in the gradients.
         self._window: Literal["clean", "spike", "non-finite"] = "clean"
@@ -87,23 +98,22 @@ class TrainingDetector:
         if self._policy.drops_batches and batch.restore_metrics is None:
             batch.restore_metrics = self._host.remember_metrics()
 
-    def after_step(self, output: Any) -> None:
+    def after_step(self, loss: Tensor | None) -> None:
         self._recorder.after_training_step()
-        self._scanner.add_loss(loss := loss_of(output))
         if loss is None or loss.grad_fn is None:  # now, since backward may fail on it
             batch = self._open_batch()
+            batch.has_loss = loss is not None
             batch.stand_in = math.nan if loss is None else float(loss.detach().sum())
             self.response.explain_stand_in(batch)
 
-    def after_own_updates(self, output: Any, needs_test: bool) -> None:
+    def after_own_updates(self, needs_test: bool) -> None:
         batch = self._open_batch()
         self._recorder.after_training_step()
         if needs_test:
-            self._scanner.add_loss(None if batch.has_backward else loss_of(output))
             self._test(batch, None)
         if not (batch.has_backward or batch.recorded.updates):
-            batch.stand_in = math.nan
-        self._conclude(batch)
+            batch.stand_in, batch.has_loss = math.nan, False
+        self._conclude(batch, is_final=batch.is_applied or not batch.has_backward)
 
     def explain_exception(self, error: BaseException) -> None:
         self.response.explain_exception(self._open_batch().recorded, error)
@@ -113,19 +123,19 @@ class TrainingDetector:
         sound_at = self._scanner.sound_at.get(fault.place or "") or fault.sound_at
         return between_steps(fault, sound_at, self._host) if sound_at else fault
 
-    def before_own_backward(self, loss: Tensor) -> None:
+    def before_own_backward(self) -> None:
         if self.batch:
             self.batch.has_backward = True
-            self._scanner.add_loss(loss)
 
     def after_own_backward(self) -> None:
         if self.batch:
-            self._scanner.measure_before_clipping(for_metrics=self.metrics.is_active)
+            for_metrics = self.metrics.is_active and not self._is_automatic
+            self._scanner.measure_before_edits(for_metrics=for_metrics)
 
     def after_loops_backward(self) -> None:
         batch = self._open_batch()
         batch.scan = self._test(batch, None)
-        self._conclude(batch)
+        self._conclude(batch, is_final=False)
         if batch.is_dropped:
             raise DropUpdate
 
@@ -133,15 +143,20 @@ class TrainingDetector:
         batch = self._open_batch()
         scan = batch.scan
         result = self._scanner.narrowed(scan, optimizer) if scan else self._test(batch, optimizer)
-        self._window, batch.recorded.step.hooks = "clean", "before_update"
+        self._window = "clean"
+        if not self._clips_late:
+            batch.recorded.step.hooks = "before_update"
         self._recovery.before_update(optimizer)
         if batch.evaluations == 1:  # LBFGS's later ones are trials
             self._follow_climb(batch, optimizer, result)
+        if is_final := not self._clips_late:
+            self._settle_unapplied(batch, optimizer)
         if self._is_automatic:
-            self._conclude(batch)
+            self._conclude(batch, is_final=is_final)
             if batch.is_dropped:
                 raise DropUpdate
         else:
+            batch.is_applied |= bool(batch.symptom)
             self._vet_manual_update(batch, optimizer)
         self.weights.before_update(
             batch.position, optimizer, result.parameters, result.gradient_norm
@@ -151,16 +166,18 @@ class TrainingDetector:
         """Test once more, since the module's own clipping may divide by a norm of 0."""
         batch = self._open_batch()
         (result,) = self._scanner.scan(batch.recorded, optimizer, [])
+        batch.recorded.step.hooks = "before_update"
+        self._settle_unapplied(batch, optimizer)
         if result.symptom and result.scale is None and not batch.is_bad:
             self._note_symptom(batch, result)
-            self._window = "clean"
-            self._conclude(batch)
-            if batch.is_dropped:
-                raise DropUpdate
+        self._window = "clean"
+        self._conclude(batch)
+        if batch.is_dropped:
+            raise DropUpdate
 
     def after_accumulating(self) -> None:
         self._test(batch := self._open_batch(), None)
-        self._conclude(batch)
+        self._conclude(batch, is_final=not self._edits_gradients)
 
     def hold(self) -> None:
         batch = self._open_batch()
@@ -173,14 +190,12 @@ class TrainingDetector:
         """Judge the held batches, since their window's update is not next."""
         self._judge_held(self._scanner.scan(None, None, []))
 
-    def after_unused_step(self) -> None:
+    def after_unused_step(self, losses: list[Tensor]) -> None:
         """The loop has gone on without a backward pass, so a bad loss has reached no weight."""
-        batch, losses = self._open_batch(), self._scanner.losses
-        self._scanner.losses = []
-        self._test(batch, None)
+        self._test(batch := self._open_batch(), None)
         if not (batch.symptom or all(map(is_finite, losses))):
             self.response.explain_unused_loss(batch.recorded)
-        self._conclude(batch)
+        self._conclude(batch, is_final=False)
 
     def end_batch(self) -> None:
         if (batch := self.batch) is None:
@@ -191,7 +206,7 @@ class TrainingDetector:
         self._count(batch)
         self.weights.after_batch(batch.spike_fault)
         self.metrics.end_batch()
-        is_due = self._recovery.is_due(batch.position["global_step"] or 0)
+        is_due = self._recovery.is_due(self._host.global_step)
         if is_due and not (batch.is_bad or self._host.is_accumulating):
             self.keep_state()
 
@@ -202,6 +217,7 @@ class TrainingDetector:
     def pause(self) -> None:
         """Settle what is open, before validation or at the end of an epoch."""
         self._unpoison_logged_values()
+        self.response.report_unapplied()
         self._scanner.watch_all_buffers_but(self.weights.poisoned_buffers)
         self.weights.settle()
 
@@ -214,6 +230,7 @@ class TrainingDetector:
             self._most_updates_per_batch = max(self._most_updates_per_batch, len(record.updates))
             if not (batch.is_bad or batch.spike_fault or record.obstacle):
                 self.response.calm = EarlierStep(record.position, record.step, record.batch)
+        self.missing_loss.stretch = 0 if batch.has_loss else self.missing_loss.stretch + 1
         if batch.is_bad:
             self.response.streak += 1
         elif self._window != "non-finite":
@@ -233,7 +250,7 @@ class TrainingDetector:
         for batch, result in zip(held, results, strict=False):
             with self.response.explainer.rows.as_at(batch.rows):
                 self._judge(batch, None, result)
-                self._conclude(batch)
+                self._conclude(batch, is_final=not self._edits_gradients)
             self._count(batch)
             if batch.is_dropped:
                 return True
@@ -246,6 +263,8 @@ class TrainingDetector:
             self.weights.settle()
             if batch.is_dropped:  # by a rollback
                 return result
+        if self.response.unapplied and not (optimizer or result.symptom.gradients):
+            self._settle_unapplied(batch, None)
         series = self._objective if self._is_automatic else self._series_of(optimizer)
         if result.trains_new and self.weights.updates:
             self.response.counts.spikes.restart(series)
@@ -274,7 +293,8 @@ class TrainingDetector:
         self._scanner.sound_at.clear()
         self._calm_of_others.clear()
         self._scanner.watch_all_buffers_but(set())
-        self._window, self.response.streak, self.response.calm = "clean", 0, None
+        self._window, self.response.streak = "clean", 0
+        self.response.calm = self.response.unapplied = None
         for series in range(-1, len(self._host.optimizers)):
             self.response.counts.spikes.restart(series)
         for climb in self.response.climbs.values():
@@ -291,7 +311,8 @@ class TrainingDetector:
 
     def _note_symptom(self, batch: BatchState, result: Scan) -> None:
         symptom = result.symptom
-        if self._window == "non-finite" and not (symptom.loss or symptom.results):
+        is_old = self._window == "non-finite" and not symptom.loss
+        if (is_old or self.response.unapplied) and not symptom.results:
             return
         batch.is_bad, batch.scale = True, batch.scale or result.scale
         if symptom.gradients and self._is_automatic:
@@ -316,7 +337,9 @@ class TrainingDetector:
         """Drop the update, or save what it changes if the rest of the batch may need that."""
         record, symptom, policy = batch.recorded, batch.symptom, self._policy
         scaler_copes = batch.scale is not None and policy.on_finding not in SKIPPING
-        is_fatal = bool(symptom.loss or symptom.gradients) and not scaler_copes
+        is_removed = symptom.is_removed and policy.on_finding not in SKIPPING
+        is_fatal = bool(symptom.loss or symptom.gradients or symptom.removed)
+        is_fatal = is_fatal and not (scaler_copes or is_removed)
         is_fatal = (is_fatal and policy.on_finding != "warn") or batch.is_dropped
         if is_fatal or (batch.spiked and policy.drops_spikes):
             record.updates.append(None)
@@ -327,11 +350,27 @@ class TrainingDetector:
         else:
             record.skip_update("the weights from before its last update were not kept")
 
-    def _conclude(self, batch: BatchState) -> None:
+    def _settle_unapplied(self, batch: BatchState, optimizer: Optimizer | None) -> None:
+        """See whether a NaN that has waited is gone, or reaches this optimizer's update."""
+        response, scanner = self.response, self._scanner
+        if (unapplied := response.unapplied) is None:
+            return
+        earlier = unapplied.batch
+        # A loss can be NaN beside finite gradients, and then there is nothing to remove.
+        goes_ahead = earlier.record is batch.record and not earlier.symptom.gradients
+        if optimizer and (goes_ahead or scanner.bad_gradients(optimizer)):
+            response.unapplied, batch.diagnosed = None, unapplied.fault
+            batch.symptom, batch.own_symptom = earlier.symptom, earlier.own_symptom
+            batch.record, batch.is_bad = batch.record if unapplied.fault else earlier.record, True
+        elif not scanner.bad_gradients(None):
+            response.report_unapplied()
+            response.unapplied, self._window = None, "clean"
+
+    def _conclude(self, batch: BatchState, *, is_final: bool = True) -> None:
         if batch.stand_in is not None and not batch.symptom:
             self.response.explain_stand_in(batch)
         if batch.symptom or batch.spiked or batch.climb:
-            self.response.conclude(batch)
+            self.response.conclude(batch, may_be_removed=not is_final)
             # DDP hands a poisoned buffer to the other ranks, where it must not count as new.
             self._scanner.watch_all_buffers_but(self.weights.poisoned_buffers)
             if batch.is_dropped:

@@ -25,6 +25,7 @@ from lightning_guard.engine.tensors.norms import measure
 from lightning_guard.findings.finding import Position
 
 UPDATES_PER_SCAN = 100
+_FAILURE = "could not scan the weights"
 Groups = list[dict[str, Any]]
 
 
@@ -76,7 +77,7 @@ class WeightScanner:
         self._harm = _Harm.NONE
         self._last_clean_step = host.global_step
         # Such as the -inf of forbidden transitions. If they do harm, the step's test will tell.
-        self._deliberate = set(non_finite(self._weights(), self._device))
+        self._deliberate = set(self._non_finite(self._weights()))
 
     def before_update(
         self,
@@ -113,7 +114,8 @@ class WeightScanner:
         """Start the scan that is due. After a `spike`, read it at once."""
         if self._suspects:
             self._scanned, self._suspects = self._suspects, {}
-            self.unread = measure(tensors_to_scan(self._scanned, self._host.optimizers)).norms
+            with self._host.outputs.tolerating(_FAILURE):
+                self.unread = measure(tensors_to_scan(self._scanned, self._host.optimizers)).norms
         if spike is not None or (self.unread and self._are_reads_free):
             self.settle(spike)
 
@@ -148,7 +150,7 @@ class WeightScanner:
         if not self._is_reported:
             return False
         weights = {n: w for n, w in self._weights().items() if n not in self._deliberate}
-        if not self.ranks.any(bool(non_finite(weights, self._device))):
+        if not self.ranks.any(bool(self._non_finite(weights))):
             self._heal()
         return self._is_reported
 
@@ -184,7 +186,7 @@ class WeightScanner:
         if self._harm in (_Harm.TOLERATED, _Harm.STATE_ONLY):
             damaged = [label for label in damaged if label == parameter_of(label)]
         buffers = {n: b for n, b in self._module.named_buffers() if n in self.poisoned_buffers}
-        return bool(damaged or non_finite(buffers, self._device))
+        return bool(damaged or self._non_finite(buffers))
 
     def _suspect(self, groups: Groups, parameters: dict[str, Tensor], *, with_state: bool) -> None:
         settings = {id(p): group for group in map(dict, groups) for p in group["params"]}
@@ -196,7 +198,7 @@ class WeightScanner:
     def _note_masks(self, parameters: dict[str, Tensor]) -> None:
         """Excuse infinities that the step itself has put into weights before their first update."""
         dense = {n: p for n, p in parameters.items() if p.grad is not None and not p.grad.is_sparse}
-        self._deliberate.update(non_finite(dense, self._device))
+        self._deliberate.update(self._non_finite(dense))
 
     def _weights(self) -> dict[str, Tensor]:
         if self._is_blind:
@@ -205,7 +207,14 @@ class WeightScanner:
         return {name: p for name, p in parameters if not is_lazy(p) and is_inexact(p)}
 
     def _damaged(self, suspects: Mapping[str, Suspect]) -> list[str]:
-        return non_finite(tensors_to_scan(suspects, self._host.optimizers), self._device)
+        with self._host.outputs.tolerating(_FAILURE):
+            return non_finite(tensors_to_scan(suspects, self._host.optimizers), self._device)
+        return []
+
+    def _non_finite(self, tensors: Mapping[str, Tensor]) -> list[str]:
+        with self._host.outputs.tolerating(_FAILURE):
+            return non_finite(tensors, self._device)
+        return []
 
     def _report(
         self,

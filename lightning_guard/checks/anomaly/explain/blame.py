@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lightning_guard.checks.anomaly.explain.draws import blame_compiled_code
 from lightning_guard.checks.anomaly.explain.observer import Observation
 from lightning_guard.checks.anomaly.explain.samples import with_samples
+from lightning_guard.checks.anomaly.explain.sign import with_sign
 from lightning_guard.checks.anomaly.fault import Fault, Located, NotReproduced, Sink, Symptom
 from lightning_guard.checks.anomaly.fix.proof import with_fix
 from lightning_guard.checks.anomaly.trace.decisions import DecisionTracer
@@ -50,6 +51,7 @@ class Scope(NamedTuple):
         is_about_data: False if the samples and the code are known to be innocent.
         wants_fix: Says whether a fault will be reported, and not only counted.
         calm: The latest ordinary step.
+        usual_loss: The size of the run's losses so far.
         on_located: Gets the fault before the further reruns, which may be cut short.
     """
 
@@ -57,6 +59,7 @@ class Scope(NamedTuple):
     is_about_data: bool = True
     wants_fix: Callable[[Fault], bool] = lambda fault: True
     calm: EarlierStep | None = None
+    usual_loss: float | None = None
     on_located: Callable[[Fault], None] = do_nothing
 
 
@@ -92,7 +95,9 @@ def diagnose(rerun: Rerun[Observation], symptom: Symptom, scope: Scope) -> Fault
         return fault
     if not rerun.condition and (layout := sample_layout(record.batch, scope.loader_size)):
         scope.on_located(fault := with_samples(rerun, fault, origin, taint, layout))
-    return with_fix(rerun, fault) if scope.wants_fix(fault) else fault
+    if not scope.wants_fix(fault):
+        return fault
+    return with_fix(rerun, with_sign(rerun, fault), scope.usual_loss)
 
 
 def most_telling(diagnoses: list[tuple[Fault | None, Symptom]]) -> Fault | None:
@@ -119,7 +124,15 @@ def _located(record: StepRecord, sink: Sink, taint: Taint, origin: Origin) -> Fa
     if kind != "input" and kind != "state":
         stage: Stage = "backward" if site and site.backward else "forward"
         from_data = bool(origin.fed_by.inputs) and not origin.fed_by.uses_state
-        return Fault(record.position, cause, stage, detail, site=site, is_from_data=from_data)
+        return Fault(
+            record.position,
+            cause,
+            stage,
+            detail,
+            site=site,
+            uses_weights=origin.fed_by.uses_state,
+            is_from_data=from_data,
+        )
     # Users ask whether the transfer is at fault.
     on_cpu = record.cpu_batch.get(origin.place or "")
     if kind == "input" and on_cpu is not None and on_cpu.is_cpu:

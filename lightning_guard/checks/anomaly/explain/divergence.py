@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
+from torch import nn
+
 from lightning_guard.checks.anomaly.detect.climb import Climb
 from lightning_guard.checks.anomaly.detect.curve import RUNAWAY_FACTOR, STEPS_HIGH, Point
 from lightning_guard.checks.anomaly.explain.observer import Observation
@@ -44,10 +46,10 @@ def explain_climb(
         return None
     foot, last = curve.points[curve.foot()], curve.points[-1]
     earlier = [each for each in climb.weighings if each.step <= foot.step] or [climb.weighings[0]]
-    before = {name: norm for each in earlier for name, norm in each.norms().items()}
-    now = climb.weigh(step).norms()
-    onset = climb.onset.norms() if climb.onset and curve.streak else before
-    later = [each.norms() for each in climb.weighings if each.step > foot.step]
+    before = {name: norm for each in earlier for name, norm in each.norms(host.module).items()}
+    now = climb.weigh(step).norms(host.module)
+    onset = climb.onset.norms(host.module) if climb.onset and curve.streak else before
+    later = [each.norms(host.module) for each in climb.weighings if each.step > foot.step]
     before, onset, later = ranks.first((before, onset, [*later, now]))  # shards differ
     growth = _growth(before, now := later[-1])
     if any(map(math.isnan, now.values())) or not (curve.streak or growth > GROWTH_AT_ONCE):
@@ -99,7 +101,7 @@ def divergence_fault(position: Position, diverged: Diverged) -> Fault:
     return fault if diverged.has_ended else replace(fault, severity="warning")
 
 
-def has_left_the_weights_alone(climb: Climb, step: int) -> bool:
+def has_left_the_weights_alone(climb: Climb, module: nn.Module, step: int) -> bool:
     """Say whether the update before a leap was as ordinary as those before it."""
     if len(points := climb.curve.points[-STEPS_HIGH:-1]) < 2:
         return False
@@ -108,7 +110,9 @@ def has_left_the_weights_alone(climb: Climb, step: int) -> bool:
         return False
     rate, losses = earlier[-1].learning_rate or 0, [abs(point.loss) for point in earlier]
     weighed = [each for each in climb.weighings if each.step < step]
-    growth = _growth(weighed[-1].norms(), climb.weigh(step).norms()) if weighed else math.inf
+    growth = (
+        _growth(weighed[-1].norms(module), climb.weigh(step).norms(module)) if weighed else math.inf
+    )
     is_flat = last.learning_rate <= _NOTICEABLE_GROWTH * rate and abs(
         last.loss
     ) <= _NOTICEABLE_GROWTH * max(losses)

@@ -65,7 +65,10 @@ class Observation(Observer):
         if self.tracer:
             with self._aside():
                 self.tracer.name("input", tensor_leaves(attempt.batch))
-                self.tracer.name("state", _state_of(attempt.step.module))
+                self.tracer.name("state", state_of(attempt.step.module))
+        elif hasattr(attempt.mode, "name"):
+            with attempt.mode.paused():
+                attempt.mode.name(tensor_leaves(attempt.batch) | state_of(attempt.step.module))
 
     def has(self, kind: str) -> bool:
         return any(sink.kind == kind for sink in self.sinks)
@@ -179,7 +182,7 @@ def outputs_of(output: Any) -> dict[str, Tensor | float]:
     return {place: leaf for place, leaf in found.items() if isinstance(leaf, (Tensor, float))}
 
 
-def _state_of(module: nn.Module) -> dict[str, Tensor]:
+def state_of(module: nn.Module) -> dict[str, Tensor]:
     state: dict[str, Tensor] = dict(module.named_parameters()) | dict(module.named_buffers())
     for prefix, child in module.named_modules():
         for name, value in vars(child).items():

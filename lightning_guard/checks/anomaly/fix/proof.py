@@ -23,12 +23,14 @@ from lightning_guard.engine.tensors.finite import is_finite
 _HALVES = ("float16", "bfloat16", "complex32")
 _CASTS = ("to", "half", "bfloat16", "float", "type", "type_as")
 _BOUNDED_BY_A_CLAMP = ("exp", "expm1", "exp2", "div", "reciprocal", "rsqrt")
-_ALL_BUT_INFINITE = 1e30
+_FAR_ABOVE_USUAL, _HUGE_AT_THE_START = 1e6, 1e10
+"""A loss beyond so many times the usual one would ruin the weights as a NaN would."""
+_HUGE_AT_ANY_WIDTH = 1e15
 _VANISHED = 1e-30
 """An operand below this is 0, or within a few products of it."""
 
 
-def with_fix(rerun: Rerun[Observation], fault: Fault) -> Fault:
+def with_fix(rerun: Rerun[Observation], fault: Fault, usual_loss: float | None) -> Fault:
     """Add the first change that cures a fault of an op, or else the first that was tried."""
     detail, site = fault.detail, fault.site
     if not (isinstance(detail, Located) and detail.op_fault and site and site.file):
@@ -43,23 +45,24 @@ def with_fix(rerun: Rerun[Observation], fault: Fault) -> Fault:
     if wider is torch.float32 and op_fault.cause == "overflow":
         edits.insert(0, _Widening(wider, site))
 
+    most = _HUGE_AT_THE_START if usual_loss is None else _FAR_ABOVE_USUAL * max(abs(usual_loss), 1)
     in_wider = None
     has_vanished = op_fault.value is not None and abs(op_fault.value) < _VANISHED
     # A derivative that meets an exact 0 in float32 has nearly always met a true one.
     is_true_zero = site.derivative and op_fault.value == 0 and wider is torch.float64
     if wider and has_vanished and not is_true_zero:
-        in_wider = _try(rerun, _Widening(wider))
+        in_wider = _try(rerun, _Widening(wider), most)
     elif wider is torch.float32:
         edits.append(_Widening(wider))
 
     tried: list[Fix | None] = []
     for edit in edits:
-        tried.append(fix := _try(rerun, edit))
+        tried.append(fix := _try(rerun, edit, most))
         if fix and fix.is_verified:
             break
     fixes = list(filter(None, [*tried, in_wider]))
     best = next((fix for fix in fixes if fix.is_verified), next(filter(None, tried), None))
-    holds_it = str(in_wider.changes[0].setting) if in_wider and in_wider.is_verified else None
+    holds_it = str(in_wider.changes[0].setting) if in_wider and in_wider.is_finite else None
     return replace(fault, detail=detail._replace(fix=best, underflow=holds_it))
 
 
@@ -71,18 +74,18 @@ def _wider_dtype(rerun: Rerun[Observation], fault: OpFault) -> torch.dtype | Non
     return torch.float64 if widest_dtype(rerun.record.device) is torch.float64 else None
 
 
-def _try(rerun: Rerun[Observation], edit: "_Edit") -> Fix | None:
+def _try(rerun: Rerun[Observation], edit: "_Edit", largest_loss: float) -> Fix | None:
     """Return `None` if the edit does not fit the code. That says nothing about the fault."""
     factor = rerun.options.loss_factor
     rerun.options.loss_factor = min(factor, 1)  # a GradScaler would find a scale for the new code
     try:
         with suppress(Exception, CannotRerun):
             seen = rerun.run(mode=edit)
-            loss = seen.losses[-1] if seen.losses else None
-            is_cured = (
-                not seen.sinks and abs(loss or 0) < _ALL_BUT_INFINITE and edit.are_gradients_finite
-            )
-            return Fix(list(edit.changes), is_cured, loss) if edit.changes else None
+            is_sound = not seen.sinks and edit.are_gradients_finite
+            # In a wider dtype it is the true loss, which may well be large.
+            most = _HUGE_AT_ANY_WIDTH if isinstance(edit, _Widening) else largest_loss
+            is_huge = any(abs(loss) > most for loss in seen.losses)
+            return Fix(list(edit.changes), is_sound, seen.losses, is_huge) if edit.changes else None
         return None
     finally:
         rerun.options.loss_factor = factor

@@ -41,6 +41,7 @@ _SLOPE_ERROR = 0.3
 """Wide, since a gradient that is divided by the window is off by a factor of 2 at least."""
 _MOST_BATCHES = 4
 _MOST_WEIGHTED_BATCHES = 8
+_MOST_WITH_EQUAL_COUNTS = 32
 _MOST_SHOWN = 32
 _WHOLE = Conditions(frozen=False)
 
@@ -70,6 +71,7 @@ class CountsAcrossBatches:
         self._window: list[tuple[list[Term], float]] = []
         self._checks: list[BatchCheck] = []
         self._first_size: int | None = None
+        self._batches = 0
         # Counts that differ between samples can be equal for two batches by chance.
         self._batches_left = _MOST_WEIGHTED_BATCHES
         if not (passed.is_weighted or passed.is_single or is_manual(host)):
@@ -82,7 +84,7 @@ class CountsAcrossBatches:
     def look(self, check: BatchCheck, *, is_new: bool) -> Verdict | None:
         """Add a batch, which may open a new optimizer step. All ranks get the same answer."""
         host, ranks, size = self._host, check.ranks, check.size()
-        self._batches_left -= 1
+        self._batches_left, self._batches = self._batches_left - 1, self._batches + 1
         is_first, self._first_size = self._first_size is None, self._first_size or size
         if is_new:
             self._window, self._checks = [], []
@@ -99,6 +101,8 @@ class CountsAcrossBatches:
                         return twice
                 self._window.append((terms, _weight_of(host, count, size)))
                 self._checks.append(replace(check, batch=clone_batch(check.batch)))
+            if self.is_done and self._may_differ_later(ranks):
+                self._batches_left = 1
             # Only now are all the counts in, and the weights still those of the window.
             self.is_cut_short = self.is_done and not is_manual(host) and host.is_accumulating
             is_due = self.is_done or is_manual(host) or not host.is_accumulating
@@ -106,6 +110,14 @@ class CountsAcrossBatches:
             return self._judge(ranks) if is_due and has_several else None
         except (ProbeFailed, CannotRerun):
             return None
+
+    def _may_differ_later(self, ranks: Ranks) -> bool:
+        """Say whether a count is taken from the data, and has been the same so far by chance."""
+        if self.slight or self._batches >= _MOST_WITH_EQUAL_COUNTS or ranks.any(not self._window):
+            return False
+        terms, declared = zip(*self._window, strict=True)
+        has_one = ranks.any(any(factor.is_from_data for term in terms[-1] for factor in term))
+        return has_one and uneven_counts(terms, declared, ranks) is None
 
     def _judge(self, ranks: Ranks) -> Verdict | None:
         self.has_compared = True

@@ -20,12 +20,17 @@ _EQUAL_WITHIN = 1e-3
 
 
 class Factor(NamedTuple):
-    """A number that multiplies a term of the loss. For a count, it is the reciprocal."""
+    """A number that multiplies a term of the loss. For a count, it is the reciprocal.
+
+    Attributes:
+        is_from_data: It counts some of the batch's values, such as the tokens that are no padding.
+    """
 
     key: Key
     value: float
     is_count: bool
     is_tensor: bool = False
+    is_from_data: bool = False
 
     @property
     def site(self) -> Site:
@@ -183,7 +188,10 @@ def _terms(value: Value, depth: int) -> list[Term]:
     # The class losses return their total weight as well.
     count = _number(call.outputs[1]) if "nll_loss" in name else call.inputs[0].shape.numel()
     inner: list[Term] = _terms(call.inputs[0], depth - 1) if name == "mean" else [()]
-    return _times(inner, call, count, divides=True)
+    terms = _times(inner, call, count, divides=True)
+    if "nll_loss" in name and count and count != call.inputs[1].shape.numel():
+        return [(term[0]._replace(is_from_data=True), *term[1:]) for term in terms]
+    return terms
 
 
 def _product_terms(call: Call, depth: int) -> list[Term]:
@@ -209,6 +217,8 @@ def _times(terms: list[Term], call: Call, number: float | None, *, divides: bool
     if not number or not math.isfinite(number):
         return terms
     factor = Factor(call.key, 1 / number if divides else number, divides, len(call.inputs) > 1)
+    if divides and call.name.startswith("div") and len(call.inputs) > 1:
+        factor = factor._replace(is_from_data=call.inputs[1].call is not None)
     return [(factor, *term) for term in terms]
 
 

@@ -90,7 +90,7 @@ def _excess_grows(ladder: Ladder) -> bool:
 
 
 def _backward_is_wrong(ladder: Ladder, verdict: Verdict) -> bool:
-    if _is_written_by_hand(verdict.site):
+    if is_written_by_hand(verdict.site):
         return True
     name = verdict.worst.parameter if verdict.worst else None
     samples = range(verdict.size or ladder.top)
@@ -98,5 +98,5 @@ def _backward_is_wrong(ladder: Ladder, verdict: Verdict) -> bool:
     return ratio is not None and _SLOPE_ERROR < abs(ratio - 1) < math.inf
 
 
-def _is_written_by_hand(site: Site | None) -> bool:
+def is_written_by_hand(site: Site | None) -> bool:
     return site is not None and site.backward and not site.derivative and site.file is not None

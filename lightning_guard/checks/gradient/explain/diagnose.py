@@ -13,9 +13,11 @@ from lightning_guard.checks.gradient.explain.classify import explain, located, o
 from lightning_guard.checks.gradient.explain.confirm import (
     confirmed,
     differs_again,
+    is_written_by_hand,
     noisy_loss_multiplies,
     picks_samples,
 )
+from lightning_guard.checks.gradient.explain.deliberate import deliberate_coupling
 from lightning_guard.checks.gradient.probe.conditions import NATURAL, Survey
 from lightning_guard.checks.gradient.verdict import Topic, Verdict
 
@@ -143,7 +145,21 @@ def _mean(ladder: Ladder) -> Verdict:
             return verdict if verdict.cause == "sum_reduction" else picks
         return picks
     verdict = explain(ladder, size)
+    if _may_be_deliberate(ladder, verdict):
+        note = located(lambda: ladder.prober.agreed(deliberate_coupling(ladder)))
+        verdict = note or verdict
     return confirmed(ladder, verdict) if verdict.is_alarm else verdict
+
+
+def _may_be_deliberate(ladder: Ladder, verdict: Verdict) -> bool:
+    if verdict.cause == "batch_coupled":  # then only a better line is to be had
+        return verdict.site is None or ladder.prober.step.updates_itself
+    is_about_order = verdict.cause in ("sample_mixing", "wrong_scale", "wrong_backward")
+    return (
+        is_about_order
+        and verdict.reason != messages.PAIRED
+        and not is_written_by_hand(verdict.site)
+    )
 
 
 def _first_bad_size(ladder: Ladder) -> int | None:

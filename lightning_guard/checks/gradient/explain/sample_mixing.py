@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from lightning_guard.checks.gradient.explain.deliberate import selects
 from lightning_guard.checks.gradient.explain.locate import Traced, traced, traced_pair
 from lightning_guard.checks.gradient.probe.conditions import STEADY
 from lightning_guard.checks.gradient.probe.prober import Prober
@@ -78,7 +79,7 @@ def _couplings(
     reordered = [start for start in starts if start.call.name in _REORDERINGS]
     is_mixup = len({_base(start.call.inputs[0]) for start in reordered}) > 1
     compares_pairs = any(start.relation is Relation.PAIRWISE for start in starts)
-    couplings = []
+    couplings, with_gradient = [], set(ancestors(run.loss, with_gradient=True))
     for start in starts:
         is_pairwise = start.relation is Relation.PAIRWISE
         in_loss = not any(map(_is_layer, start.downstream()[1:]))
@@ -96,6 +97,9 @@ def _couplings(
         elif start in reordered:  # the next sample as a negative
             is_negative = in_loss and start.value.learned and _is_also_used_in_place(start, run)
             couplings.append(Coupling(start.call.site, is_negative, False))
+        elif not order_matters and (selects(start.call) or start.call not in with_gradient):
+            # Statistics of the batch that serve as constants: baselines, weights or targets.
+            couplings.append(Coupling(start.call.site, True, False))
         elif start.value.learned or not (compares_pairs and in_loss):  # else a mask of the pairs
             couplings.append(Coupling(start.call.site, False, False, (), _is_of_data(start.value)))
     # An index such as `arange(len(x))` is a poorer answer than an op on the data.

@@ -36,7 +36,7 @@ from lightning_guard.engine.rerun.collectives import NoCollectives, OutOfStep, i
 from lightning_guard.engine.rerun.sandbox import Sandbox
 from lightning_guard.engine.state.snapshot import Snapshot
 from lightning_guard.engine.step import Step
-from lightning_guard.findings.errors import is_ours, is_out_of_memory
+from lightning_guard.findings.errors import is_ours, is_out_of_memory, who_raised
 
 T = TypeVar("T")
 Samples = Sequence[int]
@@ -245,4 +245,6 @@ class Prober:
             if is_out_of_memory(error):
                 raise OutOfMemory(f"a probe of {len(samples)} samples ran out of memory") from None
             text = str(error).strip().partition("\n")[0][:200]
-            raise ProbeFailed(f"the step raised {type(error).__name__}: {text}") from error
+            raise ProbeFailed(
+                f"{who_raised(error)} raised {type(error).__name__}: {text}"
+            ) from error

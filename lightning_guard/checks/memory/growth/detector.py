@@ -208,7 +208,9 @@ class GrowthDetector:
         verdict = rates.verdict(self.trend, rise, first, explanation, phase, surroundings)
         verdict.garbage_bytes = garbage
         # The copies stay, so copying that has ended is not withdrawn.
-        if verdict.cause == "copy_on_write":
+        # Graphs that are freed at the end of an epoch come back in the next.
+        comes_back = verdict.cause == "retained_graph" and explanation.to_come is not None
+        if verdict.cause == "copy_on_write" or comes_back:
             return verdict, None
         own = (explanation.held * explanation.share or grown - explanation.bounded) / between
         path = explanation.holder.path if explanation.holder else None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from lightning_guard.checks.memory.holders.diff import Grower, Measure
 
 _LARGEST_USELESS_CACHE = 2e9
+_LARGEST_KEPT_GRAPHS = 250e6
 
 
 class Circumstances(NamedTuple):
@@ -53,6 +54,9 @@ def growth_to_come(grower: Grower, measure: Measure, given: Circumstances) -> fl
 def fits(grower: Grower, to_come: float | None, given: Circumstances) -> bool:
     if to_come is None:
         return False
+    if grower.gain["graph"] >= 0.5 * (grower.gain["bytes"] + grower.gain["device"]) > 0:
+        # Nobody means to keep graphs, so it is no excuse that the epoch's end will free them.
+        return to_come + grower.after.total["graph"] <= min(0.25 * given.room, _LARGEST_KEPT_GRAPHS)
     never_hits = grower.after.hit_rate is not None and grower.after.hit_rate < 0.01
     if never_hits and not _caches_a_dataset(grower, given):
         # It buys nothing, so it may not take much, however large the machine.

@@ -111,7 +111,12 @@ class EvaluationStep:
             modules = list(dict.fromkeys(each.module for each in calls.dropout if each.module))
             is_in_train_mode = root.get_submodule(first.module or "").training
             figures = {"modules": modules, "phase": phase, "in_train_mode": is_in_train_mode}
-            verdicts.append(Verdict(Reason.DROPOUT, [], first, figures))
+            # Someone has picked out the dropout, if the layers around it are in eval mode.
+            parent = root.get_submodule((first.module or "").rpartition(".")[0])
+            is_leaf = not list(root.get_submodule(first.module or "").parameters())
+            is_meant = calls.is_repeated or (is_in_train_mode and is_leaf and not parent.training)
+            reason = Reason.SAMPLED_DROPOUT if is_meant else Reason.DROPOUT
+            verdicts.append(Verdict(reason, [], first, figures))
         pairs = zip(self._statistics.items(), self._before, strict=True)
         if edited := [name for (name, mean), old in pairs if _differs(local_part(mean), old)]:
             site = calls.readers.get(id(self._statistics[edited[0]]))

@@ -20,12 +20,15 @@ class EvaluationCalls(Watcher):
 
     Attributes:
         dropout: The calls that apply dropout, by their own account, and have drawn.
+        is_repeated: The first of them has been given the same values more than once.
         readers: By the `id` of a running statistic, the call that was handed it.
     """
 
     def __init__(self, root: nn.Module, device: torch.device, statistics: list[Tensor]) -> None:
         super().__init__(root)
         self.dropout: list[Site] = []
+        self.is_repeated = False
+        self._first_input: Tensor | None = None
         self.readers: dict[int, Site] = {}
         self._device, self._statistics = device, set(map(id, statistics))
 
@@ -41,7 +44,20 @@ class EvaluationCalls(Watcher):
 
     def after(self, call: FunctionCall, noted: RandomState, result: Any) -> None:
         if has_drawn_since(noted):
-            self.dropout.append(self.site(call.name))
+            self.dropout.append(site := self.site(call.name))
+            if site == self.dropout[0] and not self.is_repeated and call.args:
+                self._compare(call.args[0])
+
+    def _compare(self, given: Any) -> None:
+        """Monte Carlo dropout makes several passes, in a loop or over copies of the batch."""
+        if type(given) is not Tensor or not given.ndim or given.is_nested:
+            return
+        if self._first_input is None:
+            self._first_input = given.clone()
+            counts = given.flatten(1).unique(dim=0, return_counts=True)[1] if given.ndim > 1 else []
+            self.is_repeated = len(counts) > 1 and bool(min(counts) == max(counts) > 1)
+        else:
+            self.is_repeated = self._first_input.equal(given)
 
 
 def has_drawn_since(state: RandomState) -> bool:

@@ -34,10 +34,7 @@ class Intent:
         modules = dict(root.named_modules())
         active = (n for n, p in root.named_parameters() if p.requires_grad and n not in idle)
         learning = {path for name in active for path in _paths_above(name)}
-        # A library may load a whole model in eval mode, which then says nothing.
-        has_modes = any(
-            modules[path].training for path in learning if _holds_weights(modules[path])
-        )
+        has_modes = self._has_modes(learning)
         parts = {path for name in idle for path in _paths_above(name) if path in modules} - learning
         declared = {
             path
@@ -46,6 +43,18 @@ class Intent:
             or any(self._is_copy(path, other, modules) for other in learning)
         }
         return [name for name in names if declared.isdisjoint(_paths_above(name))]
+
+    def in_eval_mode(self, names: Collection[str]) -> list[str]:
+        """Return the parameters whose module is in eval mode while others are in train mode."""
+        modules = dict(self._host.module.named_modules())
+        owners = {name: modules.get(name.rpartition(".")[0]) for name in names}
+        held = [name for name, owner in owners.items() if owner is not None and not owner.training]
+        return held if held and self._has_modes(modules) else []
+
+    def _has_modes(self, paths: Iterable[str]) -> bool:
+        """A library may load a whole model in eval mode, which then says nothing."""
+        modules = map(self._host.module.get_submodule, paths)
+        return any(module.training and _holds_weights(module) for module in modules)
 
     def _is_copy(self, path: str, other: str, modules: dict[str, nn.Module]) -> bool:
         if type(modules[path]) is not type(modules[other]) or _are_in_one_stack(path, other):

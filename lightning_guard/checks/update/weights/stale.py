@@ -114,8 +114,8 @@ class Staleness:
 
     def around_passes(self, safely: Callable[..., None]) -> AbstractContextManager[None]:
         """For a step that may call `backward` directly, without the host's knowing."""
-        before, after = partial(safely, self.before_backward), partial(safely, self.after_backward)
-        return around_backward(before, after)
+        after = partial(safely, self.after_backward)
+        return around_backward(lambda loss: safely(self.before_backward), after)
 
     def before_backward(self) -> None:
         if self.log and not current.is_running:

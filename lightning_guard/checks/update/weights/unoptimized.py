@@ -89,6 +89,9 @@ class Unoptimized:
             due = [n for n in due if lengths[n] >= patience]
             self._settled.update(due)
             self._waits = {n: wait for n, wait in self._waits.items() if n not in self._settled}
+            if not is_held and (fixed := self._intent.in_eval_mode(due)):
+                due = [name for name in due if name not in fixed]
+                verdicts.append(Verdict(Reason.FIXED_IN_EVAL, fixed))
             if due and (names := self._intent.undeclared(due)):
                 figures = {"updates": min(lengths[name] for name in names)}
                 verdicts.append(Verdict(reason, names, None, figures | self._clues(names)))
