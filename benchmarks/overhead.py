@@ -24,7 +24,6 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from workloads import ACCELERATOR_WORKLOADS, WORKLOADS, Classifier, bare_trainer, be_quiet
 
 from lightning_guard import AnomalyLocator, Guard, UpdateCheck
-from lightning_guard.compat.global_generators import numpy_state
 
 EVERY = WORKLOADS | ACCELERATOR_WORKLOADS
 WARM_UP_TURNS, TURNS = 4, 100
@@ -38,8 +37,7 @@ class Floor(Callback):
         self.parameters = list(module.parameters())
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        streams = random.getstate(), numpy_state(), torch.get_rng_state()
-        self.kept = streams, [part.clone() for part in batch]
+        self.kept = torch.get_rng_state(), batch
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         gradients = [parameter.grad for parameter in self.parameters]

@@ -1,5 +1,6 @@
 """What differs between CUDA, MPS and the CPU, detected by capability."""
 
+import pickle
 import random
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,8 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-
-from lightning_guard.compat.global_generators import numpy_state
 
 CPU = torch.device("cpu")
 """Comparing with this is several times quicker than reading `device.type`."""
@@ -25,21 +24,22 @@ class RandomState(NamedTuple):
     on_device: torch.Tensor | None
 
     @classmethod
-    def capture(cls, device: torch.device, *, quick: bool = False) -> "RandomState":
-        """Save the streams.
-
-        Args:
-            quick: Reuse NumPy's last export. That can miss a spare normal deviate which `restore`
-                has just put back, so it is not for a state that a healthy run returns to.
-        """
+    def capture(cls, device: torch.device, *, only_torch: bool = False) -> "RandomState":
+        """Save the streams. Python's and NumPy's take ten times as long as torch's."""
         read = None if device == CPU else _backend_function(device, "get_rng_state")
-        numpy = numpy_state() if quick else np.random.get_state(legacy=False)
+        others = (None, None) if only_torch else (random.getstate(), np.random.get_state(False))
         on_device = read(device) if read else None
-        return cls(random.getstate(), numpy, torch.default_generator.get_state(), device, on_device)
+        return tuple.__new__(cls, (*others, torch.default_generator.get_state(), device, on_device))
+
+    def has_python_drawn(self) -> bool:
+        """Say whether Python's or NumPy's stream has moved on."""
+        now = random.getstate(), np.random.get_state(False)
+        return pickle.dumps(now) != pickle.dumps((self.python, self.numpy))
 
     def restore(self) -> None:
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
+        if self.python is not None:
+            random.setstate(self.python)
+            np.random.set_state(self.numpy)
         torch.set_rng_state(self.host)
         write = _backend_function(self.device, "set_rng_state")
         read = _backend_function(self.device, "get_rng_state")

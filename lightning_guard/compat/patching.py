@@ -45,34 +45,41 @@ def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[N
 
     Several parts may wrap one method and unwrap it in any order.
     """
-    link = _Link(wrapper, owner, name)
+    link = _Link.over(owner, name, wrapper)
     vars(owner)[name] = link
     try:
         yield
     finally:
-        link.wrapper = None
+        link.switch_off()
         while isinstance(top := vars(owner).get(name), _Link) and top.wrapper is None:
             _put_back(owner, name, top.shadowed)
 
 
-class _Link:
-    def __init__(self, wrapper: Callable[..., Any], owner: object, name: str) -> None:
-        self.wrapper: Callable[..., Any] | None = wrapper
-        self.shadowed = vars(owner).get(name, _ABSENT)
-        self._place = owner, name
-        # Under this name `inspect.signature` and Lightning's `is_overridden` see through us.
-        self.__wrapped__ = getattr(owner, name)
+class _Link(partial[Any]):
+    """A `partial`, so that calling it runs no Python code but the wrapper's."""
+
+    wrapper: Method | None
+    shadowed: Any
+    __wrapped__: Method
+    _place: tuple[object, str]
+
+    @classmethod
+    def over(cls, owner: object, name: str, wrapper: Method) -> "_Link":
+        link = cls(wrapper, original := getattr(owner, name))
+        # Under `__wrapped__`, `inspect.signature` and Lightning's `is_overridden` see through us.
+        link.wrapper, link.__wrapped__ = wrapper, original
+        link.shadowed, link._place = vars(owner).get(name, _ABSENT), (owner, name)
+        return link
+
+    def switch_off(self) -> None:
+        self.wrapper = None
+        self.__setstate__((self.__wrapped__, (), {}, vars(self)))  # type: ignore[attr-defined]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Travel as the plain method: a spawned worker may get the Trainer with its dataset."""
         if self.shadowed is _ABSENT:
             return getattr, self._place  # the copy of the owner has no attributes yet
         return partial, (self.shadowed,)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.wrapper is None:
-            return self.__wrapped__(*args, **kwargs)
-        return self.wrapper(self.__wrapped__, *args, **kwargs)
 
 
 def kept_out_of_copies(owner: object) -> AbstractContextManager[None]:

@@ -2,18 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_guard.compat.patching import do_nothing
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.run import Run
 from lightning_guard.engine.step import Step
 from lightning_guard.findings.finding import Finding, Phase, Position
 from lightning_guard.findings.outputs import Outputs
+
+HookTime = Literal["after_backward", "between_steps", "between_epochs"]
 
 
 class Parallelism(NamedTuple):
@@ -53,11 +56,11 @@ class Host(ABC):
         schedulers: Those of the learning rates. Each has an `optimizer`.
         accumulation: How many batches make one update. Each loss is divided by it.
         is_exact: The batches and ranks of an update are weighted by their steps' counts.
-        updates_in_step: The step runs backward and the optimizers itself.
-        is_users_loop: The user's code around the step does that. So no update is known before it
-            comes, the loss may be weighted on its way, and one rank may evaluate alone.
+        is_manual: The user's code runs backward and the optimizers, in the step or around it.
         edits_gradients: Code of the user's runs between a backward pass and the update.
-        clips_late: Some of it runs after `before_update`, and `after_clipping` follows it.
+        evaluates_together: No rank evaluates without the others.
+        weigh_next_loss: If the loop may multiply a step's loss by a factor on its way to backward,
+            a function that tells a listener what each pass multiplies the next one by.
         objective: Tells the steps apart in a loop that has several, such as a GAN's two.
         reached: The optimizers whose gradients its backward pass has added to, if that is known.
         loader_lag: How many batches the loader has yielded since the step's, if that is known.
@@ -86,9 +89,10 @@ class Host(ABC):
     ranks_per_machine: int
     accumulation: int
     is_exact: bool
-    updates_in_step: bool
-    is_users_loop = clips_late = False
-    edits_gradients = True
+    is_manual: bool
+    edits_gradients: bool
+    evaluates_together = True
+    weigh_next_loss: Callable[[Callable[[Tensor], None]], None] | None = None
     objective = 0
     reached: list[Optimizer] | None = None
     loader_lag: int | None = 0
@@ -122,10 +126,6 @@ class Host(ABC):
             "rank": self.rank,
         }
 
-    def weigh_next_loss(self, listener: Callable[[Tensor], None]) -> None:
-        """In a user's loop, tell what each backward pass multiplies the next step's loss by."""
-        raise NotImplementedError
-
     def log_files(self) -> list[str]:
         """Name what the loggers have written, now that the call is over."""
         return self.outputs.log_files()
@@ -133,6 +133,22 @@ class Host(ABC):
     def logged_metrics(self) -> Mapping[str, Any]:
         """Return the latest values that the user has logged, as checkpoints would monitor them."""
         return {}
+
+    def users_hooks(self, when: HookTime) -> Iterator[Callable[..., Any]]:
+        """Yield the user's methods that run at some time, and that a rerun leaves out."""
+        return iter(())
+
+    def remember_metrics(self) -> Callable[[], None]:
+        """Return a function that takes back what the user logs from now on."""
+        return do_nothing
+
+    def checkpoints_guarded(self, damage: Damage) -> AbstractContextManager[None]:
+        """Keep a checkpoint with damage from replacing a good one."""
+        return nullcontext()
+
+    def without_averaging(self, over: Literal["batches", "ranks"]) -> AbstractContextManager[None]:
+        """Let a rerun believe that `accumulation` or `world_size` is 1."""
+        return nullcontext()
 
     @abstractmethod
     def show(self, finding: Finding) -> None:
@@ -171,24 +187,12 @@ class Host(ABC):
         """Yield by name what the user has handed to the loop, apart from the loaders."""
 
     @abstractmethod
-    def hooks_between_steps(self, *, across_epochs: bool) -> Iterator[Callable[..., Any]]:
-        """Yield the user's methods that run between two training steps."""
-
-    @abstractmethod
-    def hooks_after_backward(self) -> Iterator[Callable[..., Any]]:
-        """Yield the user's methods that can edit a gradient, and that a rerun leaves out."""
-
-    @abstractmethod
     def own_objects(self) -> Iterator[tuple[str, Any]]:
         """Yield by name what the loop itself keeps."""
 
     @abstractmethod
     def log(self, scalars: Mapping[str, float], *, urgent: bool = False) -> None:
         """Take `guard/<part>/<name_with_unit>` values. `urgent` ones leave with this batch."""
-
-    @abstractmethod
-    def remember_metrics(self) -> Callable[[], None]:
-        """Return a function that takes back what the user logs from now on."""
 
     @abstractmethod
     def stopping(self) -> AbstractContextManager[None]:
@@ -201,15 +205,3 @@ class Host(ABC):
     @abstractmethod
     def save_checkpoint(self, path: str, ranks: Ranks) -> None:
         """Save on all ranks together. No other file may change."""
-
-    @abstractmethod
-    def checkpoints_guarded(self, damage: Damage) -> AbstractContextManager[None]:
-        """Keep a checkpoint with damage from replacing a good one."""
-
-    @abstractmethod
-    def without_accumulation(self) -> AbstractContextManager[None]:
-        """Let a rerun believe that `accumulation` is 1."""
-
-    @abstractmethod
-    def as_only_rank(self) -> AbstractContextManager[None]:
-        """Let a rerun believe that `world_size` is 1."""

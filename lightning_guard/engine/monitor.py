@@ -1,12 +1,12 @@
 """A check during one run of a host: the events that it gets, and how it reports."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -21,12 +21,13 @@ from lightning_guard.findings.render import silencer
 
 if TYPE_CHECKING:
     from lightning_guard.engine.check import Check
+    from lightning_guard.engine.dispatcher import Dispatcher
 
 Handler = TypeVar("Handler", bound=Callable[..., None])
 
 
 class DropUpdate(BaseException):
-    """Raised from `before_update` or `after_clipping`, so that the optimizer changes nothing."""
+    """Raised from a handler of the gradients, so that the optimizer changes nothing."""
 
 
 class Reporter:
@@ -37,14 +38,12 @@ class Reporter:
         fallback: Says what the check still does after a failure. Without one it is taken down.
     """
 
-    def __init__(self, check: "Check", host: Host) -> None:
-        self.check, self.host = check, host
+    def __init__(self, check: "Check", host: Host, dispatcher: "Dispatcher") -> None:
+        self.check, self.host, self.dispatcher = check, host, dispatcher
         self.ranks = host.new_ranks(check.check)
         self.cleanup = ExitStack()
         self.is_running = True
         self.fallback: str | None = None
-        if host.updates_in_step:  # events then come from within a step, which may be compiled
-            self.safely = torch.compiler.disable(self.safely)  # type: ignore[method-assign]
 
     def start(self) -> "Monitor":
         """Return the check's monitor, which from now on counts towards the run's verdict."""
@@ -157,15 +156,14 @@ def contained(handler: Handler) -> Handler:
 class Monitor:
     """The events of a run, in about the order in which they come.
 
-    A host sends only those that a subclass defines, and goes on sending them after a failure.
-    Mark a handler `@contained` unless it cannot fail.
+    A monitor gets only those that its class defines. Mark a handler `@contained` unless it cannot
+    fail. One that samples calls `pause` between its samples.
 
     Attributes:
         drops_updates: It may raise `DropUpdate`.
-        is_resting: Of a training batch's events it needs only the update's and `batch_ended`.
     """
 
-    drops_updates = is_resting = False
+    drops_updates = False
 
     def __init__(self, reporter: Reporter) -> None:
         self.reporter, self.host, self.ranks = reporter, reporter.host, reporter.ranks
@@ -175,8 +173,15 @@ class Monitor:
         """Whether it has seen enough of the run to have caught a fault."""
         return False
 
-    def handles(self, *events: str) -> bool:
-        return any(getattr(type(self), name) is not getattr(Monitor, name) for name in events)
+    def handles(self, event: str) -> bool:
+        return getattr(type(self), event) is not getattr(Monitor, event)
+
+    def pause(self, batches: float, seconds: float = math.inf, stand_in: object = None) -> None:
+        """Do without the `BATCH_EVENTS` of the next batches, or until any other event comes."""
+        self.reporter.dispatcher.pause(self, batches, seconds, stand_in)
+
+    def resumed(self, batches: int, updates: int) -> None:
+        """A pause is over, in which so many batches have ended and updates have been made."""
 
     def loader_opened(self, loader: Any) -> None: ...
 
@@ -190,35 +195,32 @@ class Monitor:
     def batch_moving(self, batch: Any) -> None:
         """A batch is about to leave the CPU."""
 
-    def batch_started(self, batch: Any, batch_idx: int) -> None: ...
+    def batch_started(self, batch: Any, batch_idx: int) -> None:
+        """With several ranks, the batch is `None` on one that has none and runs no step."""
 
     def step_started(self, step: Step, batch: Any) -> None:
         """A step of any phase is next. LBFGS runs several for one batch."""
-
-    def own_backward_started(self, loss: Tensor) -> None:
-        """The step runs backward itself, on a loss that is not scaled yet."""
-
-    def before_backward(self, loss: Tensor) -> None: ...
-
-    def after_backward(self) -> None: ...
-
-    def own_backward_ended(self) -> None:
-        """A user's loop sends this alone, for a step's first pass, and takes a `DropUpdate`."""
-
-    def value_logged(self, name: str, value: Any) -> None:
-        """An evaluation step has logged a value."""
 
     def step_raised(self, step: Step, error: BaseException) -> None: ...
 
     def step_ended(self, step: Step, output: Any) -> None: ...
 
+    def before_backward(self, loss: Tensor) -> None:
+        """Inside a step that runs backward itself, the loss is not scaled yet."""
+
+    def after_backward(self) -> None:
+        """No code of the user's has seen the gradients yet."""
+
+    def gradients_exposed(self) -> None:
+        """Code is next that may fail on a bad gradient, or hide it. This takes a `DropUpdate`."""
+
     def gradients_ready(self, optimizer: Optimizer) -> None:
         """An update is next, but the user's hooks may still edit its gradients."""
 
-    def before_update(self, optimizer: Optimizer) -> None:
-        """Only clipping is still to come."""
+    def before_update(self, optimizer: Optimizer, is_final: bool) -> None:
+        """Only clipping is still to come. Unless the gradients are final, it is the user's own."""
 
-    def after_clipping(self, optimizer: Optimizer) -> None:
+    def gradients_final(self, optimizer: Optimizer) -> None:
         """The user's own clipping has run."""
 
     def batch_ended(self, batch: Any) -> None: ...
@@ -226,6 +228,9 @@ class Monitor:
     def evaluation_started(self) -> None: ...
 
     def evaluation_batch_started(self, batch_idx: int, loader_idx: int) -> None: ...
+
+    def value_logged(self, name: str, value: Any) -> None:
+        """An evaluation step has logged a value."""
 
     def evaluation_batch_ended(self, batch: Any, loader_idx: int) -> None: ...
 
@@ -235,7 +240,10 @@ class Monitor:
 
     def training_ended(self) -> None: ...
 
-    def run_raised(self, error: BaseException) -> None:
-        """This may come twice for one error."""
+    def run_ended(self, error: BaseException | None) -> None:
+        """With an error, this may come twice."""
 
-    def run_ended(self) -> None: ...
+
+_NAMES = list(vars(Monitor))
+EVENTS = _NAMES[_NAMES.index("loader_opened") : _NAMES.index("run_ended") + 1]
+BATCH_EVENTS = frozenset(_NAMES[_NAMES.index("batch_moving") : _NAMES.index("batch_ended") + 1])

@@ -58,7 +58,7 @@ class Run:
     """Spans all the calls of one host, such as a `fit` and then a `test`. Rank zero keeps it.
 
     A host calls `announce` once it knows its log directory, stays in `call` while its checks are
-    at work, and calls `pulse` at each batch.
+    at work, and calls `pulse` once the clock has passed `next_pulse`.
     """
 
     def __init__(self, host: "Host") -> None:
@@ -70,7 +70,7 @@ class Run:
         self._call = _Call(False, 0, state="unknown")
         self._training: _Call | None = None
         self._announced_in = ""
-        self._pause, self._pulse_at = _FIRST_PULSE_SECONDS, 0.0
+        self._pause, self.next_pulse = _FIRST_PULSE_SECONDS, 0.0
 
     def announce(self) -> None:
         """Mark this run as its directory's latest, so that a clean run hides older findings."""
@@ -107,8 +107,8 @@ class Run:
 
     def pulse(self) -> None:
         """Now and then, show that the run is alive and take in what other ranks have found."""
-        if (now := monotonic()) >= self._pulse_at:
-            self._pulse_at = now + self._pause
+        if (now := monotonic()) >= self.next_pulse:
+            self.next_pulse = now + self._pause
             self._pause = min(2 * self._pause, _LONGEST_PULSE_SECONDS)
             with self._outputs.tolerating("could not record how the run is doing"):
                 self._read_mail()
@@ -165,7 +165,7 @@ class Run:
             call.judged = dict(self._training.judged) if self._training else {}
             self._training, marker.has_trained, marker.follows = call, True, None
         marker.machine, marker.pid, marker.logs = this_machine(), os.getpid(), None
-        self._pause, self._pulse_at = _FIRST_PULSE_SECONDS, 0.0
+        self._pause, self.next_pulse = _FIRST_PULSE_SECONDS, 0.0
         self._mailbox.open()
         self._publish()
         return call

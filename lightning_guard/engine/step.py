@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -37,6 +37,7 @@ class Step(ABC):
     Attributes:
         others: The arguments that follow the batch.
         hooks: How far the user's hooks after the backward pass are run too.
+        may_ignore_batch: The function may take its samples from the loop that defines it.
         updates_made: How many updates the real step has made, whose count a rerun takes back.
     """
 
@@ -45,6 +46,7 @@ class Step(ABC):
     others: tuple[Any, ...] = ()
     hooks: Literal["none", "after_backward", "before_update"] = "none"
     updates_made: int = 0
+    may_ignore_batch: ClassVar[bool] = False
 
     @property
     def is_training(self) -> bool:

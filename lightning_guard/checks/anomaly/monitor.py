@@ -85,9 +85,9 @@ class AnomalyMonitor(Monitor):
         self._reports = self._held = 0
         # A skip has to come before the next batch, and a read on one CPU costs nothing.
         is_costly = host.device != CPU or self.ranks.world_size > 1
-        is_manual = host.updates_in_step or host.is_users_loop
-        self._holds = is_costly and not (is_manual or self._policy.may_skip)
+        self._holds = is_costly and not (host.is_manual or self._policy.may_skip)
         self._has_stepped = self._is_untested = self._has_own_backward = False
+        self._is_in_manual_step = self._has_tested_early = self._measures_early = False
         self._has_ended_an_epoch = self._has_judged = False
         reporter.cleanup.callback(self._summarise, counts.own.faults.total())
         reporter.cleanup.callback(self._rows.close)
@@ -106,6 +106,7 @@ class AnomalyMonitor(Monitor):
         host, cleanup = self.host, self.reporter.cleanup
         self.ranks.any(False)  # the fallback needs all ranks, and one may have failed to start
         self.reporter.fallback = messages.FALLBACK
+        self._measures_early = host.edits_gradients
         self._counts.own.is_resumed |= host.is_resumed
         weights = WeightScanner(self.reporter, self._policy, self._respond)
         response = Response(
@@ -132,21 +133,24 @@ class AnomalyMonitor(Monitor):
     def step_started(self, step: Step, batch: Any) -> None:
         if step.is_training:
             self._has_stepped = self._is_untested = True
+            self._is_in_manual_step, self._has_tested_early = step.updates_itself, False
             self._train(TrainingDetector.before_step, step, batch, self._cpu_batch)
         else:
             self._evaluate(self._evaluation.before_step, step, batch, self._cpu_batch)
 
-    def own_backward_started(self, loss: Tensor) -> None:
-        if self._has_stepped:
+    def before_backward(self, loss: Tensor) -> None:
+        if self._is_in_manual_step:
             self._is_untested = self._has_own_backward = True
             self._scanner.add_loss(loss)
             self._train(TrainingDetector.before_own_backward)
 
-    def own_backward_ended(self) -> None:
-        if self.host.is_users_loop:
-            self._test(TrainingDetector.after_loops_backward, can_drop=True)
-        else:
-            self._train(TrainingDetector.after_own_backward)
+    def after_backward(self) -> None:
+        if self._measures_early:
+            self._train(TrainingDetector.before_edits)
+
+    def gradients_exposed(self) -> None:
+        self._has_tested_early, self._measures_early = True, False
+        self._test(TrainingDetector.before_loops_code, can_drop=True)
 
     def value_logged(self, name: str, value: Any) -> None:
         self._evaluation.keep(messages.logged_name(name), value)
@@ -166,6 +170,7 @@ class AnomalyMonitor(Monitor):
         if not step.is_training:
             return self._evaluate(self._judge_evaluation, output)
         loss, has_backward, self._has_own_backward = loss_of(output), self._has_own_backward, False
+        self._is_in_manual_step = False
         if self._is_untested and not has_backward:
             self._scanner.add_loss(loss)
         if not step.updates_itself:
@@ -176,15 +181,15 @@ class AnomalyMonitor(Monitor):
             self._train(TrainingDetector.after_own_updates, False)
         return None
 
-    def before_update(self, optimizer: Optimizer) -> None:
+    def before_update(self, optimizer: Optimizer, is_final: bool) -> None:
         if not self._has_stepped:  # some hook makes this update on its own
             return
-        if self.host.is_users_loop and not self._is_untested:
-            self._train(TrainingDetector.before_update, optimizer)
+        if self._has_tested_early:
+            self._train(TrainingDetector.before_update, optimizer, is_final)
         else:
-            self._test(TrainingDetector.before_update, optimizer, can_drop=True)
+            self._test(TrainingDetector.before_update, optimizer, is_final, can_drop=True)
 
-    def after_clipping(self, optimizer: Optimizer) -> None:
+    def gradients_final(self, optimizer: Optimizer) -> None:
         if self._has_stepped:
             self._test(TrainingDetector.after_clipping, optimizer, can_drop=True)
 
@@ -193,7 +198,7 @@ class AnomalyMonitor(Monitor):
             self._is_untested = False
             self._held += 1
             self._train(TrainingDetector.hold)
-        elif self._is_untested and self.host.is_users_loop:
+        elif self._is_untested and self.host.is_manual:  # a loop has left the backward pass out
             losses, self._scanner.losses = self._scanner.losses, []
             self._test(TrainingDetector.after_unused_step, losses)
         elif self._is_untested:
@@ -234,7 +239,9 @@ class AnomalyMonitor(Monitor):
         self._catch_up()
         self._end_training()
 
-    def run_raised(self, error: BaseException) -> None:
+    def run_ended(self, error: BaseException | None) -> None:
+        if error is None:
+            return
         if self.ranks.world_size == 1:
             with suppress(GuardError):  # the run has its exception
                 self._catch_up()
@@ -251,7 +258,7 @@ class AnomalyMonitor(Monitor):
     @contained
     def _begin_evaluation(self) -> None:
         training = self._training
-        if self.host.is_users_loop and self.ranks.world_size > 1:  # the others may not come
+        if not self.host.evaluates_together:  # the others may not come
             self._recorder.forget()
             is_ruined = training is not None and training.is_known
         else:

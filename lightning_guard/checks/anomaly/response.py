@@ -244,7 +244,7 @@ class Response:
         if isinstance(fault.detail, NotReproduced) and batch.scan and not batch.scan.symptom:
             fault = replace(fault, detail=fault.detail._replace(follows="edit"))
         elif isinstance(fault.detail, NotReproduced) and fault.stage == "backward":
-            fault = replace(fault, hooks=described(self.host.hooks_after_backward()))
+            fault = replace(fault, hooks=described(self.host.users_hooks("after_backward")))
         fault = self._after_first_updates(fault)
         if fault.stage == "state":
             self.weights.accept(weights=True, buffers=[])
@@ -293,7 +293,7 @@ class Response:
         """The last batch's loss has leapt too, after an ordinary update: the step has changed."""
         step = spike.position["global_step"] or 0
         is_next = self.calm is not None and (self.calm.position["global_step"] or 0) + 1 == step
-        is_plain = self.host.world_size == 1 and not self.host.updates_in_step
+        is_plain = self.host.world_size == 1 and not (self.calm and self.calm.step.updates_itself)
         if not (is_plain and spike.is_in_state and is_next and self.climbs):
             return False
         return all(

@@ -92,7 +92,6 @@ class BatchCheck:
 
     Attributes:
         compares_with_cpu: Only one rank of a machine does, since they share its cores and memory.
-        may_ignore_batch: A function in a user's loop can take its samples from the loop instead.
     """
 
     step: Step
@@ -103,7 +102,6 @@ class BatchCheck:
     loader: Loader = field(default_factory=Loader)
     loss_scale: float = 1.0
     compares_with_cpu: bool = True
-    may_ignore_batch: bool = False
 
     @classmethod
     def in_training(
@@ -111,8 +109,7 @@ class BatchCheck:
     ) -> "BatchCheck":
         step, loader = host.training_step(batch_idx), Loader.of(host.loaders("train"))
         scale = host.scaler.get_scale() if host.scaler else 1.0
-        flags = host.local_rank == 0, host.is_users_loop
-        return cls(step, batch, host.device, ranks, settings, loader, scale, *flags)
+        return cls(step, batch, host.device, ranks, settings, loader, scale, host.local_rank == 0)
 
     def __post_init__(self) -> None:
         self.traits = Traits()
@@ -231,7 +228,7 @@ class BatchCheck:
             )
         if verdict.passed and not is_first and not ladder.parts_differ():
             return messages.SAMPLES_ALIKE()
-        is_in_doubt = verdict.passed and self.may_ignore_batch and guess.size > 1
+        is_in_doubt = verdict.passed and self.step.may_ignore_batch and guess.size > 1
         if is_in_doubt and not ladder.parts_differ():
             return messages.IGNORES_BATCH()
         self.traits = prober.traits

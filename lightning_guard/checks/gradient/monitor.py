@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_guard.checks.gradient import messages
-from lightning_guard.checks.gradient.averaging.across_batches import CountsAcrossBatches, is_manual
+from lightning_guard.checks.gradient.averaging.across_batches import CountsAcrossBatches
 from lightning_guard.checks.gradient.averaging.divisors import PlainLoss
 from lightning_guard.checks.gradient.averaging.outside import ABOUT_SCALE, OutsideFactors, Weighting
 from lightning_guard.checks.gradient.averaging.real_step import (
@@ -69,7 +69,7 @@ class GradientMonitor(Monitor):
         self._has_accumulated = self._is_new_epoch = self._has_judged = False
         self._counts: CountsAcrossBatches | None = None
         self._plain_loss: PlainLoss | None = None
-        self._has_updated, self._is_manual = True, is_manual(self.host)
+        self._has_updated, self._is_manual = True, self.host.is_manual
         self._last_objective, self._was_single = 0, False
         self._windows = Windows() if self._is_manual else None
         self._outside: OutsideFactors | None = None
@@ -88,15 +88,19 @@ class GradientMonitor(Monitor):
     def epoch_started(self) -> None:
         if self.ranks.world_size > 1 and self.host.parallelism.is_replicated:
             self._replicated = list(self.host.module.parameters())
-        self._is_new_epoch, self.is_resting = True, False
+        self._is_new_epoch = True
 
     def batch_started(self, batch: Any, batch_idx: int) -> None:
         if (objective := self.host.objective) > self._last_objective:
             self._last_objective, self._due_at = objective, 0
         if self._open or self._unconfirmed or self._is_new_epoch or self._due_at < math.inf:
             self._look_at(batch, batch_idx)
-        else:  # until the next epoch, since only a user's loop changes its objective
-            self.is_resting = not (self._update or self._replicated or self._is_manual)
+
+    def batch_ended(self, batch: Any) -> None:
+        is_busy = self._open or self._unconfirmed or self._update or self._is_new_epoch
+        # Hand-written windows are counted, and a change of what DDP trains is compared.
+        if not (is_busy or self._is_manual or self._replicated):
+            self.pause(self._due_at - self.host.global_step)
 
     def before_backward(self, loss: Tensor) -> None:
         if self._windows:
@@ -164,7 +168,7 @@ class GradientMonitor(Monitor):
                 self._update = RealUpdate(host.module, self.ranks)
         if not self._open:
             self._release()
-        if host.is_users_loop and (self._open or self._unconfirmed):
+        if host.weigh_next_loss and (self._open or self._unconfirmed):
             self._follow_factors()
 
     def _follow_factors(self) -> None:
@@ -330,7 +334,7 @@ class GradientMonitor(Monitor):
             self._publish(*held)
 
     def _publish(self, verdict: Verdict, position: Position) -> None:
-        if self.host.is_users_loop and verdict.cause in ABOUT_SCALE:
+        if self.host.weigh_next_loss and verdict.cause in ABOUT_SCALE:
             self._unconfirmed.append((verdict, position))
         else:
             self._report(verdict, position)

@@ -1,5 +1,6 @@
 """Take readings as a run goes on, and report what the ranks conclude from them."""
 
+import math
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
@@ -59,15 +60,19 @@ class MemoryMonitor(Monitor):
         # Counting down from -1 never reaches an agreement, which one process does not need.
         self._steps_agreed = _FIRST_AGREEMENT
         self._steps_to_agreement = _FIRST_AGREEMENT if self.ranks.world_size > 1 else -1
-        self._is_near_limit = False
+        self._is_near_limit, self._logs_waits = False, host.has_loggers
         self._others_have_judged = self.ranks.world_size == 1
         reporter.cleanup.callback(self._loaders.close)
         reporter.cleanup.callback(sampler.end)
         sampler.begin(Surroundings(host, self._loaders), host.first_phase)
         self._unwanted = () if sampler.has_device else ("before_backward",)
 
-    def handles(self, *events: str) -> bool:
-        return super().handles(*(event for event in events if event not in self._unwanted))
+    def handles(self, event: str) -> bool:
+        return event not in self._unwanted and super().handles(event)
+
+    def resumed(self, batches: int, updates: int) -> None:
+        self._pace.steps += batches
+        self._steps_to_agreement -= batches
 
     @property
     def has_judged(self) -> bool:
@@ -113,6 +118,10 @@ class MemoryMonitor(Monitor):
         self._steps_to_agreement -= 1
         if is_urgent or self._steps_to_agreement == 0:
             self._agree()
+        if not self._logs_waits:
+            pace, to_agreement = self._pace, self._steps_to_agreement
+            steps = min(pace.due - pace.steps, to_agreement if to_agreement > 0 else math.inf)
+            self.pause(steps - 1, pace.deadline - perf_counter())
 
     def evaluation_batch_ended(self, batch: Any, loader_idx: int) -> None:
         if self._count_step(batch, loader_idx):
@@ -130,16 +139,19 @@ class MemoryMonitor(Monitor):
         self._metrics.note(log=True, record=self.host.epoch == 0)
         self._agree()
 
-    def run_raised(self, error: BaseException) -> None:
+    def run_ended(self, error: BaseException | None) -> None:
+        if error is None:
+            return self._end()
         with suppress(Exception):  # never bury the user's error under one of ours
             sampler = self._sampler
             if sampler.latest and lacks_readings(error):
                 usages, table = sampler.surroundings.usages(), sampler.by_phase.table()
                 add_note(error, messages.last_readings(sampler.latest, usages, table))
             self._metrics.note(record=True)
+        return None
 
     @contained
-    def run_ended(self) -> None:
+    def _end(self) -> None:
         self._metrics.note(record=True)
         self._sampler.enter(None)
 

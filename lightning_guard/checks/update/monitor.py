@@ -2,6 +2,7 @@
 
 import math
 from contextlib import ExitStack
+from itertools import count
 from typing import Any
 
 from torch import Tensor
@@ -39,6 +40,7 @@ class UpdateMonitor(Monitor):
         self._sees_gradients = not host.parallelism.opaque_engine
         self._batches = self._updates = 0
         self._opens_update = self._looks_at_modes = self._has_ended = False
+        self._is_in_manual_step = False
         self._followers: dict[Optimizer, Follower] = {}
         self._stepped: list[Follower] = []
         self._after_backward: PendingNorms | None = None
@@ -70,7 +72,6 @@ class UpdateMonitor(Monitor):
 
     @contained
     def loader_opened(self, loader: Any) -> None:
-        self.is_resting = False
         if self.host.phase == "train":
             self._readings.loader_opened(loader)
 
@@ -99,15 +100,17 @@ class UpdateMonitor(Monitor):
             self._staleness.open_update(self._updates)
             if self._looks_at_modes:
                 self._in_batch.enter_context(self._compiled.noticing())
-        if self._staleness.log and self.host.updates_in_step:
-            self._in_batch.enter_context(self._staleness.around_passes(self.reporter.safely))
         self._tracing.batch_started(batch, batch_idx)
 
     @contained
     def step_started(self, step: Step, batch: Any) -> None:
         if not step.is_training:
             self._evaluations.step_started(batch, has_trained=self._batches > 0)
-        elif self._looks_at_modes:
+            return
+        self._is_in_manual_step = step.updates_itself
+        if self._staleness.log and step.updates_itself:
+            self._in_batch.enter_context(self._staleness.around_passes(self.reporter.safely))
+        if self._looks_at_modes:
             self._left_in_eval.step_started()
 
     @contained
@@ -122,12 +125,12 @@ class UpdateMonitor(Monitor):
             self._outbox.keep(self._left_in_eval.step_ended(learning))
 
     def before_backward(self, loss: Tensor) -> None:
-        if self._staleness.log and not self.host.updates_in_step:
+        if self._staleness.log and not self._is_in_manual_step:
             self.reporter.safely(self._staleness.before_backward)
 
     @contained
     def after_backward(self) -> None:
-        if self._staleness.log and not self.host.updates_in_step:
+        if self._staleness.log and not self._is_in_manual_step:
             self._staleness.after_backward()
         if self._scaler is None or not self._sees_gradients or self.host.is_accumulating:
             return
@@ -135,25 +138,12 @@ class UpdateMonitor(Monitor):
             gradients = gradients_of(self._roster.everything())
             self._after_backward = PendingNorms.of(self.host, gradients)
 
-    def before_update(self, optimizer: Optimizer) -> None:
-        if not (self.is_resting and (follower := self._followers.get(optimizer))):
-            self.is_resting = False
-            self._before_update(optimizer)
-        elif not self._stepped:
-            self._stepped.append(follower)
-            follower.updates += 1
-
-    def batch_ended(self, batch: Any) -> None:
-        self._batches += 1
-        if not self.is_resting:
-            self._end_batch()
-            return
-        if self._stepped:
-            self._stepped, self._opens_update = [], True
-            self._updates += 1
-            self.is_resting = self._updates % LOOK_EVERY > 0
-        if self.ranks.world_size > 1:
-            self.reporter.safely(self._outbox.batch_ended, self._batches)
+    def resumed(self, batches: int, updates: int) -> None:
+        updates = min(updates, batches)  # a batch counts once, however often it steps
+        self._batches, self._updates = self._batches + batches, self._updates + updates
+        self._opens_update |= updates > 0
+        for follower in self._followers.values():
+            follower.updates += updates
 
     @contained
     def evaluation_started(self) -> None:
@@ -197,8 +187,9 @@ class UpdateMonitor(Monitor):
         self._outbox.send()
 
     @contained
-    def run_raised(self, error: BaseException) -> None:
-        self._metrics.flush()
+    def run_ended(self, error: BaseException | None) -> None:
+        if error:
+            self._metrics.flush()
 
     @property
     def _has_outlasted_patience(self) -> bool:
@@ -207,7 +198,7 @@ class UpdateMonitor(Monitor):
         return self._updates > last_look + 2
 
     @contained
-    def _before_update(self, optimizer: Optimizer) -> None:
+    def before_update(self, optimizer: Optimizer, is_final: bool) -> None:
         if (follower := self._followers.get(optimizer)) is None:
             if not self._sees_gradients or optimizer not in self.host.optimizers:
                 return
@@ -226,7 +217,8 @@ class UpdateMonitor(Monitor):
             follower.before_update(named, self._after_backward)
 
     @contained
-    def _end_batch(self) -> None:
+    def batch_ended(self, batch: Any) -> None:
+        self._batches += 1
         self._after_backward = None
         if self._tracing.is_busy:
             self._tracing.batch_ended()
@@ -240,6 +232,7 @@ class UpdateMonitor(Monitor):
             self._outbox.keep(self._unoptimized.verdicts(math.inf, _LONGEST_ACCUMULATION))
         self._readings.batch_ended()
         self._outbox.batch_ended(self._batches)
+        self.pause(self._idle_batches())
 
     def _end_update(self) -> None:
         stepped, self._stepped, self._opens_update = self._stepped, [], True
@@ -253,16 +246,22 @@ class UpdateMonitor(Monitor):
                 self._tracing.plan(follower, self._followers.values(), self._updates)
         if is_look(self._updates - 2):  # its numbers have arrived
             keep(self._unoptimized.verdicts(patience, 2 * patience))
-        self.is_resting = self._can_rest(stepped[0])
 
-    def _can_rest(self, follower: Follower) -> bool:
-        """Say whether there is nothing to do but count, until the next look."""
-        updates = self._updates
-        is_between_looks = updates > LOOK_EVERY and updates % LOOK_EVERY >= 2
-        is_alone = len(self._followers) == 1 and follower.updates == updates
+    def _idle_batches(self) -> int:
+        """Return how many of the next batches need only be counted."""
+        updates, followers = self._updates, list(self._followers.values())
+        if len(followers) != 1 or len(self.host.optimizers) != 1 or followers[0].updates != updates:
+            return 0
         is_busy = self._readings.is_busy or self._tracing.is_busy or self._staleness.log
-        has_work = follower.has_work or follower.rests.by_name
-        return is_between_looks and is_alone and not (is_busy or has_work)
+        has_work = followers[0].has_work or followers[0].rests.by_name
+        if is_busy or has_work or updates <= LOOK_EVERY or updates % LOOK_EVERY < 2:
+            return 0
+        is_in_doubt = followers[0].is_in_doubt or self._unoptimized.is_in_doubt
+        later = (n for n in count(updates) if is_look(n, is_in_doubt=is_in_doubt))
+        idle = next(later) - updates
+        if self.ranks.world_size > 1:  # the ranks compare notes at the end of every so many batches
+            idle = min(idle, (-self._batches - 1) % LOOK_EVERY)
+        return idle
 
     def _forget_replaced_optimizers(self) -> None:
         optimizers = self.host.optimizers
@@ -270,6 +269,5 @@ class UpdateMonitor(Monitor):
 
     def _close_batch(self) -> None:
         """A batch that a hook has called off does not end."""
-        self.is_resting = False
         self._tracing.close()
         self._in_batch.close()

@@ -14,6 +14,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor, nn
 
+from lightning_guard.compat.devices import RandomState
 from lightning_guard.compat.limits import free_memory
 from lightning_guard.compat.patching import do_nothing
 from lightning_guard.compat.tensors import stored_values
@@ -82,6 +83,10 @@ def pack_bundle(
         }
     random = record.snapshot.random
     assert random is not None
+    if random.python is None:  # the step does not draw from these
+        random = RandomState.capture(record.device)._replace(
+            host=random.host, on_device=random.on_device
+        )
     return (
         state
         | setting

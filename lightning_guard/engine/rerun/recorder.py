@@ -74,7 +74,7 @@ class Recorder:
         parts, tensors = self._writes.capture(learn=learn)
         tensors += self._edited.values()
         small = tensors and [tensor for tensor in tensors if tensor.nbytes <= SMALL_BYTES]
-        snapshot = Snapshot(parts, small, RandomState.capture(self._device, quick=True))
+        snapshot = Snapshot(parts, small, RandomState.capture(self._device))
         buffers = self._all_buffers() if self._buffer_slots else {}
         record = StepRecord(position, step, batch, self._device, snapshot, buffers)
         record.obstacle = self._obstacle(step)

@@ -18,12 +18,12 @@ from lightning_guard.compat.autograd import around_backward
 from lightning_guard.compat.grad_scaler import FIRST_SCALING, is_unscaled, unscales_in_step
 from lightning_guard.compat.optimizers import around_steps
 from lightning_guard.compat.patching import Method, replaced, wrapped
+from lightning_guard.engine.dispatcher import Dispatcher
 from lightning_guard.engine.monitor import DropUpdate
 from lightning_guard.engine.refusals import current, refuse
 from lightning_guard.engine.tensors.finite import is_finite
 from lightning_guard.hosts.loop.gradients import Gradients
 from lightning_guard.hosts.loop.host import LoopHost, Stop
-from lightning_guard.hosts.loop.monitors import Monitors
 from lightning_guard.hosts.loop.parts import real_optimizer
 from lightning_guard.hosts.loop.passes import Passes
 from lightning_guard.hosts.loop.step import LoopStep, loss_in
@@ -56,9 +56,9 @@ class LoopEvents:
         cleanup: Takes our wrappers off again.
     """
 
-    def __init__(self, host: LoopHost, monitors: Monitors, cleanup: ExitStack) -> None:
-        self._host, self._monitors, self._send = host, monitors, monitors.send
-        self.passes = Passes(host, monitors.send, self._end_batch_if_complete)
+    def __init__(self, host: LoopHost, dispatcher: Dispatcher, cleanup: ExitStack) -> None:
+        self._host, self._dispatcher, self._send = host, dispatcher, dispatcher.send
+        self.passes = Passes(host, dispatcher.send, self._end_batch_if_complete)
         self._gradients = Gradients(host)
         self._objectives: dict[object, int] = {}
         self._batch: Any = None
@@ -95,8 +95,8 @@ class LoopEvents:
         self._end_batch()
         self.passes.end()
         if self._host.total_batch_idx > 0 and not self._has_had_gradients:
-            self._monitors.say_not_checked(*_NO_GRADIENTS, check="update")
-        self._send("run_ended")
+            self._dispatcher.say_not_checked(*_NO_GRADIENTS, check="update")
+        self._send("run_ended", None)
 
     def fail(self, error: BaseException) -> None:
         """The loop may have raised over a loss that it has tested itself."""
@@ -105,7 +105,7 @@ class LoopEvents:
             with self._host.outputs.tolerating("could not test the last loss"):
                 if not is_finite(loss):
                     self._send("step_raised", self._host.step, error)
-        self._send("run_raised", error)
+        self._send("run_ended", error)
 
     @uncompiled
     def _is_before_backward(self) -> bool:
@@ -115,7 +115,6 @@ class LoopEvents:
 
     @uncompiled
     def _start_step(self, step: LoopStep, batch: Any) -> None:
-        host = self._host
         if current.is_running:
             refuse(_NESTED)
         if self._is_in_step:
@@ -125,7 +124,6 @@ class LoopEvents:
                 if step.is_training or not self.passes.may_be_alone:
                     self._end_batch()
                 self._start_batch(step, batch)
-            host.run.pulse()
             self._send("step_started", step, batch)
         if self._steps_in_closure is not None:
             self._steps_in_closure += 1
@@ -134,6 +132,7 @@ class LoopEvents:
     def _start_batch(self, step: LoopStep, batch: Any) -> None:
         host = self._host
         if not step.is_training:
+            host.run.pulse()
             self._send("evaluation_batch_started", self.passes.start_evaluation_batch(batch), 0)
             return
         if host.is_stopping:
@@ -143,7 +142,8 @@ class LoopEvents:
         self._batch, self._is_in_batch = batch, True
         # A check that counts the loader's batches must not count one twice.
         with nullcontext() if is_new else replaced(host, "loaders_in_use", {"train": []}):
-            self._send("batch_started", batch, host.batch_idx)
+            self._dispatcher.start_batch(batch, host.batch_idx)
+        self._dispatcher.is_in_batch = True
 
     @uncompiled
     def _fail_step(self, step: LoopStep, error: BaseException) -> None:
@@ -180,7 +180,7 @@ class LoopEvents:
         self.passes.end_evaluation()
         host, batch = self._host, self._batch
         host.is_accumulating, self._batch, self._untested_loss = not self._stepped, None, None
-        self._is_in_batch = self._awaits_backward = False
+        self._is_in_batch = self._awaits_backward = self._dispatcher.is_in_batch = False
         self._stepped.clear()
         # An evaluation may be what ends it, and copies that we keep must stay writable.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
@@ -206,7 +206,7 @@ class LoopEvents:
             self._awaits_backward, self._untested_loss = False, None
             self._gradients.after_backward()
             with self._gradients.droppable(), self._without_autocast():
-                self._send("own_backward_ended")
+                self._send("gradients_exposed")
             self._gradients.after_test()
 
     def _update(self, optimizer: Optimizer, update: Method, *args: Any, **kwargs: Any) -> Any:
@@ -273,9 +273,10 @@ class LoopEvents:
             self._has_had_gradients = self._has_had_gradients or gradients.exist
             is_edited = gradients.may_be_edited()
             self._send("gradients_ready", optimizer)
-            self._send("before_update", optimizer)
+            self._dispatcher.updates += 1
+            self._send("before_update", optimizer, True)
             if is_edited and host.scaler is None:
-                self._send("after_clipping", optimizer)
+                self._send("gradients_final", optimizer)
         return not gradients.are_void
 
     @uncompiled

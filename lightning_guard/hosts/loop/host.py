@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -12,9 +13,8 @@ from fsspec.core import url_to_fs
 from lightning.fabric.loggers.tensorboard import TensorBoardLogger
 from torch import Tensor
 
-from lightning_guard.compat.patching import do_nothing
 from lightning_guard.compat.private import event_writer
-from lightning_guard.engine.host import Damage, Host
+from lightning_guard.engine.host import Host
 from lightning_guard.engine.options import at_least
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.run import Run
@@ -56,8 +56,8 @@ class LoopHost(Host):
         loss_listener: Wants the weight of the next step's loss.
     """
 
-    is_users_loop = has_loggers = True
-    updates_in_step = is_exact = is_rehearsing = is_trial = saves_checkpoints = False
+    is_manual = edits_gradients = has_loggers = True
+    is_exact = is_rehearsing = is_trial = saves_checkpoints = False
     accumulation, first_phase = 1, "train"
 
     def __init__(self, parts: Parts, log_dir: str, plan: Plan, place: Place) -> None:
@@ -72,6 +72,8 @@ class LoopHost(Host):
         self.is_accumulating = self.is_last_batch = self.is_stopping = False
         self.step: Step | None = None
         self.loss_listener: Callable[[Tensor], None] | None = None
+        self.weigh_next_loss = partial(setattr, self, "loss_listener")
+        self.evaluates_together = self.world_size == 1
         self.loaders_in_use: dict[Phase, Any] = {}
         self._lines = count()
         self._loggers, self._own_logger = [], None
@@ -117,7 +119,14 @@ class LoopHost(Host):
         return position
 
     def training_position(self) -> Position:
-        return self.position(self.batch_idx)
+        return {
+            "phase": "train",
+            "epoch": self.epoch if "train" in self.loaders_in_use else None,
+            "batch_idx": self.batch_idx,
+            "total_batch_idx": self.total_batch_idx,
+            "global_step": self.global_step,
+            "rank": self.rank,
+        }
 
     def show(self, finding: Finding) -> None:
         self._trackers.show(finding, self._loggers)
@@ -129,9 +138,6 @@ class LoopHost(Host):
     def training_step(self, batch_idx: int) -> Step:
         assert self.step is not None
         return self.step
-
-    def weigh_next_loss(self, listener: Callable[[Tensor], None]) -> None:
-        self.loss_listener = listener
 
     def loaders(self, phase: Phase) -> Any:
         return self.loaders_in_use.get(phase)
@@ -153,21 +159,12 @@ class LoopHost(Host):
     def users_objects(self) -> Iterator[tuple[str, Any]]:
         yield "module", self.module
 
-    def hooks_between_steps(self, *, across_epochs: bool) -> Iterator[Callable[..., Any]]:
-        return iter(())
-
-    def hooks_after_backward(self) -> Iterator[Callable[..., Any]]:
-        return iter(())
-
     def own_objects(self) -> Iterator[tuple[str, Any]]:
         yield "optimizers", self.optimizers
         yield "fabric", self.parts.fabric
 
     def log(self, scalars: Mapping[str, float], *, urgent: bool = False) -> None:
         self.scalars.add(scalars, urgent=urgent)
-
-    def remember_metrics(self) -> Callable[[], None]:
-        return do_nothing
 
     @contextmanager
     def stopping(self) -> Iterator[None]:
@@ -192,15 +189,6 @@ class LoopHost(Host):
             fs.makedirs(os.path.dirname(name), exist_ok=True)
             with fs.open(name, "wb") as file:
                 torch.save(state, file)
-
-    def checkpoints_guarded(self, damage: Damage) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def without_accumulation(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def as_only_rank(self) -> AbstractContextManager[None]:
-        return nullcontext()
 
     def _open_own_logger(self) -> None:
         """Leave it out if its folder cannot be written, or each use would try again."""

@@ -51,6 +51,7 @@ class LoopStep(Step):
     host: "LoopHost | None" = None
 
     updates_itself = draws_batches = False
+    may_ignore_batch = True
 
     @property
     def is_sharded(self) -> bool:

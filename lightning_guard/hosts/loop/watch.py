@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from types import TracebackType
 from typing import Any, Generic, Literal, TypeVar
 from weakref import WeakSet
@@ -11,11 +12,12 @@ import torch
 
 from lightning_guard.engine import options
 from lightning_guard.engine.check import Check
+from lightning_guard.engine.dispatcher import Dispatcher
+from lightning_guard.engine.monitor import Reporter
 from lightning_guard.engine.run import Guarding
 from lightning_guard.findings.errors import GuardWarning, warn
 from lightning_guard.hosts.loop.events import LoopEvents
 from lightning_guard.hosts.loop.host import LoopHost, Plan, Stop
-from lightning_guard.hosts.loop.monitors import Monitors
 from lightning_guard.hosts.loop.parts import Parts
 from lightning_guard.hosts.loop.spread import has_uneven_inputs, meet
 from lightning_guard.hosts.loop.step import Conditions, LoopStep
@@ -166,13 +168,15 @@ class Watch:
         host.run.announce()
         cleanup.enter_context(host.run.call(self._guarding))
         cleanup.callback(host.scalars.send)
-        monitors = Monitors(self._checks, host, cleanup)
+        dispatcher = Dispatcher(host)
+        for check in self._checks:
+            cleanup.push(partial(_close, dispatcher.add(check)))
         if any(map(has_uneven_inputs, parts.replicas)):
-            monitors.say_not_checked(*_UNEVEN_INPUTS)
+            dispatcher.say_not_checked(*_UNEVEN_INPUTS)
             return host
         if parts.has_workers and not has_loader:
-            monitors.say_not_checked(*_UNSEEN_WORKERS, check="update")
-        self._events = LoopEvents(host, monitors, cleanup)
+            dispatcher.say_not_checked(*_UNSEEN_WORKERS, check="update")
+        self._events = LoopEvents(host, dispatcher, cleanup)
         return host
 
 
@@ -192,3 +196,7 @@ class WatchedLoader(Generic[T]):
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
+
+
+def _close(reporter: Reporter, kind: object, error: BaseException | None, trace: object) -> None:
+    reporter.close(error)

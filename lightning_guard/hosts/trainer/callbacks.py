@@ -1,8 +1,6 @@
 """The checks as Lightning callbacks."""
 
-from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from functools import wraps
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -13,24 +11,18 @@ from lightning_guard.checks.gradient.check import GradientCheck
 from lightning_guard.checks.memory.check import MemoryCheck
 from lightning_guard.checks.update.check import LearningCheck
 from lightning_guard.engine.check import Check
-from lightning_guard.engine.monitor import Monitor, Reporter
+from lightning_guard.engine.monitor import Reporter
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.store import to_record
-from lightning_guard.hosts.trainer.events import HOOKS, TrainerEvents
+from lightning_guard.hosts.trainer.hooks import EventCallback, own_attributes
 from lightning_guard.hosts.trainer.host import TrainerHost
-from lightning_guard.hosts.trainer.namespaces import Callback
 from lightning_guard.hosts.trainer.spawned_findings import SpawnedFindings
 
-# Lightning gives every callback these methods of the module, and with them the whole model.
-_LENT = ("log", "log_dict")
 
-
-class CheckCallback(Check, Callback):
+class CheckCallback(Check, EventCallback):
     """Makes the Trainer a check's host."""
 
     _reporter: Reporter | None
-    _active: Monitor | None
-    _handlers: dict[str, Callable[..., None]]
 
     def __getstate__(self) -> dict[str, Any]:
         """Keep the options and what a checkpoint would, as builtins, and leave the run behind."""
@@ -54,20 +46,13 @@ class CheckCallback(Check, Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._end()
-        self._reporter = reporter = Reporter(self, host := TrainerHost.join(trainer))
-        self._call.enter_context(host.run.call())
-
-        def start() -> None:
-            reporter.cleanup.enter_context(host.scalars.opened())
-            self._active = reporter.start()
-            self._handlers = TrainerEvents(trainer, pl_module, self._active).handlers
-
-        reporter.safely(start)
+        self._call.enter_context(TrainerHost.join(trainer).run.call())
+        self._reporter = self._call.enter_context(self._connected(trainer)).dispatcher.add(self)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         try:
-            if self._active is not None:
-                self._active.run_ended()
+            if self._reporter is not None:
+                self._reporter.dispatcher.end(self._reporter, None)
         except BaseException as error:
             self._end(error)
             raise
@@ -76,14 +61,14 @@ class CheckCallback(Check, Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        if self._active is not None:
-            self._active.run_raised(exception)
+        if self._reporter is not None:
+            self._reporter.dispatcher.end(self._reporter, exception)
         self._end(exception)
 
     def _reset(self) -> None:
         super()._reset()
         self._spawned, self._call = SpawnedFindings(), ExitStack()
-        self._reporter, self._active, self._handlers = None, None, {}
+        self._reporter, self._listeners = None, {}
 
     def _add(self, finding: Finding, is_writer: bool) -> None:
         super()._add(finding, is_writer)
@@ -92,35 +77,12 @@ class CheckCallback(Check, Callback):
                 self._spawned.post(finding)
 
     def _end(self, error: BaseException | None = None) -> None:
-        reporter, self._reporter, self._active, self._handlers = self._reporter, None, None, {}
+        reporter, self._reporter = self._reporter, None
         with self._call:
             if reporter is not None:
                 reporter.close(error)
                 if error is not None:
                     reporter.host.run.note_error(error)
-
-    def _listener(self, hook: str) -> Callable[..., None] | None:
-        """Return what has to be called for a hook in this run, by the shortest way."""
-        is_stock = getattr(type(self), hook) is getattr(CheckCallback, hook)
-        return self._handlers.get(hook) if is_stock else getattr(self, hook)
-
-
-def _handling(hook: str) -> Callable[..., None]:
-    @wraps(getattr(Callback, hook))
-    def handle(self: CheckCallback, *args: Any, **kwargs: Any) -> None:
-        if handler := self._handlers.get(hook):
-            handler(*args, **kwargs)
-
-    return handle
-
-
-for _hook in HOOKS:
-    setattr(CheckCallback, _hook, _handling(_hook))
-
-
-def own_attributes(callback: Callback, *, but: Iterable[str]) -> dict[str, Any]:
-    excluded = {*_LENT, *but}
-    return {name: value for name, value in vars(callback).items() if name not in excluded}
 
 
 class AnomalyLocator(AnomalyCheck, CheckCallback):

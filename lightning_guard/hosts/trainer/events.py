@@ -1,20 +1,27 @@
-"""Turn a Trainer's doings into a monitor's events.
+"""Turn a Trainer's doings into the dispatcher's events.
 
 Callback hooks do not come close enough to the step: the module's own hooks run in between, LBFGS
-steps many times a batch, and an exception skips them. So the strategy's methods are wrapped too,
-but only those whose events the monitor handles: each wrapper costs a small model half a percent.
+steps many times a batch, and an exception skips them. They also cost a small model 2%. So a healthy
+step passes through two wrappers, and a hook is switched on only while some check wants it.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.compat.patching import Method, kept_out_of_copies, replaced, wrapped
-from lightning_guard.engine.monitor import DropUpdate, Monitor
+from lightning_guard.compat.devices import is_capturing
+from lightning_guard.compat.patching import Method, do_nothing, kept_out_of_copies, wrapped
+from lightning_guard.engine.dispatcher import Dispatcher
+from lightning_guard.engine.monitor import DropUpdate
 from lightning_guard.engine.ops.code_owner import is_overridden
+from lightning_guard.hosts.trainer.host import TrainerHost, clips_itself
 from lightning_guard.hosts.trainer.private import RUNS_ALL_LOOPS, keeping_hook_name, logging_tapped
 from lightning_guard.hosts.trainer.step import TrainerStep, optimizers_of
 
@@ -26,120 +33,230 @@ _WITHOUT_ARGUMENTS = {
     **{f"on_{phase}_start": "evaluation_started" for phase in _EVALUATIONS},
     **{f"on_{phase}_end": "evaluation_ended" for phase in _EVALUATIONS},
 }
-_AROUND_BACKWARD = {"on_before_backward": "before_backward", "on_after_backward": "after_backward"}
-HOOKS = (
-    *_WITHOUT_ARGUMENTS,
-    *_AROUND_BACKWARD,
-    *("on_train_start", "on_before_optimizer_step"),
-    *(f"on_{phase}_batch_{end}" for phase in ("train", *_EVALUATIONS) for end in ("start", "end")),
+STEP_HOOKS = (
+    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
+    *("on_before_optimizer_step", "on_train_batch_end"),
 )
-_STEP_EVENTS = ("step_started", "step_ended", "step_raised")
+"""The hooks that Lightning calls for each training batch. It skips one that is `None`."""
+
+_CALLS: "WeakKeyDictionary[Trainer, TrainerEvents]" = WeakKeyDictionary()
 
 
 class TrainerEvents:
-    """Serves one monitor during one `fit`, `validate`, `test` or `predict`.
+    """Serves all checks during one `fit`, `validate`, `test` or `predict`.
 
     Attributes:
-        handlers: By name, the callback hooks that have work to do.
+        carrier: The one callback of ours whose hooks send the events.
+        hooks: By name, what those hooks do.
     """
 
-    def __init__(self, trainer: Trainer, module: LightningModule, monitor: Monitor) -> None:
-        self._trainer, self._module, self._monitor = trainer, module, monitor
-        self._pulse = monitor.host.run.pulse
-        self._is_in_batch = self._is_in_lightnings_update = False
-        # These hooks of the module come after all callbacks', and may make or mend a NaN.
-        self._late_hooks = {
-            hook: event
-            for hook, event in (
-                ("on_before_optimizer_step", "before_update"),
-                ("configure_gradient_clipping", "after_clipping"),
-            )
-            if monitor.handles(event)
-            and module.automatic_optimization
-            and is_overridden(module, hook)
+    def __init__(self, trainer: Trainer, carrier: Any) -> None:
+        self._trainer, self._module, self.carrier = trainer, trainer.lightning_module, carrier
+        self._host = TrainerHost.of(trainer)
+        self.dispatcher = Dispatcher(self._host)
+        self._handlers, self._send = self.dispatcher.handlers, self.dispatcher.send
+        self._cleanup, self._users = ExitStack(), 0
+        self._progress, self._latest_batch = trainer.fit_loop.epoch_loop.batch_progress, -1
+        self._is_manual = self._is_in_lightnings_update = self._wraps_backward = False
+        self._sends_before_update = self._has_company = self._clips_itself = False
+        self.hooks: dict[str, Method] = {
+            "on_train_start": self._start_training,
+            "on_before_backward": self._before_backward,
+            "on_after_backward": self._after_backward,
+            "on_before_optimizer_step": self._before_optimizer_step,
+            "on_train_batch_end": self._end_batch,
+            **{hook: partial(self._send_alone, e) for hook, e in _WITHOUT_ARGUMENTS.items()},
+            **{f"on_{phase}_batch_start": self._start_evaluation_batch for phase in _EVALUATIONS},
+            **{f"on_{phase}_batch_end": self._end_evaluation_batch for phase in _EVALUATIONS},
         }
-        events = ["gradients_ready"]
-        events += ["before_update"] * ("on_before_optimizer_step" not in self._late_hooks)
-        self._update_events = [getattr(monitor, name) for name in events if monitor.handles(name)]
-        self.handlers = self._handlers()
-        strategy = trainer.strategy
-        self._wrap(strategy, "process_dataloader", self._open_loader, "loader_opened")
-        monitor.reporter.cleanup.enter_context(wrapped(trainer, RUNS_ALL_LOOPS, self._run_loops))
+
+    @classmethod
+    @contextmanager
+    def joined(cls, trainer: Trainer, callback: Any) -> Iterator["TrainerEvents"]:
+        """Share the events of the running call. Enter from `setup`, after `TrainerHost.join`."""
+        events = _CALLS[trainer] = _CALLS.get(trainer) or cls(trainer, callback)
+        events._users += 1
+        try:
+            if events._users == 1:
+                events._connect()
+            yield events
+        finally:
+            events._users -= 1
+            if not events._users:
+                del _CALLS[trainer]
+                events._cleanup.close()
+
+    def _connect(self) -> None:
+        trainer, strategy = self._trainer, self._trainer.strategy
+        self._cleanup.enter_context(self._host.scalars.opened())
+        self._wrap(strategy, "process_dataloader", self._open_loader)
+        self._wrap(trainer, RUNS_ALL_LOOPS, self._run_loops)
         # Its loaders start before any hook announces it.
-        self._wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate, "phase_changed")
+        self._wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)
         if strategy.root_device.type != "cpu":
-            self._wrap(strategy, "batch_to_device", self._move_batch, "batch_moving")
+            self._wrap(strategy, "batch_to_device", self._move_batch)
         for name in (f"{phase}_step" for phase in _EVALUATIONS):
-            self._wrap(strategy, name, partial(self._evaluation_step, name), *_STEP_EVENTS)
+            self._wrap(strategy, name, partial(self._evaluation_step, name))
 
-    def _handlers(self) -> dict[str, Method]:
-        monitor = self._monitor
-        handlers: dict[str, Method] = {"on_train_start": self._start_training}
-        for hook, event in _WITHOUT_ARGUMENTS.items():
-            if monitor.handles(event):
-                handlers[hook] = _without_arguments(getattr(monitor, event))
-        for hook, event in _AROUND_BACKWARD.items():
-            if monitor.handles(event):
-                handlers[hook] = _unless_resting(monitor, getattr(monitor, event))
-        if monitor.handles("batch_started", *_STEP_EVENTS):
-            handlers["on_train_batch_start"] = self._start_batch
-        if monitor.handles("batch_ended", *_STEP_EVENTS):
-            handlers["on_train_batch_end"] = self._end_batch
-        if self._update_events:
-            handlers["on_before_optimizer_step"] = self._before_optimizer_step
-        for phase in _EVALUATIONS:
-            handlers[f"on_{phase}_batch_start"] = self._start_evaluation_batch
-            handlers[f"on_{phase}_batch_end"] = self._end_evaluation_batch
-        return handlers
-
-    def _wrap(self, owner: object, name: str, wrapper: Method, *events: str) -> None:
-        if self._monitor.handles(*events):
-            self._monitor.reporter.cleanup.enter_context(wrapped(owner, name, wrapper))
+    def _wrap(self, owner: object, name: str, wrapper: Method) -> None:
+        self._cleanup.enter_context(wrapped(owner, name, wrapper))
 
     def _start_training(self, trainer: Trainer, module: LightningModule) -> None:
-        self._monitor.reporter.safely(self._follow_training)
-        self._monitor.training_started()
-
-    def _follow_training(self) -> None:
-        trainer, module, monitor = self._trainer, self._module, self._monitor
-        cleanup, is_manual = monitor.reporter.cleanup, not module.automatic_optimization
-        self._wrap(trainer.strategy, "training_step", self._training_step, *_STEP_EVENTS)
-        if monitor.drops_updates or is_manual:
-            self._wrap(trainer.precision_plugin, "optimizer_step", self._update, "before_update")
-        if self._late_hooks:
+        plugin, cleanup = trainer.precision_plugin, self._cleanup
+        self._is_manual = is_manual = not module.automatic_optimization
+        self._has_company, self._clips_itself = trainer.world_size > 1, clips_itself(module)
+        self._wraps_backward = self._host.edits_gradients
+        self._wrap(trainer.strategy, "training_step", self._training_step)
+        if is_manual or self.dispatcher.drops_updates:
+            self._wrap(plugin, "optimizer_step", self._update)
+        if self._wraps_backward:  # `on_after_backward` may come after another callback's
+            self._wrap(plugin, "backward", self._backward)
             cleanup.enter_context(kept_out_of_copies(module))
-        for hook, event in self._late_hooks.items():
-            self._wrap(module, hook, partial(_send_after, getattr(monitor, event)), event)
         if is_manual:
-            self._wrap(trainer.strategy, "backward", self._own_backward, "own_backward_started")
-        elif monitor.host.edits_gradients:
-            self._wrap(trainer.precision_plugin, "backward", self._backward, "own_backward_ended")
-        if is_manual and monitor.handles("before_update"):
-            for optimizer in optimizers_of(module):
-                cleanup.callback(optimizer.register_step_pre_hook(self._before_any_update).remove)
+            self._follow_manual_updates()
+        elif self._wraps_backward:  # the user's hooks may call `clip_gradients` themselves
+            self._wrap(module, "configure_gradient_clipping", self._configure_clipping)
+        else:
+            self._wrap(plugin, "clip_gradients", self._clip)
+        self.dispatcher.on_change = self._switch_hooks
+        cleanup.callback(self._switch_hooks, are_on=True)
+        cleanup.callback(setattr, self.dispatcher, "on_change", do_nothing)
+        self._switch_hooks()
+        self._send("training_started")
 
-    def _start_batch(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
-        self._is_in_batch = True
-        self._pulse()
-        if not self._monitor.is_resting:
-            self._monitor.batch_started(batch, batch_idx)
+    def _follow_manual_updates(self) -> None:
+        module = self._module
+        # These events come from within a step, which may be compiled.
+        self._send = torch.compiler.disable(self._send_unless_capturing)
+        self._wrap(self._trainer.strategy, "backward", self._own_backward)
+        if is_overridden(module, "on_before_optimizer_step"):  # it comes after the callbacks'
+            self._wrap(module, "on_before_optimizer_step", self._after_modules_hook)
+        else:
+            self._sends_before_update = True
+        for optimizer in optimizers_of(module):
+            self._cleanup.callback(optimizer.register_step_pre_hook(self._before_any_update).remove)
 
-    def _end_batch(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, _: int) -> None:
-        if not self._is_in_batch and trainer.world_size > 1:
-            # Lightning skips a batch that is `None`, on this rank alone. The others wait for it.
-            self._start_batch(trainer, module, None, self._monitor.host.batch_idx)
-        self._is_in_batch = False
-        self._monitor.batch_ended(batch)
+    def _send_unless_capturing(self, event: str, *args: Any) -> None:
+        if not is_capturing(self._host.device):
+            self.dispatcher.updates += event == "before_update"
+            self.dispatcher.send(event, *args)
+
+    def _switch_hooks(self, are_on: bool = False) -> None:
+        handlers = self._handlers
+        is_wanted = {
+            "on_before_backward": handlers["before_backward"] and not self._is_manual,
+            "on_after_backward": handlers["after_backward"] and not self._wraps_backward,
+            "on_before_optimizer_step": handlers["gradients_ready"] or self._sends_before_update,
+            "on_train_batch_end": handlers["batch_ended"] or self._has_company,
+        }
+        for hook in STEP_HOOKS:
+            self.carrier._switch(hook, are_on or bool(is_wanted.get(hook)))
+
+    def _training_step(self, call: Method, *args: Any) -> Any:
+        if self.carrier not in self._trainer.callbacks:  # type: ignore[attr-defined]
+            return call(*args)  # the Tuner is stepping, with the callbacks taken out
+        if self._latest_batch != self._progress.total.ready:  # LBFGS runs several steps for a batch
+            self._latest_batch = self._progress.total.ready
+            self.dispatcher.start_batch(args[0], self._progress.current.ready - 1)
+        step, handlers = (
+            TrainerStep(self._module, "training_step", args[1:], "after_backward"),
+            self._handlers,
+        )
+        for handler in handlers["step_started"]:
+            handler(step, args[0])
+        try:
+            output = call(*args)
+        except (Exception, SystemExit) as error:
+            self._send("step_raised", step, error)
+            raise
+        for handler in handlers["step_ended"]:
+            handler(step, output)
+        return output
+
+    def _clip(self, clip: Method, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        self.dispatcher.updates += 1
+        for handler in self._handlers["before_update"]:
+            handler(optimizer, True)
+        return clip(optimizer, *args, **kwargs)
+
+    def _configure_clipping(
+        self, clip: Method, optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> None:
+        self.dispatcher.updates += 1
+        self._send("before_update", optimizer, not self._clips_itself)
+        clip(optimizer, *args, **kwargs)
+        if self._clips_itself:
+            self._send("gradients_final", optimizer)
+
+    def _before_backward(self, trainer: Trainer, module: Any, loss: Tensor) -> None:
+        if not self._is_manual:
+            self._send("before_backward", loss)
+
+    def _own_backward(self, backward: Method, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self._send("before_backward", loss)
+        return backward(loss, *args, **kwargs)
+
+    def _backward(self, backward: Method, *args: Any, **kwargs: Any) -> None:
+        backward(*args, **kwargs)
+        self._send("after_backward")
+
+    def _after_backward(self, trainer: Trainer, module: Any) -> None:
+        if not self._wraps_backward:
+            self._send("after_backward")
 
     def _before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Optimizer) -> None:
-        for send in self._update_events:
-            send(optimizer)
+        self._send("gradients_ready", optimizer)
+        if self._sends_before_update:
+            self._send("before_update", optimizer, True)
+
+    def _after_modules_hook(self, hook: Method, optimizer: Optimizer) -> None:
+        hook(optimizer)
+        self._send("before_update", optimizer, True)
+
+    def _update(self, update: Method, *args: Any, **kwargs: Any) -> Any:
+        """Leave the precision plugin's step on a `DropUpdate`, before it changes anything.
+
+        Clearing the gradients would not do: Lightning's clipping fails on an empty list, a fused
+        optimizer's GradScaler fails without checks, and some optimizers count the step regardless.
+        """
+        self._is_in_lightnings_update, restore_hook_name = True, keeping_hook_name(self._module)
+        try:
+            return update(*args, **kwargs)
+        except DropUpdate:
+            restore_hook_name()
+            if scaler := self._host.scaler:
+                scaler.update(scaler.get_scale())  # ends the scaler's step and keeps its scale
+            return None
+        finally:
+            self._is_in_lightnings_update = False
+
+    def _before_any_update(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        """Announce an update that bypasses Lightning. Without gradients it does nothing."""
+        has_closure = kwargs.get("closure") or any(map(callable, args))
+        if not (self._is_in_lightnings_update or has_closure):
+            try:
+                self._send("before_update", optimizer, True)
+            except DropUpdate:
+                optimizer.zero_grad(set_to_none=True)
+
+    def _end_batch(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, _: int) -> None:
+        if self._latest_batch != self._progress.total.ready:
+            # Lightning skips a batch that is `None`, on this rank alone. The others wait for it.
+            if not self._has_company:
+                return
+            self._latest_batch = self._progress.total.ready
+            self.dispatcher.start_batch(None, self._host.batch_idx)
+        for handler in self._handlers["batch_ended"]:
+            handler(batch)
+
+    def _send_alone(self, event: str, *args: Any) -> None:
+        self.dispatcher.send(event)
 
     def _start_evaluation_batch(
         self, trainer: Trainer, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._pulse()
-        self._monitor.evaluation_batch_started(batch_idx, dataloader_idx)
+        self._host.run.pulse()
+        self.dispatcher.send("evaluation_batch_started", batch_idx, dataloader_idx)
 
     def _end_evaluation_batch(
         self,
@@ -150,93 +267,41 @@ class TrainerEvents:
         _: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._monitor.evaluation_batch_ended(batch, dataloader_idx)
+        self.dispatcher.send("evaluation_batch_ended", batch, dataloader_idx)
+
+    def _evaluation_step(self, name: str, call: Method, *args: Any) -> Any:
+        send, step = (
+            self.dispatcher.send,
+            TrainerStep(self._module, name, args[1:], "after_backward"),
+        )
+        with logging_tapped(self._trainer, partial(send, "value_logged")):
+            send("step_started", step, args[0])
+            try:
+                output = call(*args)
+            except (Exception, SystemExit) as error:
+                send("step_raised", step, error)
+                raise
+            send("step_ended", step, output)
+        return output
 
     def _open_loader(self, process: Method, loader: Any) -> Any:
-        self._monitor.loader_opened(loader := process(loader))
+        self.dispatcher.send("loader_opened", loader := process(loader))
         return loader
 
     def _run_loops(self, run: Method) -> Any:
         try:
             return run()
         except BaseException as error:  # in a spawned rank it reaches no hook
-            self._monitor.run_raised(error)
-            self._monitor.host.run.note_error(error)
+            self.dispatcher.send("run_ended", error)
+            self._host.run.note_error(error)
             raise
 
     def _validate(self, run: Method) -> Any:
-        self._monitor.phase_changed("validation")
+        self.dispatcher.send("phase_changed", "validation")
         results = run()
-        self._monitor.phase_changed("train")
+        self.dispatcher.send("phase_changed", "train")
         return results
 
     def _move_batch(self, move: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        self._monitor.batch_moving(batch)
+        self.dispatcher.send("batch_moving", batch)
         return move(batch, *args, **kwargs)
-
-    def _training_step(self, call: Method, *args: Any) -> Any:
-        # Outside a batch, the Tuner is stepping, with the callbacks taken out.
-        if self._monitor.is_resting or not self._is_in_batch:
-            return call(*args)
-        return self._step("training_step", call, args)
-
-    def _evaluation_step(self, name: str, call: Method, *args: Any) -> Any:
-        with logging_tapped(self._trainer, self._monitor.value_logged):
-            return self._step(name, call, args)
-
-    def _step(self, name: str, call: Method, args: tuple[Any, ...]) -> Any:
-        monitor, step = self._monitor, TrainerStep(self._module, name, args[1:], "after_backward")
-        monitor.step_started(step, args[0])
-        try:
-            output = call(*args)
-        except (Exception, SystemExit) as error:
-            monitor.step_raised(step, error)
-            raise
-        monitor.step_ended(step, output)
-        return output
-
-    def _own_backward(self, backward: Method, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self._monitor.own_backward_started(loss)
-        result = backward(loss, *args, **kwargs)
-        self._monitor.own_backward_ended()
-        return result
-
-    def _backward(self, backward: Method, *args: Any, **kwargs: Any) -> None:
-        backward(*args, **kwargs)
-        self._monitor.own_backward_ended()
-
-    def _update(self, update: Method, *args: Any, **kwargs: Any) -> Any:
-        """Leave the precision plugin's step on a `DropUpdate`, before it changes anything.
-
-        Clearing the gradients would not do: Lightning's clipping fails on an empty list, a fused
-        optimizer's GradScaler fails without checks, and some optimizers count the step regardless.
-        """
-        try:
-            with replaced(self, "_is_in_lightnings_update", True), keeping_hook_name(self._module):
-                return update(*args, **kwargs)
-        except DropUpdate:
-            if scaler := self._monitor.host.scaler:
-                scaler.update(scaler.get_scale())  # ends the scaler's step and keeps its scale
-            return None
-
-    def _before_any_update(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
-        """Announce an update that bypasses Lightning. Without gradients it does nothing."""
-        has_closure = kwargs.get("closure") or any(map(callable, args))
-        if not (self._is_in_lightnings_update or has_closure):
-            try:
-                self._monitor.before_update(optimizer)
-            except DropUpdate:
-                optimizer.zero_grad(set_to_none=True)
-
-
-def _without_arguments(send: Method) -> Method:
-    return lambda *args: send()
-
-
-def _unless_resting(monitor: Monitor, send: Method) -> Method:
-    return lambda trainer, module, *args: monitor.is_resting or send(*args)
-
-
-def _send_after(send: Method, hook: Method, *args: Any, **kwargs: Any) -> None:
-    hook(*args, **kwargs)
-    send(args[0] if args else kwargs["optimizer"])

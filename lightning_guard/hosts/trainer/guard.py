@@ -23,7 +23,6 @@ from lightning_guard.findings.render import Silencing
 from lightning_guard.hosts.loop.host import Plan
 from lightning_guard.hosts.loop.parts import Models, Parts
 from lightning_guard.hosts.loop.watch import Watch
-from lightning_guard.hosts.misplaced import Misplaced
 from lightning_guard.hosts.precision.attach import guarded_clipping
 from lightning_guard.hosts.trainer.accumulation import exact_accumulation
 from lightning_guard.hosts.trainer.callbacks import (
@@ -32,8 +31,8 @@ from lightning_guard.hosts.trainer.callbacks import (
     GradientMeanCheck,
     MemoryTracker,
     UpdateCheck,
-    own_attributes,
 )
+from lightning_guard.hosts.trainer.hooks import EventCallback, own_attributes
 from lightning_guard.hosts.trainer.host import TrainerHost
 from lightning_guard.hosts.trainer.namespaces import Callback
 from lightning_guard.registry import CHECKS
@@ -52,7 +51,7 @@ _NOTIFY_LEFT_OUT = (
 )
 
 
-class Guard(Callback):
+class Guard(EventCallback):
     """Finds the cause of NaNs, wrong gradients, runs that do not learn and growing memory.
 
     Args:
@@ -118,7 +117,7 @@ class Guard(Callback):
         return self._state() | {"notify": self.notify}
 
     def _state(self) -> dict[str, Any]:
-        state = own_attributes(self, but=("_parts", "_listeners", "_cleanup", "notify"))
+        state = own_attributes(self, but=("_parts", "_cleanup", "notify"))
         # As builtins, since a program's allow-list for `torch.load` may be older than this class.
         if type(self.update) is UpdateCheck:
             state["update"] = self.update.__getstate__()
@@ -134,7 +133,7 @@ class Guard(Callback):
 
     def _reset(self) -> None:
         self._parts: list[CheckCallback] = [p for name in CHECKS if (p := getattr(self, name))]
-        self._listeners: dict[str, list[Callable[..., None]]] = {}
+        self._listeners = {}
         self._cleanup: ExitStack | None = None
 
     @property
@@ -184,12 +183,9 @@ class Guard(Callback):
             cleanup.enter_context(guarded_clipping(trainer))
         if self.exact_accumulation and stage == "fit":
             cleanup.enter_context(exact_accumulation(trainer))
+        cleanup.enter_context(self._connected(trainer, self._parts))
         for part in self._parts:
             part.setup(trainer, pl_module, stage)
-        # Lightning calls a dozen hooks a step; each goes only where it has work to do.
-        for hook in _FORWARDED:
-            self._listeners[hook] = [each for p in self._parts if (each := p._listener(hook))]
-        cleanup.callback(self._listeners.clear)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         with self._ending() as ending:
@@ -257,21 +253,3 @@ def _part(name: str, choice: bool | Part, kind: type[Part]) -> Part | None:
             f"`{name}` must be True, False or an instance of {kind.__name__}; got {choice!r}."
         )
     return kind() if choice else None  # type: ignore[call-arg]
-
-
-def _forwarding(hook: str) -> Callable[..., None]:
-    @wraps(getattr(Callback, hook))
-    def forward(self: Guard, *args: Any, **kwargs: Any) -> None:
-        for listener in self._listeners.get(hook, ()):
-            listener(*args, **kwargs)
-
-    return forward
-
-
-_FORWARDED = [
-    name
-    for name in dir(Callback)
-    if name.startswith("on_") and name not in (*vars(Guard), *vars(Misplaced))
-]
-for _hook in _FORWARDED:
-    setattr(Guard, _hook, _forwarding(_hook))

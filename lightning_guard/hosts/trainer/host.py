@@ -7,14 +7,14 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, cast
+from typing import Any, Literal, cast
 from weakref import WeakKeyDictionary
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_guard.compat.patching import replaced
 from lightning_guard.compat.private import event_writer
-from lightning_guard.engine.host import Damage, Host
+from lightning_guard.engine.host import Damage, HookTime, Host
 from lightning_guard.engine.ops.code_owner import is_overridden
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.run import Run
@@ -75,17 +75,18 @@ def _phase_of(trainer: Trainer) -> Phase:
     return "test" if trainer.testing else "predict" if trainer.predicting else "train"
 
 
-def _clips_late(trainer: Trainer) -> bool:
-    module = trainer.lightning_module
-    return module.automatic_optimization and is_overridden(module, "configure_gradient_clipping")
-
-
 def _edits_gradients(trainer: Trainer) -> bool:
     module = trainer.lightning_module
     owners = (*vars(trainer)["callbacks"], module)
     has_hooks = any(is_overridden(owner, name) for owner in owners for name in _AFTER_BACKWARD)
     steps_itself = not module.automatic_optimization or is_overridden(module, "optimizer_step")
-    return has_hooks or steps_itself or _clips_late(trainer)
+    return has_hooks or steps_itself or clips_itself(module)
+
+
+def clips_itself(module: LightningModule) -> bool:
+    return any(
+        is_overridden(module, name) for name in ("configure_gradient_clipping", "clip_gradients")
+    )
 
 
 class TrainerHost(Host):
@@ -101,9 +102,8 @@ class TrainerHost(Host):
     ranks_per_machine = _live("num_devices")
     accumulation = _live(lambda t: 1 if skips_backward(t) else t.accumulate_grad_batches)
     is_exact = _live(lambda trainer: trainer in EXACT)
-    updates_in_step = _live(lambda trainer: not trainer.lightning_module.automatic_optimization)
+    is_manual = _live(lambda trainer: not trainer.lightning_module.automatic_optimization)
     edits_gradients = _live(_edits_gradients)
-    clips_late = _live(_clips_late)
     first_phase = _live(lambda trainer: _FIRST_PHASES.get(trainer.state.fn or "", "train"))
     phase = _live(_phase_of)
     epoch = _live("current_epoch")
@@ -124,6 +124,7 @@ class TrainerHost(Host):
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Callable[[], Any] = weakref.ref(trainer)
         self._lines: Counter[str] = Counter()
+        self._is_automatic = False
         self.rank, self.world_size = trainer.global_rank, trainer.world_size
         run_id = trainer.strategy.broadcast(uuid.uuid4().hex[:12])
         self.outputs = Outputs(run_id, self._boards, lambda: self.logger_step)
@@ -138,6 +139,7 @@ class TrainerHost(Host):
         if trainer not in _HOSTS:
             _HOSTS[trainer] = cls(trainer)
         host = _HOSTS[trainer]
+        host._is_automatic = getattr(trainer.lightning_module, "automatic_optimization", False)
         host.outputs.log_dir = host._find_log_dir()
         host.run.announce()
         return host
@@ -176,14 +178,15 @@ class TrainerHost(Host):
         self._trackers.show(finding, self._trainer().loggers)
 
     def training_position(self) -> Position:
-        trainer = self._trainer()
-        loop = trainer.fit_loop.epoch_loop
+        # From the counters, since the Trainer's properties would take a dozen calls.
+        loop = (fit_loop := self._trainer().fit_loop).epoch_loop
+        updates = loop.automatic_optimization.optim_progress.optimizer.step.total.completed
         return {
             "phase": "train",
-            "epoch": trainer.current_epoch,
-            "batch_idx": loop.batch_idx,
-            "total_batch_idx": loop.total_batch_idx,
-            "global_step": loop.global_step,
+            "epoch": fit_loop.epoch_progress.current.processed,
+            "batch_idx": loop.batch_progress.current.ready - 1,
+            "total_batch_idx": loop.batch_progress.total.ready - 1,
+            "global_step": updates if self._is_automatic else loop.global_step,
             "rank": self.rank,
         }
 
@@ -233,19 +236,18 @@ class TrainerHost(Host):
             yield f"callbacks.{name}{f'[{twins}]' if twins else ''}", callback
             seen[name] += 1
 
-    def hooks_between_steps(self, *, across_epochs: bool) -> Iterator[Callable[..., Any]]:
-        trainer = self._trainer()
+    def users_hooks(self, when: HookTime) -> Iterator[Callable[..., Any]]:
+        trainer, across_epochs = self._trainer(), when == "between_epochs"
         may_validate = across_epochs or trainer.val_check_batch < trainer.num_training_batches
-        names = _AROUND_UPDATES + _AROUND_EPOCHS * across_epochs + _AROUND_VALIDATION * may_validate
-        for owner in (*trainer.callbacks, trainer.lightning_module):
+        names: tuple[str, ...] = (
+            _AROUND_UPDATES + _AROUND_EPOCHS * across_epochs + _AROUND_VALIDATION * may_validate
+        )
+        owners = (*trainer.callbacks, trainer.lightning_module)
+        if when == "after_backward":  # a rerun runs the module's
+            names, owners = _AFTER_BACKWARD, owners[:-1]
+        for owner in owners:
             own = (name for name in names if hasattr(owner, name) and is_overridden(owner, name))
             yield from (getattr(owner, name) for name in own)
-
-    def hooks_after_backward(self) -> Iterator[Callable[..., Any]]:
-        for callback in self._trainer().callbacks:
-            yield from (
-                getattr(callback, name) for name in _AFTER_BACKWARD if is_overridden(callback, name)
-            )
 
     def own_objects(self) -> Iterator[tuple[str, Any]]:
         for index, iterator in enumerate(running_iterators(self._trainer())):
@@ -290,10 +292,9 @@ class TrainerHost(Host):
     def checkpoints_guarded(self, damage: Damage) -> AbstractContextManager[None]:
         return CheckpointGate(self._trainer(), damage)
 
-    def without_accumulation(self) -> AbstractContextManager[None]:
-        return replaced(self._trainer(), "accumulate_grad_batches", 1)
-
-    def as_only_rank(self) -> AbstractContextManager[None]:
+    def without_averaging(self, over: Literal["batches", "ranks"]) -> AbstractContextManager[None]:
+        if over == "batches":
+            return replaced(self._trainer(), "accumulate_grad_batches", 1)
         return replaced(self._trainer().strategy.cluster_environment, "world_size", lambda: 1)
 
     def _boards(self) -> list[Any]:

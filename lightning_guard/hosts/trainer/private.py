@@ -105,14 +105,13 @@ def callback_metrics(trainer: Trainer) -> dict[str, Any]:
     return trainer._logger_connector._callback_metrics
 
 
-@contextmanager
-def keeping_hook_name(module: LightningModule) -> Iterator[None]:
-    """Restore the name under which `self.log` files values, which an exception leaves stale."""
-    name = getattr(module, "_current_fx_name", None)
-    try:
-        yield
-    finally:
-        vars(module)["_current_fx_name"] = name
+def keeping_hook_name(module: LightningModule) -> Callable[[], None]:
+    """Return a function that restores the name under which `self.log` files values.
+
+    An exception leaves it stale.
+    """
+    own = vars(module)
+    return partial(own.__setitem__, "_current_fx_name", own.get("_current_fx_name"))
 
 
 @contextmanager

@@ -52,11 +52,10 @@ class TrainingDetector:
         self.batch: BatchState | None = None
         self.response, self.weights = response, response.weights
         self.metrics = Metrics(host, response.counts)
-        self._host, self._is_automatic = host, not host.updates_in_step
+        self._host, self._is_automatic = host, True
         self._recorder, self._recovery = recorder, recovery
         recovery.on_restored = self._start_afresh
         self._policy = response.policy
-        self._clips_late = host.clips_late
         self._scanner, self._edits_gradients = scanner, host.edits_gradients
         self._most_updates_per_batch = self._objective = 0
         self._calm_of_others: dict[int, EarlierStep | None] = {}
@@ -92,6 +91,7 @@ class TrainingDetector:
 
     def before_step(self, step: Step, inputs: Any, cpu_batch: dict[str, Tensor]) -> None:
         batch = self._open_batch()
+        self._is_automatic = not step.updates_itself
         batch.evaluations, batch.scan = batch.evaluations + 1, None
         batch.record = self._recorder.record(batch.position, step, inputs)
         batch.record.cpu_batch = cpu_batch
@@ -127,29 +127,29 @@ class TrainingDetector:
         if self.batch:
             self.batch.has_backward = True
 
-    def after_own_backward(self) -> None:
+    def before_edits(self) -> None:
         if self.batch:
             for_metrics = self.metrics.is_active and not self._is_automatic
             self._scanner.measure_before_edits(for_metrics=for_metrics)
 
-    def after_loops_backward(self) -> None:
+    def before_loops_code(self) -> None:
         batch = self._open_batch()
         batch.scan = self._test(batch, None)
         self._conclude(batch, is_final=False)
         if batch.is_dropped:
             raise DropUpdate
 
-    def before_update(self, optimizer: Optimizer) -> None:
+    def before_update(self, optimizer: Optimizer, is_final: bool) -> None:
         batch = self._open_batch()
         scan = batch.scan
         result = self._scanner.narrowed(scan, optimizer) if scan else self._test(batch, optimizer)
         self._window = "clean"
-        if not self._clips_late:
+        if is_final:
             batch.recorded.step.hooks = "before_update"
         self._recovery.before_update(optimizer)
         if batch.evaluations == 1:  # LBFGS's later ones are trials
             self._follow_climb(batch, optimizer, result)
-        if is_final := not self._clips_late:
+        if is_final:
             self._settle_unapplied(batch, optimizer)
         if self._is_automatic:
             self._conclude(batch, is_final=is_final)

@@ -14,7 +14,9 @@ from lightning_guard.findings.finding import Position
 def between_steps(fault: Fault, sound_at: Position, host: Host) -> Fault:
     now = fault.position
     has_paused = (sound_at["epoch"], sound_at["phase"]) != (now["epoch"], now["phase"])
-    hooks = described(host.hooks_between_steps(across_epochs=has_paused), fault.place or "")
+    hooks = described(
+        host.users_hooks("between_epochs" if has_paused else "between_steps"), fault.place or ""
+    )
     position = sound_at | {"rank": now["rank"]}
     return replace(fault, position=position, sound_at=sound_at, noticed_at=now, hooks=hooks)
 

@@ -46,11 +46,6 @@ _MOST_SHOWN = 32
 _WHOLE = Conditions(frozen=False)
 
 
-def is_manual(host: Host) -> bool:
-    """Say whether the user's code makes the updates, in the step or around it."""
-    return host.updates_in_step or host.is_users_loop
-
-
 class CountsAcrossBatches:
     """Compares the loss's counts over the first few batches, at one forward pass for each.
 
@@ -74,7 +69,7 @@ class CountsAcrossBatches:
         self._batches = 0
         # Counts that differ between samples can be equal for two batches by chance.
         self._batches_left = _MOST_WEIGHTED_BATCHES
-        if not (passed.is_weighted or passed.is_single or is_manual(host)):
+        if not (passed.is_weighted or passed.is_single or host.is_manual):
             self._batches_left = min(host.accumulation, _MOST_BATCHES)
 
     @property
@@ -93,7 +88,7 @@ class CountsAcrossBatches:
             if not ranks.any(host.is_last_batch and size < self._first_size):
                 with self._prober(check) as prober:
                     terms, count = terms_and_count(prober)
-                    if is_manual(host) and len(self._checks) == 1 and not self.plain_loss:
+                    if host.is_manual and len(self._checks) == 1 and not self.plain_loss:
                         ratio = ranks.first(slope_ratio(prober, range(size)) or 0)
                         is_plain = abs(ratio - 1) < _SLOPE_ERROR
                         self.plain_loss = PlainLoss(terms, size) if is_plain else None
@@ -104,8 +99,8 @@ class CountsAcrossBatches:
             if self.is_done and self._may_differ_later(ranks):
                 self._batches_left = 1
             # Only now are all the counts in, and the weights still those of the window.
-            self.is_cut_short = self.is_done and not is_manual(host) and host.is_accumulating
-            is_due = self.is_done or is_manual(host) or not host.is_accumulating
+            self.is_cut_short = self.is_done and not host.is_manual and host.is_accumulating
+            is_due = self.is_done or host.is_manual or not host.is_accumulating
             has_several = len(self._window) * ranks.world_size > 1
             return self._judge(ranks) if is_due and has_several else None
         except (ProbeFailed, CannotRerun):
@@ -200,13 +195,17 @@ def _weight_of(host: Host, count: Any, size: int) -> float:
 
 def _divided_twice(host: Host, prober: Prober, terms: list[Term]) -> Iterator[Verdict]:
     """Run the step as if nothing averaged it, and see whether it was doing that job itself."""
-    if is_manual(host):
+    if host.is_manual:
         return
     candidates: list[tuple[Context, int, Reason]] = []
     if (batches := host.accumulation) > 1:
-        candidates.append((host.without_accumulation(), batches, messages.DIVIDED_BY_ACCUMULATION))
+        candidates.append(
+            (host.without_averaging("batches"), batches, messages.DIVIDED_BY_ACCUMULATION)
+        )
     if prober.ranks.world_size > 1 and not prober.traits.collectives:
-        candidates.append((host.as_only_rank(), host.world_size, messages.DIVIDED_BY_RANKS))
+        candidates.append(
+            (host.without_averaging("ranks"), host.world_size, messages.DIVIDED_BY_RANKS)
+        )
     for alone, count, reason in candidates:
         verdict = divided_again(terms, loss_terms(prober, alone), count, reason)
         if verdict := prober.agreed(verdict):

@@ -54,6 +54,7 @@ class OutsideFactors:
     def batch_started(self) -> None:
         self._steps.append([])
         self._objectives.add(self._host.objective)
+        assert self._host.weigh_next_loss is not None
         self._host.weigh_next_loss(self._steps[-1].append)
 
     def weighting(self) -> Weighting:

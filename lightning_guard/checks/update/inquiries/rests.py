@@ -158,8 +158,7 @@ class RestInquiry(Inquiry):
     ) -> list[Verdict]:
         """Judge an optimizer that has nothing to apply, although no line is at fault."""
         if last_pass is None:  # a step that returns `None` is skipped on purpose
-            is_users_task = self._host.updates_in_step or self._host.is_users_loop
-            is_fault = self._is_alone and (self._has_loss or is_users_task)
+            is_fault = self._is_alone and (self._has_loss or self._host.is_manual)
             return [Verdict(Reason.NO_BACKWARD, self.names)] if is_fault else []
         if reached := [name for name, fate in found.items() if fate.tie is Tie.FLOWING]:
             return [Verdict(Reason.CLEARED, reached)]

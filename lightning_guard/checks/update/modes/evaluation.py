@@ -80,7 +80,7 @@ class EvaluationStep:
         }
         self._before = [local_part(mean).clone() for mean in self._statistics.values()]
         self._calls = EvaluationCalls(host.module, host.device, list(self._statistics.values()))
-        self._random = RandomState.capture(host.device, quick=True)
+        self._random = RandomState.capture(host.device, only_torch=True)
         self._watching = ExitStack()
         if is_visible:
             self._watching.enter_context(self._calls.watching())

@@ -66,7 +66,7 @@ class LeftInEval:
 
     def _caller_of_eval(self) -> Site | None:
         """Return the line, if just one of the user's hooks has one."""
-        hooks = map(inspect.unwrap, self._host.hooks_between_steps(across_epochs=True))
+        hooks = map(inspect.unwrap, self._host.users_hooks("between_epochs"))
         sites = {
             Site("eval", None, code.co_filename, _line_naming(code, "eval"))
             for hook in hooks

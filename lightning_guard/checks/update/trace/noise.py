@@ -40,7 +40,7 @@ class EvaluationCalls(Watcher):
                 self.readers[id(tensor)] = self.site(call.name)
         function = call.function if inspect.isfunction(call.function) else None
         is_candidate = _mentions_dropout(call.name, function)
-        return RandomState.capture(self._device, quick=True) if is_candidate else None
+        return RandomState.capture(self._device, only_torch=True) if is_candidate else None
 
     def after(self, call: FunctionCall, noted: RandomState, result: Any) -> None:
         if has_drawn_since(noted):
@@ -62,7 +62,7 @@ class EvaluationCalls(Watcher):
 
 def has_drawn_since(state: RandomState) -> bool:
     """Say whether torch's streams have moved on."""
-    now = RandomState.capture(state.device, quick=True)
+    now = RandomState.capture(state.device, only_torch=True)
     pairs = (state.host, now.host), (state.on_device, now.on_device)
     return any(a is not None and b is not None and not a.equal(b) for a, b in pairs)
 

@@ -32,13 +32,12 @@ class Follower:
         self._closed: list[PendingLook] = []
 
     @property
+    def is_in_doubt(self) -> bool:
+        return bool(self.shrunk or self.rests.is_testing(self.updates)) or self.stalls.is_in_doubt
+
+    @property
     def looks_next(self) -> bool:
-        if not is_look(self.updates):
-            return False
-        is_in_doubt = (
-            bool(self.shrunk or self.rests.is_testing(self.updates)) or self.stalls.is_in_doubt
-        )
-        return is_look(self.updates, is_in_doubt=is_in_doubt)
+        return is_look(self.updates) and is_look(self.updates, is_in_doubt=self.is_in_doubt)
 
     def before_update(
         self, named: Mapping[str, Tensor], after_backward: PendingNorms | None

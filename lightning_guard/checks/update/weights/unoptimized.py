@@ -41,8 +41,12 @@ class Unoptimized:
         self._settled: set[str] = set()
         self._unread: tuple[int, PendingNorms, QueuedCopy] | None = None
 
+    @property
+    def is_in_doubt(self) -> bool:
+        return bool(self._waits)
+
     def is_due(self, update: int) -> bool:
-        return is_look(update, is_in_doubt=bool(self._waits))
+        return is_look(update, is_in_doubt=self.is_in_doubt)
 
     def look(self, now: int, named: Mapping[str, Tensor], stepped: Collection[Optimizer]) -> None:
         held = _held_by(stepped)
