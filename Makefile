@@ -8,7 +8,7 @@ READY := $(VENV)/.ready
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 TEST_TOOLS := hypothesis matplotlib playwright pytest pytest-timeout pytest-xdist requests \
 	scikit-learn
-COSTS := overhead rollback loop_overhead long_run diagnosis update_cost gradient_cost clipping \
+COSTS := overhead short_fit rollback loop_overhead long_run diagnosis update_cost gradient_cost clipping \
 	clipping_steps memory board peak_memory step_profile
 ACCURACY := scorecard loop_cases spikes generated_programs
 

@@ -15,17 +15,17 @@ import time
 import weakref
 
 import torch
+from lightning.pytorch import Callback
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 from workloads import Classifier, Workload, bare_trainer, be_quiet, cnn, mlp, transformer
 
 from lightning_guard import GradientMeanCheck
 
-MOST_STEPS = 12
+MOST_STEPS = 6
 MOST_EXTRA_COPIES = 1
 BATCH_SIZES = (32, 320)
 STEPS = 4
-IDLE_CALLS = 100_000
 
 
 class Recurrent(nn.GRU):
@@ -57,29 +57,17 @@ class CountingCopies(Classifier):
         self.copies.count()
 
 
-class Measured(GradientMeanCheck):
-    """Times the check and the steps, and counts the gradient memory that is alive at once."""
+class Timer(Callback):
+    """Times each batch. The first one holds the check."""
+
+    def __init__(self):
+        self.seconds = []
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
-        if batch_idx == 0:
-            began = time.process_time()
-            super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-            self.check_seconds, self.step_seconds = time.process_time() - began, []
-        self.step_began = time.process_time()
+        self.began = time.process_time()
 
     def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
-        self.step_seconds.append(time.process_time() - self.step_began)
-
-    def on_train_epoch_end(self, trainer, pl_module):
-        hook = super().on_train_batch_start
-        hook(trainer, pl_module, None, 1)
-        began = time.process_time()
-        for _ in range(IDLE_CALLS):
-            hook(trainer, pl_module, None, 1)
-            self.on_before_backward(trainer, pl_module, None)
-            self.on_after_backward(trainer, pl_module)
-            self.on_before_optimizer_step(trainer, pl_module, None)
-        self.idle_seconds = (time.process_time() - began) / IDLE_CALLS
+        self.seconds.append(time.process_time() - self.began)
 
 
 class GradientCopies(Dataset):
@@ -106,32 +94,27 @@ def per_sample_seconds(model, batch):
 def measure(net, shape, size):
     torch.manual_seed(0)
     workload = Workload(net, lambda: torch.randn(size, *shape))
-    model, check = CountingCopies(workload), Measured()
+    model, check, timer = CountingCopies(workload), GradientMeanCheck(), Timer()
     [batch] = workload.batches(1)
     loader = DataLoader(TensorDataset(*batch), size, sampler=list(range(size)) * STEPS)
     with tempfile.TemporaryDirectory() as root, contextlib.redirect_stderr(io.StringIO()):
-        bare_trainer(root, callbacks=[check]).fit(model, loader)
+        bare_trainer(root, callbacks=[check, timer]).fit(model, loader)
     [note] = check.findings
     assert note.cause in ("verified", "batch_coupled"), note
-    step, most = statistics.median(check.step_seconds[1:]), model.copies.most
+    step, most = statistics.median(timer.seconds[1:]), model.copies.most
     peer = per_sample_seconds(model, batch)
-    return step, check.check_seconds / step, peer / step, most, check.idle_seconds
+    return step, timer.seconds[0] / step - 1, peer / step, most
 
 
 def main():
     be_quiet()
     measure(*TINY["tiny-mlp"], 4)  # imports and caches
-    print(
-        "model        batch  step (ms)  check (steps)  per-sample loop  gradient copies  later (us)"
-    )
+    print("model        batch  step (ms)  check (steps)  per-sample loop  gradient copies")
     missed = False
     for name in sys.argv[1:] or [*MODELS, *TINY]:
         for size in BATCH_SIZES:
-            step, cost, peer, copies, idle = measure(*(MODELS | TINY)[name], size)
-            print(
-                f"{name:12} {size:5} {step * 1e3:10.1f} {cost:14.1f} {peer:16.1f} {copies:16} "
-                f"{idle * 1e6:11.1f}"
-            )
+            step, cost, peer, copies = measure(*(MODELS | TINY)[name], size)
+            print(f"{name:12} {size:5} {step * 1e3:10.1f} {cost:14.1f} {peer:16.1f} {copies:16}")
             missed |= copies > MOST_EXTRA_COPIES or (name in MODELS and cost > MOST_STEPS)
     return int(missed)
 

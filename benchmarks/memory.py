@@ -29,6 +29,7 @@ from lightning_guard import MemoryTracker
 from lightning_guard.checks.memory.monitor import MemoryMonitor
 from lightning_guard.checks.memory.sample.workers import Loaders
 from lightning_guard.compat import os_counters
+from lightning_guard.hosts.trainer.events import TrainerEvents
 
 SECONDS = 60
 HOOKS = [name for name in dir(L.Callback) if name.startswith("on_")] + ["setup", "teardown"]
@@ -150,9 +151,10 @@ def own_memory():
     class Driver(L.Callback):
         def run_epoch(self, trainer, module):
             tracker.on_train_epoch_start(trainer, module)
-            for step in range(10_000):
-                tracker.on_train_batch_start(trainer, module, None, step)
-                tracker.on_train_batch_end(trainer, module, None, None, step)
+            with TrainerEvents.joined(trainer, tracker) as events:
+                for step in range(10_000):
+                    events.dispatcher.start_batch(None, step)
+                    events.dispatcher.send("batch_ended", None)
             tracker.on_train_epoch_end(trainer, module)
 
         def on_train_start(self, trainer, module):

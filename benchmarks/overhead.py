@@ -1,6 +1,6 @@
 """Extra time per training step, beside Lightning's own monitors (Linux).
 
-    python benchmarks/overhead.py [WORKLOAD ...] [--runs 3] [--accelerator cuda]
+    python benchmarks/overhead.py [WORKLOAD ...] [--runs 5] [--accelerator cuda]
 
 Whole runs differ by up to 10% on a shared machine, too much to see 1%. So each monitor trains in
 its own process, and the processes take turns on one core, a few steps each. A second unmonitored
@@ -136,7 +136,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(EVERY))
     parser.add_argument("--monitors", nargs="+", default=DEFAULT_MONITORS, choices=MONITORS)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--accelerator", default="cpu")
     options = parser.parse_args()
     be_quiet()

@@ -28,10 +28,8 @@ PARTS = {
     "Memory tracker": "checks.memory.",
     "Gradient check": "checks.gradient.",
     "Scan of the weights": "checks.anomaly.detect.weight_scan:",
-    "Norms of gradients and buffers": "engine.tensors.norms:measure",
-    "Copy of the batch": "engine.rerun.step_record:keep_batch",
-    "Copy of the random streams": "compat.devices:capture",
-    "Copy of attributes and buffers": "engine.rerun.recorder:record",
+    "Norms of gradients and buffers": "compat.tensors:norms",
+    "Record of the step's start": "engine.rerun.",
     "Reading and judging the norms": "checks.anomaly.",
     "Sending events": "",
 }

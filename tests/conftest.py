@@ -44,8 +44,9 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=left_out)
 
 
-def pytest_collection_finish():
-    """Spare each later collection, and each fork, a walk through all that has been imported."""
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Spare each collection, and each fork, a walk through all that earlier tests have left."""
     gc.collect()
     gc.freeze()
 

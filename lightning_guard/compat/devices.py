@@ -27,9 +27,10 @@ class RandomState(NamedTuple):
     def capture(cls, device: torch.device, *, only_torch: bool = False) -> "RandomState":
         """Save the streams. Python's and NumPy's take ten times as long as torch's."""
         read = None if device == CPU else _backend_function(device, "get_rng_state")
-        others = (None, None) if only_torch else (random.getstate(), np.random.get_state(False))
+        python = None if only_torch else random.getstate()
+        numpy = None if only_torch else np.random.get_state(legacy=False)
         on_device = read(device) if read else None
-        return tuple.__new__(cls, (*others, torch.default_generator.get_state(), device, on_device))
+        return cls(python, numpy, torch.default_generator.get_state(), device, on_device)
 
     def has_python_drawn(self) -> bool:
         """Say whether Python's or NumPy's stream has moved on."""

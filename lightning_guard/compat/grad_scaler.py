@@ -22,6 +22,25 @@ def is_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
 
 
 @private
+def overflow_flags(scaler: GradScaler, optimizer: Optimizer | None) -> list[Tensor]:
+    """Return the flags that the scaler is about to wait for, so that one sync can serve two."""
+    if optimizer is None or type(scaler).update is not GradScaler.update:
+        return []
+    if unscales_in_step(optimizer) or not is_unscaled(scaler, optimizer):
+        return []
+    flags = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
+    return [flag.reshape(()) for flag in flags.values()]
+
+
+@private
+def keep_flags_on_cpu(scaler: GradScaler, optimizer: Optimizer | None, values: list[float]) -> None:
+    """Put the values of `overflow_flags` where the scaler reads them. Its `update` moves them."""
+    flags = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
+    for (device, flag), value in zip(list(flags.items()), values, strict=True):
+        flags[device] = torch.full(flag.shape, value, dtype=flag.dtype, device="cpu")
+
+
+@private
 def multiply_and_check_(tensors: Sequence[Tensor], factor: Tensor) -> Tensor:
     """Run the scaler's kernel on tensors of one device and dtype. Return 1 for an Inf or NaN."""
     device = tensors[0].device

@@ -50,6 +50,16 @@ def stored_indices(tensor: Tensor) -> Tensor:
     return tensor._indices()
 
 
+def copy_on(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Return a detached copy. Quantized subclasses refuse `to(copy=True)`, or ignore it."""
+    wrapper: Any = tensor.detach() if tensor.requires_grad else tensor
+    if not hasattr(wrapper, "__tensor_flatten__") or local_part(tensor) is not tensor:
+        return tensor.detach().to(device, copy=True)
+    names, context = wrapper.__tensor_flatten__()
+    inner = {name: copy_on(getattr(wrapper, name), device) for name in names}
+    return type(wrapper).__tensor_unflatten__(inner, context, wrapper.shape, wrapper.stride())
+
+
 def version_of(tensor: Tensor) -> int:
     """Return the count of in-place edits. Edits through `.data` do not count."""
     return 0 if tensor.is_inference() else tensor._version

@@ -30,13 +30,14 @@ class Dispatcher:
     Attributes:
         handlers: By event, what to call. A host loops over these itself on every step.
         batches: How many training batches have started; the host counts the `updates`.
+        batch_idx: The latest one's place in its epoch.
         is_in_batch: Set by a host that may send another event before a batch has ended.
         on_change: Is called when the handlers have changed.
     """
 
     def __init__(self, host: Host) -> None:
         self.handlers: dict[str, Handlers] = dict.fromkeys(EVENTS, ())
-        self.batches = self.updates = 0
+        self.batches = self.updates = self.batch_idx = 0
         self.is_in_batch = False
         self.on_change: Callable[[], None] = do_nothing
         self._host = host
@@ -68,6 +69,7 @@ class Dispatcher:
         if self.batches >= self._next_batch or monotonic() >= self._next_time:
             self._resume_due()
         self.batches += 1
+        self.batch_idx = batch_idx
         for handler in self.handlers["batch_started"]:
             handler(batch, batch_idx)
 

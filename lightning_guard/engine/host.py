@@ -73,6 +73,7 @@ class Host(ABC):
         planned_epochs: How many epochs training is set to last, if anything says so.
         progress: The share of the planned training that is done, likewise.
         logger_step: The step under which loggers file this batch.
+        log_every: The loggers get the scalars of every so many steps; 0 if of none.
     """
 
     outputs: Outputs
@@ -112,7 +113,7 @@ class Host(ABC):
     saves_checkpoints: bool
     has_loggers: bool
     logger_step: int
-    is_logging_step: bool
+    log_every: int
 
     def position(self, batch_idx: int | None = None) -> Position:
         phase = self.phase
@@ -153,6 +154,10 @@ class Host(ABC):
     @abstractmethod
     def show(self, finding: Finding) -> None:
         """Hand a finding to the loggers that keep text, other than TensorBoard's."""
+
+    @property
+    def is_logging_step(self) -> bool:
+        return bool(self.log_every) and (self.logger_step + 1) % self.log_every == 0
 
     @abstractmethod
     def training_position(self) -> Position:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_guard.compat.tensors import local_part, stored_values
+from lightning_guard.compat.tensors import copy_on, local_part, stored_values
 from lightning_guard.engine.batches.tree import leaves, rebuild
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.state.undo_writes import overwrite
@@ -172,7 +172,7 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
+    return copy_on(tensor, "cpu")
 
 
 def _stowed(state: Any) -> Any:
@@ -180,4 +180,4 @@ def _stowed(state: Any) -> Any:
 
 
 def _fetched(state: Any) -> Any:
-    return rebuild(state, lambda n: n.values.to(n.device, copy=True) if type(n) is _Copy else n)
+    return rebuild(state, lambda n: copy_on(n.values, n.device) if type(n) is _Copy else n)

@@ -232,3 +232,16 @@ def test_it_survives_the_pickling_that_ddp_spawn_does():
 def test_fabric_is_told_what_to_do_instead(capsys):
     L.Fabric(accelerator="cpu")
     assert "Guard().watch(" in capsys.readouterr().err
+
+
+def test_flags_with_a_space_in_a_path_serve_a_second_trainer_too(tmp_path):
+    (file := tmp_path / "my runs" / "guard.yaml").parent.mkdir()
+    file.write_text(SKIPPING, encoding="utf-8")
+    assert settings(guard_for(f"--config '{file}'")) == skipping()
+    assert settings(*quiet_trainer().callbacks) == skipping()
+
+
+def test_a_key_that_a_file_has_twice_is_refused(tmp_path):
+    (file := tmp_path / "guard.yaml").write_text(SKIPPING + "  anomaly: false\n", encoding="utf-8")
+    with pytest.raises(ValueError, match=r"`guard\.anomaly` twice, in lines 3 and 7"):
+        guard_for(str(file))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_guard import AnomalyLocator, ExactAccumulation, Guard, GuardError
+from lightning_guard import AnomalyLocator, ExactAccumulation, Guard, GuardError, UpdateCheck
 from tests.checks.anomaly.programs import Model, make_loader, plain_loss
 from tests.harmless.test_ranks import on_two_ranks
 from tests.hosts.loop import programs as loops
@@ -32,7 +32,10 @@ def test_a_rank_may_lack_any_batch_that_only_accumulates(action, is_exact):
 
     def run(rank):
         for gap in 0, 1, 4, 7:
-            guard = Guard(anomaly=AnomalyLocator(on_finding=action))
+            guard = Guard(
+                anomaly=AnomalyLocator(on_finding=action),
+                update=UpdateCheck(ignore=["duplicate_samples"]),
+            )
             assert_identical(weights(rank, gap, guard), weights(rank, gap))
             assert not alarms(guard.findings)
 

@@ -21,7 +21,7 @@ class Metrics:
         self._count, self._sum, self._max = 0, 0.0, 0.0
         self._unclipped_max: float | None = None
 
-    def add(self, scan: Scan) -> None:
+    def add(self, scan: Scan, step: int | None = None) -> None:
         if not self.is_active:
             return
         if math.isfinite(norm := scan.gradient_norm):
@@ -34,9 +34,16 @@ class Metrics:
             self._unclipped_max = max(self._unclipped_max or 0.0, norm)
         if self._layers is not None:
             try:
-                self._layers.add(self._host.logger_step, scan.names, scan.unclipped or scan.norms)
+                step = self._host.logger_step if step is None else step
+                self._layers.add(step, scan.names, scan.unclipped or scan.norms)
             except Exception as error:
                 self._host.outputs.tolerate(_FAILURE, error)
+
+    @property
+    def idle_batches(self) -> float:
+        """How many batches lie between the one that has just ended and the next logging step."""
+        every = self._host.log_every
+        return (-self._host.logger_step - 2) % every if self.is_active and every else math.inf
 
     def end_batch(self) -> None:
         host = self._host

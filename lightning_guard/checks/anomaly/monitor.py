@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -12,6 +13,7 @@ from lightning_guard.checks.anomaly import messages
 from lightning_guard.checks.anomaly.detect.evaluation import EvaluationDetector
 from lightning_guard.checks.anomaly.detect.fallback import Fallback
 from lightning_guard.checks.anomaly.detect.logged_metrics import LoggedMetrics
+from lightning_guard.checks.anomaly.detect.quick_test import QuickLoopTest, QuickTest, Usual
 from lightning_guard.checks.anomaly.detect.step_scan import StepScanner
 from lightning_guard.checks.anomaly.detect.training import TrainingDetector
 from lightning_guard.checks.anomaly.detect.weight_scan import WeightScanner
@@ -22,10 +24,12 @@ from lightning_guard.checks.anomaly.policy import ENDINGS, Action, Policy
 from lightning_guard.checks.anomaly.recovery import Recovery, Rollbacks
 from lightning_guard.checks.anomaly.response import Response
 from lightning_guard.compat.devices import CPU
+from lightning_guard.compat.patching import do_nothing
 from lightning_guard.engine.batches.dataset_rows import RowFinder
 from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.engine.monitor import DropUpdate, Monitor, Reporter, contained
 from lightning_guard.engine.rerun.recorder import Recorder
+from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.signals import HandlerRaised
 from lightning_guard.engine.step import Step, loss_of
 from lightning_guard.findings import terminal
@@ -88,7 +92,8 @@ class AnomalyMonitor(Monitor):
         self._holds = is_costly and not (host.is_manual or self._policy.may_skip)
         self._has_stepped = self._is_untested = self._has_own_backward = False
         self._is_in_manual_step = self._has_tested_early = self._measures_early = False
-        self._has_ended_an_epoch = self._has_judged = False
+        self._has_ended_an_epoch = self._has_judged = self._has_taken_over = False
+        self._quick: QuickTest | None = None
         reporter.cleanup.callback(self._summarise, counts.own.faults.total())
         reporter.cleanup.callback(self._rows.close)
         if engine := host.parallelism.opaque_engine:
@@ -117,6 +122,7 @@ class AnomalyMonitor(Monitor):
         training = TrainingDetector(host, self._recorder, self._scanner, response, self._recovery)
         cleanup.enter_context(host.checkpoints_guarded(training))
         self._training = training
+        training.end_quick_test = partial(self.reporter.dispatcher.resume, self)
         if self._recovery.is_due(host.global_step):
             training.keep_state()
 
@@ -126,15 +132,17 @@ class AnomalyMonitor(Monitor):
         self._cpu_batch = tensor_leaves(batch)
 
     def batch_started(self, batch: Any, batch_idx: int) -> None:
+        if self._has_taken_over:  # a batch that made no update, and ended unseen
+            self.batch_ended(None)
         self._train(TrainingDetector.begin_batch)
         if batch is None and self.host.world_size > 1:  # the other ranks test theirs
             self.step_started(self.host.training_step(batch_idx), batch)
 
-    def step_started(self, step: Step, batch: Any) -> None:
+    def step_started(self, step: Step, batch: Any, record: StepRecord | None = None) -> None:
         if step.is_training:
             self._has_stepped = self._is_untested = True
             self._is_in_manual_step, self._has_tested_early = step.updates_itself, False
-            self._train(TrainingDetector.before_step, step, batch, self._cpu_batch)
+            self._train(TrainingDetector.before_step, step, batch, self._cpu_batch, record)
         else:
             self._evaluate(self._evaluation.before_step, step, batch, self._cpu_batch)
 
@@ -194,6 +202,8 @@ class AnomalyMonitor(Monitor):
             self._test(TrainingDetector.after_clipping, optimizer, can_drop=True)
 
     def batch_ended(self, batch: Any) -> None:
+        go_quickly = self._go_quickly if batch is not None else do_nothing
+        self._has_taken_over = False
         if self._is_untested and self._holds:
             self._is_untested = False
             self._held += 1
@@ -206,11 +216,29 @@ class AnomalyMonitor(Monitor):
         if self._has_stepped:
             self._has_stepped = False
             self._has_judged |= not self._held
-            self._train(TrainingDetector.end_batch)
+            self._train(TrainingDetector.end_batch, go_quickly)
             if self._training and self._training.missing_loss.stretch:
                 self._warn_of_missing_loss(False)
         if self._held == _MOST_HELD:
             self._catch_up()
+
+    def resumed(self, batches: int, updates: int) -> None:
+        """Catch up with the quick test, and take over the batch that it has open."""
+        quick, self._quick = self._quick, None
+        assert quick is not None
+        self._train(TrainingDetector.enter_passed, quick)
+        if quick.start is None:
+            return
+        record, self._has_taken_over = quick.record(quick.start, len(quick.passed)), True
+        self._train(TrainingDetector.begin_batch, record.position)
+        self.step_started(record.step, record.batch, record)
+        if quick.output:
+            self.step_ended(record.step, *quick.output)
+        if quick.values:
+            self._has_tested_early, self._is_untested = True, False
+            self._train(TrainingDetector.enter_test, quick.usual.scan_of(quick.values))
+        if quick.rate:
+            self.before_update(quick.usual.optimizer, True)
 
     def evaluation_started(self) -> None:
         self._catch_up()
@@ -250,6 +278,13 @@ class AnomalyMonitor(Monitor):
         elif self._held:  # the other ranks may be gone, so these batches stay untested
             self._has_judged = False
 
+    def _go_quickly(self, usual: Usual) -> None:
+        if not self._measures_early:
+            kind = QuickLoopTest if self._has_tested_early else QuickTest
+            self._quick = kind(self, self._recorder, usual)
+            self._counts.spikes.expect(self.host.objective, self._quick.passed)
+            self.pause(usual.steps, stand_in=self._quick)
+
     def _catch_up(self) -> None:
         if self._held:
             self._test(TrainingDetector.catch_up)
@@ -276,7 +311,7 @@ class AnomalyMonitor(Monitor):
     @contained
     def _end_training(self) -> None:
         if training := self._training:
-            training.response.report_unapplied()
+            training.end()
             self._warn_of_missing_loss(True)
             self._test_logged_metrics()
             training.weights.scan()  # reports what no scan has seen yet

@@ -55,6 +55,10 @@ class Recovery:
     def is_due(self, step: int) -> bool:
         return step >= self._due
 
+    def idle_updates(self, step: int) -> float:
+        """Return how many updates after this many have no need of us."""
+        return 0 if self._backoff else self._due - step - 1
+
     def keep(self, *, is_calm: bool) -> None:
         """Copy the state, unless the loss is rising.
 
@@ -137,7 +141,7 @@ class Recovery:
 def _beginning(fault: Fault) -> int:
     """Return the last global step that was before the trouble."""
     if isinstance(fault.detail, Diverged):
-        return fault.detail.foot.step
+        return -1  # weights are unstable for a while before the loss shows it
     if isinstance(fault.detail, Damaged) and fault.detail.last_clean_step is not None:
         return fault.detail.last_clean_step
     streak = max((outcome.times for outcome in fault.outcomes), default=0)

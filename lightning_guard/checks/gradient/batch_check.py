@@ -17,10 +17,11 @@ from lightning_guard.checks.gradient.averaging.across_ranks import (
 from lightning_guard.checks.gradient.averaging.divisors import loss_terms
 from lightning_guard.checks.gradient.compare.batch_sizes import Ladder, doubling
 from lightning_guard.checks.gradient.compare.cpu_reference import with_cpu_reference
+from lightning_guard.checks.gradient.compare.real_size import LEAST_SIZE
 from lightning_guard.checks.gradient.explain.classify import located
-from lightning_guard.checks.gradient.explain.diagnose import diagnose
+from lightning_guard.checks.gradient.explain.diagnose import diagnose, quick_pass
 from lightning_guard.checks.gradient.probe.conditions import Traits
-from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober
+from lightning_guard.checks.gradient.probe.prober import NeverFinite, ProbeFailed, Prober
 from lightning_guard.checks.gradient.verdict import Verdict
 from lightning_guard.engine.batches.ragged import (
     Splitter,
@@ -92,6 +93,7 @@ class BatchCheck:
 
     Attributes:
         compares_with_cpu: Only one rank of a machine does, since they share its cores and memory.
+        is_quick: Go through the batch sizes only if the real one leaves a doubt.
     """
 
     step: Step
@@ -102,6 +104,7 @@ class BatchCheck:
     loader: Loader = field(default_factory=Loader)
     loss_scale: float = 1.0
     compares_with_cpu: bool = True
+    is_quick: bool = False
 
     @classmethod
     def in_training(
@@ -109,7 +112,10 @@ class BatchCheck:
     ) -> "BatchCheck":
         step, loader = host.training_step(batch_idx), Loader.of(host.loaders("train"))
         scale = host.scaler.get_scale() if host.scaler else 1.0
-        return cls(step, batch, host.device, ranks, settings, loader, scale, host.local_rank == 0)
+        compares = host.local_rank == 0
+        return cls(
+            step, batch, host.device, ranks, settings, loader, scale, compares, is_quick=True
+        )
 
     def __post_init__(self) -> None:
         self.traits = Traits()
@@ -212,6 +218,8 @@ class BatchCheck:
         prober.size, prober.select, prober.traits = guess.size, guess.select, Traits()
         try:
             prober.survey(range(max(sizes)), self.loss_scale)
+        except NeverFinite:
+            return messages.NEVER_FINITE()
         except ProbeFailed as error:
             if max(sizes) != guess.size and error.raised:
                 return messages.SIZE_REFUSED(size=max(sizes), error=str(error))
@@ -219,9 +227,10 @@ class BatchCheck:
             return messages.NO_RERUN(error=str(error))
         if prober.together and not self.ranks.are_equal(guess.size):
             return messages.RANKS_UNEQUAL()
-        ladder = Ladder(prober, sizes)
+        may_be_quick = self.is_quick and not self.settings.batch_sizes and guess.size >= LEAST_SIZE
+        quick = quick_pass(prober) if may_be_quick and is_first else None
         try:
-            verdict = diagnose(ladder)
+            ladder, verdict = quick or (whole := Ladder(prober, sizes), diagnose(whole))
         except ProbeFailed as error:
             return (messages.PART_RAISED if error.raised else messages.PART_SKIPPED)(
                 error=str(error)

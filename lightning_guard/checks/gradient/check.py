@@ -17,15 +17,15 @@ class GradientCheck(Check):
     """Tests that the batch gradient is repeatable, finite and the mean of its samples' gradients.
 
     It reruns `training_step` on parts of the first batch, before that batch's own step, at a cost
-    of about ten steps. The probes leave no trace: a step that they would leave one on is not
-    checked. Later steps cost about two microseconds.
+    of about five steps. The probes leave no trace: a step that they would leave one on is not
+    checked. Later steps cost nothing.
 
     Args:
         on_finding: What a failure does besides being reported: "warn", "stop" training after this
             batch, or "raise" a `GuardError`.
         ignore: Causes not to report, such as "sum_reduction" for a loss that is meant as a sum.
-        batch_sizes: The sizes to test, instead of 1, 2, 4 and so on up to the loader's. Larger
-            batches repeat the samples.
+        batch_sizes: The sizes to test. By default that is the loader's, and on any doubt 1, 2, 4
+            and so on up to it. Larger batches repeat the samples.
         every_n_steps: Repeat the check after this many optimizer steps, and log the gradient noise
             scale: the batch size beyond which more samples help little.
         split_batch: Takes a batch and a list of positions, which may repeat, and returns a batch

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_guard.compat.tensors import copy_on
 from lightning_guard.engine.batches.geometric import is_graph
 from lightning_guard.engine.batches.tree import members
 
@@ -36,7 +37,7 @@ def encode(node: Any, depth: int = 0) -> Any:
     """
     if isinstance(node, Tensor):
         # A copy, because saving a view would save the whole dataset behind it.
-        return node.detach().to("cpu", copy=True).requires_grad_(node.requires_grad)
+        return copy_on(node, "cpu").requires_grad_(node.requires_grad)
     if type(node) in _PLAIN:
         return node
     if isinstance(node, (np.generic, Enum)):
@@ -51,7 +52,8 @@ def encode(node: Any, depth: int = 0) -> Any:
     values = [encode(child, depth + 1) for _, child in children]
     entry = {"type": f"{type(node).__module__}.{type(node).__qualname__}", "values": values}
     if isinstance(node, Mapping) or is_graph(node):
-        keys = [encode(key, depth + 1) for key in (node.to_dict() if is_graph(node) else node)]
+        names = (node.to_dict() if is_graph(node) else node).keys()  # a TensorDict iterates by rows
+        keys = [encode(key, depth + 1) for key in names]
         return entry | {"kind": "dict" if type(node) is dict else "fields", "keys": keys}
     if isinstance(node, (list, tuple)) and not hasattr(node, "_fields"):
         return entry | {"kind": "list" if isinstance(node, list) else "tuple"}

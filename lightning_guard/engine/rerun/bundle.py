@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lightning_guard.compat.devices import RandomState
 from lightning_guard.compat.limits import free_memory
 from lightning_guard.compat.patching import do_nothing
-from lightning_guard.compat.tensors import stored_values
+from lightning_guard.compat.tensors import copy_on, stored_values
 from lightning_guard.engine.batches.serialize import encode
 from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.engine.ops.code_owner import is_within
@@ -192,13 +192,14 @@ def _on_cpu(tensors: dict[str, Any], start: Snapshot) -> dict[str, Tensor]:
     rewound = set(map(id, start.tensors))
 
     def stays_as_it_is(tensor: Tensor) -> bool:
-        is_whole = (
-            tensor.layout is torch.strided and tensor.nbytes == tensor.untyped_storage().nbytes()
-        )
+        is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+        is_whole = is_dense and tensor.nbytes == tensor.untyped_storage().nbytes()
         return is_whole and tensor.nbytes > SMALL_BYTES and id(tensor) not in rewound
 
     return {
-        plain_name(name): tensor.detach().to("cpu", copy=not stays_as_it_is(tensor))
+        plain_name(name): tensor.detach().cpu()
+        if stays_as_it_is(tensor)
+        else copy_on(tensor, "cpu")
         for name, tensor in tensors.items()
     }
 

@@ -43,7 +43,8 @@ def is_path(value: object) -> bool:
         return True
     if not isinstance(value, str) or not value:
         return False
-    has_suffix = os.path.splitext(value)[1][1:].isalnum()
+    suffix = os.path.splitext(value)[1][1:]
+    has_suffix = suffix.isalnum() and not suffix.isdigit()  # "2.0" is a version
     return os.path.isdir(value) or (has_suffix and os.path.isdir(os.path.dirname(value) or "."))
 
 

@@ -10,6 +10,7 @@ from lightning_guard.compat.devices import RandomState
 from lightning_guard.compat.tensors import buffer_registry, parameter_registry, version_of
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.rerun.budget import SHARE_FOR_COPIES, free_on
+from lightning_guard.engine.rerun.light_records import LightRecords
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.state.parts import SMALL_BYTES
 from lightning_guard.engine.state.snapshot import Snapshot, plain_tensors
@@ -42,10 +43,12 @@ class Recorder:
         self._has_lazy_buffers = False
         self._frozen_before: dict[str, Tensor] = {}
         self._edited: dict[int, Tensor] = {}
+        self.light, self._has_been_light = LightRecords(host.device), False
 
     def forget(self) -> None:
         """Let go of the user's containers, which are often replaced between epochs."""
         self._writes.forget()
+        self.light.follow([])
         self._knows_writes = False
 
     def record(self, position: Position, step: Step, batch: Any) -> StepRecord:
@@ -60,8 +63,24 @@ class Recorder:
             record.is_reversible = not list(self._module.buffers())
             return record
 
+    def light_steps(self) -> int | None:
+        """Get ready for light records, and return for how many steps they serve, if they do."""
+        self.light.before_next_step()
+        if not (self.light.is_safe and self._knows_writes):
+            return None
+        parts, tensors = self._writes.capture(learn=False)
+        if tensors or self._buffer_slots or any(self._obstacles.values()):
+            return None
+        self.light.follow(parts)
+        self._has_been_light = True  # the full record after them learns anew
+        return -self._steps % STEPS_PER_LESSON if self._steps >= _EARLY_STEPS else 0
+
+    def count_light_steps(self, count: int) -> None:
+        self._steps += count
+
     def _record(self, position: Position, step: Step, batch: Any) -> StepRecord:
         steps = self._steps
+        self.light.before_next_step()
         if step.is_training:
             self._steps += 1
             self._frozen_before = self._frozen_norms() if steps < _EARLY_STEPS - 1 else {}
@@ -84,6 +103,9 @@ class Recorder:
             self._large.add_to(record, {id(t) for t in tensors if t.nbytes > SMALL_BYTES})
         if record.obstacle is None:
             record.keep_batch()
+        if step.is_training and (learn or self._has_been_light):
+            self._has_been_light = False
+            self.light.learn_from(record, batch)
         return record
 
     def hold(self, record: StepRecord) -> None:
@@ -104,6 +126,7 @@ class Recorder:
 
         From then on they count as buffers. Copying all frozen parameters would cost a backbone.
         """
+        self.light.after_step()
         if not self._frozen_before:
             return
         with self._tolerating("could not tell whether the step edits frozen parameters"):

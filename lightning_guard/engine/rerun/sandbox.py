@@ -14,7 +14,7 @@ from lightning_guard.compat.autograd import without_accumulation_hooks
 from lightning_guard.compat.cudnn import reseed_dropout, rnns_with_dropout
 from lightning_guard.compat.devices import RandomState
 from lightning_guard.compat.dispatch import Op
-from lightning_guard.compat.patching import observed
+from lightning_guard.compat.patching import do_nothing, observed
 from lightning_guard.compat.tensors import local_part
 from lightning_guard.compat.torchscript import is_scripted
 from lightning_guard.engine import signals
@@ -31,7 +31,7 @@ from lightning_guard.engine.state.saved import Attributes, Saved
 from lightning_guard.engine.state.saved_native import Binding, Cache, Generator
 from lightning_guard.engine.state.snapshot import Snapshot, plain_tensors
 from lightning_guard.engine.state.stand_ins import output_muted
-from lightning_guard.engine.state.undo_writes import WriteJournal
+from lightning_guard.engine.state.undo_writes import SmallCopies, WriteJournal
 from lightning_guard.engine.state.walk import Link
 from lightning_guard.engine.step import Step
 
@@ -75,6 +75,7 @@ class Sandbox:
         self._written: list[Tensor] = []
         self._custom_op: str | None = None
         self._review: Callable[[], None] | None = None
+        self._copies: SmallCopies | None = None
 
     def __enter__(self) -> "Sandbox":
         tensors = (*self.module.parameters(), *self.module.buffers())
@@ -155,7 +156,7 @@ class Sandbox:
                 for mode in modes:
                     stack.enter_context(mode)
                 if not compiled:
-                    stack.enter_context(self._journal)
+                    stack.enter_context(self._writes_undone())
                     stack.enter_context(self._calls.watching())
                 with running(), signals.interruptible():
                     yield parameters
@@ -165,6 +166,19 @@ class Sandbox:
         refusal, current.refusal = current.refusal, None
         if refusal is not None:
             raise refusal
+
+    @contextmanager
+    def untraced(self) -> Iterator[None]:
+        """Copy a small model's tensors beforehand, so that attempts need not watch each op.
+
+        That watching takes ten times as long as a small op. An attempt must have run already: it
+        shows the writes to tensors that no Python code names, and that the memory suffices.
+        """
+        self._copies = SmallCopies.of([*self._state.tensors, *self._written])
+        try:
+            yield
+        finally:
+            self._copies = None
 
     def review_next(self, review: Callable[[], None]) -> None:
         """Call `review` when the next attempt has ended, before its changes are undone."""
@@ -182,6 +196,8 @@ class Sandbox:
         start = self.start or Snapshot([])
         covered = {id(part.owner) for part in start.parts} | set(map(id, start.tensors))
         places: list[str] = []
+        if start.random and start.random.python is None and self._streams.has_python_drawn():
+            places.append("Python's and NumPy's random generators")
         for link, part in self._changes():
             if id(part.owner) not in covered and _is_users(link):
                 names = part.changed_names() if isinstance(part, Attributes) else [None]
@@ -209,7 +225,8 @@ class Sandbox:
         """Set up an attempt. `stack` takes it down in reverse, and then lets handlers run."""
         module, start = self.module, self.start
         stack.enter_context(signals.blocked())
-        stack.callback(RandomState.capture(self._device).restore)
+        self._streams = RandomState.capture(self._device)
+        stack.callback(self._streams.restore)
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         shards = [local_part(t) for t in (*module.parameters(), *module.buffers())]
@@ -247,9 +264,26 @@ class Sandbox:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         return parameters
 
+    @contextmanager
+    def _writes_undone(self) -> Iterator[None]:
+        if self._copies is None:
+            with self._journal:
+                yield
+            return
+        self.budget.check_time()
+        for tensor in self._copies.lacking(self._state.tensors):
+            self._journal.protect(tensor)
+        self._state.on_tensor = self._journal.protect
+        try:
+            yield
+        finally:
+            self._state.on_tensor = do_nothing
+            self._copies.restore()
+
     def _close_journal(self) -> None:
         self._journal.undo()
-        self._written = self._journal.written
+        if self._copies is None:
+            self._written = self._journal.written
         del self._journal
 
     def _before_op(self, op: Op) -> None:

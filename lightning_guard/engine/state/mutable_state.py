@@ -1,6 +1,6 @@
 """Save whatever a rerun is about to reach, and put it back."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_guard.compat.dispatch import without_modes
+from lightning_guard.compat.patching import do_nothing
 from lightning_guard.engine.refusals import OutOfMemory, refuse
 from lightning_guard.engine.rerun.native_calls import (
     guarded_function,
@@ -42,11 +43,14 @@ class MutableState:
 
     Attributes:
         filled_caches: The code behind the `lru_cache`s that cannot be emptied afterwards.
+        tensors: Those that have been found so far. `on_tensor` is called with each further one.
     """
 
     def __init__(self, root: nn.Module, spare_bytes: float, *, strict: bool) -> None:
         self.threads = OtherThreads()
         self.filled_caches: set[CodeType] = set()
+        self.tensors: list[Tensor] = []
+        self.on_tensor: Callable[[Tensor], None] = do_nothing
         self._root, self._spare_bytes, self._strict = root, spare_bytes, strict
         self._walk = Walk(self._visit)
         self._saved: list[tuple[Link, Saved]] = []
@@ -186,6 +190,9 @@ class MutableState:
 
     def _keep(self, link: Link, parts: list[Saved]) -> None:
         self._parts[id(link.value)] = parts
+        if issubclass(type(link.value), Tensor):
+            self.tensors.append(link.value)
+            self.on_tensor(link.value)
         self._saved += ((link, part) for part in parts if part.can_change)
 
     def _affords(self, link: Link) -> bool:

@@ -1,6 +1,7 @@
 """Which parts an object has to save, and which objects cannot be saved at all."""
 
 import array
+import builtins
 import random
 import struct
 import threading
@@ -68,12 +69,14 @@ class Form(NamedTuple):
 def save(value: Any, *, whole: bool = True) -> list[Saved]:
     """Copy an object's parts. Unless `whole`, large contents are left out."""
     kind = type(value)
+    if value is vars(builtins):  # emptying it to put it back would take `zip` and `len` away
+        return []
     if (base := _pointer_base(kind)) and base.__len__(value) <= SMALL_LENGTH:  # on every step
         return [part(value) for part in form_of(kind).parts]
     if issubclass(kind, (type, ModuleType)):
         return _save_namespace(value)
     parts = form_of(kind).parts
-    if issubclass(kind, Tensor) and not _has_memory(value):
+    if issubclass(kind, Tensor) and not has_memory(value):
         parts = (saved.Attributes,)
     elif not whole and is_large(value):
         parts = tuple(part for part in parts if part.by_name)
@@ -135,7 +138,7 @@ def _pointer_base(kind: type) -> type[Sized] | None:
     return next((base for base in bases if issubclass(kind, base)), None)
 
 
-def _has_memory(tensor: Tensor) -> bool:
+def has_memory(tensor: Tensor) -> bool:
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return False
     return tensor.layout is not torch.strided or tensor.is_nested or is_readable(tensor)

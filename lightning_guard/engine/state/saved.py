@@ -3,9 +3,10 @@
 import gc
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from operator import is_
 from types import CellType, FunctionType, MemberDescriptorType
 from typing import Any, ClassVar
@@ -15,6 +16,7 @@ Member = tuple[Any, Any]
 """A key or an attribute's name, and what it held."""
 
 ABSENT = object()
+_BUILT_IN = (dict, OrderedDict, list, set, deque)
 
 
 class Saved:
@@ -40,6 +42,24 @@ class Saved:
 
     def has_changed(self) -> bool:
         return False
+
+    def copier(self) -> Callable[[], Any]:
+        """Return the quickest way to save this part again. `from_copy` takes what it gives."""
+        if type(self) in (Items, Elements) and type(self.owner) in _BUILT_IN:
+            return self.owner.copy
+        if type(self) is Attributes:
+            return attributes_of(self.owner).copy
+        return partial(type(self), self.owner)
+
+    @classmethod
+    def from_copy(cls, owner: Any, copy: Any) -> "Saved":
+        if isinstance(copy, Saved):
+            return copy
+        part = cls(owner if issubclass(cls, Attributes) else copy)
+        if isinstance(part, Attributes):
+            part._copy = copy
+        part.owner = owner
+        return part
 
     def restore(self, kept: Container[str] = ()) -> None:
         """Put the copy back, apart from the attributes that are `kept`."""

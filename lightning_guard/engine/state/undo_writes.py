@@ -15,9 +15,10 @@ from lightning_guard.compat.dispatch import (
     without_modes,
     written_tensors,
 )
-from lightning_guard.compat.tensors import local_part, memory_of, storage_of
+from lightning_guard.compat.tensors import clones, is_readable, local_part, memory_of, storage_of
 
 _IS_PROFILING_CHEAP_TO_PAUSE = sys.version_info < (3, 12)  # later ones instrument all code anew
+_MOST_COPIED = 32 * 2**20
 
 
 class WriteJournal(TorchDispatchMode):
@@ -85,6 +86,40 @@ class WriteJournal(TorchDispatchMode):
     def undo(self) -> None:
         for tensor, copy in reversed(self._copies.values()):
             overwrite([tensor], [copy])
+
+
+class SmallCopies:
+    """Copies of all the tensors that a rerun can reach, for a model where that is cheap."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._known = {id(tensor): tensor for tensor in tensors}
+        self._values = [tensor.data for tensor in self._known.values()]
+        self._copies = clones(self._values)
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor]) -> "SmallCopies | None":
+        grads = (t.grad for t in tensors if type(t) is Tensor and t.is_leaf)
+        tensors = [*tensors, *(grad for grad in grads if grad is not None)]
+        if all(map(_is_private_and_plain, tensors)):
+            return cls(tensors) if sum(t.nbytes for t in tensors) <= _MOST_COPIED else None
+        return None
+
+    def lacking(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor for tensor in tensors if id(tensor) not in self._known]
+
+    def restore(self) -> None:
+        with without_modes():
+            for value, copy in zip(self._values, self._copies, strict=True):
+                if not value.equal(copy):
+                    overwrite([value], [copy])
+
+
+def _is_private_and_plain(tensor: Tensor) -> bool:
+    """What another process writes to shared memory must not be taken back."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    is_special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_inference()
+    return not (is_special or (tensor.is_cpu and tensor.is_shared())) and is_readable(tensor)
 
 
 def overwrite(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:

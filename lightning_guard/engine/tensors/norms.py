@@ -41,8 +41,12 @@ def measure(tensors: Mapping[Any, Tensor], order: int = 2) -> Norms:
         elif dtype.is_complex:
             members = list(map(as_real, members))
         result.names.extend(names)
-        result.norms.extend(norms(members, None if dtype in _WIDE_ENOUGH else torch.float32, order))
+        result.norms.extend(norms(members, norm_dtype(dtype), order))
     return result
+
+
+def norm_dtype(dtype: torch.dtype) -> torch.dtype | None:
+    return None if dtype in _WIDE_ENOUGH else torch.float32
 
 
 def stacked(values: list[Tensor], device: torch.device) -> Tensor:

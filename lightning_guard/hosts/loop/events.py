@@ -15,6 +15,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_guard.compat.autograd import around_backward
+from lightning_guard.compat.devices import CPU, is_capturing
 from lightning_guard.compat.grad_scaler import FIRST_SCALING, is_unscaled, unscales_in_step
 from lightning_guard.compat.optimizers import around_steps
 from lightning_guard.compat.patching import Method, replaced, wrapped
@@ -33,6 +34,11 @@ _MOST_OBJECTIVES = 8
 _NO_LOSS = (
     "The function given to `watch.step` must return the loss as one number in a tensor, a tuple "
     'that begins with it, a dict that has it under "loss", or None to leave the batch out; got {}.'
+)
+_AS_IT_IS = nullcontext()
+_CAPTURED = (
+    "A step was captured in a CUDA graph, and its replays are not checked.",
+    "Make some steps without the graph to have them checked.",
 )
 _NESTED = "A function given to `watch` cannot make a watched step itself."
 _NO_GRADIENTS = (
@@ -66,7 +72,11 @@ class LoopEvents:
         self._stepped: set[Optimizer] = set()
         self._is_in_batch = self._is_in_step = self._is_in_update = self._awaits_backward = False
         self._steps_in_closure: int | None = None
-        self.has_run_a_step = self._has_had_gradients = False
+        self.has_run_a_step = self._has_had_gradients = self._has_captured = False
+        self._is_capturing: Callable[[], bool] = lambda: False
+        if host.device != CPU:
+            self._is_capturing = uncompiled(lambda: is_capturing(host.device))
+        self._device_type = host.device.type
         cleanup.enter_context(around_backward(self._before_backward, self._after_backward))
         for optimizer in host.optimizers:
             cleanup.enter_context(around_steps(optimizer, partial(self._update, optimizer)))
@@ -81,7 +91,8 @@ class LoopEvents:
         """Run a real step."""
         if not step.is_training and self._is_before_backward():
             return step.function(batch, *step.others)
-        self._start_step(step, batch)
+        if not self._start_step(step, batch):
+            return step.function(batch, *step.others)
         try:
             output = step.function(batch, *step.others)
         except BaseException as error:
@@ -114,11 +125,17 @@ class LoopEvents:
         return loss is not None and loss.requires_grad and is_finite(loss)
 
     @uncompiled
-    def _start_step(self, step: LoopStep, batch: Any) -> None:
+    def _start_step(self, step: LoopStep, batch: Any) -> bool:
+        """Return whether the step can be watched."""
         if current.is_running:
             refuse(_NESTED)
         if self._is_in_step:
             raise RuntimeError(_NESTED)
+        if self._is_capturing():
+            if not self._has_captured:
+                self._has_captured = True
+                self._dispatcher.say_not_checked(*_CAPTURED, check="anomaly")
+            return False
         with self._without_autocast():
             if not self._steps_in_closure:  # LBFGS runs several for one batch
                 if step.is_training or not self.passes.may_be_alone:
@@ -128,6 +145,7 @@ class LoopEvents:
         if self._steps_in_closure is not None:
             self._steps_in_closure += 1
         self._is_in_step = self.has_run_a_step = True
+        return True
 
     def _start_batch(self, step: LoopStep, batch: Any) -> None:
         host = self._host
@@ -141,7 +159,7 @@ class LoopEvents:
         host.step, host.objective = step, self._number_of(step.function)
         self._batch, self._is_in_batch = batch, True
         # A check that counts the loader's batches must not count one twice.
-        with nullcontext() if is_new else replaced(host, "loaders_in_use", {"train": []}):
+        with _AS_IT_IS if is_new else replaced(host, "loaders_in_use", {"train": []}):
             self._dispatcher.start_batch(batch, host.batch_idx)
         self._dispatcher.is_in_batch = True
 
@@ -183,7 +201,7 @@ class LoopEvents:
         self._is_in_batch = self._awaits_backward = self._dispatcher.is_in_batch = False
         self._stepped.clear()
         # An evaluation may be what ends it, and copies that we keep must stay writable.
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
             self._send("batch_ended", batch)
         host.scalars.end_batch(
             is_logging_step=host.is_logging_step, is_accumulating=host.is_accumulating
@@ -193,13 +211,13 @@ class LoopEvents:
 
     @uncompiled
     def _before_backward(self, loss: Tensor) -> None:
-        if not (current.is_running or self._is_in_step):
+        if not (current.is_running or self._is_in_step or self._is_capturing()):
             self._gradients.before_backward()
             self._send("before_backward", loss)
 
     @uncompiled
     def _after_backward(self) -> None:
-        if current.is_running or self._is_in_step:
+        if current.is_running or self._is_in_step or self._is_capturing():
             return
         self._send("after_backward")
         if self._awaits_backward:
@@ -210,7 +228,7 @@ class LoopEvents:
             self._gradients.after_test()
 
     def _update(self, optimizer: Optimizer, update: Method, *args: Any, **kwargs: Any) -> Any:
-        if self._is_in_update:  # by the GradScaler
+        if self._is_in_update or self._is_capturing():  # the former by the GradScaler
             return update(*args, **kwargs)
         closure = kwargs.pop("closure", None)
         if closure is None and args and callable(args[0]):
@@ -245,7 +263,7 @@ class LoopEvents:
         """A scaler that skips an update does not call the optimizer."""
         own, scaler = real_optimizer(optimizer), self._host.scaler
         assert scaler is not None
-        if own not in self._host.optimizers or "closure" in kwargs:
+        if own not in self._host.optimizers or "closure" in kwargs or self._is_capturing():
             return update(optimizer, *args, **kwargs)
         if not (unscales_in_step(own) or is_unscaled(scaler, optimizer)):
             scaler.unscale_(optimizer)  # as the scaler is about to
@@ -303,9 +321,8 @@ class LoopEvents:
 
     def _without_autocast(self) -> AbstractContextManager[Any]:
         """The loop's autocast is not meant for our own arithmetic."""
-        device = self._host.device.type
-        is_on = torch.is_autocast_enabled(device)
-        return torch.autocast(device, enabled=False) if is_on else nullcontext()
+        is_on = torch.is_autocast_enabled(self._device_type)
+        return torch.autocast(self._device_type, enabled=False) if is_on else _AS_IT_IS
 
 
 def _checked_loss(output: Any) -> Tensor | None:

@@ -27,8 +27,6 @@ from lightning_guard.hosts.loop.spread import Place, parallelism_of
 from lightning_guard.hosts.scalar_queue import ScalarQueue
 from lightning_guard.hosts.trackers import Trackers
 
-_LOG_EVERY = 50
-
 
 class Plan(NamedTuple):
     """How long the user says that the loop will run."""
@@ -58,7 +56,7 @@ class LoopHost(Host):
 
     is_manual = edits_gradients = has_loggers = True
     is_exact = is_rehearsing = is_trial = saves_checkpoints = False
-    accumulation, first_phase = 1, "train"
+    accumulation, first_phase, log_every = 1, "train", 50
 
     def __init__(self, parts: Parts, log_dir: str, plan: Plan, place: Place) -> None:
         self.parts, self._plan = parts, plan
@@ -107,10 +105,6 @@ class LoopHost(Host):
             length = self.epoch_length("train") or math.inf
             shares.append((self.epoch + self.batch_idx / length) / epochs)
         return max(shares, default=None)
-
-    @property
-    def is_logging_step(self) -> bool:  # type: ignore[override]
-        return (self.logger_step + 1) % _LOG_EVERY == 0
 
     def position(self, batch_idx: int | None = None) -> Position:
         position = super().position(batch_idx)

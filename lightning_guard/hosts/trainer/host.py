@@ -29,7 +29,7 @@ from lightning_guard.hosts.trainer.namespaces import lightning_classes
 from lightning_guard.hosts.trainer.private import (
     callback_metrics,
     is_accumulating,
-    is_logging_step,
+    log_every,
     logged_results,
     logger_step,
     running_iterators,
@@ -119,7 +119,7 @@ class TrainerHost(Host):
     saves_checkpoints = _live(lambda trainer: bool(trainer.checkpoint_callbacks))
     has_loggers = _live(lambda trainer: bool(trainer.loggers))
     logger_step = _live(logger_step)
-    is_logging_step = _live(is_logging_step)
+    log_every = _live(log_every)
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Callable[[], Any] = weakref.ref(trainer)

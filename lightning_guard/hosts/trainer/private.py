@@ -49,8 +49,11 @@ def logger_step(trainer: Trainer) -> int:
 
 def is_logging_step(trainer: Trainer) -> bool:
     """Say whether Lightning sends this training batch's metrics to the loggers."""
-    every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-    return bool(trainer.loggers and every) and (logger_step(trainer) + 1) % every == 0
+    return bool(every := log_every(trainer)) and (logger_step(trainer) + 1) % every == 0
+
+
+def log_every(trainer: Trainer) -> int:
+    return trainer.log_every_n_steps if trainer.loggers else 0  # type: ignore[attr-defined]
 
 
 @private

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 TRUTH = {"check": "anomaly", "healthy": False, "cause": ["overflow"], "says": ["learning rate"]}
+TRUTH["fix_verified"] = False  # clamping the `exp` leaves a huge loss
 
 
 class Vae(L.LightningModule):

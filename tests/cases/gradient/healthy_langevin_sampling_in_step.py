@@ -1,4 +1,4 @@
-"""An energy-based model draws its negatives with 60 Langevin steps inside `training_step`, from a
+"""An energy-based model draws its negatives with six Langevin steps inside `training_step`, from a
 pool whose size is the loader's batch size, and chunks the joint output into real and drawn halves.
 """
 
@@ -24,7 +24,7 @@ class Energy(L.LightningModule):
 
     def negatives(self):
         x = torch.rand(SIZE, 4) * 2 - 1
-        for _ in range(60):
+        for _ in range(6):
             x = (x + 0.005 * torch.randn_like(x)).requires_grad_()
             [slope] = torch.autograd.grad(self.net(x).sum(), x)
             x = (x.detach() + 10 * slope.clamp(-0.03, 0.03)).clamp(-1, 1)

@@ -95,9 +95,12 @@ def test_a_loop_keeps_its_test_too(monkeypatch):
 @pytest.mark.parametrize("window", [1, 2])
 def test_both_ranks_stop_a_nan_after_the_exchange_has_failed_on_one(window):
     def run(rank):
-        if rank == 0:
-            Exchange.through_tree = broken
-        module = Model(root_loss)
+        class Breaking(Model):
+            def on_train_epoch_start(self):
+                if rank == 0:
+                    Exchange.through_tree = broken
+
+        module = Breaking(root_loss)
         loader = make_loader(bad=[ROW] * rank, value=0)
         options = {"strategy": "ddp", "devices": 2, "use_distributed_sampler": False}
         fault(module, loader, accumulate_grad_batches=window, **options)

@@ -5,13 +5,13 @@ from collections import UserDict, namedtuple
 from dataclasses import dataclass
 from pathlib import Path
 
-import lightning as L
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_guard import AnomalyLocator, GuardError, replay
+from lightning_guard.engine.state.writes import Writes
 from tests.checks.anomaly.programs import (
     SIZE,
     Model,
@@ -237,19 +237,22 @@ def test_other_namespace():
     assert replay(caught.value.finding.evidence["bundle"], Legacy()).op == "log"
 
 
-def test_what_the_step_writes_deep_inside_is_learnt_and_the_rest_is_not_copied():
+def test_what_the_step_writes_deep_inside_is_learnt_and_the_rest_is_not_copied(monkeypatch):
     def loss(module, features, targets):
         module.tables[3][4].append(None)
         return plain_loss(module, features, targets) / (7 - len(module.tables[3][4]))
 
-    class Counting(L.Callback):
-        def on_before_backward(self, *args):
-            copied.append(len(locator._active._training.batch.record.snapshot.parts))
+    def counting(self, *, learn):
+        parts, tensors = capture(self, learn=learn)
+        copied.append(len(parts))
+        return parts, tensors
 
+    capture = Writes.capture
+    monkeypatch.setattr(Writes, "capture", counting)
     module, locator, copied = Model(loss), AnomalyLocator(), []
     module.tables = {row: {column: [] for column in range(30)} for row in range(30)}
     with pytest.raises(GuardError) as caught:
-        quiet_trainer(locator, Counting()).fit(module, make_loader())
+        quiet_trainer(locator).fit(module, make_loader())
     assert (caught.value.finding.cause, caught.value.finding.batch_idx) == ("division_by_zero", 6)
     assert "Inexact" not in caught.value.finding.evidence["facts"]
     assert copied[0] > 900 > 20 > copied[-1]

@@ -91,13 +91,12 @@ def test_a_pass_prints_one_line_and_stores_the_table(capsys, tmp_path):
     [note] = findings(Model())
     assert capsys.readouterr().err == (
         "lightning_guard note: gradient/verified: The gradient is repeatable, finite and the mean "
-        "of its parts at batch sizes 1 to 8. Left out: dropout and other noise, which were held "
-        "still.\n"
+        "of its parts at batch size 8. Left out: dropout and other noise, which were held still.\n"
     )
     assert read_findings(tmp_path) == [note]
     assert (note.batch_idx, note.global_step, note.phase, note.rank) == (0, 0, "train", 0)
     table = note.evidence["table"]
-    assert [row["size"] for row in table] == [1, 2, 4, 8]
+    assert [row["size"] for row in table] == [8]
     assert list(table[-1]) == ["size", "gradient_norm", "error", "spread", "tolerance"]
     assert all(row["error"] < 1e-5 and row["spread"] == 0 for row in table[1:])
 
@@ -235,7 +234,7 @@ class HoldsAnIterator(Model):
 
 class RunsOutOfMemory(Model):
     def loss(self, batch):
-        if len(batch[1]) == 4:
+        if len(batch[1]) == 6:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return super().loss(batch)
 
@@ -255,7 +254,7 @@ class OneAtATime(Model):
     [
         (DrawsItself, "dataloader_iter", "verify_gradients"),
         (HoldsAnIterator, r"iterator \(`extra`\)", "verify_gradients"),
-        (RunsOutOfMemory, "4 samples ran out of memory", "batch_sizes"),
+        (RunsOutOfMemory, "6 samples ran out of memory", "batch_sizes"),
         (NeedsEight, "on a part of the batch.*RuntimeError", "split_batch"),
     ],
 )

@@ -173,3 +173,16 @@ def test_counts_that_are_equal_in_the_first_batches_are_followed_further():
     check = GradientMeanCheck()
     quiet_trainer(check, accumulate_grad_batches=4).fit(Model(loss), DataLoader(data, 4))
     assert [finding.cause for finding in check.findings] == ["uneven_weighting"]
+
+
+def test_an_accident_in_a_manual_step_is_still_an_alarm():
+    class Mixing(Model):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            hidden = self.net[0](batch[0]).softmax(dim=0)
+            self.optimizers().zero_grad()
+            self.manual_backward((self.net[3](hidden) - batch[1]).square().mean())
+            self.optimizers().step()
+
+    assert first_finding(Mixing()).cause == "sample_mixing"

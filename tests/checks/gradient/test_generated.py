@@ -21,3 +21,7 @@ def test_a_generated_program(seed, faulty):
             worst = row["spread" if finding.cause == "not_repeatable" else "error"]
             assert worst > row["tolerance"]
             assert f"by {worst:.3g} of" in finding.evidence["facts"]["Worst"]
+
+
+def test_half_precision_does_not_hide_a_broadcast_at_the_real_size():
+    test_a_generated_program(368, faulty=True)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_guard import GradientMeanCheck, GuardError, read_findings
+from lightning_guard.engine.dispatcher import Dispatcher
 from tests.checks.gradient.models import blamed_code
 from tests.support import (
     Case,
@@ -221,21 +222,20 @@ class SumsOnRankOne(Model):
         Path(f"{self.global_rank}.json").write_text(json.dumps(self.global_step))
 
 
-class Catching(GradientMeanCheck):
-    """Holds each rank's exception until both have one: torch ends the other rank at the first."""
-
-    def on_train_batch_start(self, trainer, *args):
-        try:
-            super().on_train_batch_start(trainer, *args)
-        except GuardError as error:
-            Path(f"{trainer.global_rank}.json").write_text(json.dumps(error.finding.rank))
-            dist.barrier()
-            raise
+def start_batch_and_wait(*args, start=Dispatcher.start_batch):
+    """Hold each rank's exception until both have one: torch ends the other rank at the first."""
+    try:
+        start(*args)
+    except GuardError as error:
+        Path(f"{dist.get_rank()}.json").write_text(json.dumps(error.finding.rank))
+        dist.barrier()
+        raise
 
 
 @pytest.mark.parametrize("policy", ["stop", "raise"])
-def test_a_fault_on_one_rank_is_one_finding_and_all_react(policy):
-    trainer = quiet_trainer(Catching(on_finding=policy), strategy="ddp_fork", devices=2)
+def test_a_fault_on_one_rank_is_one_finding_and_all_react(policy, monkeypatch):
+    monkeypatch.setattr(Dispatcher, "start_batch", start_batch_and_wait)
+    trainer = quiet_trainer(GradientMeanCheck(on_finding=policy), strategy="ddp_fork", devices=2)
     if policy == "raise":
         with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="sum_reduction"):
             trainer.fit(SumsOnRankOne())

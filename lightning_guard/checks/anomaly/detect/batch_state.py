@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch.optim import Optimizer
+
 from lightning_guard.checks.anomaly.detect.climb import Climb
 from lightning_guard.checks.anomaly.detect.step_scan import Scan
 from lightning_guard.checks.anomaly.fault import NO_SYMPTOM, Fault, Spiked, Symptom
@@ -17,6 +19,7 @@ class BatchState:
 
     Attributes:
         scan: The test that has followed its backward pass, in a user's loop.
+        update: The optimizer and the test of its update, if the quick test could have made it.
         symptom: What awaits a diagnosis, on any rank; `own_symptom` is this rank's share.
         diagnosed: The fault behind the symptom, if that has waited for this batch's update.
         spiked: Likewise; `spike_fault` is its diagnosis.
@@ -35,6 +38,7 @@ class BatchState:
     has_loss: bool = True
     has_backward: bool = False
     scan: Scan | None = None
+    update: tuple[Optimizer, Scan] | None = None
     symptom: Symptom = NO_SYMPTOM
     own_symptom: Symptom = NO_SYMPTOM
     diagnosed: Fault | None = None

@@ -1,7 +1,7 @@
 """Follow one optimizer's loss and the size of its weights, from which divergence is judged."""
 
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -55,8 +55,7 @@ class Climb:
         """Note an update that is about to be made, and return whether to test for divergence."""
         curve, rate = self.curve, self.optimizer.param_groups[0].get("lr")
         self.parameters = parameters
-        curve.add(Point(step, loss, None if isinstance(rate, Tensor) else rate))
-        self._updates += 1
+        self.add_idle(step, loss, rate)
         if self.diverged is not None:
             self._last_high = self._updates if curve.streak else self._last_high
             if self._updates - self._last_high > _CALM_STEPS_TO_RECOVER:
@@ -74,6 +73,18 @@ class Climb:
             self.onset = self.weighings[-1]
         curve.accept_lasting_rise()
         return curve.is_suspect
+
+    @property
+    def idle_updates(self) -> int:
+        """How many of the next updates need no weighing, if their losses are not high."""
+        if self.diverged is not None or self.curve.streak:
+            return 0
+        updates = self._updates
+        return min(2 ** updates.bit_length() - updates - 1, (-updates - 1) % UPDATES_PER_WEIGHING)
+
+    def add_idle(self, step: int, loss: float, rate: Any) -> None:
+        self.curve.add(Point(step, loss, None if isinstance(rate, Tensor) else rate))
+        self._updates += 1
 
     def weigh(self, step: int, *, with_sparse: bool = True) -> Weighing:
         # A pass over a sparse table would cost more than many steps.

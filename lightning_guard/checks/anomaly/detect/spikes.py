@@ -92,6 +92,8 @@ class SpikeDetector:
 
     def __init__(self) -> None:
         self._series: dict[tuple[str, int], _Series] = {}
+        self._waiting: tuple[int, list[Any]] = 0, []
+        self._entered = 0
 
     def judge(self, quantity: Quantity, optimizer: int, value: float) -> Spike | None:
         series = self._series.get((quantity, optimizer))
@@ -112,11 +114,33 @@ class SpikeDetector:
             series.add(value)
         return spike
 
+    def lowest_limit(self, quantity: Quantity, optimizer: int) -> tuple[float, int]:
+        """Return a value up to which none of the next ones is a spike, and how many those are.
+
+        Within a block the range only widens, and the limit rises with it.
+        """
+        series = self._series.get((quantity, optimizer), _Series())
+        limit = series.limit(_MARGINS[quantity])
+        is_known = not series.streak and (limit < math.inf or series.count < WARM_UP_STEPS)
+        return limit, (BLOCK_STEPS - series.count % BLOCK_STEPS) * is_known
+
+    def expect(self, optimizer: int, passed: list[Any]) -> None:
+        """Take a list that the quick test fills with steps that lie below the lowest limits."""
+        self._waiting, self._entered = (optimizer, passed), 0
+
+    def catch_up(self) -> None:
+        optimizer, passed = self._waiting
+        for (loss, *norms), _ in passed[self._entered :]:
+            self.judge("loss", optimizer, loss)
+            self.judge("gradient norm", optimizer, math.hypot(*norms))
+        self._entered = len(passed)
+
     def restart(self, optimizer: int) -> None:
         """Warm up again, because other parameters are being trained now."""
         self._series = {key: s for key, s in self._series.items() if key[1] != optimizer}
 
     def state_dict(self) -> list[dict[str, Any]]:
+        self.catch_up()
         return [{"key": list(key), **asdict(series)} for key, series in self._series.items()]
 
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:

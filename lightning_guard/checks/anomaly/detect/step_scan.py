@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_guard.checks.anomaly.fault import NO_SYMPTOM, Symptom
 from lightning_guard.compat.autograd import hook_registries
-from lightning_guard.compat.grad_scaler import unscales_in_step
+from lightning_guard.compat.grad_scaler import keep_flags_on_cpu, overflow_flags, unscales_in_step
 from lightning_guard.compat.tensors import stored_values
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ranks import Ranks
@@ -30,6 +30,7 @@ from lightning_guard.engine.tensors.norms import Norms, exact_norm, measure
 from lightning_guard.findings.finding import Position
 
 _NO_NORMS = Norms([], [])
+_PLAIN_DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 
 
 @dataclass
@@ -164,6 +165,8 @@ class StepScanner:
         test, sections = self._measure(record, stepping, extra)
         self.latest = []
         self.latest = read_now(earlier, sections, test.trains_new, self._device, self._ranks)
+        if self._scaler is not None and (flags := self.latest[-1].sections.get("overflows")):
+            keep_flags_on_cpu(self._scaler, stepping, flags)
         return [*tests, test], self.latest
 
     def _norms(self, tensors: dict[str, Tensor], what: str, order: int = 2) -> Norms:
@@ -186,7 +189,7 @@ class StepScanner:
         self.losses = []
         parameters = self._parameters_of(stepping) if stepping else self._all_parameters()
         gradients = self._gradients(parameters)
-        reading, buffers = self._norms(gradients, "gradients"), self._buffers() if record else {}
+        reading, buffers = self._norms(gradients, "gradients"), self.buffers() if record else {}
         buffer_reading = self._norms(buffers, "buffers") if buffers else _NO_NORMS
         unclipped: list[str] = []
         if self._unclipped:
@@ -197,6 +200,7 @@ class StepScanner:
             sections["unclipped_norms"] = [self._unclipped_norms.pop(n) for n in reading.names]
         if scaler is not None and scaler.is_enabled():
             sections["scale"] = [scaler.scale(torch.ones((), device=self._device))]
+            sections["overflows"] = overflow_flags(scaler, stepping)
         sections["gradients"], sections["buffers"] = reading.norms, buffer_reading.norms
         is_new = self._note_names(reading.names)
         buffers = buffers and {name: buffers[name] for name in buffer_reading.names}
@@ -237,6 +241,16 @@ class StepScanner:
             self._tested = test.record.position, [n for n in test.buffers if n not in spoiled]
         return result
 
+    def is_plain(self, scan: Scan) -> bool:
+        """Say whether one kernel can measure all of a test's gradients. They must still exist."""
+        gradients = self._gradients(scan.parameters).values()
+        kinds = {(type(g), g.layout, g.dtype, g.device) for g in gradients}
+        plain = {(Tensor, torch.strided, dtype, self._device) for dtype in _PLAIN_DTYPES}
+        return len(kinds) == 1 and kinds <= plain and len(gradients) == len(scan.names)
+
+    def note_sound_buffers(self, position: Position) -> None:
+        self._tested = position, self._tested[1]
+
     def narrowed(self, scan: Scan, optimizer: Optimizer) -> Scan:
         """Return a test of all gradients as one of an optimizer's."""
         parameters = self._parameters_of(optimizer)
@@ -253,7 +267,7 @@ class StepScanner:
             return {}
         return {name: g for name, p in parameters.items() if (g := p.grad) is not None}
 
-    def _buffers(self) -> dict[str, Tensor]:
+    def buffers(self) -> dict[str, Tensor]:
         try:
             return self._recorder.changed_buffers(self._deliberate_buffers)
         except Exception as error:

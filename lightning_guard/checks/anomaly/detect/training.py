@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from lightning_guard.checks.anomaly.detect.batch_state import BatchState
 from lightning_guard.checks.anomaly.detect.climb import Climb
 from lightning_guard.checks.anomaly.detect.missing_loss import MissingLoss
+from lightning_guard.checks.anomaly.detect.quick_test import QuickTest, Usual
 from lightning_guard.checks.anomaly.detect.spikes import HUGE_GRADIENT
 from lightning_guard.checks.anomaly.detect.step_scan import Scan, StepScanner
 from lightning_guard.checks.anomaly.explain.between_steps import between_steps
@@ -18,12 +19,17 @@ from lightning_guard.checks.anomaly.metrics import Metrics
 from lightning_guard.checks.anomaly.policy import SKIPPING, is_routine_overflow
 from lightning_guard.checks.anomaly.recovery import Recovery
 from lightning_guard.checks.anomaly.response import Response
+from lightning_guard.compat.patching import do_nothing
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.monitor import DropUpdate
 from lightning_guard.engine.rerun.recorder import Recorder
-from lightning_guard.engine.rerun.step_record import EarlierStep
+from lightning_guard.engine.rerun.step_record import EarlierStep, StepRecord
 from lightning_guard.engine.step import Step
 from lightning_guard.engine.tensors.finite import is_finite, non_finite
+from lightning_guard.findings.finding import Position
+
+_ORDINARY_BEFORE_QUICK = 3
+"""A loop that accumulates, or takes turns between losses, would only go back and forth."""
 
 
 class TrainingDetector:
@@ -50,6 +56,7 @@ class TrainingDetector:
         recovery: Recovery,
     ) -> None:
         self.batch: BatchState | None = None
+        self.end_quick_test: Callable[[], None] = do_nothing
         self.response, self.weights = response, response.weights
         self.metrics = Metrics(host, response.counts)
         self._host, self._is_automatic = host, True
@@ -64,6 +71,9 @@ class TrainingDetector:
         # What an earlier batch of this accumulation window has left in the gradients.
         self._window: Literal["clean", "spike", "non-finite"] = "clean"
         self._before_dropped_batch: Callable[[], None] | None = None
+        self._ordinary_batches = 0
+        is_special = host.scaler or host.world_size > 1 or host.parallelism.is_sharded
+        self._may_be_quick = not (is_special or self._policy.drops_batches)
 
     @property
     def is_known(self) -> bool:
@@ -71,6 +81,7 @@ class TrainingDetector:
 
     def is_found_here(self) -> bool:
         """Say whether a checkpoint would hold damage, also from a step that no test has seen."""
+        self.end_quick_test()
         with self._host.outputs.tolerating("could not scan the weights before a checkpoint"):
             is_alone = self._host.world_size == 1
             is_damaged = self.weights.scan() if is_alone else self.weights.is_damaged_here()
@@ -81,19 +92,26 @@ class TrainingDetector:
             return any(map(record.was_finite, buffers))
         return False
 
-    def begin_batch(self) -> None:
+    def begin_batch(self, position: Position | None = None) -> None:
         if self._before_dropped_batch:
             self._unpoison_logged_values()
-        self.batch = BatchState(self._host.training_position())
+        self.batch = BatchState(position or self._host.training_position())
         if (objective := self._host.objective) != self._objective:
+            self._ordinary_batches = 0
             self._calm_of_others[self._objective], self._objective = self.response.calm, objective
             self.response.calm = self._calm_of_others.pop(objective, None)
 
-    def before_step(self, step: Step, inputs: Any, cpu_batch: dict[str, Tensor]) -> None:
+    def before_step(
+        self,
+        step: Step,
+        inputs: Any,
+        cpu_batch: dict[str, Tensor],
+        record: StepRecord | None = None,
+    ) -> None:
         batch = self._open_batch()
         self._is_automatic = not step.updates_itself
         batch.evaluations, batch.scan = batch.evaluations + 1, None
-        batch.record = self._recorder.record(batch.position, step, inputs)
+        batch.record = record or self._recorder.record(batch.position, step, inputs)
         batch.record.cpu_batch = cpu_batch
         if self._policy.drops_batches and batch.restore_metrics is None:
             batch.restore_metrics = self._host.remember_metrics()
@@ -158,6 +176,8 @@ class TrainingDetector:
         else:
             batch.is_applied |= bool(batch.symptom)
             self._vet_manual_update(batch, optimizer)
+        if self._may_be_quick and self._is_automatic and self._scanner.is_plain(result):
+            batch.update = optimizer, result
         self.weights.before_update(
             batch.position, optimizer, result.parameters, result.gradient_norm
         )
@@ -197,10 +217,13 @@ class TrainingDetector:
             self.response.explain_unused_loss(batch.recorded)
         self._conclude(batch, is_final=False)
 
-    def end_batch(self) -> None:
+    def end_batch(self, go_quickly: Callable[[Usual], None]) -> None:
         if (batch := self.batch) is None:
             return
         self.batch = None
+        is_unusual = batch.is_bad or batch.spike_fault or batch.stand_in is not None
+        is_ordinary = batch.update and batch.evaluations == 1 and not is_unusual
+        self._ordinary_batches = self._ordinary_batches + 1 if is_ordinary else 0
         if self._held:  # and this batch with them
             return
         self._count(batch)
@@ -209,6 +232,31 @@ class TrainingDetector:
         is_due = self._recovery.is_due(self._host.global_step)
         if is_due and not (batch.is_bad or self._host.is_accumulating):
             self.keep_state()
+        if self._ordinary_batches >= _ORDINARY_BEFORE_QUICK and (usual := self._usual(batch)):
+            go_quickly(usual)
+
+    def enter_passed(self, quick: QuickTest) -> None:
+        """Enter the steps that the quick test has passed, as if each had been judged here."""
+        usual, count = quick.usual, len(quick.passed)
+        self.response.counts.spikes.catch_up()
+        climb, step = self.response.climbs[usual.optimizer], usual.position["global_step"] or 0
+        for n, (values, rate) in enumerate(quick.passed, 1):
+            climb.add_idle(step + n, values[0], rate)
+            if self.metrics.is_active:
+                self.metrics.add(usual.scan_of(values), usual.logger_step + n)
+        self._recorder.count_light_steps(quick.light_steps)
+        position = quick.position(count - 1)
+        if quick.last is not None:
+            self.response.calm = EarlierStep(position, *quick.last)
+        self.weights.updates += count
+        self.weights.last_update = position
+        self._scanner.note_sound_buffers(position)
+
+    def enter_test(self, scan: Scan) -> None:
+        """Take the place of `before_loops_code` for a batch that the quick test has passed."""
+        self._scanner.losses = []
+        batch = self._open_batch()
+        batch.scan = self._judge(batch, None, scan)
 
     def keep_state(self) -> None:
         curves = (climb.curve for climb in self.response.climbs.values())
@@ -221,9 +269,38 @@ class TrainingDetector:
         self._scanner.watch_all_buffers_but(self.weights.poisoned_buffers)
         self.weights.settle()
 
+    def end(self) -> None:
+        """A loop that has shown us no update may be about to apply a NaN that is still there."""
+        response, unapplied = self.response, self.response.unapplied
+        if unapplied and not self.weights.updates and self._scanner.bad_gradients(None):
+            response.unapplied, unapplied.batch.diagnosed = None, unapplied.fault
+            response.conclude(unapplied.batch)
+        response.report_unapplied()
+
     def _open_batch(self) -> BatchState:
         assert self.batch is not None
         return self.batch
+
+    def _usual(self, batch: BatchState) -> Usual | None:
+        """Return what the quick test needs, if it can serve for the next steps."""
+        assert batch.update is not None
+        (optimizer, scan), host, response = batch.update, self._host, self.response
+        climb, spikes = response.climbs.get(optimizer), response.counts.spikes
+        if climb is None or response.unapplied or len(host.optimizers) > 1:
+            return None
+        loss, loss_steps = spikes.lowest_limit("loss", self._objective)
+        norm, norm_steps = spikes.lowest_limit("gradient norm", self._objective)
+        steps = min(
+            *(loss_steps, norm_steps, climb.idle_updates, self.metrics.idle_batches),
+            *(self.weights.idle_updates(optimizer), self._recovery.idle_updates(host.global_step)),
+        )
+        light_steps = self._recorder.light_steps() if steps >= 2 else 0
+        is_light = light_steps is not None
+        if (steps := min(steps, math.inf if light_steps is None else light_steps)) < 2:
+            return None
+        limits = min(loss, climb.curve.high_level), min(norm, HUGE_GRADIENT / 2)
+        place, buffers = (batch.position, host.logger_step), self._scanner.buffers
+        return Usual(*place, optimizer, scan, steps, is_light, *limits, buffers)
 
     def _count(self, batch: BatchState) -> None:
         if (record := batch.record) is not None:

@@ -105,10 +105,17 @@ class WeightScanner:
         if is_violent or self._is_half[optimizer] or self.updates % UPDATES_PER_SCAN == 0:
             self._suspect(groups, parameters, with_state=True)
             return
-        if not type(optimizer).__module__.startswith("torch."):  # its formula may hold a 0/0
+        if not _is_torchs(optimizer):  # its formula may hold a 0/0
             self._suspect(groups, parameters, with_state=False)
         if first:
             self._suspect(groups, first, with_state=True)
+
+    def idle_updates(self, optimizer: Optimizer) -> int:
+        """Return how many of the next updates need no scan, if they are mild."""
+        is_busy = self.unread or self.is_known or self._is_half.get(optimizer, True)
+        if is_busy or not _is_torchs(optimizer):
+            return 0
+        return (-self.updates - 1) % UPDATES_PER_SCAN
 
     def after_batch(self, spike: Fault | None) -> None:
         """Start the scan that is due. After a `spike`, read it at once."""
@@ -241,3 +248,7 @@ class WeightScanner:
         self.is_known |= not is_tolerated
         if decision is not None:
             self._respond(*decision)
+
+
+def _is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.")

@@ -17,6 +17,7 @@ from lightning_guard.compat.tensors import unobserved
 from lightning_guard.engine.batches.tree import leaves, tensor_leaves
 from lightning_guard.engine.refusals import CannotRerun, current
 from lightning_guard.engine.rerun.rerun import Attempt, load_weights
+from lightning_guard.engine.state.parts import has_memory
 from lightning_guard.engine.step import Observer, loss_of
 from lightning_guard.engine.tensors.describe import spell
 from lightning_guard.engine.tensors.finite import has_nan, is_finite, is_inexact, non_finite
@@ -186,6 +187,6 @@ def state_of(module: nn.Module) -> dict[str, Tensor]:
     state: dict[str, Tensor] = dict(module.named_parameters()) | dict(module.named_buffers())
     for prefix, child in module.named_modules():
         for name, value in vars(child).items():
-            if isinstance(value, Tensor) and is_inexact(value):
+            if isinstance(value, Tensor) and is_inexact(value) and has_memory(value):
                 state[f"{prefix}.{name}".lstrip(".")] = value
     return state

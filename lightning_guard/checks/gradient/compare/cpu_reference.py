@@ -34,7 +34,12 @@ def with_cpu_reference(ladder: Ladder, verdict: Verdict, seconds: float) -> Verd
         return replace(verdict, cpu=CpuComparison(obstacle="kernel", detail=kernel))
     if _COPIES_OF_WEIGHTS * weights > free_memory():
         return replace(verdict, cpu=CpuComparison(obstacle="model"))
-    sizes = [verdict.size] if verdict.size else [row["size"] for row in verdict.table]
+    # One sample shows how long the CPU would take for more.
+    sizes = (
+        [verdict.size]
+        if verdict.size
+        else sorted({ladder.smallest, *(r["size"] for r in verdict.table)})
+    )
     with prober.sandbox.budget.limited_to(seconds) as deadline:
         result = _compare(ladder, sizes, deadline)
     if isinstance(result, CpuComparison):

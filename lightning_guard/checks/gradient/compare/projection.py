@@ -5,6 +5,7 @@ sketches, and it roughly keeps lengths. Every element takes part: one wrong valu
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_guard.compat.devices import CPU
+from lightning_guard.compat.dispatch import without_modes
 from lightning_guard.compat.tensors import as_real, norms, stored_indices, stored_values
 
 Sketch = np.ndarray[Any, np.dtype[np.float64]]
@@ -21,7 +24,7 @@ Sketch = np.ndarray[Any, np.dtype[np.float64]]
 WIDTH = 251
 _SPARSE_ROWS = 61
 _SPARSE_WEIGHTS = 65521
-_CONDENSED = 4096
+_CONDENSED = _SMALL = 4096
 
 
 class Sketcher:
@@ -31,6 +34,7 @@ class Sketcher:
         self.names = list(names)
         self._rows = {name: row for row, name in enumerate(self.names)}
         self._weights: dict[torch.device, Tensor] = {}
+        self._small: set[str] = set()
 
     def __call__(self, gradients: Mapping[str, Tensor]) -> Sketch:
         """Return the sketch on the CPU. A missing gradient counts as zero."""
@@ -54,10 +58,37 @@ class Sketcher:
         row[:rest].add_(tail)
         return row
 
-    def project_with_norm(self, gradient: Tensor) -> Tensor:
-        """Return the row, followed by the exact norm, which is infinite from about 2e19."""
-        values = stored_values(gradient.coalesce() if gradient.is_sparse else gradient)
-        return torch.cat([self.project(gradient), norms([as_real(values)])[0].float().view(1)])
+    def summary(self, name: str, gradient: Tensor) -> Tensor:
+        """Return what `collect_summaries` needs of a gradient, without a sync."""
+        is_small = gradient.layout is torch.strided and gradient.numel() <= _SMALL
+        if is_small and type(gradient) is Tensor and gradient.dtype is torch.float32:
+            self._small.add(name)
+            return gradient.clone()  # an op that no mode minds
+        self._small.discard(name)
+        with without_modes():  # they would take our own ops for the step's
+            values = stored_values(gradient.coalesce() if gradient.is_sparse else gradient)
+            return torch.cat([self.project(gradient), norms([as_real(values)])[0].float().view(1)])
+
+    def collect_summaries(self, summaries: Mapping[str, Tensor]) -> Sketch:
+        """Return the sketch, with the exact norms in a further column.
+
+        Small gradients are projected together, since a model may have thousands of them.
+        """
+        large = {name: row for name, row in summaries.items() if name not in self._small}
+        sketch, by_size = self.collect(large, WIDTH + 1), defaultdict(list)
+        for name in summaries.keys() & self._small & self._rows.keys():
+            by_size[summaries[name].shape, summaries[name].device].append(name)
+        for names in by_size.values():
+            flat = torch.stack([summaries[name] for name in names]).detach().cpu().numpy()
+            rows, rest = divmod(flat[0].size, WIDTH)
+            flat = flat.reshape(len(names), flat[0].size).astype(np.float64)
+            body = flat[:, : rows * WIDTH].reshape(len(names), rows, WIDTH)
+            places = [self._rows[name] for name in names]
+            with np.errstate(invalid="ignore"):
+                sketch[places, :WIDTH] = self._random_weights(rows, CPU).numpy() @ body
+                sketch[places, :rest] += flat[:, rows * WIDTH :]
+            sketch[places, WIDTH] = lengths(flat)
+        return sketch
 
     def collect(self, rows: Mapping[str, Tensor], width: int = WIDTH) -> Sketch:
         """Bring projected rows to the CPU, with one sync."""

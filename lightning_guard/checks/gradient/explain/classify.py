@@ -145,7 +145,8 @@ def _size_independent(ladder: Ladder, size: int, parameter: str, is_ordered: boo
             return verdict
     if is_ordered:
         return messages.BY_POSITION(located(lambda: locate.loss_site(ladder.prober, size)))
-    return replace(messages.BATCH_AVERAGES(), is_weighted=True, has_fixed_weights=True)
+    site = located(lambda: locate.loss_site(ladder.prober, size))
+    return replace(messages.BATCH_AVERAGES(site), is_weighted=True, has_fixed_weights=True)
 
 
 def _loss_is_exactly_mean(ladder: Ladder, size: int) -> bool:

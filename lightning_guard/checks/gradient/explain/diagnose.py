@@ -7,6 +7,7 @@ import numpy as np
 
 from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.compare.batch_sizes import Ladder
+from lightning_guard.checks.gradient.compare.real_size import RealSize
 from lightning_guard.checks.gradient.compare.tolerance import Rounding
 from lightning_guard.checks.gradient.explain import locate, noise
 from lightning_guard.checks.gradient.explain.classify import explain, located, order_matters
@@ -19,10 +20,21 @@ from lightning_guard.checks.gradient.explain.confirm import (
 )
 from lightning_guard.checks.gradient.explain.deliberate import deliberate_coupling
 from lightning_guard.checks.gradient.probe.conditions import NATURAL, Survey
+from lightning_guard.checks.gradient.probe.prober import Prober
 from lightning_guard.checks.gradient.verdict import Topic, Verdict
 
 _LOOSEST_USEFUL_TOLERANCE = 0.5
 """Summing two samples is off by this much, so a looser pass would say nothing."""
+
+
+def quick_pass(prober: Prober) -> tuple[Ladder, Verdict] | None:
+    """Return a pass at the real size, if nothing about it is in doubt."""
+    with prober.quickly() as discard:
+        ladder = RealSize(prober)
+        if ladder.is_sound():
+            return ladder, replace(_passing(ladder), table=ladder.table())
+        discard()
+    return None
 
 
 def diagnose(ladder: Ladder) -> Verdict:
@@ -31,6 +43,7 @@ def diagnose(ladder: Ladder) -> Verdict:
     Raises:
         ProbeFailed: The step does not run on parts of the batch.
     """
+    ladder.prober.repeat_survey(range(ladder.top))
     if _is_never_finite(ladder):
         return messages.NEVER_FINITE()
     verdict = _repeatability(ladder) or _after_other_sizes(ladder) or _finiteness(ladder)

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -27,11 +28,10 @@ from lightning_guard.checks.gradient.probe.fixed_randomness import (
     QUANTILES,
 )
 from lightning_guard.checks.gradient.probe.observer import Keep, NoLoss, Outcome, nothing, run_step
-from lightning_guard.compat.dispatch import without_modes
 from lightning_guard.engine.batches.tree import clone_batch, to_device
 from lightning_guard.engine.ops.float32 import HALVES
 from lightning_guard.engine.ranks import Ranks
-from lightning_guard.engine.refusals import CannotRerun, OutOfMemory
+from lightning_guard.engine.refusals import CannotRerun, OutOfMemory, OutOfTime
 from lightning_guard.engine.rerun.collectives import NoCollectives, OutOfStep, in_lockstep
 from lightning_guard.engine.rerun.sandbox import Sandbox
 from lightning_guard.engine.state.snapshot import Snapshot
@@ -50,6 +50,10 @@ class ProbeFailed(Exception):
     def __init__(self, reason: str, raised: bool = True) -> None:
         super().__init__(reason)
         self.raised = raised
+
+
+class NeverFinite(Exception):
+    """No batch size explains the loss."""
 
 
 class Probe(NamedTuple):
@@ -84,14 +88,27 @@ class Prober:
         self.size = 1
         self.select: Callable[[Any, list[int]], Any] = lambda batch, samples: batch
         self.together = ranks.world_size > 1
-        self.sandbox = sandbox
+        self.sandbox, self._may_give_up = sandbox, False
         self._probes: dict[tuple[tuple[int, ...], Conditions], Probe] = {}
 
     def survey(self, samples: Samples, loss_scale: float) -> None:
-        """Run the step as it is, twice, and learn its traits."""
+        """Run the step as it is, and learn its traits.
+
+        Raises:
+            NeverFinite: The loss is NaN or Inf, and for single samples too.
+        """
         traits, survey = self.traits, Survey()
         recording = frozen_batch_norm.recording(self.step.module, self.device, traits.statistics)
-        self.measure(samples, NATURAL, recording, survey)
+        began, self._may_give_up = monotonic(), self.ranks.world_size == 1
+        try:
+            loss = self.measure(samples, NATURAL, recording, survey).loss
+        finally:
+            has_given_up, self._may_give_up = self._may_give_up, False
+        if has_given_up and not math.isfinite(loss):
+            self._try_single_samples(samples)
+        is_late = 2 * monotonic() - began > self.sandbox.budget.deadline
+        if is_late and self.ranks.world_size == 1:  # not even a repeat would fit
+            raise OutOfTime("the other probes would not fit")
         traits.draws, traits.rounding = survey.draws, Rounding.of(survey.dtypes, self.device)
         traits.has_halves = not survey.dtypes.isdisjoint(HALVES)
         self.together = bool(traits.collectives)
@@ -100,10 +117,40 @@ class Prober:
                 self.forget()
                 if self.measure(samples, NATURAL, Survey()).is_finite:
                     break
-        # Under a mode as well: some composite ops round differently without one.
-        self.measure(samples, replace(NATURAL, repeat=1), Survey())
         if traits.draws or self.together:
             self._choose_quantile(samples)
+
+    def repeat_survey(self, samples: Samples) -> None:
+        # Under a mode as well: some composite ops round differently without one.
+        self.measure(samples, replace(NATURAL, repeat=1), Survey())
+
+    @contextmanager
+    def quickly(self) -> Iterator[Callable[[], None]]:
+        """Leave the ops unwatched. Such probes round differently, so yield a way to forget them."""
+        before = dict(self._probes)
+        with self.sandbox.untraced():
+            yield lambda: self._keep_only(before)
+
+    def _keep_only(self, probes: dict[Any, Probe]) -> None:
+        """Keep a repeat that agreed, too: it was made before other sizes could leave their mark."""
+        rounding = self.traits.rounding
+        for (samples, conditions), probe in self._probes.items():
+            first = probes.get((samples, replace(conditions, repeat=0)))
+            is_same = (
+                first and rounding.difference(first.sketch, probe.sketch) <= rounding.gradients
+            )
+            if first and is_same and conditions.repeat == 1:
+                probes[samples, conditions] = first
+        self._probes = probes
+
+    def _try_single_samples(self, samples: Samples) -> None:
+        """Spare the backward passes of a step that the anomaly check is about to explain."""
+        self.forget()
+        with suppress(ProbeFailed):
+            losses = (self.run([n], NATURAL).loss for n in {samples[0], samples[-1]})
+            if not any(math.isfinite(self.read(loss)) for loss in losses):
+                raise NeverFinite
+        self.measure(samples, NATURAL, Survey())
 
     def _choose_quantile(self, samples: Samples) -> None:
         """Find a constant noise that leaves the step something to learn from, if it needs one."""
@@ -137,8 +184,9 @@ class Prober:
             # In proportion to the size, so that the same values underflow in every probe.
             scale = self.traits.float16_scale
             scale = 1.0 if scale is None else scale * len(samples) / self.size
-            loss, rows, _ = self.run(samples, conditions, *also, scale=scale, keep=self._summary)
-            summaries = self.sketcher.collect(rows, WIDTH + 1) / scale
+            summary = self.sketcher.summary
+            loss, rows, _ = self.run(samples, conditions, *also, scale=scale, keep=summary)
+            summaries = self.sketcher.collect_summaries(rows) / scale
             sketch, norm = summaries[:, :WIDTH], math.hypot(*summaries[:, WIDTH])
             if self.traits.collectives:
                 sketch = self.ranks.mean(sketch)
@@ -150,12 +198,9 @@ class Prober:
     def own_sketch(self, conditions: Conditions, *also: Context) -> Sketch:
         """Return the whole batch's gradient on this rank, whatever the others have."""
         scale = self.traits.float16_scale or 1.0
-        outcome = self.run(range(self.size), conditions, *also, scale=scale, keep=self._summary)
-        return self.sketcher.collect(outcome.gradients, WIDTH + 1)[:, :WIDTH] / scale
-
-    def _summary(self, name: str, gradient: Tensor) -> Tensor:
-        with without_modes():  # they would take our own ops for the step's
-            return self.sketcher.project_with_norm(gradient)
+        summary = self.sketcher.summary
+        outcome = self.run(range(self.size), conditions, *also, scale=scale, keep=summary)
+        return self.sketcher.collect_summaries(outcome.gradients)[:, :WIDTH] / scale
 
     def state_after(self, samples: Samples) -> Snapshot:
         """Run the step as it is, and return what it has changed."""
@@ -235,7 +280,7 @@ class Prober:
                 torch.enable_grad(),
                 self.sandbox.attempt(*below, imposed, *above),
             ):
-                return run_step(self.step, batch, scale, keep)
+                return run_step(self.step, batch, scale, keep, if_finite=self._may_give_up)
         except NoLoss as error:
             raise ProbeFailed(str(error), raised=False) from None
         except Exception as error:
