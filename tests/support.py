@@ -1,6 +1,7 @@
 """What tests of every part need: a quiet Trainer, the fault cases, and an exact comparison."""
 
 import ast
+import json
 import multiprocessing
 import os
 import random
@@ -83,6 +84,14 @@ class Case:
     def culprit_line(self):
         lines = self.path.read_text().splitlines()
         return next((n for n, text in enumerate(lines, 1) if text.endswith("# culprit")), None)
+
+    def assert_as_pinned(self, finding):
+        """Programs rely on a finding's cause, line and evidence keys, so none of them may change."""
+        pins = json.loads((CASES / "pinned.json").read_text())
+        if pinned := pins.get(f"{self.path.parent.name}/{self.name}"):
+            assert finding.cause == pinned["cause"]
+            assert pinned["line"] in (None, finding.line)
+            assert set(pinned["evidence"].split()) <= finding.evidence.keys()
 
     def __str__(self):
         return self.name

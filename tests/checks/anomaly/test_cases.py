@@ -24,6 +24,8 @@ def test_fault_is_located_stored_and_replayed(case, accelerator, tmp_path):
     causes = truth["cause"]
     finding = next(f for f in locator.findings if f.cause != "spike" or "spike" in causes)
     assert finding.cause in causes
+    if accelerator == "cpu":
+        case.assert_as_pinned(finding)
     found = vars(finding) | {"batch": finding.total_batch_idx, "samples": finding.samples or []}
     wanted = {key: truth.get(key) for key in ("batch", "stage", "module", "samples")}
     wanted["line"] = case.culprit_line()

@@ -28,6 +28,8 @@ def test_a_fault_is_found(case, accelerator):
     assert truth.get("first_bad_size") in (None, finding.evidence["first_bad_size"])
     assert case.culprit_line() in (None, finding.line)
     assert finding.hint
+    if accelerator == "cpu":
+        case.assert_as_pinned(finding)
     assert finding.evidence["table"] or finding.cause == "short_window"
 
 

@@ -115,6 +115,7 @@ def test_a_faulty_case_gets_one_finding_by_the_fourth_epoch(case, isolate, accel
     assert all(text in finding.summary for text in truth.get("says", ()))
     holder = truth.get("holder", finding.evidence["holder"])
     if accelerator == "cpu":
+        case.assert_as_pinned(finding)
         wanted = (truth.get(key, ["train"]) for key in ("cause", "process", "phase"))
         assert_matches(finding, *wanted, holder, truth.get("mb_per_epoch"))
     else:  # what a step keeps is on the device there

@@ -23,6 +23,7 @@ def test_a_fault_is_found_in_time_and_once(case):
     truth, _ = fit(case, guard := Guard(gradient=False, memory=False))
     [finding] = [each for each in guard.findings if each.check == "update"]
     assert finding.cause in truth["cause"]
+    case.assert_as_pinned(finding)
     assert finding in read_findings(Path.cwd())
     assert case.culprit_line() in (None, finding.line)
     for text in truth.get("parameters", ()):
