@@ -4,9 +4,9 @@ import numpy as np
 
 from lightning_guard.board.heat_map_tiles import UPDATES
 from lightning_guard.board.heat_map_writer import LayerHistory, layer_of
-from lightning_guard.checks.update.schedule import ROUTINE_EVERY
-from lightning_guard.checks.update.weights.look import Look
 from lightning_guard.engine.host import Host
+from lightning_guard.engine.schedule import ROUTINE_EVERY
+from lightning_guard.observe.update_sample import Look
 
 
 class Metrics:

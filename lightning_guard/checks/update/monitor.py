@@ -8,23 +8,23 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.checks.update.data.reading import Readings
 from lightning_guard.checks.update.metrics import Metrics
-from lightning_guard.checks.update.modes.evaluation import Evaluations
-from lightning_guard.checks.update.modes.left_in_eval import LeftInEval
 from lightning_guard.checks.update.outbox import Outbox
-from lightning_guard.checks.update.schedule import EARLY_LOOKS, LOOK_EVERY, is_look
 from lightning_guard.checks.update.tracing import Tracing
 from lightning_guard.checks.update.verdict import Reason, Verdict
 from lightning_guard.checks.update.weights.follower import Follower
-from lightning_guard.checks.update.weights.intent import Intent
-from lightning_guard.checks.update.weights.roster import Roster
-from lightning_guard.checks.update.weights.sample import PendingNorms, gradients_of
-from lightning_guard.checks.update.weights.stale import Staleness
-from lightning_guard.checks.update.weights.unoptimized import Unoptimized
 from lightning_guard.compat.compiled import CompiledCode
 from lightning_guard.engine.monitor import Monitor, Reporter, contained
+from lightning_guard.engine.schedule import EARLY_LOOKS, LOOK_EVERY, is_look
 from lightning_guard.engine.step import Step
+from lightning_guard.observe.backward_passes import Staleness
+from lightning_guard.observe.batches.monitor import Readings
+from lightning_guard.observe.elements import PendingNorms, gradients_of
+from lightning_guard.observe.evaluation_step import Evaluations
+from lightning_guard.observe.frozen_parts import Intent
+from lightning_guard.observe.module_modes import LeftInEval
+from lightning_guard.observe.parameters import Roster
+from lightning_guard.observe.unapplied_gradients import Unoptimized
 
 _SHORT_PATIENCE = 6
 """At the end of a run that was too short for its patience, so many updates suffice."""

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from lightning_guard.checks.update import messages
 from lightning_guard.checks.update.metrics import Metrics
-from lightning_guard.checks.update.schedule import is_look
 from lightning_guard.checks.update.verdict import Verdict
-from lightning_guard.checks.update.weights.replicas import Replicas
-from lightning_guard.checks.update.weights.roster import Roster
 from lightning_guard.engine.monitor import Reporter
+from lightning_guard.engine.schedule import is_look
+from lightning_guard.observe.parameters import Roster
+from lightning_guard.observe.replicas import Replicas
 
 
 class _News(NamedTuple):

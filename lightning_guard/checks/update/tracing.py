@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 from lightning_guard.checks.update.inquiries.clipping import ClippingInquiry
 from lightning_guard.checks.update.inquiries.inquiry import Inquiry
 from lightning_guard.checks.update.inquiries.rests import RestInquiry
-from lightning_guard.checks.update.schedule import EARLY_LOOKS
 from lightning_guard.checks.update.verdict import Reason, Verdict
 from lightning_guard.checks.update.weights.follower import Follower
-from lightning_guard.checks.update.weights.intent import Intent
 from lightning_guard.compat.compiled import CompiledCode
 from lightning_guard.engine.host import Host
+from lightning_guard.engine.schedule import EARLY_LOOKS
+from lightning_guard.observe.frozen_parts import Intent
 
 _MOST_BATCHES = 64
 """So long an inquiry waits for its optimizer to step."""

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from math import comb
 from typing import NamedTuple
 
-from lightning_guard.checks.update.data.fingerprints import Fingerprints
 from lightning_guard.checks.update.verdict import Reason, Verdict
+from lightning_guard.observe.batches.fingerprints import Fingerprints
 
 _FEWEST_ROUNDS, _FEWEST_FOR_MEMBERS = 2, 4
 _FEWEST_REPEATS, _LEAST_OVERLAP = 16, 0.2

@@ -8,17 +8,17 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_guard.checks.update.inquiries.inquiry import Inquiry
-from lightning_guard.checks.update.trace.fates import Fate, Tie, fates
-from lightning_guard.checks.update.trace.flow import Flow
-from lightning_guard.checks.update.trace.graph import Backward
 from lightning_guard.checks.update.trace.rerun import shapes_the_loss, watch_rerun
 from lightning_guard.checks.update.verdict import Reason, Verdict
 from lightning_guard.checks.update.weights.follower import Follower
-from lightning_guard.checks.update.weights.intent import Intent
 from lightning_guard.compat.compiled import CompiledCode
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.refusals import CannotRerun
+from lightning_guard.observe.frozen_parts import Intent
+from lightning_guard.observe.gradient_flow.graph import Backward
+from lightning_guard.observe.gradient_flow.paths import Fate, Tie, fates
+from lightning_guard.observe.gradient_flow.recorder import Flow
 
 _MOST_TRACES = 3
 """Tasks may take turns, so a parameter that one batch does not use may serve in the next."""

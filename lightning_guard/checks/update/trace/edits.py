@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from lightning_guard.checks.update.trace.watcher import Watcher
 from lightning_guard.compat.dispatch import tensors_in
 from lightning_guard.compat.grad_scaler import UNSCALING_KERNEL
 from lightning_guard.compat.tensors import storage_of
 from lightning_guard.engine.ops.function_mode import FunctionCall
 from lightning_guard.engine.ops.source_location import Site
+from lightning_guard.observe.call_listener import Watcher
 
 
 class ScaledEdits(Watcher):

@@ -7,9 +7,9 @@ from types import CodeType, FrameType
 
 import torch
 
-from lightning_guard.checks.update.trace.graph import Function
 from lightning_guard.compat.autograd import is_in_custom_function
 from lightning_guard.engine.ops.source_location import SiteFinder
+from lightning_guard.observe.gradient_flow.graph import Function
 
 
 class CustomFunctions:

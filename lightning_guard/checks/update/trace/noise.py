@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_guard.checks.update.trace.watcher import Watcher
 from lightning_guard.compat.devices import RandomState
 from lightning_guard.compat.dispatch import argument_defaults, ops_named, tensors_in
 from lightning_guard.engine.ops.function_mode import FunctionCall
 from lightning_guard.engine.ops.source_location import Site
+from lightning_guard.observe.call_listener import Watcher
 
 
 class EvaluationCalls(Watcher):

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.checks.update.trace.watcher import Watcher
 from lightning_guard.compat.patching import do_nothing
 from lightning_guard.engine.batches.tree import clone_batch
 from lightning_guard.engine.host import Host
@@ -16,6 +15,7 @@ from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.collectives import NoCollectives
 from lightning_guard.engine.rerun.sandbox import Sandbox
 from lightning_guard.engine.step import Observer, Step
+from lightning_guard.observe.call_listener import Watcher
 
 
 class _Losses(Observer):

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.checks.update.schedule import is_look
-from lightning_guard.checks.update.weights.look import Look, PendingLook
 from lightning_guard.checks.update.weights.rests import Rests
-from lightning_guard.checks.update.weights.sample import PendingNorms
 from lightning_guard.checks.update.weights.stalls import Stalls
 from lightning_guard.engine.host import Host
+from lightning_guard.engine.schedule import is_look
+from lightning_guard.observe.elements import PendingNorms
+from lightning_guard.observe.update_sample import Look, PendingLook
 
 _SHRUNK, _SMALL_NORM, _LARGE_SCALE = 100, 0.01, 256
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lightning_guard.checks.update.weights.look import Look
-from lightning_guard.checks.update.weights.sample import PendingNorms, checksum, gradients_of
 from lightning_guard.engine.host import Host
+from lightning_guard.observe.elements import PendingNorms, checksum, gradients_of
+from lightning_guard.observe.update_sample import Look
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 64, 4096
 

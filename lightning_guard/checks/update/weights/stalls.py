@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from lightning_guard.checks.update.epochs import has_finite_epochs
 from lightning_guard.checks.update.verdict import Reason, Verdict
-from lightning_guard.checks.update.weights.look import Group, GroupKey, Look
-from lightning_guard.checks.update.weights.sample import Numbers
 from lightning_guard.engine.host import Host
+from lightning_guard.observe.elements import Numbers
+from lightning_guard.observe.update_sample import Group, GroupKey, Look
 
 _FEW_MOVED = 0.25
 _SLIGHT_CHANGE = 1e-6

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-from lightning_guard.checks.update.trace.flow import Flow
-from lightning_guard.checks.update.trace.graph import Value
 from lightning_guard.checks.update.verdict import Reason
 from lightning_guard.engine.ops.source_location import Site
+from lightning_guard.observe.gradient_flow.graph import Value
+from lightning_guard.observe.gradient_flow.recorder import Flow
 
 
 class Tie(IntEnum):

@@ -4,15 +4,15 @@ from collections.abc import Collection, Iterable, Iterator
 
 from torch import Tensor, nn
 
-from lightning_guard.checks.update.weights.sample import (
+from lightning_guard.engine.host import Host
+from lightning_guard.engine.readback import QueuedCopy
+from lightning_guard.observe.elements import (
     ELEMENTS,
     arrived,
     is_trainable,
     request,
     sample,
 )
-from lightning_guard.engine.host import Host
-from lightning_guard.engine.readback import QueuedCopy
 
 
 class Intent:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.checks.update.schedule import is_look
 from lightning_guard.checks.update.verdict import Reason, Verdict
-from lightning_guard.checks.update.weights.intent import Intent
-from lightning_guard.checks.update.weights.roster import Roster
-from lightning_guard.checks.update.weights.sample import (
+from lightning_guard.engine.host import Host
+from lightning_guard.engine.readback import QueuedCopy
+from lightning_guard.engine.schedule import is_look
+from lightning_guard.observe.elements import (
     ELEMENTS,
     Numbers,
     PendingNorms,
@@ -20,8 +20,8 @@ from lightning_guard.checks.update.weights.sample import (
     request,
     sample,
 )
-from lightning_guard.engine.host import Host
-from lightning_guard.engine.readback import QueuedCopy
+from lightning_guard.observe.frozen_parts import Intent
+from lightning_guard.observe.parameters import Roster
 
 
 @dataclass

@@ -6,7 +6,11 @@ from operator import or_
 import numpy as np
 
 from lightning_guard.checks.update.verdict import Reason, Verdict
-from lightning_guard.checks.update.weights.sample import (
+from lightning_guard.engine.host import Host
+from lightning_guard.engine.ranks import Ranks
+from lightning_guard.engine.readback import QueuedCopy
+from lightning_guard.engine.tensors.norms import stacked
+from lightning_guard.observe.elements import (
     ELEMENTS,
     arrived,
     checksum,
@@ -14,10 +18,6 @@ from lightning_guard.checks.update.weights.sample import (
     request,
     sample,
 )
-from lightning_guard.engine.host import Host
-from lightning_guard.engine.ranks import Ranks
-from lightning_guard.engine.readback import QueuedCopy
-from lightning_guard.engine.tensors.norms import stacked
 
 _ROUNDING = 1e-5
 """Devices of different makes may round an update differently."""

@@ -7,8 +7,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_guard.checks.update.data.fingerprints import Fingerprints, fingerprints_of
-from lightning_guard.checks.update.data.generators import PostingCollate
 from lightning_guard.checks.update.data.repeats import Loading, Source, repeats
 from lightning_guard.checks.update.epochs import has_finite_epochs
 from lightning_guard.checks.update.verdict import Keep, Reason, Verdict
@@ -19,6 +17,8 @@ from lightning_guard.engine.batches.splits import Loader
 from lightning_guard.engine.batches.tree import members
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ranks import Ranks
+from lightning_guard.observe.batches.fingerprints import Fingerprints, fingerprints_of
+from lightning_guard.observe.batches.generators import PostingCollate
 
 _MOST_BATCHES = 64
 _MOST_SAMPLES = 4096

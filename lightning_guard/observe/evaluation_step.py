@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from lightning_guard.checks.update.trace.noise import EvaluationCalls, has_drawn_since
 from lightning_guard.checks.update.trace.rerun import watch_rerun
 from lightning_guard.checks.update.verdict import Keep, Reason, Verdict
-from lightning_guard.checks.update.weights.roster import nearest_weights
 from lightning_guard.compat.compiled import CompiledCode
 from lightning_guard.compat.devices import RandomState
 from lightning_guard.compat.tensors import buffer_registry, local_part
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.step import Step
+from lightning_guard.observe.parameters import nearest_weights
 
 
 class Evaluations:

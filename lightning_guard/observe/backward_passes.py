@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_guard.checks.update.verdict import Keep, Reason, Verdict
-from lightning_guard.checks.update.weights.roster import Roster
-from lightning_guard.checks.update.weights.sample import PendingNorms, gradients_of
 from lightning_guard.compat.autograd import around_backward
 from lightning_guard.compat.tensors import local_part, version_of
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.refusals import current
+from lightning_guard.observe.elements import PendingNorms, gradients_of
+from lightning_guard.observe.parameters import Roster
 
 _LOG_EVERY, _LONGEST_LOG = 64, 512
 _LOGGED_UPDATES, _FEW_UPDATES = 12, 3

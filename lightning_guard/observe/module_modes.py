@@ -10,12 +10,12 @@ from typing import Any
 from torch import nn
 
 from lightning_guard.checks.update.verdict import Reason, Verdict
-from lightning_guard.checks.update.weights.roster import nearest_weights
 from lightning_guard.compat.patching import Method, wrapped
 from lightning_guard.compat.tensors import buffer_registry
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ops.code_owner import code_owner, names_in
 from lightning_guard.engine.ops.source_location import Site
+from lightning_guard.observe.parameters import nearest_weights
 
 _LOOKS_IN_EVAL = 2
 

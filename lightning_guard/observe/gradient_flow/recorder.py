@@ -12,9 +12,6 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_guard.checks.update.trace.functions import CustomFunctions
-from lightning_guard.checks.update.trace.graph import Backward, Call, Function, Value
-from lightning_guard.checks.update.trace.no_grad import NoGradBlocks
-from lightning_guard.checks.update.trace.watcher import Watcher
 from lightning_guard.compat.autograd import newest_node_number, node_number
 from lightning_guard.compat.dispatch import has_tag, ops_named, tensors_in, without_modes
 from lightning_guard.compat.tensors import (
@@ -26,6 +23,9 @@ from lightning_guard.compat.tensors import (
 from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.engine.ops.code_owner import is_within
 from lightning_guard.engine.ops.function_mode import FunctionCall
+from lightning_guard.observe.call_listener import Watcher
+from lightning_guard.observe.gradient_flow.contexts import NoGradBlocks
+from lightning_guard.observe.gradient_flow.graph import Backward, Call, Function, Value
 
 # These take only a shape, a dtype or a device: from their first argument, or from the others.
 _LIKE_THE_FIRST = re.compile(r"new(_\w+)?|\w+_like|grad")

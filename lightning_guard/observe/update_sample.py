@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.checks.update.weights.sample import (
+from lightning_guard.compat.grad_scaler import is_unscaled, unscales_in_step
+from lightning_guard.compat.tensors import stored_values
+from lightning_guard.engine.host import Host
+from lightning_guard.observe.elements import (
     ELEMENTS,
     Numbers,
     PendingNorms,
@@ -21,9 +24,6 @@ from lightning_guard.checks.update.weights.sample import (
     sample,
     touched_places,
 )
-from lightning_guard.compat.grad_scaler import is_unscaled, unscales_in_step
-from lightning_guard.compat.tensors import stored_values
-from lightning_guard.engine.host import Host
 
 GroupKey = tuple[int, torch.dtype]
 

@@ -1,0 +1,1 @@
+"""What happens in a run, measured for the rules of any check."""
