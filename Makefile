@@ -13,7 +13,7 @@ COSTS := overhead short_fit rollback loop_overhead long_run diagnosis update_cos
 ACCURACY := scorecard loop_cases spikes generated_programs
 
 .PHONY: demo lint bench bench-rollback hardware screenshot
-.PHONY: test test-all test-wheel test-git test-real test-versions test-oldest test-newest
+.PHONY: test test-wheel test-git test-real test-versions test-oldest test-newest
 
 # An old pip takes twice as long.
 $(READY): pyproject.toml requirements-dev.txt
@@ -27,9 +27,6 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python $(PYTEST)
-
-test-all: $(READY)
-	$(BIN)/python $(PYTEST) --whole-sweeps
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -78,7 +75,7 @@ test-real: .venv-real/.ready
 test-versions: test-oldest test-newest
 
 test-oldest test-newest: test-%: .venv-%/.ready
-	.venv-$*/bin/python $(PYTEST) --whole-sweeps
+	.venv-$*/bin/python $(PYTEST)
 
 .venv-oldest/.ready: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv venv --clear --python 3.10 $(@D)

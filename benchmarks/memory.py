@@ -184,7 +184,7 @@ def dirtied():
     time.sleep(0.5)
     (pid,) = loaders.workers
     before = os_counters.pages(pid).private
-    census = loaders.look([pid])[pid].census
+    census = loaders.inspect([pid])[pid].census
     after = os_counters.pages(pid).private
     seen = census["train_dataloader.dataset"].total["bytes"]
     return f"a census of {seen / 1e9:.1f} GB dirtied {(after - before) / 1e6:.1f} MB (target 10 MB)"

@@ -22,16 +22,16 @@ FIRST_WINDOW, STEPS = 64, 256
 class Timed(UpdateCheck):
     seconds = 0.0
 
-    def _monitor(self, reporter):
-        safely = reporter.safely
+    def _monitors(self, runner):
+        safely = runner.safely
 
         def timed(*args):
             began = time.process_time()
             safely(*args)
             self.seconds += time.process_time() - began
 
-        reporter.safely = timed
-        return super()._monitor(reporter)
+        runner.safely = timed
+        return super()._monitors(runner)
 
 
 class Clock(L.Callback):

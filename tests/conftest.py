@@ -3,7 +3,6 @@ import logging
 import multiprocessing
 import os
 import warnings
-from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import lightning as L
@@ -23,25 +22,6 @@ for namespace in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
 ACCELERATORS = ["cpu"]
 ACCELERATORS += ["cuda"] if torch.cuda.is_available() else []
 ACCELERATORS += ["mps"] if torch.backends.mps.is_available() else []
-
-
-def pytest_addoption(parser):
-    parser.addoption("--whole-sweeps", action="store_true", help="run every member of each sweep")
-
-
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("--whole-sweeps"):
-        return
-    kept, left_out, seen = [], [], Counter()
-    for item in items:
-        is_kept = True
-        if sweep := item.get_closest_marker("sweep"):
-            key = item.function, item.callspec.params.get("accelerator")
-            is_kept = seen[key] % sweep.args[0] == 0
-            seen[key] += 1
-        (kept if is_kept else left_out).append(item)
-    items[:] = kept
-    config.hook.pytest_deselected(items=left_out)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from collections import Counter
 from pathlib import Path
 
 import lightning as L
@@ -18,8 +19,8 @@ import pytest
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from lightning_guard.engine.monitor import Reporter
 from lightning_guard.engine.refusals import current
+from lightning_guard.engine.runner import Runner
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"
@@ -86,9 +87,9 @@ class Case:
         return next((n for n, text in enumerate(lines, 1) if text.endswith("# culprit")), None)
 
     def assert_as_pinned(self, finding):
-        """Programs rely on a finding's cause, line and evidence keys, so none of them may change."""
+        """Programs rely on a finding's cause, line and evidence keys, so none may change."""
         pins = json.loads((CASES / "pinned.json").read_text())
-        if pinned := pins.get(f"{self.path.parent.name}/{self.name}"):
+        if pinned := pins.get(f"{self.path.parent.name}/{self.name}"):  # a new case has none
             assert finding.cause == pinned["cause"]
             assert pinned["line"] in (None, finding.line)
             assert set(pinned["evidence"].split()) <= finding.evidence.keys()
@@ -168,25 +169,30 @@ def in_fork(function, *args):
 
 
 class Saboteur:
-    """Makes one contained call fail, before its work or after it."""
+    """Makes one contained call fail, before its work or after it.
+
+    A handler does the same work for most batches, so only its first two calls are numbered.
+    """
 
     def __init__(self, number, is_late):
         self.calls, self.number, self.is_late = 0, number, is_late
-        self.safely = Reporter.safely
+        self.safely, self.seen = Runner.safely, Counter()
 
     def __enter__(self):
-        Reporter.safely = lambda reporter, work, *a: self.safely(reporter, self.failing(work), *a)
+        Runner.safely = lambda runner, work, *a: self.safely(runner, self.failing(work), *a)
         return self
 
     def __exit__(self, *exception):
-        Reporter.safely = self.safely
+        Runner.safely = self.safely
 
-    def failing(self, hook):
-        def call(*args, **kwargs):
-            self.calls += 1
-            is_due = self.calls == self.number
+    def failing(self, work):
+        def call(*args):
+            self.seen[work.__qualname__] += 1
+            is_numbered = self.seen[work.__qualname__] <= 2
+            self.calls += is_numbered
+            is_due = is_numbered and self.calls == self.number
             if self.is_late or not is_due:
-                hook(*args, **kwargs)
+                work(*args)
             if is_due:
                 raise RuntimeError("injected")
 

@@ -16,7 +16,7 @@ import lightning_guard
 from lightning_guard.checks.anomaly.check import AnomalyCause
 from lightning_guard.checks.gradient.verdict import GradientCause
 from lightning_guard.checks.memory.verdict import MemoryCause
-from lightning_guard.checks.update.verdict import Reason, UpdateCause
+from lightning_guard.checks.update.check import UpdateCause
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -102,7 +102,7 @@ def test_every_option_is_documented(name):
     [
         ("anomalies", get_args(AnomalyCause)),
         ("gradients", get_args(GradientCause)),
-        ("updates", [*get_args(UpdateCause), *(reason.name.lower() for reason in Reason)]),
+        ("updates", get_args(UpdateCause)),
         ("memory", get_args(MemoryCause)),
         ("guard", lightning_guard.__all__),
     ],
@@ -110,3 +110,8 @@ def test_every_option_is_documented(name):
 def test_every_cause_and_public_name_is_documented(page, words):
     text = (ROOT / "docs" / f"{page}.md").read_text()
     assert [word for word in words if f"`{word}`" not in text] == []
+
+
+def test_the_rule_in_the_architecture_is_the_real_one():
+    [shown] = blocks((ROOT / "docs" / "architecture.md").read_text(), "py")
+    assert shown == (ROOT / "lightning_guard/checks/update/rules/replicas_diverged.py").read_text()

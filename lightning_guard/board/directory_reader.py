@@ -15,7 +15,7 @@ from tensorboard.data.provider import ScalarDatum
 
 from lightning_guard.board.event_reader import MOST_POINTS, Record
 from lightning_guard.findings.errors import GuardWarning
-from lightning_guard.findings.marker import Marker
+from lightning_guard.findings.run_status import RunStatus
 from lightning_guard.findings.stored_run import log_files, read_run
 from lightning_guard.findings.tensorboard_events import PLUGIN_NAME
 
@@ -93,13 +93,13 @@ class Directory:
                 self._records[name] = event.wall_time, event.step, b"".join(value.tensor.string_val)
 
     def _latest_run(self) -> Record:
-        logged = map(Marker.from_record, self._logged("run".__eq__).values())
+        logged = map(RunStatus.from_record, self._logged("run".__eq__).values())
         run = read_run(self._location, logged)
         for message in run.unreadable:
             warnings.warn(message, GuardWarning, stacklevel=2)
-        if run.marker is None:
+        if run.status is None:
             raise FileNotFoundError(f"{self.path} holds no findings and no guarded run.")
-        return run.marker.to_record()
+        return run.status.to_record()
 
 
 def _contents(file: IO[bytes], size: int) -> Iterator[bytes]:

@@ -34,7 +34,7 @@ class Reader(Protocol):
     def log_files(self, run: str) -> list[str]: ...
 
 
-class Source:
+class EventSource:
     """One request's view of the log directory."""
 
     def __init__(self, context: TBContext, request: RequestContext, experiment: str) -> None:

@@ -21,7 +21,7 @@ _MOST_LAYOUTS = 16
 _MOST_WAITING = 64
 
 
-class _Layout(NamedTuple):
+class _MapRows(NamedTuple):
     """Where one list of parameters goes in the map."""
 
     rows: NDArray[np.intp]  # one for each layer
@@ -37,7 +37,7 @@ class LayerHistory:
     def __init__(self, outputs: Outputs, name: str = GRADIENTS, least_width: int = 1) -> None:
         self._outputs, self._name, self._least_width = outputs, name, least_width
         self._rows: dict[str, int] = {}
-        self._layouts: dict[tuple[str, ...], _Layout] = {}
+        self._layouts: dict[tuple[str, ...], _MapRows] = {}
         self._names: Sequence[str] = ()
         self._written_at = monotonic()
         self._restart(None)
@@ -123,7 +123,7 @@ class LayerHistory:
         self._width *= 2
         self._edition = _new_edition()
 
-    def _layout(self, names: tuple[str, ...]) -> _Layout:
+    def _layout(self, names: tuple[str, ...]) -> _MapRows:
         if (layout := self._layouts.get(names)) is not None:
             return layout
         rows = np.array([self._rows.setdefault(layer_of(name), len(self._rows)) for name in names])
@@ -131,7 +131,7 @@ class LayerHistory:
             self._grid = np.pad(self._grid, ((0, 0), (0, added)), constant_values=NO_GRADIENT)
         if len(self._layouts) >= _MOST_LAYOUTS:  # routed experts can give a new set on every step
             self._layouts.clear()
-        layout = self._layouts[names] = _Layout(*np.unique(rows, return_inverse=True))
+        layout = self._layouts[names] = _MapRows(*np.unique(rows, return_inverse=True))
         return layout
 
 

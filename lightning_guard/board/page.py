@@ -14,7 +14,7 @@ from lightning_guard.board import views
 from lightning_guard.board.assets import assets
 from lightning_guard.board.directory_reader import Directory
 from lightning_guard.findings.errors import GuardWarning
-from lightning_guard.findings.finding import json_safe
+from lightning_guard.findings.fields import json_safe
 from lightning_guard.findings.render import printable
 
 _IMPORT = re.compile(r'\bfrom "(\.\.?/[^"]+)"')

@@ -14,8 +14,8 @@ from werkzeug.http import generate_etag
 
 from lightning_guard.board import views
 from lightning_guard.board.assets import CONTENT_TYPES, assets
-from lightning_guard.board.event_reader import Source
-from lightning_guard.findings.finding import json_safe
+from lightning_guard.board.event_reader import EventSource
+from lightning_guard.findings.fields import json_safe
 from lightning_guard.findings.store import NewerFormatError
 from lightning_guard.findings.tensorboard_events import PLUGIN_NAME
 
@@ -49,13 +49,13 @@ class GuardPlugin(TBPlugin):  # type: ignore[misc]
             routes[f"/static/{path}"] = partial(_file, path, text)
         return {route: Request.application(serve) for route, serve in routes.items()}
 
-    def _source(self, request: Request) -> Source:
+    def _source(self, request: Request) -> EventSource:
         environ = request.environ
-        return Source(
+        return EventSource(
             self._context, plugin_util.context(environ), plugin_util.experiment_id(environ)
         )
 
-    def _serve_view(self, view: Callable[[Source, str], Any], request: Request) -> Response:
+    def _serve_view(self, view: Callable[[EventSource, str], Any], request: Request) -> Response:
         source, run = self._source(request), request.args.get("name", "")
         if not source.has_run(run):
             raise errors.NotFoundError(f"No run named {run!r} has data for the Guard tab.")

@@ -7,23 +7,23 @@ from functools import partial
 from typing import Any
 
 from lightning_guard.board import heat_map_tiles
-from lightning_guard.board.event_reader import Reader, Record, Source
+from lightning_guard.board.event_reader import EventSource, Reader, Record
 from lightning_guard.board.heat_map_tiles import GRADIENTS, UPDATES
 from lightning_guard.findings import store
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.marker import Marker
+from lightning_guard.findings.run_status import RunStatus
 from lightning_guard.findings.run_verdict import judge
 
 SCALARS = ("guard/anomaly/gradient_norm_max", "guard/anomaly/unclipped_norm_max", "guard/clipping/")
 
 
-def runs(source: Source) -> list[str]:
+def runs(source: EventSource) -> list[str]:
     """Return the names of the run directories, the most recently started first."""
     started = source.start_times()
     return sorted(started, key=started.__getitem__, reverse=True)
 
 
-def unguarded(source: Source) -> list[str]:
+def unguarded(source: EventSource) -> list[str]:
     """Return the names of the directories in which no guarded run has begun."""
     return sorted(set(source.all_runs()) - set(source.start_times()))
 
@@ -31,7 +31,7 @@ def unguarded(source: Source) -> list[str]:
 def overview(source: Reader, run: str) -> Record:
     """Return all but the heat maps. `earlier` marks what a previous run left in the directory."""
     records = source.records(run, lambda name: name.partition("/")[0] not in (GRADIENTS, UPDATES))
-    latest = Marker.from_record(records["run"])
+    latest = RunStatus.from_record(records["run"])
     logged = [record for name, record in records.items() if name.startswith("findings/")]
     placed = _findings(source, run, logged)
     verdict = judge(latest, (finding for finding, _ in placed), source.log_files(run))
@@ -49,7 +49,7 @@ def overview(source: Reader, run: str) -> Record:
 def heat_map(name: str, source: Reader, run: str) -> Record | None:
     """Return a heat map, which is large and changes less often than the rest."""
     records = source.records(run, lambda each: each.partition("/")[0] in (name, "run"))
-    latest = Marker.from_record(records["run"])
+    latest = RunStatus.from_record(records["run"])
     cells = heat_map_tiles.assemble(records, name)
     return cells and _dated(cells | {"run_id": records[name]["run_id"]}, latest)
 
@@ -61,7 +61,7 @@ OF_A_RUN: dict[str, Callable[[Reader, str], Record | None]] = {
 }
 
 
-def _dated(record: Record | None, latest: Marker) -> Record | None:
+def _dated(record: Record | None, latest: RunStatus) -> Record | None:
     return record and record | {"earlier": record["run_id"] not in latest.run_ids}
 
 

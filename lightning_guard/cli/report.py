@@ -15,8 +15,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_guard.findings import store
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.marker import Marker
 from lightning_guard.findings.render import WIDTH, printable, render, render_line
+from lightning_guard.findings.run_status import RunStatus
 from lightning_guard.findings.run_verdict import judge
 from lightning_guard.findings.stored_run import StoredRun, log_files, read_run
 
@@ -40,8 +40,8 @@ def _report(log_dir: str, as_json: bool, html: str | None) -> int:
         _complain(message)
     if run and run.is_lost:
         raise ValueError(f"nothing in {run.directory}/{store.FINDINGS_FILE} could be read.")
-    if run and run.marker:
-        text = _as_text(run, run.marker)
+    if run and run.status:
+        text = _as_text(run, run.status)
         if directory := _begun_after(run.began, others):
             _complain(f"A later run, in {directory}, had no Guard and was not checked.")
     else:
@@ -104,10 +104,10 @@ def _begun_after(time: str, paths: list[str]) -> str | None:
     return directory if began and began > datetime.fromisoformat(time).timestamp() else None
 
 
-def _as_text(run: StoredRun, marker: Marker) -> str:
+def _as_text(run: StoredRun, status: RunStatus) -> str:
     when = f"{run.began[:19].replace('T', ' ')} UTC"
-    title = printable(f"Run {marker.run_id or 'without an id'} of {when}, in {run.directory}")
-    verdict = judge(marker, run.findings, log_files(run.directory))
+    title = printable(f"Run {status.run_id or 'without an id'} of {when}, in {run.directory}")
+    verdict = judge(status, run.findings, log_files(run.directory))
     words = textwrap.fill(printable(verdict.in_words()), WIDTH, break_long_words=False)
     return "\n\n".join([f"{title}\n{words}", *map(_shown, run.findings)])
 

@@ -45,17 +45,17 @@ def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[N
 
     Several parts may wrap one method and unwrap it in any order.
     """
-    link = _Link.over(owner, name, wrapper)
+    link = _Wrapper.over(owner, name, wrapper)
     vars(owner)[name] = link
     try:
         yield
     finally:
         link.switch_off()
-        while isinstance(top := vars(owner).get(name), _Link) and top.wrapper is None:
+        while isinstance(top := vars(owner).get(name), _Wrapper) and top.wrapper is None:
             _put_back(owner, name, top.shadowed)
 
 
-class _Link(partial[Any]):
+class _Wrapper(partial[Any]):
     """A `partial`, so that calling it runs no Python code but the wrapper's."""
 
     wrapper: Method | None
@@ -64,7 +64,7 @@ class _Link(partial[Any]):
     _place: tuple[object, str]
 
     @classmethod
-    def over(cls, owner: object, name: str, wrapper: Method) -> "_Link":
+    def over(cls, owner: object, name: str, wrapper: Method) -> "_Wrapper":
         link = cls(wrapper, original := getattr(owner, name))
         # Under `__wrapped__`, `inspect.signature` and Lightning's `is_overridden` see through us.
         link.wrapper, link.__wrapped__ = wrapper, original
@@ -88,7 +88,7 @@ def kept_out_of_copies(owner: object) -> AbstractContextManager[None]:
     def get_state(original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         state = dict(original())
         for name, value in list(state.items()):
-            while isinstance(value, _Link):
+            while isinstance(value, _Wrapper):
                 state[name] = value = value.shadowed
         return {name: value for name, value in state.items() if value is not _ABSENT}
 

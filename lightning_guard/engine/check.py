@@ -1,63 +1,30 @@
-"""What every check has: its options, its findings and its state in a checkpoint."""
+"""The base of every check."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar, Literal
+from typing import ClassVar
 
-from lightning_guard.engine.monitor import Monitor, Reporter
-from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.store import NewerFormatError, from_record, to_line, to_record
-
-STATE_VERSION = 1
-MOST_FINDINGS_SAVED = 200
-"""A checkpoint keeps the earliest and the latest, and alarms before notes."""
-
-Reaction = Literal["raise", "stop", "warn"]
+from lightning_guard.engine.check_state import CheckState
+from lightning_guard.engine.dispatcher import Dispatcher
+from lightning_guard.engine.host import Host
+from lightning_guard.engine.monitor import Monitor
+from lightning_guard.engine.rule import rules_in
+from lightning_guard.engine.runner import Runner
 
 
-class Check:
-    """Outlives a run. Subclasses make their private attributes in `_reset`, so copies lack them."""
+class Check(CheckState):
+    """A check is some options, the monitors that observe a run, and the rules that judge it.
 
-    check: ClassVar[str]
+    Attributes:
+        rules: The package that holds its rules. Without one, its monitors diagnose by themselves.
+    """
 
-    def __init__(self, *, on_finding: str, ignore: Iterable[str]) -> None:
-        self.on_finding = on_finding
-        self.ignore = tuple(ignore)
-        self._reset()
+    rules: ClassVar[str | None] = None
 
-    @property
-    def findings(self) -> list[Finding]:
-        """Everything found so far, oldest first, by any rank that reported to this process."""
-        return list(self._findings)
+    def _start(self, host: Host, dispatcher: Dispatcher) -> Runner:
+        """Begin to follow one call of a host. The caller must close the runner."""
+        runner = Runner(self, host, dispatcher, rules_in(self.rules) if self.rules else ())
+        runner.safely(lambda: runner.start(self._monitors(runner)))
+        return runner
 
-    def ignores(self, cause: str) -> bool:
-        return cause in self.ignore
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return builtins only, so that a checkpoint loads where this package is missing."""
-        findings, last = self._findings, len(self._findings) - 1
-        places = sorted(
-            range(len(findings)), key=lambda n: (findings[n].severity == "note", min(n, last - n))
-        )
-        saved = [to_record(findings[n]) for n in sorted(places[:MOST_FINDINGS_SAVED])]
-        return {"version": STATE_VERSION, "findings": saved}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict["version"] > STATE_VERSION:
-            what = f"The checkpoint's {type(self).__name__} state"
-            raise NewerFormatError(what, state_dict["version"], STATE_VERSION)
-        self._merge(map(from_record, state_dict["findings"]))
-
-    def _reset(self) -> None:
-        self._findings: list[Finding] = []
-
-    def _monitor(self, reporter: Reporter) -> Monitor:
-        """Return what follows one run."""
+    def _monitors(self, runner: Runner) -> Iterable[Monitor]:
         raise NotImplementedError
-
-    def _add(self, finding: Finding, is_writer: bool) -> None:
-        self._findings.append(finding)
-
-    def _merge(self, findings: Iterable[Finding]) -> None:
-        if new := list(findings):
-            distinct = {to_line(finding): finding for finding in (*new, *self._findings)}
-            self._findings = sorted(distinct.values(), key=lambda finding: finding.time)

@@ -13,7 +13,8 @@ from lightning_guard.compat.patching import do_nothing
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.run import Run
 from lightning_guard.engine.step import Step
-from lightning_guard.findings.finding import Finding, Phase, Position
+from lightning_guard.findings.fields import Phase, Position
+from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.outputs import Outputs
 
 HookTime = Literal["after_backward", "between_steps", "between_epochs"]
@@ -49,7 +50,7 @@ class Damage(Protocol):
 
 
 class Host(ABC):
-    """A training loop. It also sends the events of `Monitor`.
+    """A training loop. It also sends the events of `Listener`.
 
     Attributes:
         optimizers: Those that update the module, including any that it keeps for itself.
@@ -58,6 +59,7 @@ class Host(ABC):
         is_exact: The batches and ranks of an update are weighted by their steps' counts.
         is_manual: The user's code runs backward and the optimizers, in the step or around it.
         edits_gradients: Code of the user's runs between a backward pass and the update.
+        exposes_gradients: It sends `gradients_exposed` after each backward pass.
         evaluates_together: No rank evaluates without the others.
         weigh_next_loss: If the loop may multiply a step's loss by a factor on its way to backward,
             a function that tells a listener what each pass multiplies the next one by.
@@ -69,6 +71,7 @@ class Host(ABC):
         is_accumulating: This training batch ends without an update.
         is_rehearsing: A few evaluation batches run before training, to see that they do.
         is_trial: The whole run is only a few batches long, for the same purpose.
+        is_stopping: The loop has been asked to stop.
         is_resumed: The run goes on from a checkpoint.
         planned_epochs: How many epochs training is set to last, if anything says so.
         progress: The share of the planned training that is done, likewise.
@@ -92,6 +95,7 @@ class Host(ABC):
     is_exact: bool
     is_manual: bool
     edits_gradients: bool
+    exposes_gradients = False
     evaluates_together = True
     weigh_next_loss: Callable[[Callable[[Tensor], None]], None] | None = None
     objective = 0
@@ -108,6 +112,7 @@ class Host(ABC):
     is_rehearsing: bool
     is_trial: bool
     is_resumed: bool
+    is_stopping = False
     planned_epochs: float | None
     progress: float | None
     saves_checkpoints: bool
@@ -158,6 +163,11 @@ class Host(ABC):
     @property
     def is_logging_step(self) -> bool:
         return bool(self.log_every) and (self.logger_step + 1) % self.log_every == 0
+
+    @property
+    def has_finite_epochs(self) -> bool:
+        """Whether training goes through its data, and does not draw from it for ever."""
+        return bool(self.epoch_length("train")) or self.expects_an_end("train")
 
     @abstractmethod
     def training_position(self) -> Position:

@@ -92,8 +92,19 @@ class Ranks:
             return answer([value])[0]
         return self._exchange.through_first(value, answer)
 
+    def collect(self, value: T) -> list[T]:
+        """Return every rank's value on rank zero, in rank order, and nothing on the others."""
+        values: list[T] = []
+
+        def keep(everyones: list[T]) -> list[None]:
+            values.extend(everyones)
+            return [None] * len(everyones)
+
+        self.consult(value, keep)
+        return values
+
     def gather(self, value: T) -> list[T]:
-        """Return every rank's value, in rank order. All read all: not for a healthy run."""
+        """Return every rank's value on every rank. That is too slow for a healthy run."""
         return self.reduce([value], operator.add)
 
     def on_every_rank(self, action: Callable[[], T]) -> T:

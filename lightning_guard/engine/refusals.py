@@ -26,7 +26,7 @@ class OutOfTime(OverBudget):
     pass
 
 
-class _Rerun(threading.local):
+class _CurrentRerun(threading.local):
     """This thread's rerun.
 
     Attributes:
@@ -40,7 +40,7 @@ class _Rerun(threading.local):
     scratch: str | None = None
 
 
-current = _Rerun()
+current = _CurrentRerun()
 
 
 def refuse(reason: str | CannotRerun) -> NoReturn:

@@ -1,28 +1,41 @@
-"""A run from its start to its end: its marker, who is told of its findings, and its verdict."""
+"""A run from its start to its end: its status, who is told of its findings, and its verdict."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from lightning_guard.engine.mailbox import Mailbox
 from lightning_guard.findings import store, terminal
 from lightning_guard.findings.errors import GuardError
-from lightning_guard.findings.finding import Finding, utc_now
-from lightning_guard.findings.marker import Coverage, Marker, State, this_machine
+from lightning_guard.findings.fields import Phase, utc_now
+from lightning_guard.findings.finding import Finding
+from lightning_guard.findings.outputs import Outputs
 from lightning_guard.findings.render import Silencing
+from lightning_guard.findings.run_status import Coverage, RunStatus, State, this_machine
 from lightning_guard.findings.run_verdict import judge
 from lightning_guard.findings.stored_run import log_files, read_run
-
-if TYPE_CHECKING:
-    from lightning_guard.engine.host import Host
-    from lightning_guard.engine.monitor import Monitor
 
 _FIRST_PULSE_SECONDS, _LONGEST_PULSE_SECONDS = 5.0, 120.0
 _SECONDS_FOR_OTHER_RANKS = 20.0
 _LONGEST_ERROR = 300
+
+
+class _RunHost(Protocol):
+    """What a run needs to know of its `Host`."""
+
+    outputs: Outputs
+    rank: int
+    world_size: int
+    first_phase: Phase
+    global_step: int
+    has_loggers: bool
+
+    def log_files(self) -> list[str]: ...
+
+    def show(self, finding: Finding) -> None: ...
 
 
 class Guarding(NamedTuple):
@@ -34,12 +47,13 @@ class Guarding(NamedTuple):
 
 
 @dataclass
-class _Call:
+class _HostCall:
     """One call of a host, such as a `fit`.
 
     Attributes:
         findings_before: How many the run had when it began.
-        judged: For each check, its monitor's last `has_judged`.
+        questions: For each check, a function that says whether it has seen enough to pass.
+        judged: Their last answers.
         users: How many parts have entered it and not left.
     """
 
@@ -49,7 +63,7 @@ class _Call:
     state: State = "live"
     error: str | None = None
     global_step: int = 0
-    monitors: "list[Monitor]" = field(default_factory=list)
+    questions: dict[str, Callable[[], bool]] = field(default_factory=dict)
     judged: dict[str, bool] = field(default_factory=dict)
     users: int = 0
 
@@ -61,14 +75,14 @@ class Run:
     at work, and calls `pulse` once the clock has passed `next_pulse`.
     """
 
-    def __init__(self, host: "Host") -> None:
+    def __init__(self, host: _RunHost) -> None:
         self._host, self._outputs = host, host.outputs
         self._coverages: dict[str, Coverage] = {}
-        self._marker = Marker(host.outputs.run_id, host.outputs.began, has_trained=False)
+        self._status = RunStatus(host.outputs.run_id, host.outputs.began, has_trained=False)
         self._findings: list[Finding] = []
         self._mailbox = Mailbox(host.rank, host.world_size, f"{host.outputs.run_id}/run")
-        self._call = _Call(False, 0, state="unknown")
-        self._training: _Call | None = None
+        self._call = _HostCall(False, 0, state="unknown")
+        self._training: _HostCall | None = None
         self._announced_in = ""
         self._pause, self.next_pulse = _FIRST_PULSE_SECONDS, 0.0
 
@@ -79,7 +93,7 @@ class Run:
         self._announced_in = self._outputs.log_dir
         if self._host.first_phase != "train" and self._training is None:
             with suppress(Exception):  # a directory that cannot be read holds no training
-                self._marker.follows = self._earlier_training()
+                self._status.follows = self._earlier_training()
         self._publish()
 
     @contextmanager
@@ -99,11 +113,10 @@ class Run:
                 with self._outputs.tolerating("could not conclude the run"):
                     self._end(call)
 
-    def follow(self, monitor: "Monitor") -> None:
-        """Count a check as in use."""
-        check = monitor.reporter.check
-        self.coverage(check.check).ignores = list(check.ignore)
-        self._call.monitors.append(monitor)
+    def follow(self, check: str, ignores: Iterable[str], has_judged: Callable[[], bool]) -> None:
+        """Count a check as in use. It is asked now and then whether it has seen enough."""
+        self.coverage(check).ignores = list(ignores)
+        self._call.questions[check] = has_judged
 
     def pulse(self) -> None:
         """Now and then, show that the run is alive and take in what other ranks have found."""
@@ -148,8 +161,8 @@ class Run:
             with self._outputs.tolerating("could not record how the run is doing"):
                 self._publish()
 
-    def _earlier_training(self) -> Marker | None:
-        earlier = read_run(self._outputs.log_dir).marker
+    def _earlier_training(self) -> RunStatus | None:
+        earlier = read_run(self._outputs.log_dir).status
         if earlier is None:
             return None
         added = set(log_files(self._outputs.log_dir)).difference(earlier.logs or ())
@@ -157,20 +170,20 @@ class Run:
             return None  # these weights may be those of a run without a Guard
         return earlier if earlier.has_trained else earlier.follows
 
-    def _begin(self) -> _Call:
-        marker, is_training = self._marker, self._host.first_phase == "train"
-        call = self._call = _Call(is_training, len(self._findings))
+    def _begin(self) -> _HostCall:
+        status, is_training = self._status, self._host.first_phase == "train"
+        call = self._call = _HostCall(is_training, len(self._findings))
         if is_training:
             # A call that fails before its checks begin says nothing new of them.
             call.judged = dict(self._training.judged) if self._training else {}
-            self._training, marker.has_trained, marker.follows = call, True, None
-        marker.machine, marker.pid, marker.logs = this_machine(), os.getpid(), None
+            self._training, status.has_trained, status.follows = call, True, None
+        status.machine, status.pid, status.logs = this_machine(), os.getpid(), None
         self._pause, self.next_pulse = _FIRST_PULSE_SECONDS, 0.0
         self._mailbox.open()
         self._publish()
         return call
 
-    def _end(self, call: _Call) -> None:
+    def _end(self, call: _HostCall) -> None:
         try:
             # After an exception the other ranks may be stuck, or gone.
             silent = 0 if call.error else self._mailbox.meet(_SECONDS_FOR_OTHER_RANKS)
@@ -178,12 +191,12 @@ class Run:
             if self._host.rank:
                 return
             self._read_mail()
-            self._marker.silent_ranks = silent
-            with suppress(Exception):  # as with any failure to write the marker
-                self._marker.logs = self._host.log_files()
+            self._status.silent_ranks = silent
+            with suppress(Exception):  # as with any failure to write the status
+                self._status.logs = self._host.log_files()
             self._publish()
         finally:
-            call.monitors.clear()  # they hold the user's objects
+            call.questions.clear()  # they hold the user's objects
             self._mailbox.close()
         has_news = len(self._findings) > call.findings_before or call.state != "finished"
         if call.guarding and (call.is_training or has_news):
@@ -191,14 +204,14 @@ class Run:
 
     def _say_verdict(self) -> None:
         findings, log_dir = self._findings, self._outputs.log_dir
-        if follows := self._marker.follows:
+        if follows := self._status.follows:
             with suppress(Exception):
                 earlier = read_run(log_dir).findings
                 findings = [*(f for f in earlier if f.run_id == follows.run_id), *findings]
         has_alarms = any(finding.severity != "note" for finding in findings)
         is_stored = has_alarms and not self._outputs.has_lost_findings
         stored_in = f"{log_dir}/{store.FINDINGS_FILE}" if is_stored else None
-        line = judge(self._marker, findings).in_words(stored_in)
+        line = judge(self._status, findings).in_words(stored_in)
         terminal.say(line[0].lower() + line[1:])
 
     def _read_mail(self) -> None:
@@ -216,17 +229,17 @@ class Run:
     def _publish(self) -> None:
         if self._host.rank:
             return
-        marker, call = self._marker, self._call
+        status, call = self._status, self._call
         call.global_step = self._host.global_step
-        call.judged |= {each.reporter.check.check: each.has_judged for each in call.monitors}
+        call.judged |= {check: has_judged() for check, has_judged in call.questions.items()}
         # An evaluation makes good neither a training that was too short, nor one that failed.
         training = self._training or call
         for check, coverage in self._coverages.items():
             coverage.has_judged = training.judged.get(check, False)
         shown = training if training.state in ("stopped", "died") else call
-        marker.state, marker.error, marker.global_step = shown.state, shown.error, shown.global_step
-        marker.heard, marker.checks = utc_now(), self._coverages
-        self._outputs.mark(marker, is_own_folder=self._host.has_loggers)
+        status.state, status.error, status.global_step = shown.state, shown.error, shown.global_step
+        status.heard, status.checks = utc_now(), self._coverages
+        self._outputs.store_status(status, is_own_folder=self._host.has_loggers)
 
 
 def _described(error: BaseException) -> str:

@@ -1,13 +1,15 @@
 """One call of the user's step, which can be made again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from lightning_guard.compat.patching import do_nothing
 
 
 class Observer:
@@ -28,6 +30,21 @@ class Observer:
 
     def on_output(self, output: Any) -> None:
         """The step has returned."""
+
+
+class LossCollector(Observer):
+    """Keeps the losses of a rerun. Backward runs on them times `factor`, if there is one."""
+
+    def __init__(self, factor: float | None, on_update: Callable[..., None] = do_nothing) -> None:
+        self.losses: list[Tensor] = []
+        self._factor, self._on_update = factor, on_update
+
+    def on_loss(self, loss: Tensor) -> float | None:
+        self.losses.append(loss.detach())
+        return self._factor
+
+    def on_update(self, optimizer: Optimizer | None) -> None:
+        self._on_update(optimizer)
 
 
 @dataclass

@@ -2,12 +2,9 @@
 
 import html
 import re
-from typing import TYPE_CHECKING
 
+from lightning_guard.findings.fields import FindingFields
 from lightning_guard.findings.render import EMPHASISED, render
-
-if TYPE_CHECKING:
-    from lightning_guard.findings.finding import Finding
 
 # Legible on a light and on a dark page.
 _COLOURS = {"verified": "#2a9d5f", "note": "#3b82f6", "warning": "#cc7a00", "error": "#e5484d"}
@@ -15,7 +12,7 @@ _COLUMNS = "font-family:monospace;white-space:pre;overflow-x:auto"  # a theme ma
 _EMPHASISED = re.compile("|".join(EMPHASISED), re.MULTILINE)
 
 
-def as_html(finding: "Finding") -> str:
+def as_html(finding: FindingFields) -> str:
     """All of it stays in `<pre>`, where a notebook does not read `$x$` as a formula."""
     colour = _COLOURS["verified" if finding.cause == "verified" else finding.severity]
     title, _, body = html.escape(render(finding), quote=False).partition("\n")

@@ -7,8 +7,9 @@ from typing import Any
 
 from lightning_guard.findings import store, tensorboard_events
 from lightning_guard.findings.errors import is_ours, warn
-from lightning_guard.findings.finding import Finding, utc_now
-from lightning_guard.findings.marker import Marker
+from lightning_guard.findings.fields import utc_now
+from lightning_guard.findings.finding import Finding
+from lightning_guard.findings.run_status import RunStatus
 from lightning_guard.findings.stored_run import log_files
 
 
@@ -37,9 +38,9 @@ class Outputs:
         folders = {self.log_dir, *(board.get_logdir() for board in self._boards())}
         return sorted({name for folder in folders for name in log_files(folder)})
 
-    def mark(self, marker: Marker, *, is_own_folder: bool) -> None:
-        """Replace the directory's marker. A folder of the user's gets one only beside findings."""
-        self.record("run", record := marker.to_record())
+    def store_status(self, status: RunStatus, *, is_own_folder: bool) -> None:
+        """Replace the directory's status. A folder of the user's gets one only beside findings."""
+        self.record("run", record := status.to_record())
         self.flush()
         # An unwritable directory is worth a message only once a finding is lost.
         with suppress(Exception):

@@ -11,12 +11,10 @@ Four `evidence` keys are meant for readers, and are shown here and in the Tensor
 import json
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+from lightning_guard.findings.fields import FindingFields
 from lightning_guard.registry import CHECKS
-
-if TYPE_CHECKING:
-    from lightning_guard.findings.finding import Finding
 
 Silencing = Literal["callback", "code", "flag", "file"]
 """Where a check got its options: alone, in a `Guard(...)`, by flags, or from a YAML file."""
@@ -33,7 +31,7 @@ EMPHASISED = (r"^  [A-Z][\w ]{1,8}?(?=  )", r"^ +(?:>|&gt;) +\d+ \|.*")
 _LABEL_WIDTH = 10
 
 
-def render(finding: "Finding") -> str:
+def render(finding: FindingFields) -> str:
     """Return the whole report."""
     lines = [_title(finding), *_wrap(finding.summary, "  ", "  "), ""]
     lines += _row("When", _when(finding))
@@ -56,12 +54,12 @@ def render(finding: "Finding") -> str:
     return "\n".join(lines).rstrip()
 
 
-def render_line(finding: "Finding") -> str:
+def render_line(finding: FindingFields) -> str:
     """Return the title and the summary on one line."""
     return f"{_title(finding)}: {printable(finding.summary)}"
 
 
-def render_briefly(finding: "Finding") -> str:
+def render_briefly(finding: FindingFields) -> str:
     """Return what, when, where and the fix, as an exception or a warning carries them."""
     lines = [f"{finding.check}/{finding.cause}: {finding.summary}"]
     if when := _when(finding):
@@ -129,11 +127,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def _title(finding: "Finding") -> str:
+def _title(finding: FindingFields) -> str:
     return printable(f"lightning_guard {finding.severity}: {finding.check}/{finding.cause}")
 
 
-def _when(finding: "Finding") -> str:
+def _when(finding: FindingFields) -> str:
     counters = {
         "epoch": finding.epoch,
         "batch": finding.batch_idx,
@@ -145,7 +143,7 @@ def _when(finding: "Finding") -> str:
     return ", ".join([finding.phase, *parts] if finding.phase else parts)
 
 
-def _where(finding: "Finding") -> Iterator[str]:
+def _where(finding: FindingFields) -> Iterator[str]:
     place = [finding.op] if finding.op else []
     if finding.module is not None:
         place.append(f"module {finding.module}" if finding.module else "the model's own code")

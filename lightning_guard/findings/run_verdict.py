@@ -7,14 +7,14 @@ from datetime import datetime, timedelta, timezone
 from typing import Literal
 
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.marker import Coverage, Marker, State
 from lightning_guard.findings.render import counted, listed
+from lightning_guard.findings.run_status import Coverage, RunStatus, State
 
 Outcome = Literal["found", "not_checked", "ignores", "too_early", "passed"]
 Tone = Literal["error", "warning", "note", "idle", "ok"]
 
 LONGEST_SILENCE = timedelta(minutes=30)
-"""A live run rewrites its marker far more often, while it takes steps."""
+"""A live run rewrites its status far more often, while it takes steps."""
 _GROUPS: dict[Outcome, str] = {
     "passed": "Passed",
     "too_early": "Too early to tell",
@@ -74,24 +74,24 @@ class RunVerdict:
         return f"{name} ({listed(causes)})" if (causes := self.checks[name].causes) else name
 
 
-def judge(marker: Marker, findings: Iterable[Finding], logs: Iterable[str] = ()) -> RunVerdict:
+def judge(status: RunStatus, findings: Iterable[Finding], logs: Iterable[str] = ()) -> RunVerdict:
     """Return the verdict on a run, and on the training that it follows.
 
     Args:
         findings: Those of other runs are left out.
         logs: The directory's `log_files` as they are now.
     """
-    own = [finding for finding in findings if finding.run_id in marker.run_ids]
+    own = [finding for finding in findings if finding.run_id in status.run_ids]
     withdrawn = [time for finding in own for time in _resolved_by(finding)]
     standing = [finding for finding in own if finding.time not in withdrawn]
-    runs = [marker.follows, marker] if marker.follows else [marker]
+    runs = [status.follows, status] if status.follows else [status]
     checks = _checks(runs, standing)
-    if marker.follows:
-        earlier, before = _course(marker.follows, "The training in this directory")
-        later, after = _course(marker, "The evaluation after it")
+    if status.follows:
+        earlier, before = _course(status.follows, "The training in this directory")
+        later, after = _course(status, "The evaluation after it")
         state, course = later if earlier == "finished" else earlier, before + after
     else:
-        state, course = _course(marker, "The run")
+        state, course = _course(status, "The run")
     gaps = _gaps(runs, logs)
     remarks = [f"{counted(len(withdrawn), 'finding')} no longer held."] if withdrawn else []
     tone, title = _gist(state, checks, standing, has_gaps=bool(gaps))
@@ -103,7 +103,7 @@ def _resolved_by(finding: Finding) -> list[str]:
     return times if finding.cause == "resolved" and isinstance(times, list) else []
 
 
-def _checks(runs: Sequence[Marker], findings: Sequence[Finding]) -> dict[str, CheckVerdict]:
+def _checks(runs: Sequence[RunStatus], findings: Sequence[Finding]) -> dict[str, CheckVerdict]:
     names = {name for run in runs for name in run.checks or ()} | {f.check for f in findings}
     # Only the first can have trained, and an evaluation does not make up for it.
     judged = {name for name, each in (runs[0].checks or {}).items() if each.has_judged}
@@ -136,20 +136,20 @@ def _check(
     return CheckVerdict("ignores" if causes else "passed", causes)
 
 
-def _course(marker: Marker, subject: str) -> tuple[State, list[str]]:
-    step = f"global step {marker.global_step:,}" if marker.global_step is not None else "its start"
-    heard = datetime.fromisoformat(marker.heard or marker.time).astimezone(timezone.utc)
+def _course(status: RunStatus, subject: str) -> tuple[State, list[str]]:
+    step = f"global step {status.global_step:,}" if status.global_step is not None else "its start"
+    heard = datetime.fromisoformat(status.heard or status.time).astimezone(timezone.utc)
     last = f"last heard from at {step}, on {heard:%Y-%m-%d at %H:%M} UTC"
-    error = (marker.error or "").rstrip(".")
-    if marker.state == "finished":
+    error = (status.error or "").rstrip(".")
+    if status.state == "finished":
         return "finished", [f"{subject} finished."]
-    if marker.state == "stopped":
+    if status.state == "stopped":
         return "stopped", [f"{subject} was stopped at {step} by {error or 'a finding'}."]
-    if marker.state == "died":
+    if status.state == "died":
         return "died", [f"{subject} died at {step} of {error}."]
-    if marker.state == "unknown":
+    if status.state == "unknown":
         return "unknown", [f"{subject} has not recorded how it ended."]
-    if marker.has_lost_its_process:
+    if status.has_lost_its_process:
         return "died", [
             f"{subject} is gone and has recorded no exception, as when it is killed. It was {last}."
         ]
@@ -158,7 +158,7 @@ def _course(marker: Marker, subject: str) -> tuple[State, list[str]]:
     return "live", [f"{subject} is live, and was {last}."]
 
 
-def _gaps(runs: Sequence[Marker], logs: Iterable[str]) -> list[str]:
+def _gaps(runs: Sequence[RunStatus], logs: Iterable[str]) -> list[str]:
     gaps = []
     if silent := max(run.silent_ranks for run in runs):
         gaps.append(f"Nothing came from {counted(silent, 'other rank')} at the end.")

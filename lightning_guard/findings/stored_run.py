@@ -10,7 +10,7 @@ from fsspec.core import url_to_fs
 
 from lightning_guard.findings import store
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.marker import Marker
+from lightning_guard.findings.run_status import RunStatus
 
 
 @dataclass(frozen=True)
@@ -18,25 +18,25 @@ class StoredRun:
     """The run that began last in a directory.
 
     Attributes:
-        marker: `None` if the directory has no run that could be read.
+        status: `None` if the directory has no run that could be read.
         findings: Its own, and those of the run that it follows.
         unreadable: A sentence for each thing that was skipped.
         is_lost: The file of findings has lines, and none of them could be read.
     """
 
     directory: str
-    marker: Marker | None
+    status: RunStatus | None
     findings: list[Finding]
     unreadable: list[str]
     is_lost: bool
 
     @property
     def began(self) -> str:
-        return self.marker.time if self.marker else ""
+        return self.status.time if self.status else ""
 
 
-def read_run(directory: str, logged: Iterable[Marker] = ()) -> StoredRun:
-    """Read a path or an fsspec URL. `logged` are the markers that its events hold."""
+def read_run(directory: str, logged: Iterable[RunStatus] = ()) -> StoredRun:
+    """Read a path or an fsspec URL. `logged` are the statuses that its events hold."""
     fs, root = url_to_fs(directory)
     fs.invalidate_cache()
     findings: list[Finding] = []
@@ -47,18 +47,18 @@ def read_run(directory: str, logged: Iterable[Marker] = ()) -> StoredRun:
     unreadable = [str(warning.message) for warning in skipped]
     is_lost = bool(unreadable) and not findings
     findings.sort(key=lambda finding: finding.time)
-    # A run with no logger may have left no marker; its first finding then dates it.
-    markers = {f.run_id: Marker(f.run_id, f.time) for f in reversed(findings)}
-    markers |= {marker.run_id: marker for marker in logged}
+    # A run with no logger may have left no status; its first finding then dates it.
+    statuses = {f.run_id: RunStatus(f.run_id, f.time) for f in reversed(findings)}
+    statuses |= {status.run_id: status for status in logged}
     if fs.isfile(path := f"{root}/{store.RUN_FILE}"):
         try:
-            stored = Marker.from_record(json.loads(fs.cat_file(path)), path)
-            markers[stored.run_id] = stored
+            stored = RunStatus.from_record(json.loads(fs.cat_file(path)), path)
+            statuses[stored.run_id] = stored
         except store.NewerFormatError:
             raise
         except (ValueError, TypeError, KeyError, AttributeError):
-            unreadable.append(f"Skipped {path}: it is cut off or is not a run's marker.")
-    latest = max(markers.values(), key=lambda marker: marker.heard or marker.time, default=None)
+            unreadable.append(f"Skipped {path}: it is cut off or is not a run's status.")
+    latest = max(statuses.values(), key=lambda status: status.heard or status.time, default=None)
     own = [finding for finding in findings if latest and finding.run_id in latest.run_ids]
     return StoredRun(directory, latest, own, unreadable, is_lost)
 

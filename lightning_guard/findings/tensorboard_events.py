@@ -8,7 +8,8 @@ from typing import Any
 from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_TENSOR, Summary, SummaryMetadata
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from lightning_guard.findings.finding import Finding, json_safe
+from lightning_guard.findings.fields import json_safe
+from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.render import render
 from lightning_guard.findings.store import to_line, to_record
 

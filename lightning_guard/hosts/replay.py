@@ -16,7 +16,7 @@ from lightning_guard.engine.rerun.bundle_state import loaded
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.store import Location, from_record
 from lightning_guard.hosts.loop.parts import Models, Parts
-from lightning_guard.hosts.loop.step import Conditions, LoopStep, precision_of
+from lightning_guard.hosts.loop.step import LoopStep, StepModes, precision_of
 from lightning_guard.hosts.trainer.namespaces import NAMESPACES, lightning_classes
 from lightning_guard.hosts.trainer.private import set_progress
 from lightning_guard.hosts.trainer.step import TrainerStep
@@ -74,7 +74,7 @@ def _loop_step(content: dict[str, Any], parts: Parts, loss_of: Callable[..., Any
         )
     parts.look_around()
     _, *others = decode(content["arguments"])
-    conditions = Conditions(True, content["loop"]["autocast"])
+    conditions = StepModes(True, content["loop"]["autocast"])
     return LoopStep(
         parts.module, others=tuple(others), function=loss_of, conditions=conditions, parts=parts
     )

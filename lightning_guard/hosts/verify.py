@@ -8,8 +8,7 @@ import torch
 from lightning.fabric.utilities.apply_func import move_data_to_device
 from torch import Tensor, nn
 
-from lightning_guard.checks.gradient import messages
-from lightning_guard.checks.gradient.batch_check import BatchCheck, Settings
+from lightning_guard.checks.gradient.batch_check import IN_PROGRESS, BatchCheck, Settings
 from lightning_guard.checks.gradient.verdict import PASSING
 from lightning_guard.compat.patching import do_nothing
 from lightning_guard.engine.batches.tree import clone_batch
@@ -105,13 +104,13 @@ def verify_gradients(
         batch = move_data_to_device(clone_batch(batch), device)
     check = BatchCheck(step, batch, device, Ranks(), settings)
     try:
-        with terminal.progress(messages.IN_PROGRESS):
+        with terminal.progress(IN_PROGRESS):
             verdict = check.verdict()
     except HandlerRaised as carrier:
         raise carrier.error from None
     if check.step_error is not None:
         raise check.step_error
-    return GradientReport(messages.describe(verdict))
+    return GradientReport(verdict.to_finding("gradient"))
 
 
 def _step(model: Any, loss_fn: Callable[[Any, Any], Any] | None) -> Step:

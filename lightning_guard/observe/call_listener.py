@@ -1,7 +1,7 @@
-"""A function mode that may see a real step, and so must change nothing."""
+"""See each call of torch's functions in a real step, without changing anything."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,13 +10,18 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_guard.compat.function_modes import unnoticed, with_dropped_arguments
+from lightning_guard.compat.patching import do_nothing
+from lightning_guard.engine.batches.tree import clone_batch
+from lightning_guard.engine.host import Host
 from lightning_guard.engine.ops.function_mode import FunctionCall
 from lightning_guard.engine.ops.source_location import Site, SiteFinder
 from lightning_guard.engine.refusals import current
+from lightning_guard.engine.rerun.sandbox import lone_sandbox
+from lightning_guard.engine.step import LossCollector, Step
 
 
-class Watcher(TorchFunctionMode):
-    """Sees each call of torch's functions. A dispatch mode would change which kernels run.
+class CallListener(TorchFunctionMode):
+    """This is a function mode, because a dispatch mode would change which kernels run.
 
     Attributes:
         failure: An error of ours, after which the step went on unwatched.
@@ -38,10 +43,20 @@ class Watcher(TorchFunctionMode):
         return self._sites.at(sys._getframe(1), op)
 
     @contextmanager
-    def watching(self, *, is_rerun: bool = False) -> Iterator[None]:
+    def listening(self, *, is_rerun: bool = False) -> Iterator[None]:
         self._is_in_rerun = is_rerun
         with unnoticed(self):
             yield
+
+    def listen_to_rerun(
+        self, host: Host, step: Step, batch: Any, on_update: Callable[..., None] = do_nothing
+    ) -> None:
+        """Listen to an eager rerun of a compiled step, or raise `CannotRerun`."""
+        with (
+            lone_sandbox(step, host.device, batch, host.world_size) as sandbox,
+            sandbox.attempt(self.listening(is_rerun=True)),
+        ):
+            step.run(clone_batch(batch), LossCollector(1.0, on_update))
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None

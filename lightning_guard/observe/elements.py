@@ -1,4 +1,4 @@
-"""A few elements of each parameter, which show whether it moves."""
+"""Copy a few elements of each parameter, and the gradients' norms, to the CPU without a sync."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache

@@ -15,7 +15,7 @@ from lightning_guard.observe.elements import (
 )
 
 
-class Intent:
+class FrozenParts:
     """A part is frozen on purpose if it is held in eval mode, or is a copy of one that trains."""
 
     def __init__(self, host: Host) -> None:

@@ -2,78 +2,85 @@
 
 import dis
 import inspect
-from collections.abc import Container
-from contextlib import ExitStack
+from collections.abc import Callable, Container
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from lightning_guard.checks.update.verdict import Reason, Verdict
 from lightning_guard.compat.patching import Method, wrapped
 from lightning_guard.compat.tensors import buffer_registry
-from lightning_guard.engine.host import Host
+from lightning_guard.engine.monitor import BatchMonitor
 from lightning_guard.engine.ops.code_owner import code_owner, names_in
 from lightning_guard.engine.ops.source_location import Site
-from lightning_guard.observe.parameters import nearest_weights
+from lightning_guard.engine.runner import Runner
+from lightning_guard.engine.schedule import is_sampled, updates_until_sample
+from lightning_guard.engine.step import Step
+from lightning_guard.observe.parameters import ParameterIndex
 
-_LOOKS_IN_EVAL = 2
+_SAMPLES_IN_EVAL = 2
 
 
-class LeftInEval:
-    """Finds modules that began a training step in train mode, and no longer do."""
+class EvalModeModules(NamedTuple):
+    """Modules that have trained in train mode, and have now begun two sampled steps in eval mode.
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    Attributes:
+        switches: By module, the modes that the latest of those steps gave it.
+        learning: The names of the parameters that get gradients.
+        callers: The lines where the user's hooks between epochs call `eval()`, and not `train()`.
+    """
+
+    model: ParameterIndex
+    switches: dict[str, list[bool]]
+    learning: Container[str]
+    callers: set[Site]
+
+
+class ModeMonitor(BatchMonitor):
+    """Observes `EvalModeModules`."""
+
+    def __init__(
+        self, runner: Runner, model: ParameterIndex, learning: Callable[[], set[str]]
+    ) -> None:
+        super().__init__(runner)
+        self._model, self._learning, self._sampled_update = model, learning, -1
         self._trained: set[str] = set()
-        self._looks: dict[str, int] = {}
-        self._suspects: list[str] = []
+        self._samples_in_eval: dict[str, int] = {}
         self._switches: dict[str, list[bool]] = {}
-        self._taps = ExitStack()
 
-    def step_started(self) -> None:
-        """Look at the modes. A step that has suspects shows whether it sets their mode itself."""
-        modules = {n: m for n, m in self._host.module.named_modules() if _has_modes(m)}
+    def step_started(self, step: Step, batch: Any) -> None:
+        update = self.counts.updates
+        is_due = update != self._sampled_update and is_sampled(update, is_in_doubt=False)
+        if not (is_due and step.is_training):
+            return
+        self._sampled_update, counts = update, self._samples_in_eval
+        modules = {n: m for n, m in self.host.module.named_modules() if _has_modes(m)}
         self._trained.update(name for name, module in modules.items() if module.training)
-        in_eval = (name for name in self._trained & modules.keys() if not modules[name].training)
-        self._looks = {name: self._looks.get(name, 0) + 1 for name in in_eval}
-        self._suspects = [name for name in modules if self._looks.get(name) == _LOOKS_IN_EVAL]
-        self._switches = {name: [] for name in self._suspects}
+        in_eval = (name for name in modules if name in self._trained and not modules[name].training)
+        self._samples_in_eval = counts = {name: counts.get(name, 0) + 1 for name in in_eval}
+        self._switches = {name: [] for name in counts if counts[name] == _SAMPLES_IN_EVAL}
         for name, switches in self._switches.items():
-            self._taps.enter_context(wrapped(modules[name], "train", _recording(switches)))
+            self.during_batch.enter_context(wrapped(modules[name], "train", _recording(switches)))
 
-    def step_ended(self, learning: Container[str]) -> list[Verdict]:
-        """Take the names of the parameters that get gradients."""
-        self.close()
-        root = self._host.module
-        left, parameters = [], dict[str, None]()
-        for name in self._suspects:
-            switches = self._switches[name]
-            # Calling `eval()` on one part in every step is the usual way to freeze it.
-            is_managed = any(switches) or (bool(switches) and root.training)
-            own = [each for each in nearest_weights(root, name) if each in learning]
-            if own and not is_managed:
-                left.append(name)
-                parameters |= dict.fromkeys(own)
-        self._suspects = []
-        if not left:
-            return []
-        site = self._caller_of_eval()
-        return [Verdict(Reason.LEFT_IN_EVAL, list(parameters), site, {"modules": left})]
+    def step_ended(self, step: Step, output: Any) -> None:
+        self.during_batch.close()
 
-    def close(self) -> None:
-        self._taps.close()
+    def batch_ended(self, batch: Any) -> None:
+        switches, self._switches = self._switches, {}
+        if switches:
+            found = EvalModeModules(
+                self._model, switches, self._learning(), self._callers_of_eval()
+            )
+            self.runner.observe(found)
+        self.pause(updates_until_sample(self.counts.updates, is_in_doubt=False))
 
-    def _caller_of_eval(self) -> Site | None:
-        """Return the line, if just one of the user's hooks has one."""
-        hooks = map(inspect.unwrap, self._host.users_hooks("between_epochs"))
-        sites = {
+    def _callers_of_eval(self) -> set[Site]:
+        return {
             Site("eval", None, code.co_filename, _line_naming(code, "eval"))
-            for hook in hooks
+            for hook in map(inspect.unwrap, self.host.users_hooks("between_epochs"))
             if (code := getattr(hook, "__code__", None)) and "eval" in code.co_names
             if "train" not in code.co_names
         }
-        return sites.pop() if len(sites) == 1 else None
 
 
 def _has_modes(module: nn.Module) -> bool:

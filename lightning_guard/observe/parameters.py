@@ -1,33 +1,35 @@
 """The parameters of a run, by name."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from lightning_guard.engine.host import Host
+from lightning_guard.engine.parameter_set import ParameterSet
 
 _MOST_ITEMS = 256
 _REGISTRIES = frozenset(vars(nn.Module()))
 
 
-class Roster:
-    """Also knows the parameters that `named_parameters` misses."""
+class ParameterIndex:
+    """Finds all parameters of a run, including those that `named_parameters` misses."""
 
     def __init__(self, host: Host) -> None:
-        self._host = host
+        self._host, self.module = host, host.module
         self._shards: dict[str, Tensor] | None = None
 
     def before_first_step(self) -> None:
         """A sharded module shows its gathered parameters from forward until its own backward."""
         if self._shards is None and self._host.parallelism.is_sharded:
-            self._shards = dict(self._host.module.named_parameters())
+            self._shards = dict(self.module.named_parameters())
 
     def of_module(self) -> dict[str, Tensor]:
         """Return the module's parameters, with those that it keeps in plain lists and dicts."""
-        named: dict[str, Tensor] = dict(self._shards or self._host.module.named_parameters())
+        named: dict[str, Tensor] = dict(self._shards or self.module.named_parameters())
         if self._containers and not self._shards:
             known = set(map(id, named.values()))
             for place, (owner, attribute) in self._containers.items():
@@ -48,11 +50,16 @@ class Roster:
                         named[name] = parameter
         return named
 
+    def select(self, names: Collection[str]) -> ParameterSet:
+        """Return some of the parameters, for a diagnosis."""
+        sizes = {name: p.numel() for name, p in self.everything().items() if not is_lazy(p)}
+        return ParameterSet.of(names, sizes)
+
     @cached_property
     def _containers(self) -> dict[str, tuple[nn.Module, str]]:
         return {
             f"{path}.{attribute}".removeprefix("."): (owner, attribute)
-            for path, owner in self._host.module.named_modules()
+            for path, owner in self.module.named_modules()
             for attribute, value in vars(owner).items()
             if attribute not in _REGISTRIES and next(_parameters_in(attribute, value), None)
         }

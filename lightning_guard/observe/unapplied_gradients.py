@@ -1,15 +1,16 @@
 """Parameters that get gradients, which no optimizer applies."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.checks.update.verdict import Reason, Verdict
-from lightning_guard.engine.host import Host
+from lightning_guard.engine.monitor import Monitor
 from lightning_guard.engine.readback import QueuedCopy
-from lightning_guard.engine.schedule import is_look
+from lightning_guard.engine.runner import Runner
+from lightning_guard.engine.schedule import is_sampled, patience_at_the_end, updates_until_sample
 from lightning_guard.observe.elements import (
     ELEMENTS,
     Numbers,
@@ -20,48 +21,100 @@ from lightning_guard.observe.elements import (
     request,
     sample,
 )
-from lightning_guard.observe.frozen_parts import Intent
-from lightning_guard.observe.parameters import Roster
+from lightning_guard.observe.frozen_parts import FrozenParts
+from lightning_guard.observe.parameters import ParameterIndex
+
+_LONGEST_ACCUMULATION = 4096
+
+
+class UnappliedGradients(NamedTuple):
+    """Parameters that have had gradients for `updates`, and have not changed.
+
+    Attributes:
+        are_held: An optimizer holds them, which has never stepped.
+        in_eval_mode: Those whose module is in eval mode while others are in train mode.
+        undeclared: The others, as far as nothing marks them as frozen on purpose.
+        unregistered: How many of the latter `named_parameters` does not list.
+        stray_tensors: How many of the optimizers' tensors are not in the model.
+        empty_groups: How many of the optimizers' groups hold nothing.
+    """
+
+    model: ParameterIndex
+    updates: int
+    are_held: bool
+    in_eval_mode: list[str]
+    undeclared: list[str]
+    unregistered: int
+    stray_tensors: int
+    empty_groups: int
 
 
 @dataclass
 class _Wait:
+    """The first and the last update at which a parameter had a new gradient and old weights."""
+
     since: int
     until: int
     weights: Numbers
     norm: float
 
 
-class Unoptimized:
-    """One that has changed by other means is trained by copying, or by an optimizer of its own."""
+class UnappliedGradientMonitor(Monitor):
+    """Observes `UnappliedGradients`.
 
-    def __init__(self, host: Host, roster: Roster, intent: Intent) -> None:
-        self._host, self._roster, self._intent = host, roster, intent
+    A parameter that changes all the same is trained by copying, or by an optimizer of its own.
+    """
+
+    def __init__(
+        self, runner: Runner, model: ParameterIndex, frozen: FrozenParts, patience: int
+    ) -> None:
+        super().__init__(runner)
+        self._model, self._frozen, self._patience = model, frozen, patience
+        self._stepped: set[Optimizer] = set()
         self._waits: dict[str, _Wait] = {}
         self._settled: set[str] = set()
+        self._sampled_update = -1
         self._unread: tuple[int, PendingNorms, QueuedCopy] | None = None
 
-    @property
-    def is_in_doubt(self) -> bool:
-        return bool(self._waits)
+    def before_update(self, optimizer: Optimizer, is_final: bool) -> None:
+        self._stepped.add(optimizer)
+        update = self.counts.updates - 1
+        if update != self._sampled_update and is_sampled(update, is_in_doubt=bool(self._waits)):
+            self._sampled_update = update
+            self._stepped.intersection_update(self.host.optimizers)
+            self._sample(update)
 
-    def is_due(self, update: int) -> bool:
-        return is_look(update, is_in_doubt=self.is_in_doubt)
+    def batch_ended(self, batch: Any) -> None:
+        updates, batches = self.counts.updates, self.counts.batches
+        if not updates and is_sampled(batches - 1):  # there is no update yet, so batches count
+            self._sample(batches - 1)
+            self._judge(math.inf, _LONGEST_ACCUMULATION)
+        elif self._unread and updates > self._sampled_update + 1:  # its numbers have arrived
+            self._judge(self._patience, 2 * self._patience)
+        if updates and not self._unread and self._stepped.issuperset(self.host.optimizers):
+            self.pause(updates_until_sample(updates, is_in_doubt=bool(self._waits)))
 
-    def look(self, now: int, named: Mapping[str, Tensor], stepped: Collection[Optimizer]) -> None:
-        held = _held_by(stepped)
+    def epoch_ended(self) -> None:
+        if not self.counts.updates:
+            self._judge(math.inf, self._patience)
+
+    def training_ended(self) -> None:
+        patience = patience_at_the_end(self._patience, self.counts.updates)
+        self._judge(patience, patience)
+
+    def _sample(self, now: int) -> None:
+        held = _held_by(self._stepped)
         loose = {
             name: parameter
-            for name, parameter in named.items()
+            for name, parameter in self._model.everything().items()
             if id(parameter) not in held and name not in self._settled and is_trainable(parameter)
         }
         self._read()
-        if now == 0:  # what was counted in batches is now counted in updates
-            self._waits = {}
-        self._waits = {name: wait for name, wait in self._waits.items() if name in loose}
+        # From the first update on, updates are counted and no longer batches.
+        self._waits = {name: wait for name, wait in self._waits.items() if now and name in loose}
         if gradients := gradients_of(loose):
-            norms = PendingNorms.of(self._host, gradients)
-            self._unread = now, norms, request(self._host, [sample(loose[n]) for n in norms.names])
+            norms = PendingNorms.of(self.host, gradients)
+            self._unread = now, norms, request(self.host, [sample(loose[n]) for n in norms.names])
 
     def _read(self) -> None:
         if self._unread is not None:
@@ -77,39 +130,33 @@ class Unoptimized:
                 elif wait and norm not in (0, wait.norm):  # an old gradient may just lie there
                     wait.until, wait.norm = now, norm
 
-    def verdicts(self, least: float, least_in_optimizer: float) -> list[Verdict]:
-        """Return those that have waited long enough. An optimizer may only be slow to begin."""
+    def _judge(self, patience: float, patience_if_held: float) -> None:
+        """Observe those that have waited long enough. An optimizer may only be slow to begin."""
         self._read()
         if not self._waits:
-            return []
-        named, held = self._roster.of_module(), _held_by(self._host.optimizers)
+            return
+        model, named, held = self._model, self._model.of_module(), _held_by(self.host.optimizers)
         lengths = {n: wait.until - wait.since for n, wait in self._waits.items() if n in named}
-        verdicts = []
-        for reason, is_held, patience in (
-            (Reason.IN_NO_OPTIMIZER, False, least),
-            (Reason.NEVER_STEPPED, True, least_in_optimizer),
-        ):
-            due = [n for n in lengths if (id(named[n]) in held) is is_held]
-            due = [n for n in due if lengths[n] >= patience]
+        groups = [group for each in self.host.optimizers for group in each.param_groups]
+        for are_held, least in (False, patience), (True, patience_if_held):
+            due = [n for n in lengths if (id(named[n]) in held) is are_held and lengths[n] >= least]
+            if not due:
+                continue
             self._settled.update(due)
             self._waits = {n: wait for n, wait in self._waits.items() if n not in self._settled}
-            if not is_held and (fixed := self._intent.in_eval_mode(due)):
-                due = [name for name in due if name not in fixed]
-                verdicts.append(Verdict(Reason.FIXED_IN_EVAL, fixed))
-            if due and (names := self._intent.undeclared(due)):
-                figures = {"updates": min(lengths[name] for name in names)}
-                verdicts.append(Verdict(reason, names, None, figures | self._clues(names)))
-        return verdicts
-
-    def _clues(self, names: list[str]) -> dict[str, int]:
-        """Count what tells how the parameters came to be left out."""
-        optimizers, own = self._host.optimizers, self._roster.of_module().values()
-        groups = [group for each in optimizers for group in each.param_groups]
-        return {
-            "unregistered": len(names - dict(self._host.module.named_parameters()).keys()),
-            "stray_tensors": len(_held_by(optimizers) - set(map(id, own))),
-            "empty_groups": sum(not group["params"] for group in groups),
-        }
+            in_eval_mode = [] if are_held else self._frozen.in_eval_mode(due)
+            undeclared = self._frozen.undeclared([n for n in due if n not in in_eval_mode])
+            observation = UnappliedGradients(
+                model,
+                min(lengths[name] for name in undeclared or due),
+                are_held,
+                in_eval_mode,
+                undeclared,
+                unregistered=len(undeclared - dict(model.module.named_parameters()).keys()),
+                stray_tensors=len(held - set(map(id, named.values()))),
+                empty_groups=sum(not group["params"] for group in groups),
+            )
+            self.runner.observe(observation)
 
 
 def _held_by(optimizers: Collection[Optimizer]) -> set[int]:

@@ -28,11 +28,11 @@ from lightning_guard.observe.elements import (
 GroupKey = tuple[int, torch.dtype]
 
 
-class Group(NamedTuple):
+class ParameterGroup(NamedTuple):
     """The parameters of one dtype in one of an optimizer's groups.
 
     Attributes:
-        rows: Its parameters' places in a `Look`.
+        rows: Its parameters' places in an `UpdateSample`.
         base_rate: What a scheduler takes as the full rate.
         is_adaptive: Its updates are of about the rate's size, whatever the gradient's.
     """
@@ -44,15 +44,17 @@ class Group(NamedTuple):
 
 
 @dataclass
-class Look:
-    """The arrays have a row for each trainable parameter. Gradients are without the loss scale.
+class UpdateSample:
+    """What one update did. Each array has a row for each trainable parameter of the optimizer.
+
+    The gradients are given without a GradScaler's scale.
 
     Attributes:
         update: How many the optimizer had made before.
         before, after, gradients: Sampled elements.
         norms: Of the whole gradients; 0 where there is none.
         with_gradient: The parameters whose `grad` is not `None`.
-        wanders: The rows whose elements differ from look to look.
+        sparse_rows: Those with a sparse gradient, whose sampled elements differ from time to time.
         shrinkage: The gradient's norm after backward, over its norm now. Only under a GradScaler.
     """
 
@@ -60,13 +62,13 @@ class Look:
     epoch: int
     progress: float | None
     parameters: dict[str, Tensor]
-    groups: dict[GroupKey, Group]
+    groups: dict[GroupKey, ParameterGroup]
     before: Numbers
     after: Numbers
     gradients: Numbers
     norms: Numbers
     with_gradient: set[str]
-    wanders: list[int]
+    sparse_rows: list[int]
     scale: float | None
     shrinkage: float
 
@@ -78,9 +80,14 @@ class Look:
     def norm(self) -> float:
         return math.hypot(*self.norms)
 
+    def gradient_size(self, rows: list[int]) -> float:
+        """Return the root mean square of the sampled elements that have a gradient."""
+        elements = self.gradients[rows]
+        return float(np.linalg.norm(elements)) / math.sqrt(np.count_nonzero(elements) or 1)
 
-class PendingLook:
-    """Is made before an update, closed after it, and read a step later.
+
+class PendingSample:
+    """An `UpdateSample` that is begun before an update, closed after it, and read a step later.
 
     Args:
         after_backward: The gradients' norms before any hook of the user's saw them.
@@ -116,7 +123,7 @@ class PendingLook:
         after = [sample(self._parameters[name], self._places.get(name)) for name in self._sampled]
         self._samples, self._rows = request(self._host, self._rows + after), []
 
-    def read(self) -> Look:
+    def read(self) -> UpdateSample:
         rows = {name: row for row, name in enumerate(self._parameters)}
         sampled, count = [rows[name] for name in self._sampled], len(rows)
         samples = arrived(self._samples).reshape(-1, ELEMENTS)
@@ -136,7 +143,7 @@ class PendingLook:
             key: group._replace(rate=_number(group.rate), base_rate=_number(group.base_rate))
             for key, group in self._groups.items()
         }
-        return Look(
+        return UpdateSample(
             *self._when,
             parameters=self._parameters,
             groups=groups,
@@ -145,7 +152,7 @@ class PendingLook:
             gradients=gradients,
             norms=norms,
             with_gradient=set(self._sampled),
-            wanders=[rows[name] for name in self._places],
+            sparse_rows=[rows[name] for name in self._places],
             scale=scale,
             shrinkage=shrinkage,
         )
@@ -159,17 +166,17 @@ class PendingLook:
 
 def _members(
     optimizer: Optimizer, named: Mapping[str, Tensor]
-) -> tuple[dict[str, Tensor], dict[GroupKey, Group]]:
+) -> tuple[dict[str, Tensor], dict[GroupKey, ParameterGroup]]:
     names = {id(parameter): name for name, parameter in named.items()}
     members: dict[str, Tensor] = {}
-    groups: dict[GroupKey, Group] = {}
+    groups: dict[GroupKey, ParameterGroup] = {}
     for index, group in enumerate(optimizer.param_groups):
         rate = group.get("lr")
         rate = rate.clone() if isinstance(rate, Tensor) else rate  # schedulers fill it in place
         is_adaptive = "eps" in group or "betas" in group
         for parameter in filter(is_trainable, group["params"]):
             if (name := names[id(parameter)]) not in members:
-                empty = Group([], rate, group.get("initial_lr"), is_adaptive)
+                empty = ParameterGroup([], rate, group.get("initial_lr"), is_adaptive)
                 groups.setdefault((index, parameter.dtype), empty).rows.append(len(members))
                 members[name] = parameter
     return members, groups

@@ -86,7 +86,6 @@ def test_every_source_of_settings(monkeypatch):
 
 @pytest.mark.parametrize("subcommand", [[], ["test"]])
 @pytest.mark.parametrize("flag", ["--print_config", "--print_config=skip_default"])
-@pytest.mark.sweep(3)
 def test_print_config_round_trips(capsys, subcommand, flag):
     def printed(*args):
         with pytest.raises(SystemExit, match="0"):

@@ -21,7 +21,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_guard import GradientMeanCheck, Guard, read_findings
-from lightning_guard.checks.memory.limits.forecast import Share, briefings, neighbours
+from lightning_guard.checks.memory.limits.forecast import (
+    RankReport,
+    neighbours,
+    reports_for_each_rank,
+)
 from lightning_guard.engine import exchange, signals
 from lightning_guard.engine.ranks import OtherRankFailed, Ranks
 from tests.support import quiet_trainer
@@ -143,10 +147,10 @@ def test_values_that_do_not_combine_raise_on_every_rank(on_threads):
 @pytest.mark.parametrize("undecided", [None, 0, 9, 511])
 def test_a_rank_hears_the_memory_readings_of_its_own_machine_only(undecided):
     shares = [
-        Share(f"node {n // 8}", main=n, patience=600 - n, has_judged=n != undecided)
+        RankReport(f"node {n // 8}", main=n, patience=600 - n, has_judged=n != undecided)
         for n in range(512)
     ]
-    for rank, (heard, own) in enumerate(briefings(shares)):
+    for rank, (heard, own) in enumerate(reports_for_each_rank(shares)):
         assert (len(heard), heard[own]) == (9, shares[rank])
         assert neighbours(heard, own) == neighbours(shares, rank)
         assert min(share.patience for share in heard) == 600 - 511

@@ -21,7 +21,7 @@ from lightning_guard.board.directory_reader import Directory
 from lightning_guard.checks.memory.monitor import MemoryMonitor
 from lightning_guard.cli.report import report
 from lightning_guard.findings import store
-from lightning_guard.findings.marker import Coverage, Marker
+from lightning_guard.findings.run_status import Coverage, RunStatus
 from lightning_guard.findings.run_verdict import judge
 from tests.checks.anomaly.programs import Model, make_loader
 from tests.support import alarms, quiet_trainer
@@ -154,7 +154,7 @@ def test_a_live_run_is_live_and_a_killed_one_has_died(stored):
 def test_a_run_on_another_machine_is_live_while_it_is_heard_from(minutes, state):
     heard = (datetime.now(timezone.utc) - timedelta(minutes=minutes)).isoformat()
     checks = {"anomaly": Coverage(has_judged=True)}
-    verdict = judge(Marker("a", heard, "live", checks=checks, machine="far", pid=2**30), [])
+    verdict = judge(RunStatus("a", heard, "live", checks=checks, machine="far", pid=2**30), [])
     assert (verdict.state, verdict.tone == "ok") == (state, state == "live")
 
 
@@ -229,7 +229,6 @@ def test_the_report_of_a_parent_names_a_later_unguarded_run(capsys):
         lambda x: ((x * 0).log() * 0).mean().item(),
     ],
 )
-@pytest.mark.sweep(3)
 def test_a_validation_loss_from_the_log_of_zero_is_found(agreed, loss, is_logged):
     class Broken(Model):
         def validation_step(self, batch, batch_idx):
@@ -263,7 +262,7 @@ def test_a_withdrawn_finding_no_longer_counts():
     leak = Finding(check="memory", severity="warning", cause="native", summary=".", run_id="a")
     fields = {"severity": "note", "cause": "resolved", "evidence": {"resolves": [leak.time]}}
     note = Finding(check="memory", summary=".", run_id="a", **fields)
-    marker = Marker("a", leak.time, "finished", checks={"memory": Coverage(has_judged=True)})
+    marker = RunStatus("a", leak.time, "finished", checks={"memory": Coverage(has_judged=True)})
     assert judge(marker, [leak]).title == "1 warning"
     assert judge(marker, [leak, note]).in_words() == "No problems found. 1 finding no longer held."
 

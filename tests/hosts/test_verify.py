@@ -107,28 +107,31 @@ def test_a_list_of_differently_sized_samples(reduce, cause):
     assert verify_gradients(Parts(), batch, loss).finding.cause == cause
 
 
-@pytest.mark.parametrize(("reduce", "cause"), [("mean", "verified"), ("sum", "sum_reduction")])
+def assert_needs_a_splitter(report):
+    assert report.finding.cause == "not_checked"
+    assert "split_batch" in report.finding.hint
+
+
 @pytest.mark.parametrize("delimiter", ["offsets", "lengths"])
-def test_samples_that_lie_end_to_end(delimiter, reduce, cause):
+def test_samples_that_lie_end_to_end_need_a_splitter(delimiter):
     def loss(model, batch):
         ends = batch[delimiter]
         offsets = ends if delimiter == "offsets" else ends.cumsum(0) - ends
-        return F.cross_entropy(model(batch["tokens"], offsets), batch["label"], reduction=reduce)
+        return F.cross_entropy(model(batch["tokens"], offsets), batch["label"])
 
     ends = {"offsets": [0, 3, 4, 9], "lengths": [3, 1, 5, 5]}[delimiter]
     labels = torch.tensor([2, 0, 3, 1])
     batch = {"tokens": torch.arange(14), delimiter: torch.tensor(ends), "label": labels}
-    assert verify_gradients(nn.EmbeddingBag(30, 4), batch, loss).finding.cause == cause
+    assert_needs_a_splitter(verify_gradients(nn.EmbeddingBag(30, 4), batch, loss))
 
 
-def test_time_major_inputs_with_flattened_targets():
+def test_time_major_inputs_with_flattened_targets_need_a_splitter():
     def loss(model, batch):
         states, _ = model.lstm(model.embed(batch[0]))
         return F.cross_entropy(model.words(states).flatten(0, 1), batch[1])
 
     report = verify_gradients(Parts(), (torch.randint(30, (7, 4)), torch.randint(30, (28,))), loss)
-    assert report.finding.cause == "verified"
-    assert report.finding.evidence["table"][-1]["size"] == 4
+    assert_needs_a_splitter(report)
 
 
 def test_members_that_index_each_other_out_of_order_need_a_splitter():
@@ -152,21 +155,20 @@ def test_members_that_index_each_other_out_of_order_need_a_splitter():
     assert report.finding.cause == "verified"
 
 
-@pytest.mark.parametrize(("reduction", "cause"), [("mean", "verified"), ("sum", "sum_reduction")])
-def test_graphs_that_lie_end_to_end_are_split_by_their_owners(reduction, cause):
+def test_graphs_that_lie_end_to_end_need_a_splitter():
     def loss(model, batch):
         nodes, (sources, targets), reverse = batch["nodes"], batch["edges"], batch["reverse"]
         messages = model(nodes)[sources] * batch["bonds"]
         hidden = torch.zeros(len(nodes), 3).index_add(0, targets, messages - messages[reverse] / 2)
         pooled = torch.zeros(batch["size"], 3).index_add(0, batch["owners"], hidden.tanh())
-        return F.cross_entropy(pooled, batch["labels"], reduction=reduction)
+        return F.cross_entropy(pooled, batch["labels"])
 
     owners = torch.arange(6).repeat_interleave(torch.tensor([3, 2, 4, 1, 3, 2]))
     first = (owners.diff() == 0).nonzero().flatten()
     edges = torch.stack([first, first + 1, first + 1, first], 1).view(-1, 2).T
     batch = {"nodes": torch.randn(15, 2), "edges": edges, "bonds": torch.randn(18, 1), "size": 6}
     batch |= {"reverse": torch.arange(18) ^ 1, "owners": owners, "labels": torch.arange(6) % 3}
-    assert verify_gradients(nn.Linear(2, 3), batch, loss).finding.cause == cause
+    assert_needs_a_splitter(verify_gradients(nn.Linear(2, 3), batch, loss))
 
 
 def test_a_count_that_comes_with_the_batch_is_no_sum():

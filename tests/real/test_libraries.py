@@ -69,7 +69,7 @@ def lora(callbacks, root):
         (pytorch_forecasting, "verified"),
         (scvi_tools("SCVI"), "batch_coupled"),
         (scvi_tools("SCANVI"), "batch_coupled"),
-        (chemprop, "verified"),
+        (chemprop, "not_checked"),
         (lora, "verified"),
     ],
 )

@@ -19,7 +19,7 @@ GRADIENT_NOTES = {
     "neuralforecast": "not_checked",
     "pytorch-forecasting": "verified",
     "scvi-tools": "batch_coupled",
-    "chemprop": "verified",
+    "chemprop": "not_checked",
     "transformers and peft": "verified",
 }
 

@@ -1,14 +1,18 @@
 """The anomaly check's causes and options."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, cast
 
+from lightning_guard.checks.anomaly.explain.explainer import RerunLimits
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts, in_order
 from lightning_guard.checks.anomaly.monitor import AnomalyMonitor
-from lightning_guard.checks.anomaly.policy import Action
+from lightning_guard.checks.anomaly.policy import ENDINGS, Action, Policy
+from lightning_guard.checks.anomaly.recovery import Rollbacks
 from lightning_guard.engine import options
 from lightning_guard.engine.check import Check
-from lightning_guard.engine.monitor import Monitor, Reporter
+from lightning_guard.engine.monitor import Monitor
+from lightning_guard.engine.rerun.recorder import Recorder
+from lightning_guard.engine.runner import Runner
 
 AnomalyCause = Literal[
     "bad_input",
@@ -29,7 +33,7 @@ AnomalyCause = Literal[
 ]
 
 
-class AnomalyCheck(Check):
+class AnomalyOptions(Check):
     """Tests every step for NaN, Inf and spikes, and reruns a bad one to name its cause and line.
 
     A healthy step costs one fused pass over the gradients, one sync with the device and a copy
@@ -112,5 +116,22 @@ class AnomalyCheck(Check):
         super().load_state_dict(state_dict)
         self._counts.load_state_dict(state_dict)
 
-    def _monitor(self, reporter: Reporter) -> Monitor:
-        return AnomalyMonitor(reporter, self, self._counts)
+    def _monitors(self, runner: Runner) -> Iterator[Monitor]:
+        on_finding = cast(Action, self.on_finding)
+        on_spike, on_divergence = (
+            None if self.ignores(c) else self.on_spike for c in ("spike", "divergence")
+        )
+        policy = Policy(on_finding, on_spike, on_divergence, self.patience, self.ignores)
+        yield AnomalyMonitor(
+            runner,
+            self._counts,
+            policy,
+            Recorder(runner.host, budget_bytes=self.max_snapshot_mb * 1e6, rerun=self.rerun),
+            RerunLimits(
+                self.max_bundles,
+                self.max_bundle_mb * 1e6,
+                self.timeout_seconds,
+                on_finding in ENDINGS,
+            ),
+            Rollbacks(policy.may_roll_back, self.max_rollbacks, self.lr_backoff),
+        )

@@ -4,25 +4,25 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_guard.checks.anomaly import messages
 from lightning_guard.checks.anomaly.detect.spikes import SpikeDetector
 from lightning_guard.checks.anomaly.fault import Fault
 
 MOST_ROWS = 10_000
+_UNLOCATED = {"spike": "spike, not located", "removed": "NaN or Inf that was removed, not located"}
 
 
-Rows = dict[str, set[int | str]]
+RowsByPhase = dict[str, set[int | str]]
 
 
 @dataclass
-class Tally:
+class RunCounts:
     """One run's part of the counts, without what it has taken over from a checkpoint."""
 
     run_id: str = ""
     is_resumed: bool = False
     faults: Counter[str] = field(default_factory=Counter)
     labels: dict[str, str] = field(default_factory=dict)
-    rows: Rows = field(default_factory=dict)
+    rows: RowsByPhase = field(default_factory=dict)
     skipped_batches: int = 0
     rollbacks: int = 0
 
@@ -32,8 +32,8 @@ class FaultCounts:
 
     def __init__(self) -> None:
         self.faults: dict[str, dict[str, Any]] = {}
-        self.rows: Rows = {}
-        self.own = Tally()
+        self.rows: RowsByPhase = {}
+        self.own = RunCounts()
         self.skipped_batches = 0
         self.rollbacks = 0
         self.lr_factor = 1.0
@@ -42,7 +42,7 @@ class FaultCounts:
 
     def begin(self, run_id: str) -> None:
         if self.own.run_id != run_id:
-            self.own = Tally(run_id)
+            self.own = RunCounts(run_id)
 
     def knows(self, key: str) -> bool:
         """Say whether this run has met a fault, or the one that it resumes."""
@@ -58,14 +58,14 @@ class FaultCounts:
 
     def count_unlocated(self, kind: str) -> None:
         """Count a fault that was not rerun, since others of its kind have been."""
-        label = messages.UNLOCATED[kind]
+        label = _UNLOCATED[kind]
         self.faults.setdefault(kind, {"time": None, "label": label, "count": 0})["count"] += 1
         self.own.faults[kind] += 1
         self.own.labels[kind] = label
 
     def enter(self, fault: Fault) -> bool:
         """Count a fault, and return whether it is new."""
-        first = {"time": fault.time, "label": messages.label_of(fault), "count": 0}
+        first = {"time": fault.time, "label": fault.label, "count": 0}
         is_new = not self.knows(fault.key)
         entry = self.faults.setdefault(fault.key, first)
         if is_new:
@@ -73,7 +73,7 @@ class FaultCounts:
         entry["count"] += 1
         self.own.faults[fault.key] += 1
         self.own.labels[fault.key] = entry["label"]
-        # Only a fault's first batch gets the experiment that can acquit its rows.
+        # Only a fault's first batch gets the experiment that can show its rows to be innocent.
         if entry.setdefault("follows_data", fault.follows_data) and fault.rows:
             for by_phase in (self.rows, self.own.rows):
                 rows = by_phase.setdefault(fault.position["phase"] or "train", set())
@@ -105,7 +105,7 @@ class FaultCounts:
         self.spikes.load_state_dict(state["spikes"])
 
 
-def in_order(by_phase: Rows) -> dict[str, list[int | str]]:
+def in_order(by_phase: RowsByPhase) -> dict[str, list[int | str]]:
     return {
         phase: sorted(rows, key=lambda row: (isinstance(row, str), row))
         for phase, rows in by_phase.items()

@@ -100,7 +100,7 @@ _HINTS: dict[str, dict[str | None, str]] = {
     },
     "divergence": {
         None: "Lower the learning rate, warm up for longer or set gradient_clip_val, and go on "
-        'from a checkpoint from before the climb; on_spike="rollback" does that by itself.',
+        'from a checkpoint from before the rise; on_spike="rollback" does that by itself.',
     },
     "unknown": {
         None: "Run this batch with Trainer(detect_anomaly=True), or test the step's tensors with "
@@ -110,11 +110,6 @@ _HINTS: dict[str, dict[str | None, str]] = {
 
 LEAKED_THROUGH_BACKWARD = (
     f"The forward pass discarded the value but backward used it: {_SAFE_WHERE}."
-)
-IN_THE_WEIGHTS = "Lower the learning rate or set gradient_clip_val: a recent update overshot."
-TOO_HIGH_A_RATE = (
-    "This comes after only {} at a learning rate of {:.3g}, which may have blown up the weights: "
-    "lower the learning rate, or warm it up."
 )
 WRONG_SIGN = "The negative sign comes from {}, which goes down to {:.3g}. Correct it there."
 IN_A_LIBRARY = "The op is inside a library: change the data or the settings that reach it."

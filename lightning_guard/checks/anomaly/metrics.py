@@ -10,7 +10,7 @@ from lightning_guard.engine.host import Host
 _FAILURE = "could not log the gradient norms"
 
 
-class Metrics:
+class AnomalyMetrics:
     """Statistics of the gradient norm between two logging steps, so that no spike falls between."""
 
     def __init__(self, host: Host, counts: FaultCounts) -> None:

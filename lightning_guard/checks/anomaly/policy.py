@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Literal
 
-from lightning_guard.checks.anomaly.fault import Fault, Outcome, Symptom
+from lightning_guard.checks.anomaly.fault import Fault, Symptom
 
 Action = Literal["raise", "stop", "skip", "rollback", "warn"]
 Decision = tuple[Fault, Action] | None
@@ -15,10 +15,7 @@ COLLAPSED_SCALE = 2.0**-14
 """Below this scale a gradient of 1 is no longer a normal float16."""
 SKIPPING = ("skip", "rollback")
 ENDINGS = ("raise", "stop")
-
-
-class Respond(Protocol):
-    def __call__(self, fault: Fault, action: Action, *, shared: bool = True) -> None: ...
+_IN_STATE = "No skip", "A skip cannot repair the model's state."
 
 
 @dataclass(frozen=True)
@@ -64,22 +61,26 @@ class Policy:
         """
         if fault.stage in ("optimizer", "state"):
             if self.on_finding == "skip":
-                fault = fault.ending("error", Outcome("in_state"))
+                fault = fault.with_outcome("error", *_IN_STATE)
             return fault, self.last_resort
         if scale is not None and not symptom.results:
             more_scaling_helps = not symptom.loss and fault.cause == "overflow"
             if scale < COLLAPSED_SCALE or (streak > self.patience and not more_scaling_helps):
-                return fault.ending("error", Outcome("scale_fell", streak, scale)), self.last_resort
+                why = f"The loss scale has fallen to {scale:.3g}; {streak} batches in a row failed."
+                return _lasting(fault, streak).with_outcome(
+                    "error", "Scaler", why
+                ), self.last_resort
             if more_scaling_helps:
                 return None
             if self.on_finding not in SKIPPING:
-                return fault.ending("warning", Outcome("scaler_skips", streak, scale)), "warn"
+                why = f"The GradScaler skips non-finite gradients; its scale is {scale:.3g}."
+                return fault.with_outcome("warning", "Scaler", why), "warn"
         return self.apply(self.on_finding, fault, streak, reversible)
 
     def decide_on_divergence(self, fault: Fault) -> Decision:
         """Decide while the loss is finite."""
         if self.on_divergence == "skip":
-            return fault.ending("warning", Outcome("in_state")), "warn"
+            return fault.with_outcome("warning", *_IN_STATE), "warn"
         return self.on_divergence and self._plainly(self.on_divergence, fault)
 
     def apply(self, action: Action, fault: Fault, streak: int, reversible: bool) -> Decision:
@@ -88,11 +89,14 @@ class Policy:
         instead: Action = "raise" if action == "skip" else action
         if streak > self.patience:
             # No earlier state could use batches that are bad in themselves.
-            outcome = Outcome("impatient", streak)
-            return fault.ending("error", outcome), "raise" if fault.is_from_data else instead
+            why = f"{streak} batches in a row were bad, more than `patience`."
+            fault = _lasting(fault, streak).with_outcome("error", "No skip", why)
+            return fault, "raise" if fault.is_from_data else instead
         if not reversible:
-            return fault.ending("error", Outcome("irreversible")), instead
-        return fault.ending("warning", Outcome("skipped")), "skip"
+            why = "This batch had changed the model beyond undoing."
+            return fault.with_outcome("error", "No skip", why), instead
+        why = "The batch was skipped; repeats are counted and not printed."
+        return fault.with_outcome("warning", "Skipped", why), "skip"
 
     @staticmethod
     def _plainly(action: Action, fault: Fault) -> tuple[Fault, Action]:
@@ -102,3 +106,8 @@ class Policy:
 def is_routine_overflow(symptom: Symptom, scale: float | None) -> bool:
     """Say whether a GradScaler is just searching for its scale."""
     return scale is not None and scale >= 1 and not (symptom.loss or symptom.results)
+
+
+def _lasting(fault: Fault, streak: int) -> Fault:
+    began = (fault.position["global_step"] or 0) - streak
+    return replace(fault, began_at=began) if fault.began_at is None else fault

@@ -1,18 +1,16 @@
 """Get a run back to a good state: by a rollback, or by a checkpoint to resume from."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 from torch.optim import Optimizer
 
-from lightning_guard.checks.anomaly.fault import Damaged, Diverged, Fault, Outcome
+from lightning_guard.checks.anomaly.detect.batch_state import TrainingState
+from lightning_guard.checks.anomaly.fault import Fault
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts
 from lightning_guard.checks.anomaly.policy import Action
 from lightning_guard.compat.limits import free_memory
-from lightning_guard.compat.patching import do_nothing
-from lightning_guard.engine.monitor import Reporter
+from lightning_guard.engine.runner import Runner
 from lightning_guard.remedies.backoff import Backoff
 from lightning_guard.remedies.rollback import KeptState, state_bytes
 from lightning_guard.remedies.skip import clear_gradients
@@ -32,21 +30,19 @@ class Rollbacks(NamedTuple):
 
 
 class Recovery:
-    """Every method is a collective.
+    """Keeps copies of the state, and goes back to one. Every method is a collective."""
 
-    Attributes:
-        on_restored: Is told the global step whose state is back.
-    """
-
-    def __init__(self, reporter: Reporter, counts: FaultCounts, rollbacks: Rollbacks) -> None:
-        self.on_restored: Callable[[int], None] = do_nothing
-        self._reporter, self._host, self._ranks = reporter, reporter.host, reporter.ranks
+    def __init__(
+        self, runner: Runner, state: TrainingState, counts: FaultCounts, rollbacks: Rollbacks
+    ) -> None:
+        self._training = state
+        self._runner, self._host, self._ranks = runner, runner.host, runner.ranks
         self._counts, self._rollbacks, self._made = counts, rollbacks, 0
         self._states: list[KeptState] = []
         self._flaws: set[str] | None = None
         self._backoff: Backoff | None = None
         self._due = 0 if rollbacks.is_on and not self._host.parallelism.opaque_engine else math.inf
-        reporter.cleanup.callback(self._states.clear)
+        runner.cleanup.callback(self._states.clear)
         if not self._host.is_resumed:
             counts.lr_factor = 1.0
         if counts.lr_factor != 1:
@@ -59,7 +55,7 @@ class Recovery:
         """Return how many updates after this many have no need of us."""
         return 0 if self._backoff else self._due - step - 1
 
-    def keep(self, *, is_calm: bool) -> None:
+    def keep(self) -> None:
         """Copy the state, unless the loss is rising.
 
         The next copy is due after a number of updates and not of seconds, so that a seeded run
@@ -67,7 +63,7 @@ class Recovery:
         """
         host, step = self._host, self._host.global_step
         self._due = step + LEAST_UPDATES_APART
-        if not is_calm:
+        if any(history.curve.is_rising for history in self._training.histories.values()):
             return
         size, state = 0, None
         with host.outputs.tolerating("could not keep a state to roll back to"):
@@ -88,20 +84,24 @@ class Recovery:
 
     def roll_back(self, fault: Fault) -> tuple[Fault, Action]:
         if self._made >= self._rollbacks.most:
-            return fault.ending("error", Outcome("exhausted", self._made)), "raise"
+            why = f"None is left: `max_rollbacks` is {self._made}."
+            return fault.with_outcome("error", "Rollback", why), "raise"
         if (step := self._restore(fault)) is None:
-            return fault.ending("error", Outcome("no_state")), "raise"
+            why = "No earlier state that would mend this is kept."
+            return fault.with_outcome("error", "Rollback", why), "raise"
         self._made += 1
         self._counts.count_rollback()
-        fault = fault.ending("warning", Outcome("rolled_back", self._made, step=step))
-        if isinstance(fault.detail, Diverged) and self._rollbacks.backoff != 1:
+        what = f"the run goes on with the weights and the optimizer of global step {step}"
+        fault = fault.with_outcome("warning", "Rollback", f"Number {self._made}: {what}.")
+        if fault.cause == "divergence" and self._rollbacks.backoff != 1:
             backoff = self._backoff or self._start_backoff()
             backoff.lower(self._rollbacks.backoff)
             self._counts.lr_factor = backoff.factor
-            fault = fault.ending("warning", Outcome("backed_off", scale=backoff.factor))
+            rate = f"The learning rate is now {backoff.factor:.3g} times the scheduled one."
+            fault = fault.with_fact("New rate", rate)
         return fault, "rollback"
 
-    def with_checkpoint(self, fault: Fault, is_damaged: Callable[[], bool]) -> Fault:
+    def with_checkpoint(self, fault: Fault) -> Fault:
         """Save the present state if the fault has left it good, or else a kept one."""
         host, outputs = self._host, self._host.outputs
         if not host.saves_checkpoints:
@@ -110,39 +110,30 @@ class Recovery:
         saved = None
         with outputs.tolerating(f"could not save a checkpoint to {path}"):
             step: int | None = host.global_step
-            if fault.is_in_state or self._ranks.any(is_damaged()):
+            if fault.is_in_state or self._ranks.any(self._training.weights.is_damaged_here()):
                 step = self._restore(fault)
             if step is not None:
                 host.save_checkpoint(path, self._ranks)
-                saved = path, step
-        return replace(fault, checkpoint=self._ranks.first(saved))
+                resume = f"From {path}, with the weights of global step {step}."
+                saved = fault.with_fact("Resume", resume, checkpoint=path)
+        return self._ranks.first(saved) or fault
 
     def _restore(self, fault: Fault) -> int | None:
         if not self._states or (
             fault.stage == "state" and not self._states[0].holds(self._host.module, fault.place)
         ):
             return None
-        began = _beginning(fault)
+        began = (fault.position["global_step"] or 0) if fault.began_at is None else fault.began_at
         while len(self._states) > 1 and self._states[-1].step > began:
             self._states.pop()
         state = self._states[-1]
         state.restore(self._host)
         clear_gradients(self._host.optimizers)
         self._due = max(self._due, self._host.global_step + LEAST_UPDATES_APART)
-        self.on_restored(state.step)
+        self._training.go_back_to(state.step)
         return state.step
 
     def _start_backoff(self) -> Backoff:
         self._backoff = Backoff(self._host, self._counts.lr_factor)
-        self._reporter.cleanup.enter_context(self._backoff.kept_by_schedulers())
+        self._runner.cleanup.enter_context(self._backoff.kept_by_schedulers())
         return self._backoff
-
-
-def _beginning(fault: Fault) -> int:
-    """Return the last global step that was before the trouble."""
-    if isinstance(fault.detail, Diverged):
-        return -1  # weights are unstable for a while before the loss shows it
-    if isinstance(fault.detail, Damaged) and fault.detail.last_clean_step is not None:
-        return fault.detail.last_clean_step
-    streak = max((outcome.times for outcome in fault.outcomes), default=0)
-    return (fault.position["global_step"] or 0) - streak

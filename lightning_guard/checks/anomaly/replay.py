@@ -6,10 +6,9 @@ from typing import Any, cast
 
 import torch
 
-from lightning_guard.checks.anomaly import messages
 from lightning_guard.checks.anomaly.explain.blame import Scope, diagnose
 from lightning_guard.checks.anomaly.explain.observer import observe
-from lightning_guard.checks.anomaly.fault import NotReproduced, Symptom
+from lightning_guard.checks.anomaly.fault import Symptom
 from lightning_guard.engine.batches.dataset_rows import Rows
 from lightning_guard.engine.batches.serialize import custom_types, decode
 from lightning_guard.engine.batches.tree import to_device
@@ -20,7 +19,8 @@ from lightning_guard.engine.rerun.rerun import Rerun
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.state.snapshot import Snapshot
 from lightning_guard.engine.step import Step
-from lightning_guard.findings.finding import Finding, Position
+from lightning_guard.findings.fields import Position
+from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.render import listed
 
 
@@ -39,9 +39,9 @@ def diagnose_again(
     stored, options = original.evidence, rerun_options(content, step.module, device)
     try:
         with Rerun(record, options, Ranks(), observe).opened() as rerun:
-            fault = diagnose(rerun, Symptom(loss=True), Scope(stored.get("batch_size")))
+            found = list(diagnose(rerun, Symptom(loss=True), Scope(stored.get("batch_size"))))
     except CannotRerun as obstacle:
-        return messages.not_replayed(original, str(obstacle))
+        return _note_on(original, "not_checked", f"The step cannot be replayed: {obstacle}.")
     except (AttributeError, TypeError) as error:
         if rebuild_batch or not (types := custom_types(content["arguments"])):
             raise
@@ -49,8 +49,25 @@ def diagnose_again(
             f"The step failed on a stand-in for {listed(sorted(types))} ({error}). "
             "Pass `rebuild_batch=` to turn the stored fields into that type."
         ) from error
-    if fault is None or (isinstance(fault.detail, NotReproduced) and not fault.detail.follows):
-        return messages.finite_now(original, content["device"], device.type)
+    if not found or not (fault := found[-1][0]).evidence["reproducible"]:
+        return _finite_now(original, content["device"], device.type)
     if fault.samples == original.samples and "dataset_indices" in stored:
-        fault = replace(fault, rows=Rows(stored["dataset_indices"]))
-    return replace(messages.describe(fault), run_id=original.run_id)
+        fault = fault.with_rows(Rows(stored["dataset_indices"]), {})
+    return replace(fault.to_finding("anomaly"), run_id=original.run_id)
+
+
+def _finite_now(original: Finding, ran_on: str, runs_on: str) -> Finding:
+    if original.cause == "not_reproducible":
+        summary = "The step is finite, but it already was when it was first rerun."
+        return _note_on(original, "not_checked", summary)
+    note = _note_on(original, "resolved", f"The step that gave {original.cause} is finite now.")
+    hint = (
+        f"It ran on {ran_on}, whose kernels and random numbers differ from {runs_on}'s: make sure "
+        "that the unfixed model fails here too."
+    )
+    return note if ran_on == runs_on else replace(note, hint=hint)
+
+
+def _note_on(original: Finding, cause: str, summary: str) -> Finding:
+    position = {key: getattr(original, key) for key in (*Position.__annotations__, "run_id")}
+    return Finding(check="anomaly", severity="note", cause=cause, summary=summary, **position)

@@ -9,24 +9,26 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.averaging.across_ranks import (
     divided_by_all_ranks,
     lost_in_gather,
 )
 from lightning_guard.checks.gradient.averaging.divisors import loss_terms
-from lightning_guard.checks.gradient.compare.batch_sizes import Ladder, doubling
+from lightning_guard.checks.gradient.compare.batch_sizes import BatchSizeSweep, doubling
 from lightning_guard.checks.gradient.compare.cpu_reference import with_cpu_reference
 from lightning_guard.checks.gradient.compare.real_size import LEAST_SIZE
 from lightning_guard.checks.gradient.explain.classify import located
-from lightning_guard.checks.gradient.explain.diagnose import diagnose, quick_pass
+from lightning_guard.checks.gradient.explain.diagnose import diagnose, never_finite, quick_pass
 from lightning_guard.checks.gradient.probe.conditions import Traits
 from lightning_guard.checks.gradient.probe.prober import NeverFinite, ProbeFailed, Prober
-from lightning_guard.checks.gradient.verdict import Verdict
-from lightning_guard.engine.batches.ragged import (
+from lightning_guard.checks.gradient.verdict import USE_A_SPLITTER, GradientVerdict, unchecked
+from lightning_guard.engine.batches.splits import (
+    Loader,
+    SplitGuess,
     Splitter,
+    guess_size,
+    guess_splits,
 )
-from lightning_guard.engine.batches.splits import Loader, SplitGuess, guess_size, guess_splits
 from lightning_guard.engine.batches.tree import clone_batch, leaves
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.options import at_least
@@ -35,6 +37,8 @@ from lightning_guard.engine.refusals import CannotRerun, OutOfMemory, OutOfTime
 from lightning_guard.engine.rerun.sandbox import Sandbox
 from lightning_guard.engine.state.snapshot import Snapshot
 from lightning_guard.engine.step import Step
+
+IN_PROGRESS = "checking the gradient"
 
 
 class Settings(NamedTuple):
@@ -74,7 +78,7 @@ def _sizes(batch_sizes: Iterable[int] | None) -> tuple[int, ...] | None:
     )
 
 
-def _changes_a_gradient(prober: Prober, state: Snapshot, verdict: Verdict) -> bool:
+def _changes_a_gradient(prober: Prober, state: Snapshot, verdict: GradientVerdict) -> bool:
     """Most state, such as a running average or a counter, is not worth a second check."""
     size = verdict.size or 2
     parts = (range(size), range(size // 2), range(size // 2, size))
@@ -121,7 +125,7 @@ class BatchCheck:
         self.traits = Traits()
         self.step_error: BaseException | None = None
 
-    def verdict(self, seconds_spent: float = 0) -> Verdict:
+    def verdict(self, seconds_spent: float = 0) -> GradientVerdict:
         """Return this rank's verdict, within what is left of `max_seconds`."""
         most = self.settings.max_seconds
         try:
@@ -130,11 +134,12 @@ class BatchCheck:
                 verdict = self._first_sound_guess(prober, guesses)
                 return self._once_initialised(prober, guesses, verdict) or verdict
         except OutOfMemory as error:
-            return messages.NO_MEMORY(error=str(error))
+            return unchecked(str(error), "Pass smaller `batch_sizes`, or make room.")
         except OutOfTime:
-            return messages.NO_TIME(seconds=most)
+            hint = "Pass a larger `max_seconds`, or fewer `batch_sizes`."
+            return unchecked(f"its probes take longer than {most:g} s", hint)
         except CannotRerun as error:
-            return messages.NO_RERUN(error=str(error))
+            return unchecked(str(error), may_retry=True)
 
     def size(self) -> int:
         """Return the likeliest number of samples."""
@@ -150,8 +155,8 @@ class BatchCheck:
             yield Prober(self.step, self.batch, sandbox, self.device, self.ranks)
 
     def _once_initialised(
-        self, prober: Prober, guesses: list[SplitGuess], verdict: Verdict
-    ) -> Verdict | None:
+        self, prober: Prober, guesses: list[SplitGuess], verdict: GradientVerdict
+    ) -> GradientVerdict | None:
         """Return a pass that holds once the step has seen one batch, as ActNorm needs."""
         is_open = bool(verdict.table) and not verdict.passed and verdict.cause != "not_repeatable"
         if not is_open:  # ranks that probe together have the same verdict
@@ -166,11 +171,11 @@ class BatchCheck:
                 return again if again.passed else None
         return None
 
-    def _first_sound_guess(self, prober: Prober, guesses: list[SplitGuess]) -> Verdict:
+    def _first_sound_guess(self, prober: Prober, guesses: list[SplitGuess]) -> GradientVerdict:
         obstacle = self._obstacle(guesses) or self._rebuild_with_splitter(prober, guesses[0])
         if obstacle := self.ranks.first_given(obstacle):
             return obstacle
-        verdicts: list[Verdict] = []
+        verdicts: list[GradientVerdict] = []
         for guess in guesses:
             has_alarm = any(verdict.is_alarm for verdict in verdicts)
             if has_alarm and not guess.is_rival:
@@ -179,12 +184,12 @@ class BatchCheck:
             if verdict.passed:
                 return verdict
             # Only a pass confirms a guess at another size.
-            may_alarm = guess.may_alarm and guess.size == guesses[0].size
+            may_alarm = guess.size == guesses[0].size
             # A guess that ran on every size and raised no alarm was not wrong about the form.
             may_alarm &= has_alarm or not any(earlier.table for earlier in verdicts)
             if not verdicts or (verdict.is_alarm and may_alarm):
                 verdicts.append(verdict)
-            if prober.together or self.step_error or verdict.reason.may_retry:
+            if prober.together or self.step_error or verdict.may_retry:
                 break
         return next((verdict for verdict in verdicts if verdict.is_alarm), verdicts[0])
 
@@ -192,67 +197,75 @@ class BatchCheck:
     def _is_always_single(self) -> bool:
         return self.loader.size == 1 and not self.settings.batch_sizes
 
-    def _obstacle(self, guesses: list[SplitGuess]) -> Verdict | None:
+    def _obstacle(self, guesses: list[SplitGuess]) -> GradientVerdict | None:
         if not any(parameter.requires_grad for parameter in self.step.module.parameters()):
-            return messages.FROZEN()
+            return unchecked("no parameter is trainable", "Unfreeze some.", may_retry=True)
         if not guesses and self.settings.split_batch:
-            return messages.UNKNOWN_SIZE()
+            return unchecked("the batch's size is unknown", "Pass it as `batch_sizes`.")
         if not guesses:
-            return messages.UNKNOWN_FORM(form=type(self.batch).__name__)
+            form = type(self.batch).__name__
+            return unchecked(f"the samples in this {form} cannot be told apart", USE_A_SPLITTER)
         if max(self._sizes(guesses[0].size)) < 2 and not self._is_always_single:
-            return messages.ONE_SAMPLE()
+            hint = "Pass `batch_sizes=[2, 4]` to check with copies of it, or use a larger batch."
+            return unchecked("the batch has one sample", hint, may_retry=True)
         return None
 
-    def _rebuild_with_splitter(self, prober: Prober, guess: SplitGuess) -> Verdict | None:
+    def _rebuild_with_splitter(self, prober: Prober, guess: SplitGuess) -> GradientVerdict | None:
         """Make the whole batch as its parts are made, so that too small a guess does no harm."""
         if self.settings.split_batch:
             try:
                 prober.batch = guess.select(clone_batch(self.batch), list(range(guess.size)))
             except Exception as error:
-                return messages.SPLITTER_RAISED(error=repr(error), size=guess.size)
+                why = f"`split_batch` raised {error!r} for {guess.size} samples"
+                hint = "Correct it; if that is not the batch's size, pass it as `batch_sizes`."
+                return unchecked(why, hint, may_retry=True)
         return None
 
-    def _check(self, prober: Prober, guess: SplitGuess, *, is_first: bool) -> Verdict:
+    def _check(self, prober: Prober, guess: SplitGuess, *, is_first: bool) -> GradientVerdict:
         sizes = self._sizes(guess.size)
         prober.forget()
         prober.size, prober.select, prober.traits = guess.size, guess.select, Traits()
         try:
             prober.survey(range(max(sizes)), self.loss_scale)
         except NeverFinite:
-            return messages.NEVER_FINITE()
+            return never_finite()
         except ProbeFailed as error:
             if max(sizes) != guess.size and error.raised:
-                return messages.SIZE_REFUSED(size=max(sizes), error=str(error))
+                return unchecked(f"at batch size {max(sizes)}, {error}", "Change `batch_sizes`.")
             self.step_error = error.__cause__ if is_first else None
-            return messages.NO_RERUN(error=str(error))
+            return unchecked(str(error), may_retry=True)
         if prober.together and not self.ranks.are_equal(guess.size):
-            return messages.RANKS_UNEQUAL()
+            why = "the step communicates, and the ranks' batches differ in size"
+            return unchecked(why, may_retry=True)
         may_be_quick = self.is_quick and not self.settings.batch_sizes and guess.size >= LEAST_SIZE
         quick = quick_pass(prober) if may_be_quick and is_first else None
         try:
-            ladder, verdict = quick or (whole := Ladder(prober, sizes), diagnose(whole))
+            sweep, verdict = quick or (whole := BatchSizeSweep(prober, sizes), diagnose(whole))
         except ProbeFailed as error:
-            return (messages.PART_RAISED if error.raised else messages.PART_SKIPPED)(
-                error=str(error)
+            why = f"on a part of the batch, {error}"
+            return (
+                unchecked(why, USE_A_SPLITTER) if error.raised else unchecked(why, may_retry=True)
             )
-        if verdict.passed and not is_first and not ladder.parts_differ():
-            return messages.SAMPLES_ALIKE()
+        if verdict.passed and not is_first and not sweep.parts_differ():
+            return unchecked("its samples cannot be told apart", USE_A_SPLITTER)
         is_in_doubt = verdict.passed and self.step.may_ignore_batch and guess.size > 1
-        if is_in_doubt and not ladder.parts_differ():
-            return messages.IGNORES_BATCH()
+        if is_in_doubt and not sweep.parts_differ():
+            why = "the step gives the same gradient for different parts of its batch"
+            hint = "Let the function given to `watch.step` take its samples from its argument."
+            return unchecked(why, hint, may_retry=True)
         self.traits = prober.traits
         if verdict.passed:
-            verdict.noise = ladder.noise()
-            verdict.left_out += ["compiled"] * prober.sandbox.has_met_compiled_code
+            verdict.noise = sweep.noise()
+            verdict.left_out += ["compiled kernels"] * prober.sandbox.has_met_compiled_code
             if lost := located(lambda: lost_in_gather(prober) or divided_by_all_ranks(prober)):
                 lost.table = verdict.table
                 return lost
         elif verdict.cause == "sum_reduction" and (doubt := self._doubt_about_sum(prober)):
             return doubt
         seconds = self.settings.cpu_seconds if self.compares_with_cpu else 0
-        return with_cpu_reference(ladder, verdict, seconds)
+        return with_cpu_reference(sweep, verdict, seconds)
 
-    def _doubt_about_sum(self, prober: Prober) -> Verdict | None:
+    def _doubt_about_sum(self, prober: Prober) -> GradientVerdict | None:
         """Look for a divisor that is a count, although it stayed the same in every probe."""
         terms = located(lambda: loss_terms(prober)) or []
         divisors = [factor for term in terms for factor in term if factor.site.op == "div"]
@@ -263,9 +276,11 @@ class BatchCheck:
         ]
         doubt = None
         if any(factor.is_tensor and factor.value == 1 for factor in divisors):
-            doubt = messages.DIVIDED_BY_ONE()
+            why = "the loss is a sum divided by one, perhaps a count with nothing to count"
+            doubt = unchecked(why, may_retry=True)
         elif any(math.isclose(n * f.value, 1, rel_tol=1e-6) for n in members for f in divisors):
-            doubt = None if self.settings.split_batch else messages.DIVIDED_BY_MEMBER()
+            why = "the loss is divided by a count in the batch, which its parts cannot share"
+            doubt = None if self.settings.split_batch else unchecked(why, USE_A_SPLITTER)
         return prober.agreed(doubt)
 
     def _sizes(self, batch_size: int) -> Sequence[int]:

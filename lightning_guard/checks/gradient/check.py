@@ -1,19 +1,21 @@
 """The gradient check's options."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from lightning_guard.checks.gradient.batch_check import Settings
 from lightning_guard.checks.gradient.compare.batch_sizes import NoiseEstimate
-from lightning_guard.checks.gradient.metrics import Metrics
+from lightning_guard.checks.gradient.metrics import GradientMetrics
 from lightning_guard.checks.gradient.monitor import GradientMonitor
 from lightning_guard.checks.gradient.verdict import GradientCause
-from lightning_guard.engine.check import Check, Reaction
-from lightning_guard.engine.monitor import Monitor, Reporter
+from lightning_guard.engine.check import Check
+from lightning_guard.engine.check_state import Reaction
+from lightning_guard.engine.monitor import Monitor
 from lightning_guard.engine.options import at_least, one_of, some_of
+from lightning_guard.engine.runner import Runner
 
 
-class GradientCheck(Check):
+class GradientOptions(Check):
     """Tests that the batch gradient is repeatable, finite and the mean of its samples' gradients.
 
     It reruns `training_step` on parts of the first batch, before that batch's own step, at a cost
@@ -61,7 +63,7 @@ class GradientCheck(Check):
 
     def _reset(self) -> None:
         super()._reset()
-        self._metrics = Metrics()
+        self._metrics = GradientMetrics()
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"noise": list(self._metrics.noise)}
@@ -70,8 +72,8 @@ class GradientCheck(Check):
         super().load_state_dict(state_dict)
         self._metrics.noise = NoiseEstimate(*state_dict["noise"])
 
-    def _monitor(self, reporter: Reporter) -> Monitor:
-        options = self.batch_sizes, self.split_batch, self.cpu_seconds, self.max_seconds
-        return GradientMonitor(
-            reporter, Settings.checked(*options), self.every_n_steps, self._metrics
+    def _monitors(self, runner: Runner) -> Iterator[Monitor]:
+        settings = Settings.checked(
+            self.batch_sizes, self.split_batch, self.cpu_seconds, self.max_seconds
         )
+        yield GradientMonitor(runner, settings, self.every_n_steps, self._metrics)

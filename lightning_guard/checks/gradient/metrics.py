@@ -3,7 +3,7 @@
 import math
 
 from lightning_guard.checks.gradient.compare.batch_sizes import NoiseEstimate
-from lightning_guard.checks.gradient.verdict import Verdict
+from lightning_guard.checks.gradient.verdict import GradientVerdict
 from lightning_guard.engine.host import Host
 
 _SMOOTHING = 0.9
@@ -12,11 +12,11 @@ _LEAST_SIGNAL = 1e-6
 """Of the variance. It caps the noise scale where the true gradient cannot be told from zero."""
 
 
-class Metrics:
+class GradientMetrics:
     def __init__(self) -> None:
         self.noise = NoiseEstimate(0.0, 0.0)
 
-    def log(self, host: Host, verdict: Verdict, *, is_periodic: bool) -> None:
+    def log(self, host: Host, verdict: GradientVerdict, *, is_periodic: bool) -> None:
         scalars = {"checked": verdict.cause != "not_checked", "passed": verdict.passed}
         values = {name: float(value) for name, value in scalars.items()}
         for name, column in (("error_relative", "error"), ("spread_relative", "spread")):

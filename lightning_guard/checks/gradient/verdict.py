@@ -1,11 +1,13 @@
-"""The result of a check, before it is put into words. It is picklable, to travel between ranks."""
+"""What the gradient check has concluded about one batch or one update."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from lightning_guard.checks.gradient.compare.batch_sizes import NoiseEstimate
+from lightning_guard.engine.diagnosis import Diagnosis
 from lightning_guard.engine.ops.source_location import Site
+from lightning_guard.findings.finding import Finding
 
 GradientCause = Literal[
     "sum_reduction",
@@ -22,94 +24,141 @@ GradientCause = Literal[
     "short_window",
     "not_checked",
 ]
-Topic = Literal["counts", "later_counts", "update", "ranks", "noise", "compiled", "one_sample"]
-
 PASSING = ("verified", "batch_coupled")
-_NOTES = (*PASSING, "not_checked")
+# The other alarms have look-alikes that are intended.
+_ERRORS = ("wrong_backward", "not_repeatable", "nonfinite", "device_mismatch", "rank_mismatch")
 
-
-class Reason(NamedTuple):
-    """One of the ways to reach a cause. `messages.py` lists them, each with its sentences.
-
-    Attributes:
-        facts: Like `summary` and `hint`, templates for a verdict's `values`.
-        may_retry: Another batch could give a better verdict.
-        is_note: Although its cause is an alarm's, it is too slight for one.
-    """
-
-    cause: GradientCause
-    summary: str
-    hint: str | None = None
-    facts: Mapping[str, str] = {}
-    may_retry: bool = False
-    is_note: bool = False
-
-    def __call__(self, site: Site | None = None, **values: Any) -> "Verdict":
-        return Verdict(self, values, site)
-
-
-class Worst(NamedTuple):
-    """The parameter whose gradient is furthest off, by this share of its norm."""
-
-    parameter: str
-    error: float
-
-
-class CpuComparison(NamedTuple):
-    """How far the CPU agreed, and what kept the comparison from going on."""
-
-    agreeing_size: int = 0
-    obstacle: Literal["collectives", "kernel", "model", "time", "memory", "error"] | None = None
-    detail: str = ""
-    shares_fault: bool = False
+_HINTS: dict[str, str] = {
+    "sum_reduction": (
+        "Average over the batch here (`.mean()`, or `reduction='mean'`) and retune the learning "
+        "rate; a sum that you divide by a count for the whole step looks the same, and "
+        '`ignore=["sum_reduction"]` declares it.'
+    ),
+    "wrong_scale": (
+        "Divide by the number of samples exactly once, so that repeating every sample leaves the "
+        "loss as it is."
+    ),
+    "uneven_weighting": (
+        'Add `ExactAccumulation()` to the callbacks, and return `{"loss": loss, "count": n}` with '
+        "the count that the loss is the mean over. In manual optimization or your own loop, sum "
+        'the loss and divide by one count for the whole update, with `ignore=["sum_reduction"]`.'
+    ),
+    "sample_mixing": (
+        "Check this op's dimensions and its operands' shapes; batch statistics written by hand "
+        'look the same, and `ignore=["sample_mixing"]` declares them.'
+    ),
+    "wrong_backward": (
+        "Correct the backward pass or hook, and test it with `torch.autograd.gradcheck` at this "
+        "batch size, not only at a small one."
+    ),
+    "not_repeatable": (
+        "Draw noise from torch or a seeded generator, and clear scratch memory before use; if this "
+        "is a library's kernel, upgrade it or stay below this batch size."
+    ),
+    "nonfinite": (
+        "Keep values from growing with the batch: add logarithms instead of multiplying, average "
+        "instead of summing, and reduce in float32."
+    ),
+    "device_mismatch": (
+        "Upgrade torch, or run this op on the CPU or at a size that agrees, and report the op and "
+        "its shapes to PyTorch."
+    ),
+    "rank_mismatch": (
+        "DDP averages only what was trainable when it wrapped the model: start with these "
+        "parameters trainable and freeze them later (with `find_unused_parameters=True`)."
+    ),
+}
+USE_A_SPLITTER = (
+    "Pass `split_batch`, a function from a batch and a list of positions to a batch of those "
+    "samples."
+)
+_VERIFY = "Call `verify_gradients(model, batch, loss_fn)` on the loss itself instead."
 
 
 @dataclass
-class Verdict:
-    """What one check concluded.
+class GradientVerdict(Diagnosis):
+    """A diagnosis, with what further tests need to know. Its cause gives the severity and the hint.
 
     Attributes:
-        size: The smallest batch size that fails.
-        symptom: The verdict that a `device_mismatch` explains.
+        kind: Tells apart the alarms that noise or a design can explain.
+        may_retry: Another batch could give a better verdict.
+        size: The smallest batch size that fails, and `parameter` the one that shows it best.
         is_weighted: The samples count by tokens, class weights or the like.
         has_fixed_weights: The loss is made of means and sums, whose counts can be compared.
         is_single: The batch has one sample.
         also_tested: What a pass covers beyond its batch; `left_out` is what it does not.
+        on_cpu: How the comparison with the CPU went, for a pass.
     """
 
-    reason: Reason
-    values: dict[str, Any]
-    site: Site | None = None
+    kind: Literal["by_position", "scaled", "mixed", "made_up", "paired"] | None = None
+    may_retry: bool = False
     size: int | None = None
+    parameter: str | None = None
     module: str | None = None
-    worst: Worst | None = None
-    cpu: CpuComparison | None = None
-    symptom: "Verdict | None" = None
     table: list[dict[str, Any]] = field(default_factory=list)
     noise: NoiseEstimate | None = None
-    rank: int | None = None
     is_weighted: bool = False
     has_fixed_weights: bool = False
     is_single: bool = False
-    also_tested: list[Topic] = field(default_factory=list)
-    left_out: list[Topic] = field(default_factory=list)
+    also_tested: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    on_cpu: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.hint = self.hint or _HINTS.get(self.cause)
+        if self.cause in (*PASSING, *_ERRORS):
+            self.severity = "note" if self.cause in PASSING else "error"
 
     @property
-    def cause(self) -> GradientCause:
-        return self.reason.cause
+    def key(self) -> Hashable:
+        place = self.site.fields().values() if self.site else [self.module]
+        return self.cause, self.is_alarm, *place
 
     @property
     def is_alarm(self) -> bool:
-        return self.cause not in _NOTES and not self.reason.is_note
+        return self.severity != "note"
 
     @property
     def passed(self) -> bool:
-        return self.cause in PASSING or (self.reason.is_note and self.cause != "short_window")
+        return not self.is_alarm and self.cause not in ("not_checked", "short_window")
 
-    def at(self, size: int, parameter: str, error: float | None = None) -> "Verdict":
-        """Add the failing size, and the parameter that shows it best."""
-        worst = None if error is None else Worst(parameter, float(error))
-        return replace(self, size=size, module=owner_of(parameter), worst=worst)
+    def at(self, size: int, parameter: str, error: float | None = None) -> "GradientVerdict":
+        """Add the failing size, and the parameter that shows it best by this share of its norm."""
+        facts, gradient = self.facts, f"gradient of {parameter}"
+        if self.cause in ("not_repeatable", "device_mismatch") and error is not None:
+            facts = {"Worst": f"The {gradient} differs by {error:.3g} of its norm."} | facts
+        elif error is not None:
+            gap = f"misses the mean of its parts by {error:.3g} of their norm"
+            facts = facts | {"Worst": f"At batch size {size}, the {gradient} {gap}."}
+        return replace(
+            self, size=size, parameter=parameter, module=owner_of(parameter), facts=facts
+        )
+
+    def to_finding(self, check: str) -> Finding:
+        finding, sentences = super().to_finding(check), [self.summary]
+        if self.cause in PASSING:
+            topics = {"Also tested": self.also_tested, "Left out": self.left_out}
+            sentences += [f"{label}: {'; '.join(each)}." for label, each in topics.items() if each]
+        return replace(
+            finding,
+            summary=" ".join(filter(None, [*sentences, self.on_cpu])),
+            module=self.module if finding.module is None and not finding.file else finding.module,
+            evidence=finding.evidence | {"first_bad_size": self.size, "table": self.table},
+        )
+
+
+def unchecked(
+    why: str, hint: str = _VERIFY, *, may_retry: bool = False, site: Site | None = None
+) -> GradientVerdict:
+    summary = f"The gradient was not checked: {why.rstrip('.')}."
+    return GradientVerdict("not_checked", summary, hint, site=site, may_retry=may_retry)
+
+
+def coupled(how: str, site: Site | None) -> GradientVerdict:
+    """Return the pass for a step whose samples depend on each other by design."""
+    summary = f"The gradient is repeatable and finite; {how}, so it is no mean of its parts."
+    return GradientVerdict("batch_coupled", summary, site=site)
 
 
 def owner_of(parameter: str) -> str:

@@ -1,15 +1,17 @@
 """The memory check's causes and options."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from lightning_guard.checks.memory.monitor import History, MemoryMonitor
+from lightning_guard.checks.memory.monitor import MemoryHistory, MemoryMonitor
 from lightning_guard.checks.memory.verdict import MemoryCause
-from lightning_guard.engine.check import Check, Reaction
-from lightning_guard.engine.monitor import Monitor, Reporter
+from lightning_guard.engine.check import Check
+from lightning_guard.engine.check_state import Reaction
+from lightning_guard.engine.monitor import Monitor
 from lightning_guard.engine.options import one_of, some_of
+from lightning_guard.engine.runner import Runner
 
 
-class MemoryCheck(Check):
+class MemoryOptions(Check):
     """Tracks the memory of the main process, its DataLoader workers and the device.
 
     It reports steady growth by the fourth epoch, or within 800 steps of a long one, with the
@@ -32,7 +34,7 @@ class MemoryCheck(Check):
 
     def _reset(self) -> None:
         super()._reset()
-        self._history = History()
+        self._history = MemoryHistory()
 
-    def _monitor(self, reporter: Reporter) -> Monitor:
-        return MemoryMonitor(reporter, self._history)
+    def _monitors(self, runner: Runner) -> Iterator[Monitor]:
+        yield MemoryMonitor(runner, self._history)

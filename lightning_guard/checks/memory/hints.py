@@ -1,6 +1,6 @@
 """What to do about each kind of growth."""
 
-from lightning_guard.checks.memory.verdict import Verdict
+from lightning_guard.checks.memory.verdict import MemoryVerdict
 
 _HINTS = {
     "retained_graph": "Store `value.detach()` or `value.item()` instead of the tensor itself, or "
@@ -43,11 +43,11 @@ _HINTS = {
 }
 
 
-def hint_for(verdict: Verdict) -> str:
+def hint_for(verdict: MemoryVerdict) -> str:
     return _HINTS[_kind(verdict)]
 
 
-def _kind(verdict: Verdict) -> str:
+def _kind(verdict: MemoryVerdict) -> str:
     holder = verdict.holder
     if verdict.cause == "near_limit":
         return f"near_limit {verdict.usages[0].resource}"

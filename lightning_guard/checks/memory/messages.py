@@ -1,4 +1,4 @@
-"""A verdict in words, as a finding."""
+"""A verdict of the memory check in words."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,10 +7,11 @@ from lightning_guard.checks.memory.hints import hint_for
 from lightning_guard.checks.memory.holders.diff import Measure, Reach
 from lightning_guard.checks.memory.limits.forecast import Forecast
 from lightning_guard.checks.memory.sample.process_tree import Reading
-from lightning_guard.checks.memory.verdict import Verdict
+from lightning_guard.checks.memory.verdict import MemoryVerdict
 from lightning_guard.compat.limits import Usage
-from lightning_guard.findings.finding import Finding, Severity
-from lightning_guard.findings.render import MOST_LISTED, listed, render_table
+from lightning_guard.engine.diagnosis import Diagnosis
+from lightning_guard.findings.finding import Finding
+from lightning_guard.findings.render import MOST_LISTED, counted, listed, render_table
 
 _SUBJECTS = {
     "main": "RAM in the main process",
@@ -40,13 +41,13 @@ _REASONS_WITHOUT_HOLDER = {
 
 
 def describe(
-    verdict: Verdict,
+    verdict: MemoryVerdict,
     forecast: Forecast | None,
     ranks: Sequence[int],
     checkpoint: str | None,
     earlier: Sequence[Finding],
-) -> Finding:
-    """Return the finding.
+) -> Diagnosis:
+    """Put a verdict into words.
 
     Args:
         ranks: All that reached this verdict; empty in a single process.
@@ -99,45 +100,34 @@ def describe(
         "ranks_sharing_limit": forecast and forecast.ranks,
         "checkpoint": checkpoint,
         "search": verdict.reach and _reach(verdict.reach),
-        "facts": facts,
         "table": verdict.table,
     }
-    severities: dict[str, Severity] = {"not_checked": "note", "near_limit": "error"}
     summary = _summary(verdict)
-    return Finding(
-        check="memory",
-        severity=severities.get(verdict.cause, "warning"),
-        cause=verdict.cause,
-        summary=f"On rank {ranks[0]}: {summary}" if ranks else summary,
-        hint=hint_for(verdict),
+    return Diagnosis(
+        verdict.cause,
+        f"On rank {ranks[0]}: {summary}" if ranks else summary,
+        hint_for(verdict),
+        severity="error" if verdict.cause == "near_limit" else "warning",
+        facts=facts,
         evidence=evidence,
-        **verdict.position,
+        position=verdict.position,
+        identity=verdict.key,
     )
 
 
-def withdraw(finding: Finding, verdict: Verdict) -> Finding:
+def withdraw(finding: Finding, verdict: MemoryVerdict) -> Diagnosis:
     """Return the note that a finding's growth has stopped."""
     assert verdict.stopped is not None
-    kind, name = verdict.stopped
+    (kind, name), holder = verdict.stopped, finding.evidence["holder"]
     growth = f"The growth of {name}" if kind == "holder" else f"The growth reported as {name}"
-    facts = {"Withdrawn": f"At global step {finding.global_step}: {finding.summary}"}
-    if verdict.reading:
-        facts["In use"] = f"{_in_use(verdict.reading)}."
-    evidence = {
-        "resolves": [finding.time],
-        "process": verdict.process,
-        "holder": finding.evidence["holder"],
-        "facts": facts,
-        "table": verdict.table,
-    }
-    return Finding(
-        check="memory",
-        severity="note",
-        cause="resolved",
-        summary=f"{growth} has stopped; that warning is withdrawn.",
-        hint="None, if the memory in use is acceptable. New growth will be reported again.",
-        evidence=evidence,
-        **verdict.position,
+    return Diagnosis(
+        "resolved",
+        f"{growth} has stopped; that warning is withdrawn.",
+        "None, if the memory in use is acceptable. New growth will be reported again.",
+        facts={"In use": f"{_in_use(verdict.reading)}."} if verdict.reading else {},
+        evidence={"process": verdict.process, "holder": holder, "table": verdict.table},
+        position=verdict.position,
+        identity=verdict.stopped,
     )
 
 
@@ -145,7 +135,7 @@ def last_readings(
     reading: Reading, usages: Sequence[Usage], table: Sequence[Mapping[str, Any]]
 ) -> str:
     """Return the note for an error that memory may have caused."""
-    steps = _counted(sum(reading.when.steps.values()), "step")
+    steps = counted(sum(reading.when.steps.values()), "step")
     lines = [f"lightning_guard: the last memory readings, after {steps}:", _in_use(reading)]
     lines += [f"{usage.name}: {_left(usage)}" for usage in usages]
     lines += render_table(table).splitlines() if table else []
@@ -171,7 +161,7 @@ def duration(seconds: float) -> str:
     """
     units = (("day", 86400), ("hour", 3600), ("minute", 60))
     name, unit = next(((name, unit) for name, unit in units if seconds >= 2 * unit), ("second", 1))
-    return _counted(max(round(seconds / unit), 1), name)
+    return counted(max(round(seconds / unit), 1), name)
 
 
 def _in_use(reading: Reading) -> str:
@@ -179,11 +169,11 @@ def _in_use(reading: Reading) -> str:
     if reading.shared >= 1e6:
         parts[0] += f" ({size(reading.shared)} shared)"
     if workers := [worker.private for worker in reading.workers.values()]:
-        parts.append(f"{size(sum(workers))} in {_counted(len(workers), 'worker')}")
+        parts.append(f"{size(sum(workers))} in {counted(len(workers), 'worker')}")
         parts[-1] += f" (the largest {size(max(workers))})" if len(workers) > 1 else ""
     if reading.device:
         parts.append(f"{size(reading.device.allocated)} on the device")
-    return ", ".join([*parts, _counted(reading.files, "open file")])
+    return ", ".join([*parts, counted(reading.files, "open file")])
 
 
 def _reach(reach: Reach) -> dict[str, Any]:
@@ -197,7 +187,7 @@ def _reach(reach: Reach) -> dict[str, Any]:
 
 def _searched(reach: Reach, in_worker: bool) -> str:
     start = "the dataset and its functions" if in_worker else "your objects, code and the Trainer"
-    text = f"{_counted(reach.objects, 'object')}, starting from {start}."
+    text = f"{counted(reach.objects, 'object')}, starting from {start}."
     if reach.unfinished:
         text += f" It did not get to the end of {listed(reach.unfinished, 3)}."
     if reach.partial:
@@ -207,7 +197,7 @@ def _searched(reach: Reach, in_worker: bool) -> str:
     return text
 
 
-def _summary(verdict: Verdict) -> str:
+def _summary(verdict: MemoryVerdict) -> str:
     if verdict.cause == "near_limit":
         usage = verdict.usages[0]
         return f"The run is close to {usage.name}: {_left(usage)}."
@@ -230,7 +220,7 @@ def _summary(verdict: Verdict) -> str:
     return f"{subject} grows by {rate} {_PHASES[verdict.phase]}: {reason}."
 
 
-def _rates(verdict: Verdict, share: float = 1.0) -> list[str]:
+def _rates(verdict: MemoryVerdict, share: float = 1.0) -> list[str]:
     measure: Measure = "files" if verdict.measure == "files" else "bytes"
     spell = size if measure == "bytes" else lambda count: f"{round(count, 2):,g}"
     return [
@@ -240,7 +230,7 @@ def _rates(verdict: Verdict, share: float = 1.0) -> list[str]:
     ]
 
 
-def _outlook(forecast: Forecast, verdict: Verdict) -> str:
+def _outlook(forecast: Forecast, verdict: MemoryVerdict) -> str:
     usage = forecast.usage
     limit = f"{usage.name} ({_left(usage)})"
     if forecast.levels_off:
@@ -250,7 +240,7 @@ def _outlook(forecast: Forecast, verdict: Verdict) -> str:
         f"At this rate{together} the run reaches {limit} in {duration(forecast.seconds_to_limit)}"
     )
     if (forecast.epochs_to_limit or 0) >= 1:
-        text += f" ({_counted(round(forecast.epochs_to_limit or 0), 'epoch')})"
+        text += f" ({counted(round(forecast.epochs_to_limit or 0), 'epoch')})"
     if verdict.seconds_left is None:
         return f"{text}; when the run ends is not known."
     text += f". It has {duration(verdict.seconds_left)} to go"
@@ -267,10 +257,6 @@ def _left(usage: Usage) -> str:
         return f"{usage.room:,} of {usage.size:,} left"
     when = " at a step's peak" if usage.transient else ""
     return f"{size(usage.room)} of {size(usage.size)} left{when}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _whole(amount: float | None) -> int | None:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from time import perf_counter
 
-from lightning_guard.checks.memory.growth.curve import Curve, Point
+from lightning_guard.checks.memory.growth.curve import ChartPoint, MemoryChart
 from lightning_guard.checks.memory.growth.trend import HELD, MB
-from lightning_guard.checks.memory.limits.forecast import Share, finishes_first
+from lightning_guard.checks.memory.limits.forecast import RankReport, finishes_first
 from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.checks.memory.sample.schedule import Sampler
 from lightning_guard.checks.memory.verdict import Key
@@ -14,7 +14,7 @@ from lightning_guard.compat.devices import pinned_bytes
 SECONDS_APART = 10.0
 
 
-class Metrics:
+class MemoryMetrics:
     """Logs scalars every few seconds, and the curve less and less often.
 
     Attributes:
@@ -23,9 +23,9 @@ class Metrics:
 
     def __init__(self, sampler: Sampler) -> None:
         self.pressing: set[Key] = set()
-        self._neighbours: Sequence[Share] = ()
+        self._neighbours: Sequence[RankReport] = ()
         self.queued: dict[str, int] = {}
-        self.sampler, self._curve = sampler, Curve()
+        self.sampler, self._curve = sampler, MemoryChart()
         self._noted: Reading | None = None
         self._workers: list[int] = []  # the most since the last scalars: they may have exited
         self._waited = (sampler.pace.steps, sampler.pace.waited)
@@ -33,7 +33,7 @@ class Metrics:
 
     def note(self, *, log: bool = False, record: bool = False) -> None:
         """Take in the sampler's latest reading. The flags send it out even if it is not due."""
-        reading, host = self.sampler.latest, self.sampler.surroundings.host
+        reading, host = self.sampler.latest, self.sampler.context.host
         if reading is None or not (host.rank == 0 and host.has_loggers):
             return
         outputs, now = host.outputs, perf_counter()
@@ -50,7 +50,7 @@ class Metrics:
                 self._record_due = now + max(SECONDS_APART, reading.when.seconds / 20)
                 outputs.record("memory", self._curve.record() | self._prospects(reading))
 
-    def hear_from(self, neighbours: Sequence[Share]) -> None:
+    def hear_from(self, neighbours: Sequence[RankReport]) -> None:
         """Take in what the machine's other ranks have just told."""
         self._neighbours = neighbours
         if (reading := self.sampler.latest) and neighbours and all(n.main for n in neighbours):
@@ -76,7 +76,7 @@ class Metrics:
             "pinned": pinned_bytes(),
             "prefetch": sum(self.queued.values()),
             "room": min(
-                (usage.room for usage in self.sampler.surroundings.usages("memory")), default=None
+                (usage.room for usage in self.sampler.context.usages("memory")), default=None
             ),
             "device_allocated": device.allocated if device else None,
             "device_reserved": device.reserved if device else None,
@@ -89,17 +89,17 @@ class Metrics:
 
     def _prospects(self, reading: Reading) -> dict[str, object]:
         """Return the nearest limit and, while a finding stands, the way there at today's rate."""
-        pressures = self.sampler.surroundings.pressures.values()
+        pressures = self.sampler.context.pressures.values()
         in_ram = (
             each for each in pressures if each.usage.resource == "memory" and each.usage.scope
         )
         pressure = min(in_ram, key=lambda each: each.usage.room, default=None)
         if pressure is None:
             return {"limit_bytes": None, "forecast": None}
-        limit, ledger = pressure.usage, self.sampler.ledger
-        per_second, per_step = ledger.rate or (0.0, None)
+        limit, reported = pressure.usage, self.sampler.reported
+        per_second, per_step = reported.rate or (0.0, None)
         per_second += sum(each.rate for each in self._neighbours)
-        if self.pressing.difference(ledger.growing, *(each.growing for each in self._neighbours)):
+        if self.pressing.difference(reported.growing, *(each.growing for each in self._neighbours)):
             per_second = per_second or pressure.per_second  # no trend stands behind that finding
         forecast = None
         if self.pressing and per_second > 0:
@@ -112,7 +112,7 @@ class Metrics:
         return {"limit_bytes": limit.size, "forecast": forecast}
 
 
-def _point(reading: Reading, step: int) -> Point:
+def _point(reading: Reading, step: int) -> ChartPoint:
     when, device = reading.when, reading.device.allocated if reading.device else None
     workers, allocated = reading.in_workers or None, HELD.level(reading) or None
-    return Point(when.seconds, step, when.phase, reading.main, workers, device, allocated)
+    return ChartPoint(when.seconds, step, when.phase, reading.main, workers, device, allocated)

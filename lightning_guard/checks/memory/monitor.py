@@ -2,7 +2,7 @@
 
 import math
 import socket
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from os import getpid
@@ -14,15 +14,22 @@ from torch import Tensor, nn
 
 from lightning_guard.checks.memory import messages
 from lightning_guard.checks.memory.growth.trend import HELD
-from lightning_guard.checks.memory.limits.forecast import Share, briefings, forecasts, neighbours
-from lightning_guard.checks.memory.metrics import Metrics
+from lightning_guard.checks.memory.limits.forecast import (
+    RankReport,
+    forecasts,
+    neighbours,
+    reports_for_each_rank,
+)
+from lightning_guard.checks.memory.metrics import MemoryMetrics
 from lightning_guard.checks.memory.oom import add_note, lacks_readings
 from lightning_guard.checks.memory.sample.schedule import Sampler
-from lightning_guard.checks.memory.sample.surroundings import Surroundings
+from lightning_guard.checks.memory.sample.surroundings import MemoryContext
 from lightning_guard.checks.memory.sample.workers import Loaders
-from lightning_guard.checks.memory.verdict import Key, Verdict
-from lightning_guard.engine.monitor import Monitor, Reporter, contained
-from lightning_guard.findings.finding import Finding, Phase
+from lightning_guard.checks.memory.verdict import Key, MemoryVerdict
+from lightning_guard.engine.monitor import Monitor
+from lightning_guard.engine.runner import Reported, Runner
+from lightning_guard.findings.fields import Phase
+from lightning_guard.findings.finding import Finding
 
 CHECKPOINT = "guard/memory-stop.ckpt"
 _FIRST_AGREEMENT = 4
@@ -31,40 +38,44 @@ _SAMPLERS: "WeakKeyDictionary[nn.Module, Sampler]" = WeakKeyDictionary()
 
 
 @dataclass
-class History:
+class MemoryHistory:
     """What one tracker keeps from one run to the next.
 
     Attributes:
-        standing: The findings that have not been withdrawn, each with the key of its gauge.
+        gauges: For each reported growth, the process and the measure that it explains.
     """
 
-    reported: set[Key] = field(default_factory=set)
-    standing: dict[Key, tuple[Finding, Key]] = field(default_factory=dict)
-    metrics: Metrics | None = None
+    reported: dict[Hashable, Reported] = field(default_factory=dict)
+    gauges: dict[Key, Key] = field(default_factory=dict)
+    metrics: MemoryMetrics | None = None
 
 
 class MemoryMonitor(Monitor):
-    def __init__(self, reporter: Reporter, history: History) -> None:
-        super().__init__(reporter)
-        host, self._reported, self._standing = self.host, history.reported, history.standing
+    """Its ranks agree by an exchange of their own, since a forecast needs all their readings."""
+
+    def __init__(self, runner: Runner, history: MemoryHistory) -> None:
+        super().__init__(runner)
+        host, runner.reported, self._gauges = self.host, history.reported, history.gauges
         earlier = history.metrics
         known = (earlier and earlier.sampler, _SAMPLERS.get(host.module))
         idle = (each for each in known if each and each.pid == getpid() and not each.is_active)
         self._sampler = _SAMPLERS[host.module] = sampler = next(idle, None) or Sampler()
         is_same = earlier is not None and earlier.sampler is sampler
-        self._metrics = history.metrics = earlier if earlier and is_same else Metrics(sampler)
+        self._metrics = history.metrics = earlier if earlier and is_same else MemoryMetrics(sampler)
         self._pace, self._loaders = sampler.pace, Loaders()
-        self._stops = reporter.check.on_finding == "stop"
-        if reporter.check.on_finding != "warn":  # this run is just as close to the limit
-            self._reported -= {key for key in self._reported if key[0] == "near_limit"}
+        self._stops = runner.check.on_finding == "stop"
+        if runner.check.on_finding != "warn":  # this run is just as close to the limit
+            for key, (finding, _) in list(runner.reported.items()):
+                if finding and finding.cause == "near_limit":
+                    del runner.reported[key]
         # Counting down from -1 never reaches an agreement, which one process does not need.
         self._steps_agreed = _FIRST_AGREEMENT
         self._steps_to_agreement = _FIRST_AGREEMENT if self.ranks.world_size > 1 else -1
         self._is_near_limit, self._logs_waits = False, host.has_loggers
         self._others_have_judged = self.ranks.world_size == 1
-        reporter.cleanup.callback(self._loaders.close)
-        reporter.cleanup.callback(sampler.end)
-        sampler.begin(Surroundings(host, self._loaders), host.first_phase)
+        runner.cleanup.callback(self._loaders.close)
+        runner.cleanup.callback(sampler.end)
+        sampler.begin(MemoryContext(host, self._loaders), host.first_phase)
         self._unwanted = () if sampler.has_device else ("before_backward",)
 
     def handles(self, event: str) -> bool:
@@ -81,15 +92,13 @@ class MemoryMonitor(Monitor):
         The other ranks count as they stood when all last agreed.
         """
         sampler, run_id = self._sampler, self.host.outputs.run_id
-        if any(finding.run_id != run_id for finding, _ in self._standing.values()):
+        if any(finding.run_id != run_id for finding in self._warnings):
             return False  # growth that an earlier run reported is not reported again
         return sampler.has_judged and not sampler.verdicts and self._others_have_judged
 
-    @contained
     def loader_opened(self, loader: Any) -> None:
         self._loaders.adopt(self.host.phase, loader)
 
-    @contained
     def phase_changed(self, phase: Phase) -> None:
         if self.host.first_phase == "train":
             self._sampler.enter(phase)
@@ -97,7 +106,6 @@ class MemoryMonitor(Monitor):
                 self._sampler.begin_epoch(phase)
             self._metrics.note()
 
-    @contained
     def epoch_started(self) -> None:
         self._sampler.begin_epoch("train")
 
@@ -108,7 +116,6 @@ class MemoryMonitor(Monitor):
     def evaluation_batch_started(self, batch_idx: int, loader_idx: int) -> None:
         self.batch_started(None, batch_idx)
 
-    @contained
     def before_backward(self, loss: Tensor) -> None:
         if self._pace.steps + 1 >= self._pace.due:  # a reading is next
             self._sampler.before_backward()
@@ -133,7 +140,6 @@ class MemoryMonitor(Monitor):
         if self.host.first_phase != "train":
             self.epoch_ended()
 
-    @contained
     def epoch_ended(self) -> None:
         self._sampler.end_epoch(self.host.phase)
         self._metrics.note(log=True, record=self.host.epoch == 0)
@@ -141,19 +147,21 @@ class MemoryMonitor(Monitor):
 
     def run_ended(self, error: BaseException | None) -> None:
         if error is None:
-            return self._end()
+            self._metrics.note(record=True)
+            self._sampler.enter(None)
+            return
         with suppress(Exception):  # never bury the user's error under one of ours
             sampler = self._sampler
             if sampler.latest and lacks_readings(error):
-                usages, table = sampler.surroundings.usages(), sampler.by_phase.table()
+                usages, table = sampler.context.usages(), sampler.by_phase.table()
                 add_note(error, messages.last_readings(sampler.latest, usages, table))
             self._metrics.note(record=True)
-        return None
 
-    @contained
-    def _end(self) -> None:
-        self._metrics.note(record=True)
-        self._sampler.enter(None)
+    @property
+    def _warnings(self) -> list[Finding]:
+        """Those that have not been withdrawn."""
+        findings = (each.finding for each in self.runner.reported.values())
+        return [finding for finding in findings if finding and finding.severity == "warning"]
 
     def _count_step(self, batch: Any, loader_idx: int) -> bool:
         """Return whether there is a verdict, and no other rank to wait for."""
@@ -162,32 +170,27 @@ class MemoryMonitor(Monitor):
         pace.idle_since = now = perf_counter()
         if pace.steps < pace.due and now < pace.deadline:
             return False
-        self._attend(batch, loader_idx)
-        return self._steps_to_agreement < 0 and bool(self._sampler.verdicts)
-
-    @contained
-    def _attend(self, batch: Any, loader_idx: int) -> None:
         self._sampler.attend()
         self._metrics.queued[self.host.phase] = self._loaders.queued_bytes(
             self.host, batch, loader_idx
         )
         self._metrics.note()
+        return self._steps_to_agreement < 0 and bool(self._sampler.verdicts)
 
-    @contained
     def _agree(self) -> None:
         """Report the ranks' new verdicts and react to them."""
         ranks, host = self.ranks, self.host
         if ranks.world_size == 1 and not self._sampler.verdicts:
             return
-        shares, own = ranks.consult(self._share(), briefings)
+        reports, own = ranks.consult(self._report_for_others(), reports_for_each_rank)
         if ranks.world_size > 1:
-            self._steps_agreed = min(2 * self._steps_agreed, *(each.patience for each in shares))
+            self._steps_agreed = min(2 * self._steps_agreed, *(each.patience for each in reports))
             self._steps_to_agreement = self._steps_agreed
-        self._metrics.hear_from(neighbours(shares, own))
-        self._others_have_judged = all(s.has_judged for n, s in enumerate(shares) if n != own)
-        verdicts = [(n, verdict) for n, each in enumerate(shares) for verdict in each.verdicts]
+        self._metrics.hear_from(neighbours(reports, own))
+        self._others_have_judged = all(s.has_judged for n, s in enumerate(reports) if n != own)
+        verdicts = [(n, verdict) for n, each in enumerate(reports) for verdict in each.verdicts]
         for _, verdict in verdicts:
-            if verdict.stopped and not any(verdict.stopped in each.growing for each in shares):
+            if verdict.stopped and not any(verdict.stopped in each.growing for each in reports):
                 with host.outputs.tolerating("could not report on memory"):
                     self._withdraw(verdict.stopped, verdict)
         news = [(n, v) for n, v in verdicts if not v.stopped and self._is_news(v)]
@@ -198,73 +201,65 @@ class MemoryMonitor(Monitor):
         findings = []
         for rank, verdict in news:
             with host.outputs.tolerating("could not report on memory"):
-                findings.append(self._announce(verdict, shares, rank, checkpoint))
+                findings.append(self._announce(verdict, reports, rank, checkpoint))
         if checkpoint:
             with host.outputs.tolerating(f"could not save a checkpoint to {checkpoint}"):
                 host.save_checkpoint(checkpoint, self.ranks)
         for finding in findings:
-            self.reporter.react(finding)
+            self.runner.react(finding)
 
     def _announce(
-        self, verdict: Verdict, shares: Sequence[Share], rank: int, checkpoint: str | None
+        self,
+        verdict: MemoryVerdict,
+        reports: Sequence[RankReport],
+        rank: int,
+        checkpoint: str | None,
     ) -> Finding | None:
-        alike = [n for n, s in enumerate(shares) if verdict.key in (v.key for v in s.verdicts)]
-        outlook = forecasts(verdict, neighbours(shares, rank))
+        alike = [n for n, s in enumerate(reports) if verdict.key in (v.key for v in s.verdicts)]
+        outlook = forecasts(verdict, neighbours(reports, rank))
         if any(each.usage.resource == "memory" and not each.levels_off for each in outlook):
             self._metrics.pressing.add(verdict.key)
         self._metrics.note(record=True)
-        soonest, ranks = next(iter(outlook), None), alike if len(shares) > 1 else []
-        earlier = [finding for finding, _ in self._standing.values()]
-        finding = self.reporter.report(
-            messages.describe(verdict, soonest, ranks, checkpoint, earlier)
+        soonest, ranks = next(iter(outlook), None), alike if len(reports) > 1 else []
+        return self.runner.report(
+            messages.describe(verdict, soonest, ranks, checkpoint, self._warnings)
         )
-        if finding and finding.severity == "warning":
-            self._standing[verdict.key] = finding, _gauge_key(verdict)
-        return finding
 
-    def _withdraw(self, key: Key, verdict: Verdict) -> None:
+    def _withdraw(self, key: Key, verdict: MemoryVerdict) -> None:
         """Say that some growth has stopped on every rank. If it resumes, it is news again."""
-        if key not in self._standing:
-            return
-        finding, gauge = self._standing.pop(key)
-        self._reported.discard(key)
-        if all(gauge != other for _, other in self._standing.values()):
-            self._reported.discard(gauge)
-        self._metrics.pressing.discard(key)
-        self._metrics.note(record=True)
-        self.reporter.report(messages.withdraw(finding, verdict))
+        if (known := self.runner.reported.get(key)) and known.finding:
+            self._gauges.pop(key, None)
+            self._metrics.pressing.discard(key)
+            self._metrics.note(record=True)
+            self.runner.report(messages.withdraw(known.finding, verdict))
 
-    def _share(self) -> Share:
+    def _report_for_others(self) -> RankReport:
         sampler, machine = self._sampler, socket.gethostname()
         if (latest := sampler.latest) is None:
-            return Share(machine)
+            return RankReport(machine)
         verdicts, sampler.verdicts = sampler.verdicts, []
-        rate = sampler.ledger.rate
-        return Share(
+        rate = sampler.reported.rate
+        return RankReport(
             machine,
             verdicts,
             main=latest.main,
             workers=latest.in_workers,
             allocated=HELD.level(latest),
-            scopes=frozenset(usage.scope for usage in sampler.surroundings.usages()),
+            scopes=frozenset(usage.scope for usage in sampler.context.usages()),
             paces=sampler.paces(),
             patience=sampler.limits.safe_steps,
-            growing=frozenset(sampler.ledger.growing),
+            growing=frozenset(sampler.reported.growing),
             rate=rate.per_second if rate else 0.0,
             has_judged=sampler.has_judged,
         )
 
-    def _is_news(self, verdict: Verdict) -> bool:
+    def _is_news(self, verdict: MemoryVerdict) -> bool:
         """Note a verdict, and say whether it is the first of its kind and not ignored."""
-        explained = _gauge_key(verdict)
+        gauge, reported = (verdict.process, verdict.measure), self.runner.reported
         is_vague = verdict.holder is None and verdict.cause != "near_limit"
-        if verdict.key in self._reported or (is_vague and explained in self._reported):
+        if verdict.key in reported or (is_vague and gauge in self._gauges.values()):
             return False
-        self._reported.add(verdict.key)
+        reported[verdict.key] = Reported(None, set())
         if verdict.cause not in ("near_limit", "not_checked"):
-            self._reported.add(explained)
-        return not self.reporter.ignores(verdict.cause)
-
-
-def _gauge_key(verdict: Verdict) -> Key:
-    return verdict.process, f"<{verdict.measure}>"
+            self._gauges[verdict.key] = gauge
+        return not self.runner.ignores(verdict.cause)

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lightning_guard.checks.memory.growth.trend import Process
-from lightning_guard.checks.memory.holders.diff import Holding, Measure, Reach
-from lightning_guard.checks.memory.holders.labels import PROFILER
+from lightning_guard.checks.memory.holders.diff import PROFILER, Holding, Measure, Reach
 from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.compat.limits import Resource, Usage
-from lightning_guard.findings.finding import Phase, Position
+from lightning_guard.findings.fields import Phase, Position
 
 MemoryCause = Literal[
     "retained_graph",
@@ -27,7 +26,7 @@ Key = tuple[str, str]
 
 
 @dataclass(kw_only=True)
-class Verdict:
+class MemoryVerdict:
     """A cause with its figures. It is picklable, to travel between ranks.
 
     Attributes:

@@ -1,18 +1,41 @@
-"""The update check's options."""
+"""The update check's causes, options and monitors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
-from lightning_guard.checks.update.monitor import UpdateMonitor
-from lightning_guard.checks.update.verdict import UpdateCause
-from lightning_guard.engine.check import Check, Reaction
-from lightning_guard.engine.monitor import Monitor, Reporter
+from lightning_guard.compat.compiled import CompiledCode
+from lightning_guard.engine.check import Check
+from lightning_guard.engine.check_state import Reaction
+from lightning_guard.engine.monitor import Monitor
 from lightning_guard.engine.options import at_least, one_of, some_of
+from lightning_guard.engine.parameter_set import ParameterSet
+from lightning_guard.engine.runner import Runner
+from lightning_guard.observe.backward_passes import BackwardMonitor
+from lightning_guard.observe.batches.monitor import DeliveryMonitor
+from lightning_guard.observe.evaluation_step import EvaluationMonitor
+from lightning_guard.observe.frozen_parts import FrozenParts
+from lightning_guard.observe.module_modes import ModeMonitor
+from lightning_guard.observe.parameters import ParameterIndex
+from lightning_guard.observe.replicas import ReplicaMonitor
+from lightning_guard.observe.unapplied_gradients import UnappliedGradientMonitor
+from lightning_guard.observe.updates import UpdateMonitor
+
+UpdateCause = Literal[
+    "no_gradient",
+    "not_optimized",
+    "not_moving",
+    "stale_gradient",
+    "wrong_mode",
+    "duplicate_samples",
+    "replicas_diverged",
+    "not_checked",
+]
 
 
-class LearningCheck(Check):
+class UpdateOptions(Check):
     """Tests that each update is the one that was meant, and so finds runs that do not learn.
 
-    It looks at one update in 32 of each optimizer, and at more early on or while something is in
+    It samples one update in 32 of each optimizer, and more early on or while something is in
     doubt, without a sync with the device. A run that passes gets no finding.
 
     Args:
@@ -20,10 +43,11 @@ class LearningCheck(Check):
             batch, or "raise" a `GuardError`.
         ignore: Causes not to report, such as "wrong_mode" for Monte Carlo dropout.
         patience: For how many updates a parameter may go without a gradient, or stay where it
-            is, before that is looked into.
+            is, before that is reported.
     """
 
-    check = "update"
+    check, rules = "update", f"{__package__}.rules"
+    default_evidence = ParameterSet().evidence()
 
     def __init__(
         self,
@@ -38,5 +62,25 @@ class LearningCheck(Check):
         )
         self.patience = at_least("patience", patience, 8, whole=True)
 
-    def _monitor(self, reporter: Reporter) -> Monitor:
-        return UpdateMonitor(reporter, self.patience)
+    def _monitors(self, runner: Runner) -> Iterator[Monitor]:
+        host, parallelism = runner.host, runner.host.parallelism
+        model, frozen, compiled = ParameterIndex(host), FrozenParts(host), CompiledCode()
+        # Dropout in `predict` is the usual way to Monte Carlo dropout.
+        if host.first_phase != "predict" and not parallelism.opaque_engine:
+            yield EvaluationMonitor(runner, model, compiled)
+        if host.first_phase != "train":
+            return
+        yield DeliveryMonitor(runner)
+        if engine := parallelism.opaque_engine:
+            summary = (
+                f"Only the data is checked: {engine} keeps the weights and gradients to itself."
+            )
+            hint = "Run a hundred steps without it to check the updates."
+            runner.not_checked(summary, hint, "opaque_engine", engine=engine)
+            return
+        yield (updates := UpdateMonitor(runner, model, frozen, compiled, self.patience))
+        yield UnappliedGradientMonitor(runner, model, frozen, self.patience)
+        yield BackwardMonitor(runner, model)
+        yield ModeMonitor(runner, model, updates.learning)
+        if host.world_size > 1:
+            yield ReplicaMonitor(runner, model)

@@ -10,7 +10,7 @@ from lightning_guard.compat.patching import replaced
 from lightning_guard.engine.batches.splits import Loader
 from lightning_guard.engine.batches.tree import leaves
 from lightning_guard.engine.host import Host
-from lightning_guard.findings.finding import Phase, json_safe
+from lightning_guard.findings.fields import Phase, json_safe
 
 _MOST_COMBINED = 64
 """A longer list is no collection of loaders, but a list of batches."""

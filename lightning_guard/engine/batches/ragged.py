@@ -1,7 +1,6 @@
-"""Samples that lie end to end, or whose members index each other."""
+"""Recognise batches that cannot be split: their samples lie end to end, or index each other."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,9 +8,7 @@ from torch import Tensor
 
 from lightning_guard.engine.batches.geometric import is_graph_batch, select_graphs
 from lightning_guard.engine.batches.layout import Layout, arrays_in
-from lightning_guard.engine.batches.tree import members, rebuild, tensor_leaves
-
-Splitter = Callable[[Any, list[int]], Any]
+from lightning_guard.engine.batches.tree import members, tensor_leaves
 
 _INDICES = (torch.int32, torch.int64)
 
@@ -33,11 +30,6 @@ def has_cross_references(batch: Any, layout: Layout) -> bool:
     )
 
 
-def bag_splitter(batch: Any, layout: Layout) -> Splitter | None:
-    """Return a function for samples that lie end to end, as for `EmbeddingBag` or `ctc_loss`."""
-    return partial(_select_bags, layout) if _parse(batch, layout) else None
-
-
 def has_owners(batch: Any) -> bool:
     """Say whether a vector deals the rows of some members out among those of another."""
     tensors = [t for t in tensor_leaves(batch).values() if t.ndim and not t.is_nested]
@@ -47,69 +39,6 @@ def has_owners(batch: Any) -> bool:
         for vector in vectors
         for other in tensors
     )
-
-
-def flattened_splitters(batch: Any, layout: Layout) -> Iterator[Splitter]:
-    """Yield functions for members, such as targets, whose time and batch axes are merged."""
-    tensors = [t for t in tensor_leaves(batch).values() if t.ndim and not t.is_nested]
-    grids = {t.shape[:2] for t in tensors if t.ndim > 1 and layout.axis_of(t) is not None}
-    lengths = {len(t) for t in tensors if layout.axis_of(t) is None}
-    for grid in sorted(grids):
-        if grid.numel() in lengths:
-            yield partial(_select_flattened, layout, grid)
-
-
-def _select_flattened(layout: Layout, grid: torch.Size, batch: Any, samples: list[int]) -> Any:
-    def pick(node: Any) -> Any:
-        if isinstance(node, Tensor) and node.shape[:1] == (grid.numel(),):
-            return layout.select(node.unflatten(0, grid), samples).flatten(0, 1)
-        return node
-
-    return rebuild(layout.select(batch, samples), pick)
-
-
-def _parse(batch: Any, layout: Layout) -> tuple[list[Tensor], Tensor, Tensor] | None:
-    """Return the flat members, the vector that delimits them, and each sample's length."""
-    tensors = [tensor for tensor in tensor_leaves(batch).values() if tensor.ndim]
-    flat = [tensor for tensor in tensors if layout.axis_of(tensor) is None]
-    if not flat or any(tensor.shape != (len(flat[0]),) for tensor in flat):
-        return None
-    if any(not tensor.is_floating_point() and _may_be_owners(tensor, layout) for tensor in flat):
-        return None
-    total, found = len(flat[0]), []
-    for vector in tensors:
-        if vector.shape == (layout.size,) and vector.dtype in _INDICES:
-            are_offsets = bool(vector[0] == 0)
-            lengths = vector.diff(append=vector.new_tensor([total])) if are_offsets else vector
-            if lengths.min() > 0 and lengths.sum() == total:
-                found.append((flat, vector, lengths))
-    return found[0] if len(found) == 1 else None
-
-
-def _may_be_owners(vector: Tensor, layout: Layout) -> bool:
-    """Say whether the entries may be positions in the batch, which a split would make wrong."""
-    return int(vector.min()) >= 0 and int(vector.max()) == layout.size - 1
-
-
-def _select_bags(layout: Layout, batch: Any, samples: list[int]) -> Any:
-    parsed = _parse(batch, layout)
-    if parsed is None:
-        raise ValueError("the batch no longer holds the lengths of its samples")
-    flat, vector, lengths = parsed
-    special = set(map(id, [*flat, vector]))
-    chosen = lengths[samples]
-    offsets = chosen.cumsum(0, dtype=chosen.dtype) - chosen
-
-    def pick(node: Any) -> Any:
-        if node is vector:
-            return offsets if vector[0] == 0 else chosen
-        if id(node) in special:
-            bags = node.split(lengths.tolist())
-            return torch.cat([bags[sample] for sample in samples])
-        is_ordinary = special.isdisjoint(map(id, tensor_leaves(node).values()))
-        return layout.select(node, samples) if is_ordinary else node
-
-    return rebuild(batch, pick)
 
 
 def _graph_batches(node: Any) -> Iterator[Any]:

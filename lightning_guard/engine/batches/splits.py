@@ -1,19 +1,14 @@
 """Guess how a batch can be taken apart. Only running the step on the parts confirms a guess."""
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_guard.engine.batches.layout import Layout, layouts
-from lightning_guard.engine.batches.owners import owner_splitter
-from lightning_guard.engine.batches.ragged import (
-    Splitter,
-    bag_splitter,
-    flattened_splitters,
-    has_cross_references,
-    has_owners,
-)
+from lightning_guard.engine.batches.ragged import has_cross_references, has_owners
+
+Splitter = Callable[[Any, list[int]], Any]
 
 _MOST_GUESSES = 6
 _MOST_OTHER_SIZES = 2
@@ -42,13 +37,11 @@ class SplitGuess(NamedTuple):
 
     Attributes:
         is_rival: It is as plausible as the first guess, so it may overrule that one's alarm.
-        may_alarm: If not, only a pass confirms it.
     """
 
     size: int
     select: Splitter
     is_rival: bool = False
-    may_alarm: bool = True
 
 
 def guess_splits(batch: Any, loader: Loader) -> list[SplitGuess]:
@@ -57,18 +50,13 @@ def guess_splits(batch: Any, loader: Loader) -> list[SplitGuess]:
     if not found:
         return []
     best, is_confirmed = found[0], found[0].size == loader.size
-    if not loader.stacks and (owned := owner_splitter(batch, loader.size)):
-        return [SplitGuess(*owned)]
-    if has_cross_references(batch, best):
-        split = bag_splitter(batch, best)
-        return [SplitGuess(best.size, split)] if split else []
-    if not is_confirmed and has_owners(batch):
-        return []  # the likeliest layout would take points or nodes for samples
+    # The likeliest layout of a batch with owners would take points or nodes for samples.
+    if has_cross_references(batch, best) or (not is_confirmed and has_owners(batch)):
+        return []
     guesses = [
         SplitGuess(best.size, best.select),
         *_along_the_other_axis(batch, best, loader),
         *([] if is_confirmed else _of_other_sizes(batch, found)),
-        *_with_flattened_members(batch, found[: 1 if is_confirmed else 1 + _MOST_OTHER_SIZES]),
         *(SplitGuess(best.size, other.select) for other in best.with_one_shared(batch)),
     ]
     return guesses[:_MOST_GUESSES]
@@ -95,9 +83,3 @@ def _of_other_sizes(batch: Any, found: list[Layout]) -> list[SplitGuess]:
     most = best.count_batched(batch)
     guesses = [SplitGuess(o.size, o.select, o.count_batched(batch) >= most) for o in others]
     return guesses[:_MOST_OTHER_SIZES]
-
-
-def _with_flattened_members(batch: Any, found: list[Layout]) -> Iterator[SplitGuess]:
-    for layout in found:
-        for split in flattened_splitters(batch, layout):
-            yield SplitGuess(layout.size, split, may_alarm=False)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -24,7 +25,6 @@ from lightning_guard.compat.tensors import memory_of, storage_of, stored_values
 from lightning_guard.engine.ops.mode import OpCall, OpMode
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.ops.thinning import KEPT_BYTES, Shapes, Thinning
-from lightning_guard.engine.tensors.finite import is_finite
 
 Key = tuple[Site, int]
 """An op's site and how often it has run there before. It pairs the ops of two runs."""
@@ -74,6 +74,7 @@ class Value:
         tensor: Its elements, or some of them; `None` if they were not kept.
         learned: It depends smoothly on a trainable parameter.
         static: It depends on nothing but parameters.
+        place: Its name in the batch or the model, if the trace was told.
     """
 
     tensor: Tensor | None
@@ -81,7 +82,8 @@ class Value:
     call: Call | None = None
     learned: bool = False
     static: bool = False
-    is_finite: bool = True
+    place: str | None = None
+    measurement: Any = None
 
 
 class Trace(OpMode):
@@ -90,7 +92,7 @@ class Trace(OpMode):
     Args:
         keep: Which values to keep: "scalars", "all" for as long as they are few, or a part of each.
         roll: An op, which of its inputs to roll by one place, and along which axis.
-        tests_finiteness: Set each value's `is_finite`.
+        measure: Gives each value its `measurement`, as soon as the value is made.
 
     Attributes:
         runs: How many ops ran at each site.
@@ -103,7 +105,7 @@ class Trace(OpMode):
         keep: Literal["scalars", "all"] | Thinning = "scalars",
         *,
         roll: tuple[Key, int, int] | None = None,
-        tests_finiteness: bool = False,
+        measure: Callable[[Tensor], Any] | None = None,
     ) -> None:
         super().__init__(root)
         self.calls: list[Call] = []
@@ -111,7 +113,7 @@ class Trace(OpMode):
         self.dtypes: set[torch.dtype] = set()
         self.is_complete = True
         self._root, self._keep, self._roll = root, keep, roll
-        self._tests_finiteness = tests_finiteness
+        self._measure = measure
         self._holding: list[Value] = []
         # Calls and values refer to each other, and their tensors must not wait for the collector.
         weakref.finalize(self, _drop_tensors, self._holding)
@@ -132,6 +134,12 @@ class Trace(OpMode):
             learned = parameter.requires_grad
             self._register(parameter, Value(None, parameter.shape, None, learned, static=True))
         return super().__enter__()
+
+    def name(self, tensors: Mapping[str, Tensor]) -> None:
+        """Introduce tensors that exist before the step."""
+        for place, tensor in tensors.items():
+            value = self.value_of(tensor)
+            value.place, value.measurement = place, self._measure and self._measure(tensor)
 
     def on_op(self, event: OpCall) -> Any:
         op, args, kwargs, site = event
@@ -195,7 +203,8 @@ class Trace(OpMode):
             self._spend(tensor)
         kept = self._kept(tensor, (call.key, position))
         value = Value(kept, _shape(tensor), call, learned, static)
-        value.is_finite = not self._tests_finiteness or is_finite(tensor)
+        if self._measure and not call.communicates:  # a collective may still be writing it
+            value.measurement = self._measure(tensor)
         return self._register(tensor, value)
 
     def _register(self, tensor: Tensor, value: Value) -> Value:

@@ -16,7 +16,7 @@ from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.state.saved import Saved
 from lightning_guard.engine.state.snapshot import Snapshot
 from lightning_guard.engine.step import Step
-from lightning_guard.findings.finding import Position
+from lightning_guard.findings.fields import Position
 
 
 class LightStart(NamedTuple):

@@ -18,7 +18,7 @@ from lightning_guard.engine.state.writes import Writes
 from lightning_guard.engine.step import Step
 from lightning_guard.engine.tensors.finite import is_inexact
 from lightning_guard.engine.tensors.norms import measure, to_cpu
-from lightning_guard.findings.finding import Position
+from lightning_guard.findings.fields import Position
 
 STEPS_PER_LESSON = 256
 _EARLY_STEPS = 3

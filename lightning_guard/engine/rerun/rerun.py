@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_guard.engine.batches.tree import clone_batch
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun
-from lightning_guard.engine.rerun.collectives import NoCollectives, in_lockstep
+from lightning_guard.engine.rerun.collectives import in_lockstep
 from lightning_guard.engine.rerun.sandbox import Sandbox
 from lightning_guard.engine.rerun.step_record import EarlierStep, StepRecord
 from lightning_guard.engine.step import Step
@@ -42,6 +42,11 @@ class RerunOptions:
     stand_in: float | None = None
     is_broken: bool = False
 
+    @property
+    def has_decided(self) -> bool:
+        """Whether the step raised or gave up, which it may have done over a value."""
+        return self.error is not None or self.stand_in is not None
+
 
 class Attempt(NamedTuple):
     """What one rerun works with."""
@@ -63,7 +68,6 @@ class Rerun(Generic[T]):
 
     Attributes:
         not_rewound: What the step writes and its record does not hold. The first run tells.
-        condition: Makes a context that every further run is made in.
     """
 
     def __init__(
@@ -77,7 +81,6 @@ class Rerun(Generic[T]):
     ) -> None:
         self.record, self.options, self.module = record, options, record.step.module
         self.not_rewound: list[str] = []
-        self.condition: Callable[[], AbstractContextManager[Any]] | None = None
         self._ranks, self._work, self._alone = ranks, work, alone
 
     @contextmanager
@@ -85,7 +88,12 @@ class Rerun(Generic[T]):
         """Open a sandbox at the start of the step on every rank, or raise `CannotRerun` on all."""
         record, strict = self.record, not self.options.is_broken
         self._sandbox = sandbox = Sandbox(
-            record.step, record.device, record.batch, start=record.snapshot, strict=strict
+            record.step,
+            record.device,
+            record.batch,
+            start=record.snapshot,
+            strict=strict,
+            is_alone=self._alone,
         )
         with ExitStack() as stack:
 
@@ -137,17 +145,14 @@ class Rerun(Generic[T]):
                 self._run(self.record.step, self.record.batch, None, False, wishes)
 
     def _run(self, step: Step, batch: Any, mode: Any, compiled: bool, wishes: set[str]) -> T:
-        if compiled and self._alone:
-            raise CannotRerun("compiled code could reach a collective unseen")
         has_company = self._ranks.world_size > 1
         with ExitStack() as stack:
-            below: Any = NoCollectives() if self._alone else None
+            below = None
             # No dispatch mode can watch compiled code, so then no rank waits for the others.
             if has_company and "compiled" not in wishes:
                 below = stack.enter_context(in_lockstep(self._ranks))
             batch = clone_batch(batch)
-            modes = below, self.condition and self.condition(), mode
-            parameters = stack.enter_context(self.at_start(*modes, compiled=compiled))
+            parameters = stack.enter_context(self.at_start(below, mode, compiled=compiled))
             return self._work(Attempt(step, batch, parameters, mode, self.options, has_company))
 
 

@@ -23,6 +23,7 @@ from lightning_guard.engine.ops.code_owner import code_owner
 from lightning_guard.engine.refusals import CannotRerun, current, refuse, running
 from lightning_guard.engine.rerun.budget import SHARE_FOR_COPIES, Budget
 from lightning_guard.engine.rerun.calls import CallWatcher
+from lightning_guard.engine.rerun.collectives import NoCollectives
 from lightning_guard.engine.rerun.dropped_effects import effects_dropped
 from lightning_guard.engine.rerun.outside_effects import effects_refused
 from lightning_guard.engine.state.mutable_state import MutableState
@@ -53,6 +54,7 @@ class Sandbox:
         start: An earlier moment that attempts begin from, instead of the present.
         strict: Refuse a step that would leave a trace. Otherwise its effects are dropped where
             they can be. Only a run that is broken can do with that.
+        is_alone: This rank is one of several, and the others do not take part.
 
     Raises:
         CannotRerun: On entry or from an attempt, before anything is lost.
@@ -66,9 +68,10 @@ class Sandbox:
         *,
         start: Snapshot | None = None,
         strict: bool = True,
+        is_alone: bool = False,
         deadline: float = math.inf,
     ) -> None:
-        self.module, self._step = step.module, step
+        self.module, self._step, self.is_alone = step.module, step, is_alone
         self.budget = Budget(deadline)
         self._device, self._inputs, self.start, self._strict = device, inputs, start, strict
         self._was_stopping = step.is_stopping
@@ -145,6 +148,8 @@ class Sandbox:
                 reached is put back.
         """
         current.refusal = None
+        if compiled and self.is_alone:
+            raise CannotRerun("compiled code could reach a collective unseen")
         if self._deliveries != signals.deliveries():
             self._deliveries = signals.deliveries()
             self._state.accept_changes()
@@ -153,7 +158,7 @@ class Sandbox:
         try:
             with ExitStack() as stack:
                 parameters = self._prepare(stack, compiled)
-                for mode in modes:
+                for mode in (NoCollectives(), *modes) if self.is_alone else modes:
                     stack.enter_context(mode)
                 if not compiled:
                     stack.enter_context(self._writes_undone())
@@ -296,6 +301,20 @@ class Sandbox:
     def _expose(self, tensor: Tensor) -> None:
         if tensor.layout is torch.strided and not isinstance(tensor, nn.Parameter):
             self._journal.protect(tensor)
+
+
+@contextmanager
+def lone_sandbox(
+    step: Step, device: torch.device, batch: Any, world_size: int
+) -> Iterator[Sandbox]:
+    """Open a sandbox on this rank alone. Whatever the step raises becomes a `CannotRerun`."""
+    if step.is_sharded:
+        raise CannotRerun("one rank cannot rerun a sharded model")
+    with Sandbox(step, device, batch, is_alone=world_size > 1) as sandbox:
+        try:
+            yield sandbox
+        except Exception as error:
+            raise CannotRerun(f"a rerun raised {type(error).__name__}") from error
 
 
 def _is_users(link: Link) -> bool:

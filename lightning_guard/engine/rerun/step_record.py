@@ -16,7 +16,7 @@ from lightning_guard.engine.state.snapshot import Snapshot
 from lightning_guard.engine.state.undo_writes import overwrite
 from lightning_guard.engine.step import Step
 from lightning_guard.engine.tensors.finite import is_finite
-from lightning_guard.findings.finding import Position
+from lightning_guard.findings.fields import Position
 
 
 @dataclass

@@ -4,6 +4,7 @@ import dis
 import sys
 import threading
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -31,7 +32,7 @@ class OtherThreads:
             frames = list(_stack(frame))
             is_ours = any(code_owner(f.f_globals.get("__name__")) == "ours" for f in frames)
             if thread != threading.get_ident() and not is_ours:
-                reader = _Reader(frames)
+                reader = _CodeReader(frames)
                 self._objects |= reader.objects
                 self._rebound |= reader.rebound
                 for key in reader.objects:
@@ -59,20 +60,27 @@ class OtherThreads:
             part.restore(self.assigned_on(part.owner))
 
 
-def assigned_by(code: CodeType) -> set[str]:
+def assigned_by(code: CodeType) -> frozenset[str]:
     """Return the attributes and globals that a function assigns or deletes."""
-    return {each.argval for each in dis.get_instructions(code) if each.opname in _ASSIGNING}
+    return _names_after(code, _ASSIGNING)
 
 
-class _Reader:
-    """One thread's reach."""
+@lru_cache(maxsize=8192)  # each sandbox reads the same threads again, and `dis` is slow
+def _names_after(code: CodeType, opnames: frozenset[str]) -> frozenset[str]:
+    if all(dis.opmap[name] not in code.co_code[::2] for name in opnames):
+        return frozenset()
+    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname in opnames)
+
+
+class _CodeReader:
+    """Finds what one thread can get at."""
 
     def __init__(self, frames: list[FrameType]) -> None:
         self.objects: dict[int, Any] = {}
         self.assigned: set[str] = set()
         self.rebound: set[int] = set()
         self._files = {frame.f_code.co_filename for frame in frames}
-        self._walk = Walk(self._visit)
+        self._walk, self._seen = Walk(self._visit), set[tuple[int, int]]()
         for frame in frames:
             self._read(frame.f_code, frame.f_globals)
             for value in locals_of(frame).values():
@@ -80,6 +88,9 @@ class _Reader:
         self._walk.run()
 
     def _read(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        if (id(code), id(namespace)) in self._seen:
+            return
+        self._seen.add((id(code), id(namespace)))
         self._walk.name(mentioned_in(code))
         self.assigned |= assigned_by(code)
         if is_rewound(namespace.get("__name__")) and id(namespace) not in self.objects:
@@ -110,7 +121,7 @@ class _Reader:
         # Following calls through whole libraries would name every attribute there is.
         if code_owner(function.__module__) == "user" or code.co_filename in self._files:
             self._read(code, function.__globals__)
-            stores = {i.argval for i in dis.get_instructions(code) if i.opname == "STORE_DEREF"}
+            stores = _names_after(code, frozenset({"STORE_DEREF"}))
             cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
             self.rebound |= {id(cell) for name, cell in cells if name in stores}
 

@@ -4,7 +4,7 @@ A batch begins with `watch.step`. It ends when every optimizer has stepped, or e
 does something that belongs to another: only then is it known that this one was accumulating.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -20,8 +20,9 @@ from lightning_guard.compat.grad_scaler import FIRST_SCALING, is_unscaled, unsca
 from lightning_guard.compat.optimizers import around_steps
 from lightning_guard.compat.patching import Method, replaced, wrapped
 from lightning_guard.engine.dispatcher import Dispatcher
-from lightning_guard.engine.monitor import DropUpdate
+from lightning_guard.engine.events import DropUpdate
 from lightning_guard.engine.refusals import current, refuse
+from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.tensors.finite import is_finite
 from lightning_guard.hosts.loop.gradients import Gradients
 from lightning_guard.hosts.loop.host import LoopHost, Stop
@@ -62,7 +63,14 @@ class LoopEvents:
         cleanup: Takes our wrappers off again.
     """
 
-    def __init__(self, host: LoopHost, dispatcher: Dispatcher, cleanup: ExitStack) -> None:
+    def __init__(
+        self,
+        host: LoopHost,
+        dispatcher: Dispatcher,
+        runners: Mapping[str, Runner],
+        cleanup: ExitStack,
+    ) -> None:
+        self._runners = runners
         self._host, self._dispatcher, self._send = host, dispatcher, dispatcher.send
         self.passes = Passes(host, dispatcher.send, self._end_batch_if_complete)
         self._gradients = Gradients(host)
@@ -72,7 +80,7 @@ class LoopEvents:
         self._stepped: set[Optimizer] = set()
         self._is_in_batch = self._is_in_step = self._is_in_update = self._awaits_backward = False
         self._steps_in_closure: int | None = None
-        self.has_run_a_step = self._has_had_gradients = self._has_captured = False
+        self.has_run_a_step = self._has_had_gradients = False
         self._is_capturing: Callable[[], bool] = lambda: False
         if host.device != CPU:
             self._is_capturing = uncompiled(lambda: is_capturing(host.device))
@@ -105,8 +113,12 @@ class LoopEvents:
         """The loop is over, without an exception."""
         self._end_batch()
         self.passes.end()
-        if self._host.total_batch_idx > 0 and not self._has_had_gradients:
-            self._dispatcher.say_not_checked(*_NO_GRADIENTS, check="update")
+        if (
+            self._host.total_batch_idx > 0
+            and not self._has_had_gradients
+            and "update" in self._runners
+        ):
+            self._runners["update"].not_checked(*_NO_GRADIENTS)
         self._send("run_ended", None)
 
     def fail(self, error: BaseException) -> None:
@@ -132,9 +144,8 @@ class LoopEvents:
         if self._is_in_step:
             raise RuntimeError(_NESTED)
         if self._is_capturing():
-            if not self._has_captured:
-                self._has_captured = True
-                self._dispatcher.say_not_checked(*_CAPTURED, check="anomaly")
+            if "anomaly" in self._runners:
+                self._runners["anomaly"].not_checked(*_CAPTURED)
             return False
         with self._without_autocast():
             if not self._steps_in_closure:  # LBFGS runs several for one batch
@@ -291,8 +302,7 @@ class LoopEvents:
             self._has_had_gradients = self._has_had_gradients or gradients.exist
             is_edited = gradients.may_be_edited()
             self._send("gradients_ready", optimizer)
-            self._dispatcher.updates += 1
-            self._send("before_update", optimizer, True)
+            self._dispatcher.start_update(optimizer, True)
             if is_edited and host.scaler is None:
                 self._send("gradients_final", optimizer)
         return not gradients.are_void

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_guard.compat.tensors import version_of
+from lightning_guard.engine.events import DropUpdate
 from lightning_guard.engine.host import Host
-from lightning_guard.engine.monitor import DropUpdate
+from lightning_guard.engine.schedule import is_power_of_two
 
 _Stamps = list[tuple[int, int]]
 
@@ -68,7 +69,7 @@ class Gradients:
         stamps, self._tested = self._tested, None
         self._has_seen_an_edit |= stamps is not None and stamps != _stamps(self._host.optimizers)
         self._updates += 1
-        is_due = self._ranks.world_size == 1 or self._updates.bit_count() == 1
+        is_due = self._ranks.world_size == 1 or is_power_of_two(self._updates)
         if is_due and not self._all_know_of_edits:
             self._all_know_of_edits = self._ranks.any(self._has_seen_an_edit)
         return self._all_know_of_edits

@@ -19,7 +19,8 @@ from lightning_guard.engine.options import at_least
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.run import Run
 from lightning_guard.engine.step import Step
-from lightning_guard.findings.finding import Finding, Phase, Position
+from lightning_guard.findings.fields import Phase, Position
+from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.outputs import Outputs
 from lightning_guard.hosts.loop.parts import Parts
 from lightning_guard.hosts.loop.private import fabric_classes
@@ -54,9 +55,10 @@ class LoopHost(Host):
         loss_listener: Wants the weight of the next step's loss.
     """
 
-    is_manual = edits_gradients = has_loggers = True
+    is_manual = edits_gradients = exposes_gradients = has_loggers = True
     is_exact = is_rehearsing = is_trial = saves_checkpoints = False
-    accumulation, first_phase, log_every = 1, "train", 50
+    accumulation, log_every = 1, 50
+    first_phase: Phase = "train"
 
     def __init__(self, parts: Parts, log_dir: str, plan: Plan, place: Place) -> None:
         self.parts, self._plan = parts, plan

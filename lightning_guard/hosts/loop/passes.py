@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_guard.engine.batches.tree import tensor_leaves
-from lightning_guard.findings.finding import Phase
+from lightning_guard.findings.fields import Phase
 from lightning_guard.hosts.loop.host import LoopHost
 from lightning_guard.hosts.loop.private import without_fabric
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_guard.compat.tensors import local_part
 from lightning_guard.engine.host import Parallelism
 from lightning_guard.engine.ranks import Ranks
-from lightning_guard.findings.marker import this_machine
+from lightning_guard.findings.run_status import this_machine
 from lightning_guard.hosts.loop.parts import Parts
 from lightning_guard.hosts.trainer.strategies import opaque_engine_of
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import lightning
 import torch
@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_guard.compat.patching import do_nothing, replaced
 from lightning_guard.engine.batches.tree import to_device
+from lightning_guard.engine.host import Host
 from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.state.stand_ins import muted, muted_logger
 from lightning_guard.engine.step import Observer, Step, loss_of
@@ -21,11 +22,8 @@ from lightning_guard.hosts.isolation import logging_muted, twin_parameters
 from lightning_guard.hosts.loop.parts import Parts
 from lightning_guard.hosts.loop.private import LOGGERS, as_fabrics_backward
 
-if TYPE_CHECKING:
-    from lightning_guard.hosts.loop.host import LoopHost
 
-
-class Conditions(NamedTuple):
+class StepModes(NamedTuple):
     """What the loop had switched on around a step. A rerun comes later, and elsewhere.
 
     Attributes:
@@ -36,7 +34,7 @@ class Conditions(NamedTuple):
     autocast: torch.dtype | None
 
     @classmethod
-    def now(cls, device: str) -> "Conditions":
+    def now(cls, device: str) -> "StepModes":
         is_cast = torch.is_autocast_enabled(device)
         return cls(torch.is_grad_enabled(), torch.get_autocast_dtype(device) if is_cast else None)
 
@@ -46,9 +44,9 @@ class LoopStep(Step):
     """A call of `function(batch, *others)`. A replay has no host."""
 
     function: Callable[..., Any]
-    conditions: Conditions
+    conditions: StepModes
     parts: Parts
-    host: "LoopHost | None" = None
+    host: Host | None = None
 
     updates_itself = draws_batches = False
     may_ignore_batch = True

@@ -13,14 +13,14 @@ import torch
 from lightning_guard.engine import options
 from lightning_guard.engine.check import Check
 from lightning_guard.engine.dispatcher import Dispatcher
-from lightning_guard.engine.monitor import Reporter
 from lightning_guard.engine.run import Guarding
+from lightning_guard.engine.runner import Runner
 from lightning_guard.findings.errors import GuardWarning, warn
 from lightning_guard.hosts.loop.events import LoopEvents
 from lightning_guard.hosts.loop.host import LoopHost, Plan, Stop
 from lightning_guard.hosts.loop.parts import Parts
 from lightning_guard.hosts.loop.spread import has_uneven_inputs, meet
-from lightning_guard.hosts.loop.step import Conditions, LoopStep
+from lightning_guard.hosts.loop.step import LoopStep, StepModes
 from lightning_guard.hosts.loop.uncompiled import uncompiled
 
 T = TypeVar("T")
@@ -141,7 +141,7 @@ class Watch:
                 f", so that it can be run again; got a {type(function).__name__}."
             )
         host = self._host or self._start(has_loader=False)
-        conditions, parts = Conditions.now(host.device.type), self._parts
+        conditions, parts = StepModes.now(host.device.type), self._parts
         return LoopStep(
             parts.module,
             name,
@@ -168,15 +168,17 @@ class Watch:
         host.run.announce()
         cleanup.enter_context(host.run.call(self._guarding))
         cleanup.callback(host.scalars.send)
-        dispatcher = Dispatcher(host)
+        dispatcher, runners = Dispatcher(host.run), {}
         for check in self._checks:
-            cleanup.push(partial(_close, dispatcher.add(check)))
+            runners[check.check] = check._start(host, dispatcher)
+            cleanup.push(partial(_close, runners[check.check]))
         if any(map(has_uneven_inputs, parts.replicas)):
-            dispatcher.say_not_checked(*_UNEVEN_INPUTS)
+            for runner in runners.values():
+                runner.not_checked(*_UNEVEN_INPUTS)
             return host
-        if parts.has_workers and not has_loader:
-            dispatcher.say_not_checked(*_UNSEEN_WORKERS, check="update")
-        self._events = LoopEvents(host, dispatcher, cleanup)
+        if parts.has_workers and not has_loader and "update" in runners:
+            runners["update"].not_checked(*_UNSEEN_WORKERS)
+        self._events = LoopEvents(host, dispatcher, runners, cleanup)
         return host
 
 
@@ -198,5 +200,5 @@ class WatchedLoader(Generic[T]):
         return getattr(self._loader, name)
 
 
-def _close(reporter: Reporter, kind: object, error: BaseException | None, trace: object) -> None:
-    reporter.close(error)
+def _close(runner: Runner, kind: object, error: BaseException | None, trace: object) -> None:
+    runner.close(error)

@@ -18,8 +18,8 @@ from lightning_guard.hosts.trainer.namespaces import lightning_classes
 from lightning_guard.remedies.clipping.functional import clip_grad_norm_, clip_grad_value_
 from lightning_guard.remedies.clipping.group_rules import (
     LIMIT,
+    ClippingRule,
     Portion,
-    Rule,
     algorithm_named,
     group_rules,
     portions,
@@ -145,14 +145,14 @@ class Clipper:
         if self._logbook is not None:
             self._logbook.end_step(optimizer)
 
-    def _rule(self, limit: float, algorithm: Any) -> Rule:
+    def _rule(self, limit: float, algorithm: Any) -> ClippingRule:
         if limit < 0 and not self._strict:
             if not self._warned:
                 self._warned = True
                 message = f"`{LIMIT}` is {limit}, and a negative limit turns clipping off."
                 warn(message, GuardWarning)
             limit = 0
-        return Rule(algorithm_named(algorithm), at_least(LIMIT, float(limit), 0))
+        return ClippingRule(algorithm_named(algorithm), at_least(LIMIT, float(limit), 0))
 
     def _clip(self, optimizer: Optimizer, parts: Sequence[Portion]) -> None:
         # Plain SGD adds entries in any order. Other optimizers would sort them again, or keep a
@@ -204,7 +204,7 @@ def _unwrapped(optimizer: Any) -> Optimizer:
     return optimizer.optimizer if is_wrapper else optimizer
 
 
-def _apply(rule: Rule, parameters: Sequence[Tensor]) -> Tensor | None:
+def _apply(rule: ClippingRule, parameters: Sequence[Tensor]) -> Tensor | None:
     """Clip, and return the total norm if the rule needed one."""
     if rule.limit > 0 and rule.algorithm == "norm":
         return clip_grad_norm_(parameters, rule.limit)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.hosts.trainer.host import TrainerHost
 from lightning_guard.hosts.trainer.private import logger_step
-from lightning_guard.remedies.clipping.group_rules import Rule
+from lightning_guard.remedies.clipping.group_rules import ClippingRule
 from lightning_guard.remedies.clipping.metrics import Peaks, Reading
 
 
@@ -57,7 +57,7 @@ class Logbook:
         self._readings[optimizer] = logger_step(self._trainer), reading
 
     def note_norms(
-        self, optimizer: Optimizer, portions: Sequence[tuple[Rule, Tensor | None]]
+        self, optimizer: Optimizer, portions: Sequence[tuple[ClippingRule, Tensor | None]]
     ) -> None:
         """Take the norms that clipping has returned, on any step."""
         if self._logs():

@@ -61,7 +61,7 @@ def exact_accumulation(trainer: Trainer) -> Iterator[None]:
         raise ValueError("ExactAccumulation cannot follow a step that takes `dataloader_iter`.")
     if engine := parallelism_of(trainer).opaque_engine:
         raise ValueError(f"ExactAccumulation cannot reach the gradients under {engine}.")
-    weighing, strategy = _Weighing(trainer), trainer.strategy
+    weighing, strategy = _WeightedBatches(trainer), trainer.strategy
     EXACT.add(trainer)
     try:
         with (
@@ -75,7 +75,7 @@ def exact_accumulation(trainer: Trainer) -> Iterator[None]:
     weighing.window.refuse_bad_counts(wait=True)
 
 
-class _Weighing:
+class _WeightedBatches:
     def __init__(self, trainer: Trainer) -> None:
         ranks = Ranks(trainer.global_rank, trainer.world_size)
         self.window, self._trainer = Window(trainer.strategy.root_device, ranks), trainer

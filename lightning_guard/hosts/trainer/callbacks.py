@@ -6,12 +6,12 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_guard.checks.anomaly.check import AnomalyCheck
-from lightning_guard.checks.gradient.check import GradientCheck
-from lightning_guard.checks.memory.check import MemoryCheck
-from lightning_guard.checks.update.check import LearningCheck
+from lightning_guard.checks.anomaly.check import AnomalyOptions
+from lightning_guard.checks.gradient.check import GradientOptions
+from lightning_guard.checks.memory.check import MemoryOptions
+from lightning_guard.checks.update.check import UpdateOptions
 from lightning_guard.engine.check import Check
-from lightning_guard.engine.monitor import Reporter
+from lightning_guard.engine.runner import Runner
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.store import to_record
 from lightning_guard.hosts.trainer.hooks import EventCallback, own_attributes
@@ -22,7 +22,7 @@ from lightning_guard.hosts.trainer.spawned_findings import SpawnedFindings
 class CheckCallback(Check, EventCallback):
     """Makes the Trainer a check's host."""
 
-    _reporter: Reporter | None
+    _runner: Runner | None
 
     def __getstate__(self) -> dict[str, Any]:
         """Keep the options and what a checkpoint would, as builtins, and leave the run behind."""
@@ -47,12 +47,13 @@ class CheckCallback(Check, EventCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._end()
         self._call.enter_context(TrainerHost.join(trainer).run.call())
-        self._reporter = self._call.enter_context(self._connected(trainer)).dispatcher.add(self)
+        events = self._call.enter_context(self._connected(trainer))
+        self._runner = self._start(TrainerHost.of(trainer), events.dispatcher)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         try:
-            if self._reporter is not None:
-                self._reporter.dispatcher.end(self._reporter, None)
+            if self._runner is not None:
+                self._runner.end(None)
         except BaseException as error:
             self._end(error)
             raise
@@ -61,14 +62,14 @@ class CheckCallback(Check, EventCallback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        if self._reporter is not None:
-            self._reporter.dispatcher.end(self._reporter, exception)
+        if self._runner is not None:
+            self._runner.end(exception)
         self._end(exception)
 
     def _reset(self) -> None:
         super()._reset()
         self._spawned, self._call = SpawnedFindings(), ExitStack()
-        self._reporter, self._listeners = None, {}
+        self._runner, self._listeners = None, {}
 
     def _add(self, finding: Finding, is_writer: bool) -> None:
         super()._add(finding, is_writer)
@@ -77,25 +78,25 @@ class CheckCallback(Check, EventCallback):
                 self._spawned.post(finding)
 
     def _end(self, error: BaseException | None = None) -> None:
-        reporter, self._reporter = self._reporter, None
+        runner, self._runner = self._runner, None
         with self._call:
-            if reporter is not None:
-                reporter.close(error)
+            if runner is not None:
+                runner.close(error)
                 if error is not None:
-                    reporter.host.run.note_error(error)
+                    runner.host.run.note_error(error)
 
 
-class AnomalyLocator(AnomalyCheck, CheckCallback):
-    __doc__ = AnomalyCheck.__doc__
+class AnomalyLocator(AnomalyOptions, CheckCallback):
+    __doc__ = AnomalyOptions.__doc__
 
 
-class GradientMeanCheck(GradientCheck, CheckCallback):
-    __doc__ = GradientCheck.__doc__
+class GradientMeanCheck(GradientOptions, CheckCallback):
+    __doc__ = GradientOptions.__doc__
 
 
-class UpdateCheck(LearningCheck, CheckCallback):
-    __doc__ = LearningCheck.__doc__
+class UpdateCheck(UpdateOptions, CheckCallback):
+    __doc__ = UpdateOptions.__doc__
 
 
-class MemoryTracker(MemoryCheck, CheckCallback):
-    __doc__ = MemoryCheck.__doc__
+class MemoryTracker(MemoryOptions, CheckCallback):
+    __doc__ = MemoryOptions.__doc__

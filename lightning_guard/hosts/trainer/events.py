@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from lightning_guard.compat.devices import is_capturing
 from lightning_guard.compat.patching import Method, do_nothing, kept_out_of_copies, wrapped
 from lightning_guard.engine.dispatcher import Dispatcher
-from lightning_guard.engine.monitor import DropUpdate
+from lightning_guard.engine.events import DropUpdate
 from lightning_guard.engine.ops.code_owner import is_overridden
 from lightning_guard.hosts.trainer.host import TrainerHost, clips_itself
 from lightning_guard.hosts.trainer.private import RUNS_ALL_LOOPS, keeping_hook_name, logging_tapped
@@ -53,7 +53,7 @@ class TrainerEvents:
     def __init__(self, trainer: Trainer, carrier: Any) -> None:
         self._trainer, self._module, self.carrier = trainer, trainer.lightning_module, carrier
         self._host = TrainerHost.of(trainer)
-        self.dispatcher = Dispatcher(self._host)
+        self.dispatcher = Dispatcher(self._host.run)
         self._handlers, self._send = self.dispatcher.handlers, self.dispatcher.send
         self._cleanup, self._users = ExitStack(), 0
         self._progress, self._latest_batch = trainer.fit_loop.epoch_loop.batch_progress, -1
@@ -137,8 +137,11 @@ class TrainerEvents:
             self._cleanup.callback(optimizer.register_step_pre_hook(self._before_any_update).remove)
 
     def _send_unless_capturing(self, event: str, *args: Any) -> None:
-        if not is_capturing(self._host.device):
-            self.dispatcher.updates += event == "before_update"
+        if is_capturing(self._host.device):
+            return
+        if event == "before_update":
+            self.dispatcher.start_update(*args)
+        else:
             self.dispatcher.send(event, *args)
 
     def _switch_hooks(self, are_on: bool = False) -> None:
@@ -174,16 +177,13 @@ class TrainerEvents:
         return output
 
     def _clip(self, clip: Method, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        self.dispatcher.updates += 1
-        for handler in self._handlers["before_update"]:
-            handler(optimizer, True)
+        self.dispatcher.start_update(optimizer, True)
         return clip(optimizer, *args, **kwargs)
 
     def _configure_clipping(
         self, clip: Method, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> None:
-        self.dispatcher.updates += 1
-        self._send("before_update", optimizer, not self._clips_itself)
+        self.dispatcher.start_update(optimizer, not self._clips_itself)
         clip(optimizer, *args, **kwargs)
         if self._clips_itself:
             self._send("gradients_final", optimizer)

@@ -20,7 +20,9 @@ from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.run import Run
 from lightning_guard.engine.step import Step
 from lightning_guard.findings import store
-from lightning_guard.findings.finding import Finding, Phase, Position
+from lightning_guard.findings.errors import disown
+from lightning_guard.findings.fields import Phase, Position
+from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.outputs import Outputs
 from lightning_guard.hosts.trackers import Trackers
 from lightning_guard.hosts.trainer.accumulation import EXACT
@@ -37,7 +39,7 @@ from lightning_guard.hosts.trainer.private import (
     warn_of_missing_names,
 )
 from lightning_guard.hosts.trainer.save_hooks import save_hooks_without_effects
-from lightning_guard.hosts.trainer.scalars import Outbox
+from lightning_guard.hosts.trainer.scalars import TrainerScalars
 from lightning_guard.hosts.trainer.step import TrainerStep, optimizers_of
 from lightning_guard.hosts.trainer.strategies import parallelism_of
 
@@ -130,7 +132,7 @@ class TrainerHost(Host):
         self.outputs = Outputs(run_id, self._boards, lambda: self.logger_step)
         self.run = Run(self)
         self._trackers = Trackers(self.outputs)
-        self.scalars = Outbox(cast(Callable[[], Trainer], self._trainer), self.outputs)
+        self.scalars = TrainerScalars(cast(Callable[[], Trainer], self._trainer), self.outputs)
         warn_of_missing_names(trainer)
 
     @classmethod
@@ -279,7 +281,8 @@ class TrainerHost(Host):
             yield
 
     def end_evaluation(self) -> None:
-        raise StopIteration  # `should_stop` does not reach these loops, but this ends them
+        # `should_stop` does not reach these loops, but this ends them.
+        raise disown(StopIteration())
 
     def save_checkpoint(self, path: str, ranks: Ranks) -> None:
         try:

@@ -15,7 +15,7 @@ from lightning_guard.hosts.trainer.private import (
 )
 
 
-class Outbox(ScalarQueue):
+class TrainerScalars(ScalarQueue):
     """Sends after the first step, on logging steps, and when an epoch or a Trainer's call ends."""
 
     def __init__(self, trainer: Callable[[], Trainer], outputs: Outputs) -> None:

@@ -1,22 +1,22 @@
-"""Read the first batches of an epoch."""
+"""Read the first batches that each worker of each rank delivers."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_guard.checks.update.data.repeats import Loading, Source, repeats
-from lightning_guard.checks.update.epochs import has_finite_epochs
-from lightning_guard.checks.update.verdict import Keep, Reason, Verdict
 from lightning_guard.compat.dataloader import around_new_iterators
 from lightning_guard.compat.patching import replaced
 from lightning_guard.engine.batches.dataset_rows import loaders_by_place
 from lightning_guard.engine.batches.splits import Loader
 from lightning_guard.engine.batches.tree import members
-from lightning_guard.engine.host import Host
-from lightning_guard.engine.ranks import Ranks
+from lightning_guard.engine.monitor import Monitor
+from lightning_guard.engine.runner import Runner
+from lightning_guard.engine.schedule import is_power_of_two
 from lightning_guard.observe.batches.fingerprints import Fingerprints, fingerprints_of
 from lightning_guard.observe.batches.generators import PostingCollate
 
@@ -25,162 +25,158 @@ _MOST_SAMPLES = 4096
 _RANKS_IN_FULL, _FEW_ROUNDS = 8, 4
 """The other ranks send only their first batches, and none of their samples."""
 
-_Sent = dict[str, dict[Source, list[Fingerprints]]]
+
+class BatchSource(NamedTuple):
+    """A process that loads batches. `worker` is `None` where a sampler speaks for all of them."""
+
+    rank: int
+    worker: int | None
 
 
-class Readings:
-    """Reads the first training loaders and, of those that are made anew, the 2nd, 4th and so on."""
+class Deliveries(NamedTuple):
+    """The first batches of one training loader, from all ranks.
 
-    def __init__(self, host: Host, ranks: Ranks, keep: Keep) -> None:
-        self.has_compared = False
-        self._host, self._ranks, self._keep = host, ranks, keep
-        self._reading: Reading | None = None
-        self._openings, self._has_read_batch = 0, False
+    Attributes:
+        is_stream: Its dataset is iterable.
+        is_shuffled: Neighbouring rows, which may have members in common, do not travel together.
+        has_passes: It goes through its data once an epoch, and does not draw from it for ever.
+        shared_generators: Those that have run the same course in some of rank zero's `workers`.
+    """
+
+    batches: dict[BatchSource, list[Fingerprints]]
+    is_stream: bool
+    is_shuffled: bool
+    has_passes: bool
+    workers: int
+    shared_generators: dict[str, list[int]]
+
+
+class DeliveryMonitor(Monitor):
+    """Observes `Deliveries` on rank zero, the 1st, 2nd, 4th... time that loaders are made."""
+
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner)
+        self._read: dict[str, list[Fingerprints | None]] | None = None
+        self._collates: dict[int, PostingCollate] = {}
+        self._wrappers = ExitStack()
+        self._openings = self._batches = 0
+        self._has_read_batch = self._has_compared = False
 
     @property
-    def is_busy(self) -> bool:
-        return self._reading is not None
+    def has_judged(self) -> bool:
+        return self._has_compared or not self._has_several_sources
 
     def loader_opened(self, loader: Any) -> None:
-        if self._reading is None:
+        if self.host.phase != "train":
+            return
+        if self._read is None:
             self._open()
-        if self._reading:
-            self._reading.tap(loader)
+        # The workers of a stream may share a seed on purpose, to shuffle alike before they split.
+        if self._read is not None and _workers(loader) > 1 and not _is_stream(loader):
+            wrapper = partial(self._with_posting_collate, loader)
+            self._wrappers.enter_context(around_new_iterators(loader, wrapper))
 
     def training_started(self) -> None:
         if not self._openings:  # the loaders are an earlier run's
             self._open()
 
     def batch_moving(self, batch: Any) -> None:
-        if self._reading:
-            self._read(self._reading, batch)
-            self._has_read_batch = True
+        if self.host.phase == "train":
+            self._add(batch)
 
-    def batch_started(self, batch: Any) -> None:
-        if self._reading and not self._has_read_batch:
-            self._read(self._reading, batch)
+    def batch_started(self, batch: Any, batch_idx: int) -> None:
+        if not self._has_read_batch:
+            self._add(batch)
 
-    def batch_ended(self) -> None:
+    def batch_ended(self, batch: Any) -> None:
         self._has_read_batch = False
-        if self._reading and self._reading.batches >= _MOST_BATCHES:
-            self.end()
+        if self._batches >= _MOST_BATCHES:
+            self.epoch_ended()
+        if self._read is None:
+            self.pause(math.inf)
 
-    def end(self) -> None:
-        """A collective."""
-        reading = self._reading
+    def epoch_ended(self) -> None:
+        read, self._read = self._read, None
         self.close()
-        if reading:
-            self._keep(reading.verdicts())
-            self.has_compared = True
+        if read is None:
+            return
+        host, loaders = self.host, self._loaders
+        everyones = self.ranks.collect((host.parallelism.data_rank, self._by_source(read)))
+        # Of the ranks that hold parts of one model, the first speaks for all.
+        speakers, self._has_compared = dict(reversed(everyones)).values(), True
+        for place, loader in loaders.items() if speakers else ():
+            batches = {s: each for sent in speakers for s, each in sent.get(place, {}).items()}
+            collate = self._collates.pop(id(loader), None)
+            deliveries = Deliveries(
+                dict(sorted(batches.items())),
+                is_stream=_is_stream(loader),
+                is_shuffled=getattr(getattr(loader, "sampler", None), "shuffle", True),
+                has_passes=host.is_last_batch or host.has_finite_epochs,
+                workers=_workers(loader),
+                shared_generators=collate.shared() if collate else {},
+            )
+            self.runner.observe(deliveries)
 
     def close(self) -> None:
-        if self._reading:
-            self._reading.close()
-            self._reading = None
+        self._wrappers.close()
+
+    @property
+    def _loaders(self) -> dict[str, Any]:
+        return dict(loaders_by_place(self.host.loaders("train")))
+
+    @property
+    def _has_several_sources(self) -> bool:
+        return self.ranks.world_size > 1 or any(_workers(x) > 1 for x in self._loaders.values())
 
     def _open(self) -> None:
         self._openings += 1
-        if self._openings.bit_count() == 1:
-            self._reading = Reading(self._host, self._ranks)
+        if is_power_of_two(self._openings):
+            self._read, self._batches, self._collates = defaultdict(list), 0, {}
 
-    def _read(self, reading: "Reading", batch: Any) -> None:
-        if reading.batches or not self._host.training_step(0).draws_batches:
-            reading.add(batch)
-        elif reading.has_several_sources:
-            self._keep([Verdict(Reason.DRAWN_BATCHES)])
+    def _with_posting_collate(self, loader: Any, make_iterator: Callable[[], Any]) -> Any:
+        try:
+            collate = PostingCollate(loader.collate_fn, loader.num_workers)
+        except RuntimeError:  # no shared memory is left, which is for the loader to report
+            return make_iterator()
+        self._collates[id(loader)] = collate
+        with replaced(loader, "collate_fn", collate):
+            return make_iterator()
 
-
-class Reading:
-    """Begins when new training loaders are opened, and ends within their first epoch."""
-
-    def __init__(self, host: Host, ranks: Ranks) -> None:
-        self.batches = 0
-        self._host, self._ranks = host, ranks
-        self._read: dict[str, list[Fingerprints | None]] = defaultdict(list)
-        self._collates: dict[int, PostingCollate] = {}
-        self._taps = ExitStack()
-
-    def tap(self, loader: Any) -> None:
-        def make_iterator(make: Callable[[], Any]) -> Any:
-            try:
-                collate = PostingCollate(loader.collate_fn, loader.num_workers)
-            except RuntimeError:  # no shared memory is left, which is for the loader to report
-                return make()
-            self._collates[id(loader)] = collate
-            with replaced(loader, "collate_fn", collate):
-                return make()
-
-        # The workers of a stream may share a seed on purpose, to shuffle alike before they split.
-        if _workers(loader) > 1 and not _is_stream(loader):
-            self._taps.enter_context(around_new_iterators(loader, make_iterator))
-
-    @property
-    def has_several_sources(self) -> bool:
-        loaders = loaders_by_place(self._host.loaders("train"))
-        return self._ranks.world_size > 1 or any(_workers(loader) > 1 for _, loader in loaders)
-
-    def close(self) -> None:
-        self._taps.close()
-
-    def add(self, batch: Any) -> None:
-        self.batches += 1
-        for place, loader in loaders_by_place(self._host.loaders("train")):
-            if self._ranks.world_size > 1 or _workers(loader) > 1:
+    def _add(self, batch: Any) -> None:
+        if self._read is None:
+            return
+        self._has_read_batch, self._batches = True, self._batches + 1
+        if not self._has_several_sources:
+            return
+        if self.host.training_step(0).draws_batches:
+            self.runner.not_checked(
+                "Workers and ranks are not compared: the step takes `dataloader_iter`.",
+                "Run a hundred steps with a step that takes the batch.",
+                "drawn_batches",
+            )
+            return
+        for place, loader in self._loaders.items():
+            if self.ranks.world_size > 1 or _workers(loader) > 1:
                 part = next((node for where, node in _nodes(batch, place) if where == place), None)
                 found = fingerprints_of(part, place, Loader.of(loader).size)
-                if found and self.batches * len(found.samples) > _MOST_SAMPLES:
+                if found and self._batches * len(found.samples) > _MOST_SAMPLES:
                     found = found._replace(samples=[])
                 self._read[place].append(found)
 
-    def verdicts(self) -> list[Verdict]:
-        """A collective."""
-        loaders, verdicts = dict(loaders_by_place(self._host.loaders("train"))), []
-        repeated = self._ranks.consult(
-            (self._host.parallelism.data_rank, self._sent(loaders)),
-            lambda everyones: [self._repeats(everyones, loaders)] * len(everyones),
-        )
-        for place, loader in loaders.items():
-            if verdict := repeated.get(place) or self._in_workers(loader):
-                verdict.figures["is_stream"] = _is_stream(loader)
-                verdicts.append(verdict)
-        return verdicts
-
-    def _repeats(
-        self, everyones: list[tuple[int, _Sent]], loaders: dict[str, Any]
-    ) -> dict[str, Verdict | None]:
-        # Of the ranks that hold parts of one model, the first speaks for all.
-        speakers, found = dict(reversed(everyones)).values(), {}
-        has_passes = self._host.is_last_batch or has_finite_epochs(self._host)
-        for place, loader in loaders.items():
-            delivered = {s: each for sent in speakers for s, each in sent.get(place, {}).items()}
-            is_shuffled = getattr(getattr(loader, "sampler", None), "shuffle", True)
-            loading = Loading(_is_stream(loader), is_shuffled, has_passes)
-            found[place] = repeats(dict(sorted(delivered.items())), loading)
-        return found
-
-    def _sent(self, loaders: dict[str, Any]) -> _Sent:
-        rank, sent = self._host.rank, {}
-        for place, read in self._read.items():
-            if place in loaders and len(found := list(filter(None, read))) == len(read):
+    def _by_source(
+        self, read: dict[str, list[Fingerprints | None]]
+    ) -> dict[str, dict[BatchSource, list[Fingerprints]]]:
+        rank, loaders, sent = self.host.rank, self._loaders, {}
+        for place, batches in read.items():
+            if place in loaders and len(found := list(filter(None, batches))) == len(batches):
                 workers = _workers(loaders[place]) if _is_stream(loaders[place]) else 1
                 if rank >= _RANKS_IN_FULL:
                     found = [each._replace(samples=[]) for each in found[: _FEW_ROUNDS * workers]]
                 sent[place] = {  # workers deliver in turn
-                    Source(rank, worker if workers > 1 else None): found[worker::workers]
+                    BatchSource(rank, worker if workers > 1 else None): found[worker::workers]
                     for worker in range(min(workers, len(found)))
                 }
         return sent
-
-    def _in_workers(self, loader: Any) -> Verdict | None:
-        collate = self._collates.get(id(loader))
-        for place, workers in (collate.shared() if collate else {}).items():
-            figures = {
-                "generator": place,
-                "repeating": [[Source(self._host.rank, worker)._asdict() for worker in workers]],
-                "wasted_share": (len(workers) - 1) / loader.num_workers,
-            }
-            return Verdict(Reason.SAME_GENERATOR, figures=figures)
-        return None
 
 
 def _workers(loader: Any) -> int:

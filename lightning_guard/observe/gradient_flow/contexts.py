@@ -1,37 +1,42 @@
-"""Tell the user's own `no_grad`, which declares an intent, from one that hides in a call."""
+"""Tell why autograd records no graph for a call: a `no_grad` block, or a custom function."""
 
+import inspect
 import sys
+from collections.abc import Iterator
 from enum import Enum, auto
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
+from lightning_guard.compat.autograd import is_in_custom_function
 from lightning_guard.compat.frames import locals_of
 from lightning_guard.engine.ops.code_owner import LIGHTNING, code_owner, is_within
+from lightning_guard.engine.ops.source_location import SiteFinder
+from lightning_guard.observe.gradient_flow.graph import CustomCall
 
 _HIDING = ("torch.distributions", *LIGHTNING)
 """Their `sample` and `all_gather` hand back values that look as if they had a graph."""
 
 
-class _Holder(Enum):
+class _Opener(Enum):
     USER = auto()
     HIDING = auto()
     FRAMEWORK = auto()
 
 
 class NoGradBlocks:
-    """The blocks that are open, by who has opened them."""
+    """Tells the user's own `no_grad`, which declares an intent, from one that hides in a call."""
 
     def __init__(self) -> None:
-        self._open: dict[int, _Holder] = {}
+        self._open: dict[int, _Opener] = {}
 
     @property
     def is_users(self) -> bool:
-        return _Holder.USER in self._open.values() or torch.is_inference_mode_enabled()
+        return _Opener.USER in self._open.values() or torch.is_inference_mode_enabled()
 
     @property
     def is_hidden(self) -> bool:
-        return _Holder.HIDING in self._open.values() and not self.is_users
+        return _Opener.HIDING in self._open.values() and not self.is_users
 
     def switched(self, is_enabled: bool) -> None:
         """Take a call of `set_grad_enabled`, from within that call."""
@@ -41,7 +46,7 @@ class NoGradBlocks:
         if is_enabled or frame.f_code.co_name == "__exit__":
             self._open.pop(block, None)
         else:
-            self._open[block] = _holder(frame.f_back.f_globals.get("__name__"))
+            self._open[block] = _opener(frame.f_back.f_globals.get("__name__"))
 
 
 def _outermost_switch(frame: FrameType | None) -> FrameType | None:
@@ -55,8 +60,49 @@ def _outermost_switch(frame: FrameType | None) -> FrameType | None:
     return found
 
 
-def _holder(module: object) -> _Holder:
+def _opener(module: object) -> _Opener:
     if is_within(module, _HIDING):
-        return _Holder.HIDING
+        return _Opener.HIDING
     is_decorator = module == torch.no_grad.__call__.__module__
-    return _Holder.USER if is_decorator or code_owner(module) != "framework" else _Holder.FRAMEWORK
+    return _Opener.USER if is_decorator or code_owner(module) != "framework" else _Opener.FRAMEWORK
+
+
+class CustomFunctions:
+    """Tells in which call of an `autograd.Function` the step is.
+
+    It goes by the frame of `forward`, since `apply` is native code in newer versions of torch.
+    """
+
+    def __init__(self, sites: SiteFinder) -> None:
+        self._sites = sites
+        self._names: dict[CodeType, str] = {}
+        self._latest: tuple[FrameType, CustomCall] | None = None
+
+    def enclosing(self) -> CustomCall | None:
+        """Return the outermost one, and the same object for as long as its call lasts."""
+        frame = None
+        if is_in_custom_function() and (frame := self._outermost_forward()) is None:
+            self._names = dict(_forwards(torch.autograd.Function))  # a step may define a new one
+            frame = self._outermost_forward()
+        if frame is None:
+            self._latest = None
+        elif self._latest is None or self._latest[0] is not frame:
+            site = self._sites.at(frame.f_back, self._names[frame.f_code])
+            self._latest = frame, CustomCall(site)
+        return self._latest[1] if self._latest else None
+
+    def _outermost_forward(self) -> FrameType | None:
+        frame: FrameType | None = sys._getframe(1)
+        found = None
+        while frame is not None:
+            found = frame if frame.f_code in self._names else found
+            frame = frame.f_back
+        return found
+
+
+def _forwards(base: type[torch.autograd.Function]) -> Iterator[tuple[CodeType, str]]:
+    for kind in base.__subclasses__():
+        forward = inspect.unwrap(kind.forward) if "forward" in vars(kind) else None
+        if inspect.isfunction(forward):
+            yield forward.__code__, kind.__name__
+        yield from _forwards(kind)

@@ -1,4 +1,4 @@
-"""What a flow records: values, and the calls that made them."""
+"""What a `FlowRecorder` records: values, and the calls that made them."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from lightning_guard.engine.ops.source_location import Site
 
 
 @dataclass(eq=False)
-class Function:
+class CustomCall:
     """One call of an `autograd.Function`, inside which no graph is recorded.
 
     Attributes:
@@ -21,7 +21,7 @@ class Function:
 
 
 @dataclass(eq=False)
-class Call:
+class FlowCall:
     """A call that read a followed value.
 
     Attributes:
@@ -35,7 +35,7 @@ class Call:
     """
 
     site: Site
-    function: Function | None = None
+    function: CustomCall | None = None
     is_declared: bool = False
     is_switched_off: bool = False
     is_elementwise: bool = False
@@ -45,7 +45,7 @@ class Call:
 
 
 @dataclass(eq=False)
-class Value:
+class FlowValue:
     """A followed parameter, or a tensor that was computed from one.
 
     Attributes:
@@ -55,14 +55,14 @@ class Value:
         is_term: Its elements all got the same gradient, as they do if the loss just adds them up.
     """
 
-    call: Call | None = None
-    inputs: list[tuple["Value", bool]] = field(default_factory=list)
+    call: FlowCall | None = None
+    inputs: list[tuple["FlowValue", bool]] = field(default_factory=list)
     arrivals: list[Tensor] | None = None
     is_term: Tensor | bool = False
 
 
-class Backward(NamedTuple):
+class BackwardCall(NamedTuple):
     """A backward pass, with those of its losses that are followed."""
 
-    losses: list[Value]
+    losses: list[FlowValue]
     sizes: list[Tensor]

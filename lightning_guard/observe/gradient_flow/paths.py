@@ -1,17 +1,17 @@
 """Say from a recorded flow why a parameter got no gradient."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
-from lightning_guard.checks.update.verdict import Reason
 from lightning_guard.engine.ops.source_location import Site
-from lightning_guard.observe.gradient_flow.graph import Value
-from lightning_guard.observe.gradient_flow.recorder import Flow
+from lightning_guard.observe.gradient_flow.graph import FlowValue
+from lightning_guard.observe.gradient_flow.recorder import FlowRecorder
 
 
-class Tie(IntEnum):
-    """How a value is tied to the loss. Of several paths, the closest counts."""
+class Connection(IntEnum):
+    """How a value is connected to the loss. Of several paths, the closest counts."""
 
     DECLARED = 0
     SWITCHED_OFF = 1
@@ -21,55 +21,73 @@ class Tie(IntEnum):
     FLOWING = 4
 
 
-class Fate(NamedTuple):
+class GradientPath(NamedTuple):
     """What happens to the gradient on its way from the loss to a value.
 
     Attributes:
-        reason: Is `None` for a block that the data or the code may lift, such as a mask.
-        passes_layers: The way to where it ends leads through a layer that trains.
+        reason: Why it stops. There is none for what the data may lift, such as a mask.
+        passes_layers: Before it stops, it passes a layer that trains.
     """
 
-    tie: Tie
-    reason: Reason | None = None
+    connection: Connection
+    reason: str | None = None
     site: Site | None = None
     passes_layers: bool = False
 
 
-def fates(flow: Flow, ends: Iterable[Value]) -> dict[str, Fate]:
+def paths_to(flow: FlowRecorder, ends: Iterable[FlowValue]) -> dict[str, GradientPath]:
     """Work back from some values. A parameter that does not lead to them is left out."""
-    found = dict.fromkeys(ends, Fate(Tie.FLOWING))
+    found = dict.fromkeys(ends, GradientPath(Connection.FLOWING))
     for value in reversed(flow.values):
-        if fate := found.get(value):
+        if path := found.get(value):
             for source, is_lost in value.inputs:
-                onward = _through(value, source, is_lost, fate)
-                if source not in found or onward.tie > found[source].tie:
+                onward = _through(value, source, is_lost, path)
+                if source not in found or onward.connection > found[source].connection:
                     found[source] = onward
     return {name: found[value] for name, value in flow.sources.items() if value in found}
 
 
-def _through(value: Value, source: Value, is_lost: bool, fate: Fate) -> Fate:
+def by_line(paths: Mapping[str, GradientPath], undeclared: Container[str]) -> list[list[str]]:
+    """Group the parameters whose gradients stop at one line, unless they are frozen on purpose."""
+    groups = defaultdict(list)
+    for name, path in paths.items():
+        # A teacher's output goes to the loss. What feeds a layer that trains is a backbone.
+        if name in undeclared or path.passes_layers:
+            groups[path.reason, path.site and (path.site.file, path.site.line)].append(name)
+    return list(groups.values())
+
+
+def _through(
+    value: FlowValue, source: FlowValue, is_lost: bool, path: GradientPath
+) -> GradientPath:
     call = value.call
     assert call is not None
     function = call.function
-    if call.is_declared or fate.tie is Tie.DECLARED:
-        return Fate(Tie.DECLARED)
+    if call.is_declared or path.connection is Connection.DECLARED:
+        return GradientPath(Connection.DECLARED)
     if call.is_switched_off:
-        return Fate(Tie.SWITCHED_OFF, site=call.site)
+        return GradientPath(Connection.SWITCHED_OFF, site=call.site)
     is_cut = is_lost and not (function and function.has_graph)
-    if fate.tie is not Tie.FLOWING:
-        return Fate(Tie.SWITCHED_OFF) if is_cut and fate.tie is Tie.BLOCKED else fate
+    if path.connection is not Connection.FLOWING:
+        return (
+            GradientPath(Connection.SWITCHED_OFF)
+            if is_cut and path.connection is Connection.BLOCKED
+            else path
+        )
     if is_cut and function:
-        return Fate(Tie.CUT, Reason.FUNCTION_WITHOUT_GRAPH, function.site, fate.passes_layers)
+        return GradientPath(
+            Connection.CUT, "function_without_graph", function.site, path.passes_layers
+        )
     if is_cut:
-        how = Reason.REWRAPPED if call.is_wrapping else Reason.CUT
-        return Fate(Tie.CUT, how, call.site, fate.passes_layers)
+        how = "rewrapped" if call.is_wrapping else "cut"
+        return GradientPath(Connection.CUT, how, call.site, path.passes_layers)
     if source.arrivals is None or any(source.arrivals):
-        return fate._replace(passes_layers=fate.passes_layers or call.is_layer)
+        return path._replace(passes_layers=path.passes_layers or call.is_layer)
     if function and not source.arrivals:
-        return Fate(Tie.BLOCKED, Reason.CUSTOM_BACKWARD, function.site)
+        return GradientPath(Connection.BLOCKED, "custom_backward", function.site)
     reason = None
     if source.arrivals and not function and call.is_elementwise:
-        reason = None if value.is_term else Reason.FLAT  # a margin that every sample has reached
+        reason = None if value.is_term else "flat"  # a margin that every sample has reached
     elif source.arrivals and call.factors and not any(call.factors):
-        reason = Reason.ZERO_FACTORS
-    return Fate(Tie.BLOCKED, reason, call.site, fate.passes_layers)
+        reason = "zero_factors"
+    return GradientPath(Connection.BLOCKED, reason, call.site, path.passes_layers)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_guard.checks.update.trace.functions import CustomFunctions
 from lightning_guard.compat.autograd import newest_node_number, node_number
 from lightning_guard.compat.dispatch import has_tag, ops_named, tensors_in, without_modes
 from lightning_guard.compat.tensors import (
@@ -23,9 +22,14 @@ from lightning_guard.compat.tensors import (
 from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.engine.ops.code_owner import is_within
 from lightning_guard.engine.ops.function_mode import FunctionCall
-from lightning_guard.observe.call_listener import Watcher
-from lightning_guard.observe.gradient_flow.contexts import NoGradBlocks
-from lightning_guard.observe.gradient_flow.graph import Backward, Call, Function, Value
+from lightning_guard.observe.call_listener import CallListener
+from lightning_guard.observe.gradient_flow.contexts import CustomFunctions, NoGradBlocks
+from lightning_guard.observe.gradient_flow.graph import (
+    BackwardCall,
+    CustomCall,
+    FlowCall,
+    FlowValue,
+)
 
 # These take only a shape, a dtype or a device: from their first argument, or from the others.
 _LIKE_THE_FIRST = re.compile(r"new(_\w+)?|\w+_like|grad")
@@ -37,12 +41,14 @@ _DRAWS = ("normal", "bernoulli", "poisson")
 
 
 class _Inputs(NamedTuple):
-    call: Call
-    values: list[tuple[Value, bool]]
+    call: FlowCall
+    values: list[tuple[FlowValue, bool]]
 
 
-class Flow(Watcher):
-    """Keeps no tensor alive, and reads none.
+class FlowRecorder(CallListener):
+    """Records the graph of everything that is computed from some parameters.
+
+    It keeps no tensor alive, and reads none.
 
     Attributes:
         values: In the order in which they were made.
@@ -52,10 +58,10 @@ class Flow(Watcher):
 
     def __init__(self, root: nn.Module, parameters: Mapping[str, Tensor]) -> None:
         super().__init__(root)
-        self.values: list[Value] = []
-        self.passes: list[Backward] = []
-        self.escapes: list[Value] = []
-        self.sources = {name: self._new(Value()) for name in parameters}
+        self.values: list[FlowValue] = []
+        self.passes: list[BackwardCall] = []
+        self.escapes: list[FlowValue] = []
+        self.sources = {name: self._new(FlowValue()) for name in parameters}
         self.hooks, self.has_seen_use = ExitStack(), False
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         # Sharding and reruns put other tensors in a parameter's place.
@@ -69,7 +75,7 @@ class Flow(Watcher):
         self._memories = _Memories()
         for name, parameter in parameters.items():
             self._memories.add(parameter, self.sources[name])
-        self._unsettled: list[tuple[int, Value]] = []  # each with autograd's clock
+        self._unsettled: list[tuple[int, FlowValue]] = []  # each with autograd's clock
         self._returned_at: float | None = None
         self._no_grad = NoGradBlocks()
         self._functions = CustomFunctions(self._sites)
@@ -98,7 +104,7 @@ class Flow(Watcher):
         is_alone = len(tensors) == 1 and tensors[0].numel() > 1
         is_hidden = self._no_grad.is_hidden
         is_off = self._no_grad.is_users if function else not is_hidden
-        noted = Call(
+        noted = FlowCall(
             site=self.site(call.name),
             function=None if is_hidden else function,
             is_declared=is_off and not torch.is_grad_enabled(),
@@ -111,7 +117,7 @@ class Flow(Watcher):
 
     def after(self, call: FunctionCall, noted: _Inputs, result: Any) -> None:
         if call.name in _TO_PYTHON and not tensors_in(result):
-            escape = self._new(Value(noted.call, noted.values))
+            escape = self._new(FlowValue(noted.call, noted.values))
             self._unsettled.append((newest_node_number(), escape))
             return
         given = tensors_in(call.args)
@@ -124,36 +130,36 @@ class Flow(Watcher):
             inputs = [(value, had_graph and loses_graph) for value, had_graph in noted.values]
             if earlier := self._followed.get(output):
                 inputs.append((earlier, False))
-            self._followed[output] = value = self._new(Value(noted.call, inputs))
+            self._followed[output] = value = self._new(FlowValue(noted.call, inputs))
             # A call with several results may return a view of an argument that we do not follow.
             if output._base is None or output._base in self._followed:
                 self._memories.add(output, value)
 
-    def _new(self, value: Value) -> Value:
+    def _new(self, value: FlowValue) -> FlowValue:
         self.values.append(value)
         return value
 
-    def _value_of(self, tensor: Tensor) -> Value | None:
+    def _value_of(self, tensor: Tensor) -> FlowValue | None:
         name = self._names.get(id(tensor))
         if name is None and isinstance(tensor, nn.Parameter):
             name = next((n for slots, key, n in self._slots if slots.get(key) is tensor), None)
         if name is not None:
             return self.sources[name]
         if tensor not in self._followed and (inside := self._memories.find(tensor)):
-            call = Call(self.site(type(tensor).__name__), is_wrapping=True)
+            call = FlowCall(self.site(type(tensor).__name__), is_wrapping=True)
             call.is_declared = self._no_grad.is_users
-            self._followed[tensor] = self._new(Value(call, [(inside, True)]))
+            self._followed[tensor] = self._new(FlowValue(call, [(inside, True)]))
         return self._followed.get(tensor)
 
     def _note_pass(self, losses: list[Tensor]) -> None:
         sizes = [loss.detach().abs().sum() for loss in losses]
-        self.passes.append(Backward(list(filter(None, map(self._value_of, losses))), sizes))
+        self.passes.append(BackwardCall(list(filter(None, map(self._value_of, losses))), sizes))
         made_at = _made_at(losses) if self._returned_at is None else self._returned_at
         # What left torch after the loss was made is only logged, unless another loss follows.
         self.escapes += [value for left_at, value in self._unsettled if left_at < made_at]
         self._unsettled = [each for each in self._unsettled if each[0] >= made_at]
 
-    def _note_use(self, tensor: Tensor, value: Value, function: Function | None) -> None:
+    def _note_use(self, tensor: Tensor, value: FlowValue, function: CustomCall | None) -> None:
         """A custom function's result joins the graph only after the call that made it."""
         if not tensor.requires_grad or value.arrivals is not None:
             return
@@ -176,12 +182,12 @@ class _Memories:
     def __init__(self) -> None:
         self._by_storage: Any = WeakIdKeyDictionary()
 
-    def add(self, tensor: Tensor, value: Value) -> None:
+    def add(self, tensor: Tensor, value: FlowValue) -> None:
         with suppress(RuntimeError):  # inside `vmap` a tensor has no memory
             if _is_plain(tensor):
                 self._by_storage.setdefault(storage_key(tensor), {})[memory_of(tensor)] = value
 
-    def find(self, tensor: Tensor) -> Value | None:
+    def find(self, tensor: Tensor) -> FlowValue | None:
         with suppress(RuntimeError):
             if tensor.is_leaf and _is_plain(tensor):
                 return self._by_storage.get(storage_key(tensor), {}).get(memory_of(tensor))
@@ -225,7 +231,7 @@ def _has_nonzero(tensor: Tensor) -> Tensor:
         return stored_values(tensor).any()
 
 
-def _note_arrival(value: Value, gradient: Tensor) -> None:
+def _note_arrival(value: FlowValue, gradient: Tensor) -> None:
     assert value.arrivals is not None
     value.arrivals.append(_has_nonzero(gradient))
     if value.call and value.call.is_elementwise and gradient.is_floating_point():

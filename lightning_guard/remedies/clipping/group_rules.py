@@ -14,7 +14,7 @@ LIMIT = "gradient_clip_val"
 ALGORITHM = "gradient_clip_algorithm"
 
 
-class Rule(NamedTuple):
+class ClippingRule(NamedTuple):
     """How to clip. As in Lightning, a limit of zero means not at all."""
 
     algorithm: Algorithm
@@ -24,7 +24,7 @@ class Rule(NamedTuple):
 class Portion(NamedTuple):
     """Parameters that are clipped together, and so share one norm."""
 
-    rule: Rule
+    rule: ClippingRule
     parameters: list[Tensor]
 
 
@@ -35,7 +35,7 @@ def algorithm_named(name: Any, option: str = ALGORITHM) -> Algorithm:
     return cast(Algorithm, one_of(option, name, Algorithm))
 
 
-def group_rules(optimizer: Optimizer, default: Rule) -> dict[int, Rule]:
+def group_rules(optimizer: Optimizer, default: ClippingRule) -> dict[int, ClippingRule]:
     """Return the checked rules of the parameter groups that carry one, by group number."""
     return {
         number: _rule_of(group, f"param_groups[{number}]", default)
@@ -45,7 +45,10 @@ def group_rules(optimizer: Optimizer, default: Rule) -> dict[int, Rule]:
 
 
 def portions(
-    optimizer: Optimizer, parameters: Iterable[Tensor], default: Rule, rules: Mapping[int, Rule]
+    optimizer: Optimizer,
+    parameters: Iterable[Tensor],
+    default: ClippingRule,
+    rules: Mapping[int, ClippingRule],
 ) -> list[Portion]:
     """Give each group with a rule a portion of its own, and all other parameters one together."""
     if not rules:
@@ -57,10 +60,10 @@ def portions(
     return [Portion(rules.get(number, default), members[number]) for number in members]
 
 
-def _rule_of(group: Mapping[str, Any], place: str, default: Rule) -> Rule:
+def _rule_of(group: Mapping[str, Any], place: str, default: ClippingRule) -> ClippingRule:
     algorithm, limit = default
     if group.get(ALGORITHM) is not None:
         algorithm = algorithm_named(group[ALGORITHM], f"{place}[{ALGORITHM!r}]")
     if group.get(LIMIT) is not None:
         limit = at_least(f"{place}[{LIMIT!r}]", group[LIMIT], 0)
-    return Rule(algorithm, limit)
+    return ClippingRule(algorithm, limit)

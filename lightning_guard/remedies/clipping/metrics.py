@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_guard.compat.tensors import local_part
 from lightning_guard.engine.tensors.norms import measure
-from lightning_guard.remedies.clipping.group_rules import Rule
+from lightning_guard.remedies.clipping.group_rules import ClippingRule
 from lightning_guard.remedies.clipping.sparse import entries_of
 
 Reading = dict[str, Tensor]
@@ -40,7 +40,7 @@ class Tally:
     whole_after: list[Tensor] = field(default_factory=list)
 
     @torch.no_grad()
-    def before(self, parameters: Sequence[Tensor], rule: Rule) -> None:
+    def before(self, parameters: Sequence[Tensor], rule: ClippingRule) -> None:
         entries = _entries(parameters)
         self.norms_before.append(_norm(entries))
         self.prefix = self.prefix or _prefix(parameters)
@@ -50,7 +50,9 @@ class Tally:
                 self.clipped.append((values < -rule.limit).count_nonzero())
 
     @torch.no_grad()
-    def after(self, parameters: Sequence[Tensor], rule: Rule, total_norm: Tensor | None) -> None:
+    def after(
+        self, parameters: Sequence[Tensor], rule: ClippingRule, total_norm: Tensor | None
+    ) -> None:
         entries, before = _entries(parameters), self.norms_before[-1]
         count = sum(values.numel() for values in entries)
         self.entries += count
@@ -84,7 +86,7 @@ class Peaks:
         self._waiting: dict[tuple[float, ...], list[Tensor]] = {}  # by the portions' limits
         self._largest: list[Tensor] = []
 
-    def add(self, portions: Sequence[tuple[Rule, Tensor | None]]) -> None:
+    def add(self, portions: Sequence[tuple[ClippingRule, Tensor | None]]) -> None:
         """Take each portion's norm before clipping, unless some portion's is unknown."""
         norms = [local_part(n) for _, n in portions if n is not None and _is_whole(n)]
         if norms and len(norms) == len(portions):

@@ -46,7 +46,6 @@ def test_fault_is_located_stored_and_replayed(case, accelerator, tmp_path):
 
 
 @pytest.mark.parametrize("case", Case.all("anomaly", healthy=True), ids=str)
-@pytest.mark.sweep(3)
 def test_healthy_run_is_silent_and_bit_identical(case, accelerator):
     locator = AnomalyLocator()
     states = []

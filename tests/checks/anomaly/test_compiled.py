@@ -56,16 +56,14 @@ class OtherDraws(Backend):
 
 
 @pytest.mark.parametrize(
-    ("draw", "op"),
-    [
-        (lambda y: y / torch.randint(200, y.shape), "div"),
-        (lambda y: y / (torch.randn_like(y) < 2.7), None),
-    ],
+    "draw",
+    [lambda y: y / torch.randint(200, y.shape), lambda y: y / (torch.randn_like(y) < 2.7)],
 )
-def test_a_fault_that_follows_a_draw_is_not_the_compilers(draw, op):
+def test_a_fault_that_follows_a_draw_is_not_the_compilers(draw):
     compiled = torch.compile(draw, backend=OtherDraws())
     module = Model(lambda module, x, y: compiled(module.net(x)).mean())
     finding = fault(module, make_loader(400))
-    assert (finding.op, finding.samples) == (op, None)
+    assert finding.cause == "not_reproducible"
+    assert "fallback_random" in finding.hint
     assert not finding.evidence.get("compiled_only")
     assert "PyTorch" not in finding.hint

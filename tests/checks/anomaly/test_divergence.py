@@ -11,7 +11,7 @@ from torch.optim import SGD, Adam, lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_guard import AnomalyLocator, GuardError
-from lightning_guard.checks.anomaly.detect.curve import Curve, Point
+from lightning_guard.checks.anomaly.detect.loss_history import LossCurve, LossPoint
 from tests.support import alarms, assert_identical, quiet_trainer, run_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:lightning_guard ")
@@ -166,20 +166,20 @@ def test_a_loss_that_rises_for_a_reason_is_no_divergence(reason):
 
 
 @given(st.lists(st.floats(-1e30, 1e30), min_size=1, max_size=80))
-def test_any_curve_has_a_foot(losses):
-    curve = Curve()
+def test_any_curve_has_a_start_of_its_rise(losses):
+    curve = LossCurve()
     for step, loss in enumerate(losses):
-        curve.add(Point(step, loss, 0.1))
-    assert 0 <= curve.foot() < len(losses)
+        curve.add(LossPoint(step, loss, 0.1))
+    assert 0 <= curve.start_of_rise() < len(losses)
 
 
 def test_a_long_curve_stays_short_and_finds_the_last_rise():
-    curve = Curve()
+    curve = LossCurve()
     for step in range(20_000):
         level = 1.0 if step < 5000 else 3.0
-        curve.add(Point(step, level * 1.1 ** max(step - 19_900, 0), 0.1))
+        curve.add(LossPoint(step, level * 1.1 ** max(step - 19_900, 0), 0.1))
     assert len(curve.points) <= 512
-    assert 19_895 <= curve.points[curve.foot()].step <= 19_915
+    assert 19_895 <= curve.points[curve.start_of_rise()].step <= 19_915
 
 
 class Factors(Regressor):

@@ -153,7 +153,7 @@ def test_a_rank_that_fails_in_a_window_keeps_nobody_waiting(monkeypatch, options
     hold = TrainingDetector.hold
 
     def failing(detector):
-        if dist.get_rank() == 1 and detector.batch.position["batch_idx"] == 4:
+        if dist.get_rank() == 1 and detector.state.batch.position["batch_idx"] == 4:
             raise KeyError("ours")
         hold(detector)
 

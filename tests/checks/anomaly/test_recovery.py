@@ -88,7 +88,6 @@ DIVERGING = {
 
 @pytest.mark.parametrize("on_spike", ["rollback", "warn"])
 @pytest.mark.parametrize("name", DIVERGING)
-@pytest.mark.sweep(3)
 def test_a_diverging_run_ends_trained_at_a_lower_rate(name, on_spike, accelerator):
     module, locator, rates = DIVERGING[name](), recovering(on_spike=on_spike), Rates()
     train(module, locator, rates, accelerator=accelerator)

@@ -78,7 +78,6 @@ class Manual(Model):
         (lambda loss: loss, 3, "verified"),
     ],
 )
-@pytest.mark.sweep(3)
 def test_manual_accumulation(shrink_loss, shrink_gradient, cause, has_scaler):
     options = {"plugins": half_precision(64)} if has_scaler else {}
     finding = only_finding(Manual(shrink_loss, shrink_gradient), make_loader(), **options)

@@ -47,7 +47,6 @@ def test_a_healthy_run_passes_and_is_unchanged(case, accelerator):
     "case", Case.all("anomaly", healthy=True) + Case.all("anomaly", healthy=False), ids=str
 )
 @pytest.mark.filterwarnings("ignore:.*returned `None`")
-@pytest.mark.sweep(4)
 def test_a_nan_that_does_not_depend_on_the_size_is_no_alarm(case):
     _, module, data, options = case.load()
     check = GradientMeanCheck()

@@ -91,7 +91,8 @@ def test_a_pass_prints_one_line_and_stores_the_table(capsys, tmp_path):
     [note] = findings(Model())
     assert capsys.readouterr().err == (
         "lightning_guard note: gradient/verified: The gradient is repeatable, finite and the mean "
-        "of its parts at batch size 8. Left out: dropout and other noise, which were held still.\n"
+        "of its parts at batch size 8. Left out: dropout and other noise, which were switched "
+        "off.\n"
     )
     assert read_findings(tmp_path) == [note]
     assert (note.batch_idx, note.global_step, note.phase, note.rank) == (0, 0, "train", 0)
@@ -470,7 +471,6 @@ def test_a_loss_that_is_nan_for_every_sample_takes_a_few_probes():
     [case for case in Case.all("gradient", healthy=False) if "ddp" not in case.name],
     ids=str,
 )
-@pytest.mark.sweep(3)
 def test_a_trace_that_keeps_part_of_each_value_blames_the_same_line(case, monkeypatch):
     monkeypatch.setattr("lightning_guard.engine.ops.graph.KEPT_BYTES", 0)
     monkeypatch.setattr("lightning_guard.engine.ops.thinning.KEPT_BYTES", 0)

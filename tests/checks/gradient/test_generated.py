@@ -9,7 +9,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:lightning_guard (warning|error)"
 
 @pytest.mark.parametrize("faulty", [False, True])
 @pytest.mark.parametrize("seed", range(16))
-@pytest.mark.sweep(5)
 def test_a_generated_program(seed, faulty):
     program, check = Program(seed, faulty), GradientMeanCheck()
     quiet_trainer(check, **program.trainer_options).fit(program)

@@ -171,12 +171,6 @@ def randomly_masked_tokens(m, b):
 
 
 @verified
-def numpy_noise(m, b):
-    noise = torch.from_numpy(np.random.randn(len(b.x), 10)).float()
-    return F.cross_entropy(m(b.x + noise), b.label)
-
-
-@verified
 def mixup(m, b):
     share, order = np.random.beta(2, 2), torch.randperm(len(b.x))
     logits = m(share * b.x + (1 - share) * b.x[order])
@@ -279,5 +273,7 @@ def test_a_seeded_global_generator_is_repeatable():
             return super().forward(x + x.new_tensor(SEEDED.normal(size=x.shape)))
 
     before = SEEDED.bit_generator.state
-    assert verify_gradients(Noisy(), Batch(), lambda m, b: F.cross_entropy(m(b.x), b.label))
+    report = verify_gradients(Noisy(), Batch(), lambda m, b: F.cross_entropy(m(b.x), b.label))
+    assert report.finding.cause == "not_checked"
+    assert "it is repeatable and finite" in report.finding.summary
     assert SEEDED.bit_generator.state == before

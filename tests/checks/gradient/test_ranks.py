@@ -201,7 +201,7 @@ def test_ranks_are_compared_again_after_unfreezing_and_only_then():
         def on_train_batch_end(self, *args):
             if self.global_rank == 0:
                 with open("messages.txt", "a") as file:
-                    print(check._reporter.ranks._exchange.rounds, file=file)
+                    print(check._runner.ranks._exchange.rounds, file=file)
 
     fit(Unfreezing(), check := GradientMeanCheck(), max_epochs=2)
     assert [(f.cause, f.module, f.global_step) for f in check.findings] == [

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchmetrics import CatMetric
 
 from lightning_guard import MemoryTracker
-from lightning_guard.checks.memory.sample.process_tree import Budget
+from lightning_guard.checks.memory.sample.process_tree import CpuBudget
 from tests.checks.memory.plain_data import Hoard
 from tests.support import quiet_trainer
 
@@ -125,7 +125,7 @@ def fit(model=None, train=None, val=None, *callbacks, tracker=None, **options):
 
 def unhurried(program, *args, **kwargs):
     """Read every epoch, as in a real run. These are so short that the budget would skip some."""
-    Budget.affords = lambda *args: True
+    CpuBudget.affords = lambda *args: True
     return program(*args, **kwargs)
 
 

@@ -26,9 +26,9 @@ def judged(model, steps, **options):
     answers, monitors = [], []
 
     class Tracker(MemoryTracker):
-        def _monitor(self, reporter):
-            monitors.append(super()._monitor(reporter))
-            return monitors[-1]
+        def _monitors(self, runner):
+            monitors.extend(super()._monitors(runner))
+            return monitors[-1:]
 
     class Asker(L.Callback):
         def on_train_epoch_end(self, *args):

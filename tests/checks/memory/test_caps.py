@@ -6,8 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.utilities import AttributeDict
 
-from lightning_guard.checks.memory.holders.census import take_census
-from lightning_guard.checks.memory.holders.effort import Tier
+from lightning_guard.checks.memory.holders.census import Tier, take_census
 from lightning_guard.checks.memory.holders.emptying import emptied_between_epochs
 
 LIMIT = 80

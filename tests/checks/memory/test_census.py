@@ -13,11 +13,10 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from lightning_guard import MemoryTracker
-from lightning_guard.checks.memory.growth.curve import MOST_POINTS, Curve, Point
-from lightning_guard.checks.memory.growth.trend import steady_slope
-from lightning_guard.checks.memory.holders.census import take_census
+from lightning_guard.checks.memory.growth.curve import MOST_POINTS, ChartPoint, MemoryChart
+from lightning_guard.checks.memory.growth.series import steady_slope
+from lightning_guard.checks.memory.holders.census import Tier, take_census
 from lightning_guard.checks.memory.holders.diff import compare
-from lightning_guard.checks.memory.holders.effort import Tier
 from lightning_guard.compat.autograd import SAVED_TENSORS_ARE_VISIBLE
 
 SIZE = 40_000
@@ -135,9 +134,9 @@ def test_a_noisy_line_is_steady_and_one_that_has_levelled_off_is_not(noise, rate
 
 
 def test_the_curve_stays_short_and_spans_the_run_evenly():
-    curve = Curve()
+    curve = MemoryChart()
     for second in range(20_000):
-        curve.add(Point(second, second, "train", 1, None, None))
+        curve.add(ChartPoint(second, second, "train", 1, None, None))
     seconds = curve.record()["seconds"]
     assert MOST_POINTS / 2 <= len(seconds) <= MOST_POINTS
     assert (seconds[0], seconds[-1]) == (0, 19_999)

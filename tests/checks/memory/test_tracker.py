@@ -174,16 +174,16 @@ def leftovers(failing):
         owners = (train, trainer.strategy, trainer.fit_loop.epoch_loop.val_loop)
         return [sorted(vars(owner)) for owner in owners], train.worker_init_fn, weakref.ref(model)
 
-    def surroundings():
+    def context():
         gc.collect()
         threads = [thread for thread in threading.enumerate() if "Feeder" not in thread.name]
         sockets = [each for each in psutil.net_connections("unix") if each.pid == os.getpid()]
         return len(threads), len(sockets), signal.getsignal(signal.SIGTERM)
 
     *plain, _ = run()
-    before = surroundings()
+    before = context()
     *tracked, model = run(MemoryTracker())
-    return plain == tracked, surroundings() == before, model() is None
+    return plain == tracked, context() == before, model() is None
 
 
 @pytest.mark.parametrize("failing", [False, True])
@@ -247,7 +247,7 @@ def test_our_own_wrapper_does_not_hide_a_holder_or_change_its_path(isolate):
 
 
 def worker_that_cannot_answer():
-    loaders.StartChannel._look = None
+    loaders.StartChannel._inspect = None
     return fit(train=loader(10, keep, workers=1))
 
 

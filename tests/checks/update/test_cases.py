@@ -4,7 +4,7 @@ import pytest
 
 from lightning_guard import Guard, UpdateCheck, read_findings
 from tests.checks.update.programs import quiet
-from tests.support import Case, alarms, assert_identical, quiet_trainer, run_state
+from tests.support import ROOT, Case, alarms, assert_identical, quiet_trainer, run_state
 
 pytestmark = quiet
 
@@ -24,6 +24,7 @@ def test_a_fault_is_found_in_time_and_once(case):
     [finding] = [each for each in guard.findings if each.check == "update"]
     assert finding.cause in truth["cause"]
     case.assert_as_pinned(finding)
+    assert f"`{finding.evidence['reason']}`" in (ROOT / "docs" / "updates.md").read_text()
     assert finding in read_findings(Path.cwd())
     assert case.culprit_line() in (None, finding.line)
     for text in truth.get("parameters", ()):

@@ -38,16 +38,20 @@ def test_reactions():
 @pytest.mark.parametrize(("steps", "first_judged"), [(8, None), (9, "end"), (56, 51)])
 def test_it_has_judged_once_it_would_have_reported(steps, first_judged):
     class Asked(UpdateCheck):
-        def _monitor(self, reporter):
-            self.asked = super()._monitor(reporter)
-            return self.asked
+        def _monitors(self, runner):
+            self.monitors = list(super()._monitors(runner))
+            return self.monitors
+
+        @property
+        def has_judged(self):
+            return all(monitor.has_judged for monitor in self.monitors)
 
     class Asking(L.Callback):
         def on_train_batch_end(self, trainer, *_):
-            moments[trainer.global_step] = check.asked.has_judged, bool(check.findings)
+            moments[trainer.global_step] = check.has_judged, bool(check.findings)
 
         def on_train_end(self, *_):
-            moments["end"] = check.asked.has_judged, bool(check.findings)
+            moments["end"] = check.has_judged, bool(check.findings)
 
     moments, check = {}, Asked()
     model = Model(lambda m, x, y: plain_loss(m, x, y) + m.side(m.body(x)).detach().sum())

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_guard.checks.update.inquiries import rests
+from lightning_guard.observe.gradient_flow import tracing
 from tests.checks.update.programs import (
     BODY,
     SHORT,
@@ -276,7 +276,9 @@ def test_a_number_that_may_shape_the_loss_costs_one_experiment(monkeypatch):
         model.log("size", sum(each.norm().item() for each in model.parameters()))
         return plain_loss(model, x, y)
 
-    monkeypatch.setattr(rests, "shapes_the_loss", experiment := Mock(wraps=rests.shapes_the_loss))
+    monkeypatch.setattr(
+        tracing, "shapes_the_loss", experiment := Mock(wraps=tracing.shapes_the_loss)
+    )
     assert findings(Model(loss)) == []
     assert experiment.call_count == 1
 

@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lightning_guard import AnomalyLocator, Guard, GuardWarning, read_findings
 from lightning_guard.checks.anomaly.detect.step_scan import StepScanner
 from lightning_guard.findings.errors import DegradedWarning
+from lightning_guard.registry import CHECKS
 from tests.hosts.loop.adapter import fabric_of
 from tests.hosts.loop.programs import (
     loader,
@@ -93,7 +94,8 @@ def test_a_failure_of_ours_switches_one_check_off(model, optimizer, monkeypatch)
 
 @pytest.mark.filterwarnings("ignore::lightning_guard.findings.errors.DegradedWarning")
 @pytest.mark.parametrize("is_late", [False, True])
-def test_a_failure_at_any_event_leaves_the_loop_as_it_was(is_late):
+@pytest.mark.parametrize("check", CHECKS)
+def test_a_failure_at_any_event_leaves_the_loop_as_it_was(check, is_late):
     def weights(guard):
         torch.manual_seed(0)
         model = network()
@@ -102,13 +104,13 @@ def test_a_failure_at_any_event_leaves_the_loop_as_it_was(is_late):
             train(watch, regression(model), optimizer, watch.loader(loader(2)))
         return model.state_dict()
 
-    expected = weights(None)
+    expected, only = weights(None), {name: name == check for name in CHECKS}
     with Saboteur(None, is_late) as counter:
-        weights(Guard())
+        weights(Guard(**only))
     assert counter.calls > 8
     for number in range(1, counter.calls + 1):
         with Saboteur(number, is_late):
-            assert_identical(weights(Guard()), expected)
+            assert_identical(weights(Guard(**only)), expected)
 
 
 def test_a_watched_loader_has_the_loaders_length_and_attributes(model, optimizer):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_guard.checks.anomaly.explain.explainer import Explainer
 from lightning_guard.checks.anomaly.explain.observer import outputs_of
-from lightning_guard.checks.anomaly.fault import Fault
+from lightning_guard.checks.anomaly.fault import Fault, Symptom
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.rerun.rerun import RerunOptions
@@ -22,7 +22,7 @@ MOST_DIAGNOSED_PER_LOOP = 100
 
 
 class EvaluationDetector:
-    """Works on each rank alone, with no collective: ranks may see different numbers of batches."""
+    """Each rank tests by itself, because ranks may evaluate different numbers of batches."""
 
     def __init__(self, host: Host, recorder: Recorder, explainer: Explainer) -> None:
         self._host, self._recorder, self._explainer = host, recorder, explainer
@@ -56,7 +56,7 @@ class EvaluationDetector:
         (record, loader_idx), self._running = self._running, None
         options = RerunOptions(error=type(error))
         fault = self._explainer.lone_fault(record, options, loader_idx=loader_idx)
-        return fault and replace(fault, dataloader_idx=loader_idx)
+        return fault and _in_loader(fault, loader_idx)
 
     def after_step(self, output: Any) -> Fault | None:
         if self._running is None:
@@ -82,14 +82,19 @@ class EvaluationDetector:
         if not bad:
             return None
         self._diagnoses_left -= 1
-        fault = self._explainer.evaluation_fault(record, list(bad), loader_idx)
+        options, symptom = RerunOptions(list(bad)), Symptom(results=list(bad))
+        fault = self._explainer.harmless_fault(record, options, symptom, loader_idx)
         # With no rerun to tell, an array more often holds a mask or padding than a fault.
         is_unproven = fault and not fault.was_rerun and all(results[name].ndim for name in bad)
         is_masked = all(worst == "-inf" for _, _, worst in bad.values())
         if fault is None or (is_unproven and (is_masked or not record.obstacle)):
             self._deliberate.update(bad.values())
             return None if fault is None or is_masked else replace(fault, severity="note")
-        return replace(fault, severity="warning", dataloader_idx=loader_idx)
+        return _in_loader(replace(fault, severity="warning"), loader_idx)
+
+
+def _in_loader(fault: Fault, loader_idx: int) -> Fault:
+    return replace(fault, evidence=fault.evidence | {"dataloader_idx": loader_idx})
 
 
 def _worst(tensor: Tensor, norm: float) -> str:

@@ -2,19 +2,20 @@
 
 import math
 
-from lightning_guard.checks.anomaly import messages
-from lightning_guard.checks.anomaly.fault import Fault, NotRerun, Symptom
+from lightning_guard.checks.anomaly.fault import Fault, Symptom
 from lightning_guard.checks.anomaly.policy import ENDINGS, Policy
-from lightning_guard.engine.monitor import Reporter
 from lightning_guard.engine.readback import Readings
+from lightning_guard.engine.runner import Runner
 from lightning_guard.remedies.skip import clear_gradients
+
+_HAS_FAILED = "the diagnosis has failed, as an earlier warning says"
 
 
 class Fallback:
     """Acts on the numbers that all ranks have read, so it needs no message between them."""
 
-    def __init__(self, reporter: Reporter, policy: Policy) -> None:
-        self._reporter, self._host, self._policy = reporter, reporter.host, policy
+    def __init__(self, runner: Runner, policy: Policy) -> None:
+        self._runner, self._host, self._policy = runner, runner.host, policy
         self._streak, self._has_reported = 0, False
 
     def drops(self, readings: list[Readings]) -> bool:
@@ -27,7 +28,7 @@ class Fallback:
         self._streak += 1
         has_loss = not all(map(math.isfinite, bad.sections.get("losses", ())))
         symptom = Symptom(loss=has_loss, gradients=["a parameter"])
-        fault = Fault.not_rerun(host.training_position(), NotRerun(symptom, messages.HAS_FAILED))
+        fault = Fault.not_rerun(host.training_position(), symptom, _HAS_FAILED)
         # Without a copy, a buffer that the step has spoilt cannot be put back.
         is_reversible = not list(host.module.buffers())
         decision = self._policy.apply(self._policy.on_finding, fault, self._streak, is_reversible)
@@ -39,5 +40,5 @@ class Fallback:
             clear_gradients(host.optimizers)
         if action in ENDINGS or not self._has_reported:
             self._has_reported = True
-            self._reporter.react(self._reporter.report(messages.describe(fault)), action)
+            self._runner.react(self._runner.report(fault), action)
         return action != "warn"

@@ -27,7 +27,7 @@ from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.tensors.finite import is_finite, non_finite, suspects
 from lightning_guard.engine.tensors.norms import Norms, exact_norm, measure
-from lightning_guard.findings.finding import Position
+from lightning_guard.findings.fields import Position
 
 _NO_NORMS = Norms([], [])
 _PLAIN_DTYPES = (torch.float32, torch.float64, torch.bfloat16)
@@ -60,7 +60,7 @@ class Scan:
     unclipped: list[float] | None = None
 
 
-class _Test(NamedTuple):
+class _Measured(NamedTuple):
     """What was measured. `names`, `unclipped` and `buffers` are in the order of their readings."""
 
     record: StepRecord | None
@@ -94,7 +94,7 @@ class StepScanner:
         self._deliberate_buffers: set[str] = set()
         self._seen: set[str] = set()
         self._names: tuple[str, ...] = ()
-        self._held: list[_Test] = []
+        self._held: list[_Measured] = []
         self._earlier: list[Measurements] = []
 
     def add_loss(self, loss: Tensor | None) -> None:
@@ -155,7 +155,7 @@ class StepScanner:
 
     def read(
         self, record: StepRecord | None, stepping: Optimizer | None, extra: list[Tensor], held: int
-    ) -> tuple[list[_Test], list[Readings]]:
+    ) -> tuple[list[_Measured], list[Readings]]:
         """Make the step's one sync, after so many `held` batches. A collective.
 
         This needs no record and no other part of the check, so it outlives their failures.
@@ -184,7 +184,7 @@ class StepScanner:
 
     def _measure(
         self, record: StepRecord | None, stepping: Optimizer | None, extra: list[Tensor]
-    ) -> tuple[_Test, Sections]:
+    ) -> tuple[_Measured, Sections]:
         sections, scaler = {"losses": self.losses, "extra": extra}, self._scaler
         self.losses = []
         parameters = self._parameters_of(stepping) if stepping else self._all_parameters()
@@ -204,11 +204,11 @@ class StepScanner:
         sections["gradients"], sections["buffers"] = reading.norms, buffer_reading.norms
         is_new = self._note_names(reading.names)
         buffers = buffers and {name: buffers[name] for name in buffer_reading.names}
-        return _Test(
+        return _Measured(
             record, stepping, parameters, self._names, unclipped, buffers, is_new
         ), sections
 
-    def _judge(self, test: _Test, readings: Readings) -> Scan:
+    def _judge(self, test: _Measured, readings: Readings) -> Scan:
         assert test.record is not None
         result = self._unscaled(readings, test)
         spoiled: list[str] = []
@@ -281,7 +281,7 @@ class StepScanner:
         self._seen.update(names)
         return len(self._seen) > known
 
-    def _unscaled(self, readings: Readings, test: _Test) -> Scan:
+    def _unscaled(self, readings: Readings, test: _Measured) -> Scan:
         loss, norm, norms = readings.loss, readings.gradient_norm, readings.sections["gradients"]
         scale = readings.sections["scale"][0] if "scale" in readings.sections else None
         if scale:

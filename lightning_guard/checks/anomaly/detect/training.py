@@ -1,32 +1,29 @@
 """Follow a training batch from its start to its end, and test it at the right moments."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_guard.checks.anomaly.detect.batch_state import BatchState
-from lightning_guard.checks.anomaly.detect.climb import Climb
-from lightning_guard.checks.anomaly.detect.missing_loss import MissingLoss
-from lightning_guard.checks.anomaly.detect.quick_test import QuickTest, Usual
+from lightning_guard.checks.anomaly.detect.loss_history import LossHistory
+from lightning_guard.checks.anomaly.detect.quick_test import QuickLimits
+from lightning_guard.checks.anomaly.detect.silent_failures import MissingLoss
 from lightning_guard.checks.anomaly.detect.spikes import HUGE_GRADIENT
-from lightning_guard.checks.anomaly.detect.step_scan import Scan, StepScanner
-from lightning_guard.checks.anomaly.explain.between_steps import between_steps
-from lightning_guard.checks.anomaly.fault import Fault, Spiked
-from lightning_guard.checks.anomaly.metrics import Metrics
+from lightning_guard.checks.anomaly.detect.step_scan import Scan
+from lightning_guard.checks.anomaly.explain.spike import Spiked
+from lightning_guard.checks.anomaly.metrics import AnomalyMetrics
 from lightning_guard.checks.anomaly.policy import SKIPPING, is_routine_overflow
-from lightning_guard.checks.anomaly.recovery import Recovery
 from lightning_guard.checks.anomaly.response import Response
-from lightning_guard.compat.patching import do_nothing
-from lightning_guard.engine.host import Host
-from lightning_guard.engine.monitor import DropUpdate
+from lightning_guard.engine.batches.dataset_rows import RowFinder
+from lightning_guard.engine.events import DropUpdate
 from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.rerun.step_record import EarlierStep, StepRecord
 from lightning_guard.engine.step import Step
 from lightning_guard.engine.tensors.finite import is_finite, non_finite
-from lightning_guard.findings.finding import Position
+from lightning_guard.findings.fields import Position
 
 _ORDINARY_BEFORE_QUICK = 3
 """A loop that accumulates, or takes turns between losses, would only go back and forth."""
@@ -47,45 +44,32 @@ class TrainingDetector:
     A batch that only accumulates may be *held*: it is measured, and judged with the next test.
     """
 
-    def __init__(
-        self,
-        host: Host,
-        recorder: Recorder,
-        scanner: StepScanner,
-        response: Response,
-        recovery: Recovery,
-    ) -> None:
-        self.batch: BatchState | None = None
-        self.end_quick_test: Callable[[], None] = do_nothing
-        self.response, self.weights = response, response.weights
-        self.metrics = Metrics(host, response.counts)
-        self._host, self._is_automatic = host, True
-        self._recorder, self._recovery = recorder, recovery
-        recovery.on_restored = self._start_afresh
-        self._policy = response.policy
-        self._scanner, self._edits_gradients = scanner, host.edits_gradients
-        self._most_updates_per_batch = self._objective = 0
-        self._calm_of_others: dict[int, EarlierStep | None] = {}
-        self.missing_loss = MissingLoss(host)
+    def __init__(self, recorder: Recorder, rows: RowFinder, response: Response) -> None:
+        self.state, self.response, self.weights = response.state, response, response.state.weights
+        self._host, self._scanner, self._policy = (
+            self.state.host,
+            self.state.scanner,
+            response.policy,
+        )
+        self.metrics = response.reporter.metrics = AnomalyMetrics(
+            self._host, response.reporter.counts
+        )
+        self.missing_loss = MissingLoss(host := self._host)
+        self._recorder, self._rows, self._recovery = recorder, rows, response.recovery
+        self._is_automatic, self._edits_gradients = True, host.edits_gradients
+        self._most_updates_per_batch = self._objective = self._ordinary_batches = 0
         self._held: list[BatchState] = []
-        # What an earlier batch of this accumulation window has left in the gradients.
-        self._window: Literal["clean", "spike", "non-finite"] = "clean"
-        self._before_dropped_batch: Callable[[], None] | None = None
-        self._ordinary_batches = 0
         is_special = host.scaler or host.world_size > 1 or host.parallelism.is_sharded
         self._may_be_quick = not (is_special or self._policy.drops_batches)
 
-    @property
-    def is_known(self) -> bool:
-        return self.weights.is_known
-
-    def is_found_here(self) -> bool:
+    def is_damaged(self) -> bool:
         """Say whether a checkpoint would hold damage, also from a step that no test has seen."""
-        self.end_quick_test()
         with self._host.outputs.tolerating("could not scan the weights before a checkpoint"):
             is_alone = self._host.world_size == 1
-            is_damaged = self.weights.scan() if is_alone else self.weights.is_damaged_here()
-            untested = self._held[0] if self._held else self.batch
+            is_damaged = (
+                self.response.scan_weights() if is_alone else self.weights.is_damaged_here()
+            )
+            untested = self._held[0] if self._held else self.state.batch
             if is_damaged or untested is None or (record := untested.record) is None:
                 return is_damaged
             buffers = non_finite(self._recorder.changed_buffers(()), record.device)
@@ -93,13 +77,10 @@ class TrainingDetector:
         return False
 
     def begin_batch(self, position: Position | None = None) -> None:
-        if self._before_dropped_batch:
-            self._unpoison_logged_values()
-        self.batch = BatchState(position or self._host.training_position())
-        if (objective := self._host.objective) != self._objective:
-            self._ordinary_batches = 0
-            self._calm_of_others[self._objective], self._objective = self.response.calm, objective
-            self.response.calm = self._calm_of_others.pop(objective, None)
+        self._restore_metrics()
+        self.state.batch = BatchState(position or self._host.training_position())
+        if self._host.objective != self._objective:
+            self._objective, self._ordinary_batches = self._host.objective, 0
 
     def before_step(
         self,
@@ -134,19 +115,17 @@ class TrainingDetector:
         self._conclude(batch, is_final=batch.is_applied or not batch.has_backward)
 
     def explain_exception(self, error: BaseException) -> None:
-        self.response.explain_exception(self._open_batch().recorded, error)
-
-    def with_history(self, fault: Fault) -> Fault:
-        """Date bad state back to when it arose."""
-        sound_at = self._scanner.sound_at.get(fault.place or "") or fault.sound_at
-        return between_steps(fault, sound_at, self._host) if sound_at else fault
+        if self._host.world_size == 1:
+            self.response.read_weights()
+        if fault := self.response.diagnoser.behind_exception(self._open_batch().recorded, error):
+            self.response.respond(fault, shared=False)
 
     def before_own_backward(self) -> None:
-        if self.batch:
-            self.batch.has_backward = True
+        if self.state.batch:
+            self.state.batch.has_backward = True
 
     def before_edits(self) -> None:
-        if self.batch:
+        if self.state.batch:
             for_metrics = self.metrics.is_active and not self._is_automatic
             self._scanner.measure_before_edits(for_metrics=for_metrics)
 
@@ -161,12 +140,12 @@ class TrainingDetector:
         batch = self._open_batch()
         scan = batch.scan
         result = self._scanner.narrowed(scan, optimizer) if scan else self._test(batch, optimizer)
-        self._window = "clean"
+        self.state.window = "clean"
         if is_final:
             batch.recorded.step.hooks = "before_update"
         self._recovery.before_update(optimizer)
         if batch.evaluations == 1:  # LBFGS's later ones are trials
-            self._follow_climb(batch, optimizer, result)
+            self._follow_loss(batch, optimizer, result)
         if is_final:
             self._settle_unapplied(batch, optimizer)
         if self._is_automatic:
@@ -190,7 +169,7 @@ class TrainingDetector:
         self._settle_unapplied(batch, optimizer)
         if result.symptom and result.scale is None and not batch.is_bad:
             self._note_symptom(batch, result)
-        self._window = "clean"
+        self.state.window = "clean"
         self._conclude(batch)
         if batch.is_dropped:
             raise DropUpdate
@@ -203,7 +182,7 @@ class TrainingDetector:
         batch = self._open_batch()
         self._scanner.hold(batch.recorded, self.weights.unread)
         self._recorder.hold(batch.recorded)
-        batch.rows = self.response.explainer.rows.bookmark()
+        batch.rows = self._rows.bookmark()
         self._held.append(batch)
 
     def catch_up(self) -> None:
@@ -213,44 +192,32 @@ class TrainingDetector:
     def after_unused_step(self, losses: list[Tensor]) -> None:
         """The loop has gone on without a backward pass, so a bad loss has reached no weight."""
         self._test(batch := self._open_batch(), None)
-        if not (batch.symptom or all(map(is_finite, losses))):
-            self.response.explain_unused_loss(batch.recorded)
+        is_bad = not (batch.symptom or all(map(is_finite, losses)))
+        if fault := is_bad and self.response.diagnoser.behind_unused_loss(batch.recorded):
+            self.response.respond(fault, shared=False)
         self._conclude(batch, is_final=False)
 
-    def end_batch(self, go_quickly: Callable[[Usual], None]) -> None:
-        if (batch := self.batch) is None:
-            return
-        self.batch = None
+    def end_batch(self) -> QuickLimits | None:
+        """Return the limits for a quick test of the next steps, if that can serve."""
+        batch, self.state.batch = self.state.batch, None
+        if batch is None:
+            return None
         is_unusual = batch.is_bad or batch.spike_fault or batch.stand_in is not None
         is_ordinary = batch.update and batch.evaluations == 1 and not is_unusual
         self._ordinary_batches = self._ordinary_batches + 1 if is_ordinary else 0
         if self._held:  # and this batch with them
-            return
+            return None
         self._count(batch)
-        self.weights.after_batch(batch.spike_fault)
+        if self.weights.after_batch() or batch.spike_fault:
+            self.response.read_weights(batch.spike_fault)
         self.metrics.end_batch()
-        is_due = self._recovery.is_due(self._host.global_step)
-        if is_due and not (batch.is_bad or self._host.is_accumulating):
-            self.keep_state()
-        if self._ordinary_batches >= _ORDINARY_BEFORE_QUICK and (usual := self._usual(batch)):
-            go_quickly(usual)
-
-    def enter_passed(self, quick: QuickTest) -> None:
-        """Enter the steps that the quick test has passed, as if each had been judged here."""
-        usual, count = quick.usual, len(quick.passed)
-        self.response.counts.spikes.catch_up()
-        climb, step = self.response.climbs[usual.optimizer], usual.position["global_step"] or 0
-        for n, (values, rate) in enumerate(quick.passed, 1):
-            climb.add_idle(step + n, values[0], rate)
-            if self.metrics.is_active:
-                self.metrics.add(usual.scan_of(values), usual.logger_step + n)
-        self._recorder.count_light_steps(quick.light_steps)
-        position = quick.position(count - 1)
-        if quick.last is not None:
-            self.response.calm = EarlierStep(position, *quick.last)
-        self.weights.updates += count
-        self.weights.last_update = position
-        self._scanner.note_sound_buffers(position)
+        step = self._host.global_step
+        if self._recovery.is_due(step) and not (batch.is_bad or self._host.is_accumulating):
+            self._recovery.keep()
+        if self._ordinary_batches < _ORDINARY_BEFORE_QUICK:
+            return None
+        idle = min(self.metrics.idle_batches, self._recovery.idle_updates(step))
+        return QuickLimits.after(batch, self.state, self._recorder, idle)
 
     def enter_test(self, scan: Scan) -> None:
         """Take the place of `before_loops_code` for a batch that the quick test has passed."""
@@ -258,60 +225,37 @@ class TrainingDetector:
         batch = self._open_batch()
         batch.scan = self._judge(batch, None, scan)
 
-    def keep_state(self) -> None:
-        curves = (climb.curve for climb in self.response.climbs.values())
-        self._recovery.keep(is_calm=not any(each.is_rising for each in curves))
-
     def pause(self) -> None:
         """Settle what is open, before validation or at the end of an epoch."""
-        self._unpoison_logged_values()
+        self._restore_metrics()
         self.response.report_unapplied()
         self._scanner.watch_all_buffers_but(self.weights.poisoned_buffers)
-        self.weights.settle()
+        self.response.read_weights()
 
     def end(self) -> None:
         """A loop that has shown us no update may be about to apply a NaN that is still there."""
-        response, unapplied = self.response, self.response.unapplied
+        response, unapplied = self.response, self.state.unapplied
         if unapplied and not self.weights.updates and self._scanner.bad_gradients(None):
-            response.unapplied, unapplied.batch.diagnosed = None, unapplied.fault
-            response.conclude(unapplied.batch)
+            self.state.unapplied, unapplied.batch.diagnosed = None, unapplied.fault
+            response.handle(unapplied.batch)
         response.report_unapplied()
 
     def _open_batch(self) -> BatchState:
-        assert self.batch is not None
-        return self.batch
-
-    def _usual(self, batch: BatchState) -> Usual | None:
-        """Return what the quick test needs, if it can serve for the next steps."""
-        assert batch.update is not None
-        (optimizer, scan), host, response = batch.update, self._host, self.response
-        climb, spikes = response.climbs.get(optimizer), response.counts.spikes
-        if climb is None or response.unapplied or len(host.optimizers) > 1:
-            return None
-        loss, loss_steps = spikes.lowest_limit("loss", self._objective)
-        norm, norm_steps = spikes.lowest_limit("gradient norm", self._objective)
-        steps = min(
-            *(loss_steps, norm_steps, climb.idle_updates, self.metrics.idle_batches),
-            *(self.weights.idle_updates(optimizer), self._recovery.idle_updates(host.global_step)),
-        )
-        light_steps = self._recorder.light_steps() if steps >= 2 else 0
-        is_light = light_steps is not None
-        if (steps := min(steps, math.inf if light_steps is None else light_steps)) < 2:
-            return None
-        limits = min(loss, climb.curve.high_level), min(norm, HUGE_GRADIENT / 2)
-        place, buffers = (batch.position, host.logger_step), self._scanner.buffers
-        return Usual(*place, optimizer, scan, steps, is_light, *limits, buffers)
+        assert self.state.batch is not None
+        return self.state.batch
 
     def _count(self, batch: BatchState) -> None:
         if (record := batch.record) is not None:
             self._most_updates_per_batch = max(self._most_updates_per_batch, len(record.updates))
             if not (batch.is_bad or batch.spike_fault or record.obstacle):
-                self.response.calm = EarlierStep(record.position, record.step, record.batch)
+                self.state.ordinary[self._objective] = EarlierStep(
+                    record.position, record.step, record.batch
+                )
         self.missing_loss.stretch = 0 if batch.has_loss else self.missing_loss.stretch + 1
         if batch.is_bad:
-            self.response.streak += 1
-        elif self._window != "non-finite":
-            self.response.streak = 0
+            self.state.streak += 1
+        elif self.state.window != "non-finite":
+            self.state.streak = 0
 
     def _test(self, batch: BatchState, optimizer: Optimizer | None) -> Scan:
         results = self._scanner.scan(batch.recorded, optimizer, self.weights.unread)
@@ -325,7 +269,7 @@ class TrainingDetector:
         held, self._held = self._held, []
         self._recorder.release()
         for batch, result in zip(held, results, strict=False):
-            with self.response.explainer.rows.as_at(batch.rows):
+            with self._rows.as_at(batch.rows):
                 self._judge(batch, None, result)
                 self._conclude(batch, is_final=not self._edits_gradients)
             self._count(batch)
@@ -337,49 +281,34 @@ class TrainingDetector:
         if result.all_finite:
             self.weights.dismiss()
         else:
-            self.weights.settle()
+            self.response.read_weights()
             if batch.is_dropped:  # by a rollback
                 return result
-        if self.response.unapplied and not (optimizer or result.symptom.gradients):
+        if self.state.unapplied and not (optimizer or result.symptom.gradients):
             self._settle_unapplied(batch, None)
         series = self._objective if self._is_automatic else self._series_of(optimizer)
         if result.trains_new and self.weights.updates:
-            self.response.counts.spikes.restart(series)
+            self.state.spikes.restart(series)
         self.metrics.add(result)
         if not result.all_finite and result.symptom:
             self._note_symptom(batch, result)
-        elif self._window == "clean" and not batch.is_bad:
-            self._look_for_spike(batch, result, series)
+        elif self.state.window == "clean" and not batch.is_bad:
+            self._test_for_spike(batch, result, series)
             if result.losses and not (result.losses[-1] and result.gradient_norm):
                 batch.stand_in = result.losses[-1]
         return result
 
-    def _follow_climb(self, batch: BatchState, optimizer: Optimizer, result: Scan) -> None:
-        climbs = self.response.climbs
-        climb = climbs.get(optimizer) or climbs.setdefault(optimizer, Climb(self._host, optimizer))
+    def _follow_loss(self, batch: BatchState, optimizer: Optimizer, result: Scan) -> None:
+        histories = self.state.histories
+        history = histories.get(optimizer) or histories.setdefault(
+            optimizer, LossHistory(self._host, optimizer)
+        )
         if not (batch.is_dropped or result.symptom) and math.isfinite(result.loss):
             step = batch.position["global_step"] or 0
-            if climb.add(step, result.loss, result.parameters) and self._policy.on_divergence:
-                batch.climb = batch.climb or climb
-            if climb.diverged is not None:
+            if history.add(step, result.loss, result.parameters) and self._policy.on_divergence:
+                batch.rising = batch.rising or history
+            if history.diverged is not None:
                 batch.spiked = None
-
-    def _start_afresh(self, step: int) -> None:
-        """Forget what a rollback has undone. The open batch was computed with the old weights."""
-        self.weights.start_afresh()
-        self._scanner.sound_at.clear()
-        self._calm_of_others.clear()
-        self._scanner.watch_all_buffers_but(set())
-        self._window, self.response.streak = "clean", 0
-        self.response.calm = self.response.unapplied = None
-        for series in range(-1, len(self._host.optimizers)):
-            self.response.counts.spikes.restart(series)
-        for climb in self.response.climbs.values():
-            climb.go_back_to(step, self._host.global_step)
-        if (batch := self.batch) is not None:
-            batch.clear()
-            batch.is_dropped, batch.is_bad = True, False
-            self._before_dropped_batch = batch.restore_metrics
 
     def _series_of(self, optimizer: Optimizer | None) -> int:
         # Accumulating batches of a manual step have no optimizer, and a series of their own.
@@ -388,18 +317,18 @@ class TrainingDetector:
 
     def _note_symptom(self, batch: BatchState, result: Scan) -> None:
         symptom = result.symptom
-        is_old = self._window == "non-finite" and not symptom.loss
-        if (is_old or self.response.unapplied) and not symptom.results:
+        is_old = self.state.window == "non-finite" and not symptom.loss
+        if (is_old or self.state.unapplied) and not symptom.results:
             return
         batch.is_bad, batch.scale = True, batch.scale or result.scale
         if symptom.gradients and self._is_automatic:
-            self._window = "non-finite"
+            self.state.window = "non-finite"
         if not is_routine_overflow(symptom, result.scale):
             batch.symptom |= symptom
             batch.own_symptom |= result.own
 
-    def _look_for_spike(self, batch: BatchState, result: Scan, series: int) -> None:
-        judge, norm = self.response.counts.spikes.judge, result.gradient_norm
+    def _test_for_spike(self, batch: BatchState, result: Scan, series: int) -> None:
+        judge, norm = self.state.spikes.judge, result.gradient_norm
         of_loss = judge("loss", series, result.loss) if math.isfinite(result.loss) else None
         of_gradient = judge("gradient norm", series, norm) if 0 < norm < math.inf else None
         spike = of_gradient if norm >= HUGE_GRADIENT else of_loss or of_gradient
@@ -408,7 +337,7 @@ class TrainingDetector:
             largest = max(norms, key=lambda pair: pair[1], default=None)
             batch.spiked = batch.spiked or Spiked(spike, largest)
             if self._is_automatic:
-                self._window = "spike"
+                self.state.window = "spike"
 
     def _vet_manual_update(self, batch: BatchState, optimizer: Optimizer) -> None:
         """Drop the update, or save what it changes if the rest of the batch may need that."""
@@ -422,7 +351,7 @@ class TrainingDetector:
             record.updates.append(None)
             raise DropUpdate
         expected = max(len(self._host.optimizers), self._most_updates_per_batch)
-        if symptom or batch.spiked or batch.climb or len(record.updates) + 1 < expected:
+        if symptom or batch.spiked or batch.rising or len(record.updates) + 1 < expected:
             record.keep_update(optimizer, with_state=policy.may_skip)
         else:
             record.skip_update("the weights from before its last update were not kept")
@@ -430,31 +359,30 @@ class TrainingDetector:
     def _settle_unapplied(self, batch: BatchState, optimizer: Optimizer | None) -> None:
         """See whether a NaN that has waited is gone, or reaches this optimizer's update."""
         response, scanner = self.response, self._scanner
-        if (unapplied := response.unapplied) is None:
+        if (unapplied := self.state.unapplied) is None:
             return
         earlier = unapplied.batch
         # A loss can be NaN beside finite gradients, and then there is nothing to remove.
         goes_ahead = earlier.record is batch.record and not earlier.symptom.gradients
         if optimizer and (goes_ahead or scanner.bad_gradients(optimizer)):
-            response.unapplied, batch.diagnosed = None, unapplied.fault
+            self.state.unapplied, batch.diagnosed = None, unapplied.fault
             batch.symptom, batch.own_symptom = earlier.symptom, earlier.own_symptom
             batch.record, batch.is_bad = batch.record if unapplied.fault else earlier.record, True
         elif not scanner.bad_gradients(None):
             response.report_unapplied()
-            response.unapplied, self._window = None, "clean"
+            self.state.unapplied, self.state.window = None, "clean"
 
     def _conclude(self, batch: BatchState, *, is_final: bool = True) -> None:
         if batch.stand_in is not None and not batch.symptom:
             self.response.explain_stand_in(batch)
-        if batch.symptom or batch.spiked or batch.climb:
-            self.response.conclude(batch, may_be_removed=not is_final)
+        if batch.symptom or batch.spiked or batch.rising:
+            self.response.handle(batch, is_final=is_final)
             # DDP hands a poisoned buffer to the other ranks, where it must not count as new.
             self._scanner.watch_all_buffers_but(self.weights.poisoned_buffers)
             if batch.is_dropped:
-                self._window, self._before_dropped_batch = "clean", batch.restore_metrics
+                self.state.window, self.state.restore_metrics = "clean", batch.restore_metrics
 
-    def _unpoison_logged_values(self) -> None:
-        """Restore once more, since `on_train_batch_end` hooks may have logged the bad loss."""
-        if self._before_dropped_batch is not None:
-            self._before_dropped_batch()
-            self._before_dropped_batch = None
+    def _restore_metrics(self) -> None:
+        restore, self.state.restore_metrics = self.state.restore_metrics, None
+        if restore is not None:
+            restore()

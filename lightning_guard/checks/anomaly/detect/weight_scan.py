@@ -1,7 +1,7 @@
 """Watch weights and optimizer state: when an update is at risk, and before a checkpoint."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
 
@@ -17,12 +17,11 @@ from lightning_guard.checks.anomaly.explain.update_damage import (
     parameter_of,
     tensors_to_scan,
 )
-from lightning_guard.checks.anomaly.fault import NO_SYMPTOM, Fault
-from lightning_guard.checks.anomaly.policy import Policy, Respond
-from lightning_guard.engine.monitor import Reporter
+from lightning_guard.checks.anomaly.fault import Fault
+from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.tensors.finite import is_inexact, non_finite
 from lightning_guard.engine.tensors.norms import measure
-from lightning_guard.findings.finding import Position
+from lightning_guard.findings.fields import Position
 
 UPDATES_PER_SCAN = 100
 _FAILURE = "could not scan the weights"
@@ -55,17 +54,15 @@ class WeightScanner:
         poisoned_buffers: Those that a reported fault has left non-finite.
         is_known: All ranks know that a checkpoint would hold damage.
         last_update: The batch whose update came last.
-        reconsider: May find an earlier cause for the damage that a scan has found.
     """
 
-    def __init__(self, reporter: Reporter, policy: Policy, respond: Respond) -> None:
+    def __init__(self, runner: Runner) -> None:
         self.unread: list[Tensor] = []
         self.last_update: Position | None = None
         self.updates = 0
         self.is_known = False
-        self.reconsider: Callable[[Fault], Fault] = lambda fault: fault
-        self.ranks, host = reporter.ranks, reporter.host
-        self._reporter, self._host, self._policy, self._respond = reporter, host, policy, respond
+        self.ranks, host = runner.ranks, runner.host
+        self._runner, self._host, self._was_damaged = runner, host, False
         self._module, self._device = host.module, host.device
         self._are_reads_free = self.ranks.world_size == 1 and host.device.type == "cpu"
         self._is_blind = host.parallelism.opaque_engine is not None
@@ -117,22 +114,25 @@ class WeightScanner:
             return 0
         return (-self.updates - 1) % UPDATES_PER_SCAN
 
-    def after_batch(self, spike: Fault | None) -> None:
-        """Start the scan that is due. After a `spike`, read it at once."""
+    def after_batch(self) -> bool:
+        """Start the scan that is due, and return whether reading it now would cost nothing."""
         if self._suspects:
             self._scanned, self._suspects = self._suspects, {}
             with self._host.outputs.tolerating(_FAILURE):
                 self.unread = measure(tensors_to_scan(self._scanned, self._host.optimizers)).norms
-        if spike is not None or (self.unread and self._are_reads_free):
-            self.settle(spike)
+        return bool(self.unread) and self._are_reads_free
 
-    def settle(self, spike: Fault | None = None) -> None:
-        """Read the last scan exactly, and report damage. All ranks must call this."""
+    def read(self, spike: Fault | None = None) -> Fault | None:
+        """Read the last scan exactly, and return new damage. All ranks must call this."""
         scanned, self._scanned = self._scanned, {}
         unread, self.unread = self.unread, []
         if self.ranks.world_size == 1 and not unread:
-            return
-        self._report(self._damaged(scanned), scanned, spike)
+            return None
+        return self._new_damage(self._damaged(scanned), scanned, spike)
+
+    def note_reported(self, *, is_tolerated: bool) -> None:
+        self._harm = _Harm.TOLERATED if is_tolerated else _Harm.FATAL
+        self.is_known |= not is_tolerated
 
     def dismiss(self) -> None:
         """Forget the last scan, which the step's test has read and found finite."""
@@ -161,13 +161,15 @@ class WeightScanner:
             self._heal()
         return self._is_reported
 
-    def scan(self) -> bool:
-        """Report damage to anything that a checkpoint would hold. All ranks must call this."""
-        self.settle()
+    def scan(self) -> Fault | None:
+        """Return new damage to anything that a checkpoint would hold. All ranks must call this."""
         suspects = self._every_weight()
-        labels = self._damaged(suspects)
-        self._report(labels, suspects, None, since=self._last_clean_step)
-        labels = labels and self._damaged(suspects)  # a rollback may have mended them
+        self._was_damaged = bool(labels := self._damaged(suspects))
+        return self._new_damage(labels, suspects, None, since=self._last_clean_step)
+
+    def end_scan(self) -> bool:
+        """Return whether a checkpoint would hold damage, now that a rollback may have mended it."""
+        labels = self._damaged(self._every_weight()) if self._was_damaged else []
         self.is_known = self.ranks.any(self._would_spoil_checkpoint(labels))
         if not self.is_known:
             self._last_clean_step = self._host.global_step
@@ -223,16 +225,16 @@ class WeightScanner:
             return non_finite(tensors, self._device)
         return []
 
-    def _report(
+    def _new_damage(
         self,
         labels: list[str],
         suspects: Mapping[str, Suspect],
         spike: Fault | None,
         since: int | None = None,
-    ) -> None:
+    ) -> Fault | None:
         # The host may still ask about a checkpoint while an exception unwinds.
-        if not self._reporter.is_running or self.last_update is None:
-            return
+        if not self._runner.is_running or self.last_update is None:
+            return None
         own = None
         if labels:
             name = parameter_of(labels[0])
@@ -240,14 +242,7 @@ class WeightScanner:
                 self.last_update, name, suspects[name], self._host.optimizers, since, spike
             )
         fault = self.ranks.first_given(own)
-        if fault is None or self._is_reported:
-            return
-        decision = self._policy.decide(self.reconsider(fault), NO_SYMPTOM, 1, None, False)
-        is_tolerated = decision is None or decision[1] == "warn"
-        self._harm = _Harm.TOLERATED if is_tolerated else _Harm.FATAL
-        self.is_known |= not is_tolerated
-        if decision is not None:
-            self._respond(*decision)
+        return None if self._is_reported else fault
 
 
 def _is_torchs(optimizer: Optimizer) -> bool:

@@ -3,30 +3,45 @@
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from types import FunctionType
 from typing import Any
 
-from lightning_guard.checks.anomaly.fault import Fault, Hook
+from lightning_guard.checks.anomaly.fault import Fault
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ops.code_owner import names_in
-from lightning_guard.findings.finding import Position
+from lightning_guard.findings.fields import Position
+from lightning_guard.findings.render import listed
+
+_MOST_NAMED = 3
 
 
-def between_steps(fault: Fault, sound_at: Position, host: Host) -> Fault:
-    now = fault.position
-    has_paused = (sound_at["epoch"], sound_at["phase"]) != (now["epoch"], now["phase"])
-    hooks = described(
-        host.users_hooks("between_epochs" if has_paused else "between_steps"), fault.place or ""
+def dated_back(fault: Fault, sound_at: Position | None, host: Host) -> Fault:
+    """Move a fault of bad state to the last step that left that state sound, if it is known."""
+    now, place, sound_at = fault.position, fault.place or "", sound_at or fault.sound_at
+    if fault.stage != "state" or not sound_at:
+        return fault
+    summary = (
+        f"{place} became NaN or Inf after this batch's step, and reached "
+        f"{fault.evidence['reached']} in {now['phase']} batch {now['batch_idx']} of epoch "
+        f"{now['epoch']}."
     )
-    position = sound_at | {"rank": now["rank"]}
-    return replace(fault, position=position, sound_at=sound_at, noticed_at=now, hooks=hooks)
+    fault = replace(fault, summary=summary, position=sound_at | {"rank": now["rank"]})
+    has_paused = (sound_at["epoch"], sound_at["phase"]) != (now["epoch"], now["phase"])
+    hooks = functions_of(host.users_hooks("between_epochs" if has_paused else "between_steps"))
+    naming = [hook for hook in hooks if set(place.split(".")) & set(names_in(hook.__code__))]
+    if not (hooks := naming or hooks):
+        return fault
+    names = [hook.__qualname__ for hook in hooks]
+    places = [
+        f"{h.__qualname__} at {h.__code__.co_filename}:{h.__code__.co_firstlineno}" for h in hooks
+    ]
+    fact = (
+        f"Those that {'mention it' if naming else 'ran in between'}: {listed(places, _MOST_NAMED)}"
+    )
+    suspects = listed(names, _MOST_NAMED)
+    hint = f"Check what {suspects} may write to {place}, such as a mean of nothing or 0/0."
+    return replace(fault, hint=hint).with_fact("Hooks", fact, hooks=names)
 
 
-def described(methods: Iterable[Callable[..., Any]], place: str = "") -> list[Hook]:
-    hooks = []
-    for function in map(inspect.unwrap, methods):
-        if code := getattr(function, "__code__", None):
-            names_it = not set(place.split(".")).isdisjoint(names_in(code))
-            hooks.append(
-                Hook(function.__qualname__, code.co_filename, code.co_firstlineno, names_it)
-            )
-    return hooks
+def functions_of(hooks: Iterable[Callable[..., Any]]) -> list[FunctionType]:
+    return [each for each in map(inspect.unwrap, hooks) if hasattr(each, "__code__")]

@@ -1,61 +1,76 @@
 """Tell weights that have run away from a loss that rises for a reason.
 
-The step is rerun with each parameter scaled back to the size that it had before the climb. Where
+The step is rerun with each parameter scaled back to the size that it had before the rise. Where
 the objective or the data has changed, that does not bring the loss down.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 
 from torch import nn
 
-from lightning_guard.checks.anomaly.detect.climb import Climb
-from lightning_guard.checks.anomaly.detect.curve import RUNAWAY_FACTOR, STEPS_HIGH, Point
+from lightning_guard.checks.anomaly.detect.loss_history import (
+    RUNAWAY_FACTOR,
+    STEPS_HIGH,
+    Diverged,
+    LossHistory,
+    LossPoint,
+)
 from lightning_guard.checks.anomaly.explain.observer import Observation
-from lightning_guard.checks.anomaly.fault import Diverged, Fault
+from lightning_guard.checks.anomaly.fault import Fault
+from lightning_guard.checks.anomaly.hints import hint_for
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.budget import SHARE_FOR_COPIES, free_on
 from lightning_guard.engine.rerun.rerun import Rerun
-from lightning_guard.findings.finding import Position
+from lightning_guard.findings.fields import Position
+from lightning_guard.findings.render import listed
 
 SHARE_LEFT = 0.1
 """Of the loss's rise, once the weights are scaled back."""
 MUCH_GROWTH = 3.0
-"""Of all weights together. Healthy training takes far longer for that than a climb lasts."""
+"""Of all weights together. Healthy training takes far longer for that than such a rise lasts."""
 GROWTH_AT_ONCE = 1000.0
 """Makes a NaN suspect although no loss before it was high."""
 
 _NOTICEABLE_GROWTH = 1.5
 _POINTS_SHOWN = 6
 
-Norms = dict[str, float]
+NormsByName = dict[str, float]
 Experiment = Callable[[dict[str, float]], float | None]
 """Takes factors by parameter, and returns the step's loss with them, if it can be rerun."""
 
 
-def explain_climb(
-    climb: Climb, host: Host, ranks: Ranks, step: int, experiment: Experiment, has_ended: bool
+def explain_rise(
+    history: LossHistory,
+    host: Host,
+    ranks: Ranks,
+    step: int,
+    experiment: Experiment,
+    has_ended: bool,
 ) -> Diverged | None:
     """Diagnose a loss that is high or `has_ended` in a NaN, if the weights are why. Collective."""
-    curve = climb.curve
-    if not (curve.points and climb.weighings):
+    curve = history.curve
+    if not (curve.points and history.weight_norms):
         return None
-    foot, last = curve.points[curve.foot()], curve.points[-1]
-    earlier = [each for each in climb.weighings if each.step <= foot.step] or [climb.weighings[0]]
+    start_of_rise, last = curve.points[curve.start_of_rise()], curve.points[-1]
+    earlier = [each for each in history.weight_norms if each.step <= start_of_rise.step] or [
+        history.weight_norms[0]
+    ]
     before = {name: norm for each in earlier for name, norm in each.norms(host.module).items()}
-    now = climb.weigh(step).norms(host.module)
-    onset = climb.onset.norms(host.module) if climb.onset and curve.streak else before
-    later = [each.norms(host.module) for each in climb.weighings if each.step > foot.step]
+    now = history.measure_weights(step).norms(host.module)
+    onset = history.onset.norms(host.module) if history.onset and curve.streak else before
+    later = [
+        each.norms(host.module) for each in history.weight_norms if each.step > start_of_rise.step
+    ]
     before, onset, later = ranks.first((before, onset, [*later, now]))  # shards differ
     growth = _growth(before, now := later[-1])
     if any(map(math.isnan, now.values())) or not (curve.streak or growth > GROWTH_AT_ONCE):
         return None
 
-    # The weighing before the climb may be old, and then some of the growth since is healthy.
+    # The measurement before the rise may be old, and then some of the growth since is healthy.
     reference = before if growth > MUCH_GROWTH else onset
     factors = {name: old / now[name] for name, old in reference.items() if now.get(name, 0) > old}
     scaled_back = experiment(factors) if factors else None
@@ -66,17 +81,14 @@ def explain_climb(
         return None
 
     first_high = curve.points[-min(curve.streak or 1, len(curve.points))]
-    is_leap = first_high.loss > RUNAWAY_FACTOR * max(abs(curve.start), abs(foot.loss))
+    is_leap = first_high.loss > RUNAWAY_FACTOR * max(abs(curve.start), abs(start_of_rise.loss))
     is_sudden = is_leap and _growth(before, onset) < _NOTICEABLE_GROWTH
     return Diverged(
-        foot=foot,
-        course=_course(curve.points, foot),
-        schedulers=[type(s).__name__ for s in host.schedulers if s.optimizer is climb.optimizer],
-        first_to_grow=_first_to_grow(before, later),
-        scaled_back=scaled_back,
-        leap_at=first_high.step if is_sudden and first_high.step - foot.step <= 2 else None,
-        learning_rate=float(climb.optimizer.param_groups[0].get("lr") or 0),
-        has_ended=has_ended,
+        start_of_rise,
+        [type(each).__name__ for each in host.schedulers if each.optimizer is history.optimizer],
+        _first_to_grow(before, later),
+        scaled_back,
+        first_high.step if is_sudden and first_high.step - start_of_rise.step <= 2 else None,
     )
 
 
@@ -95,23 +107,69 @@ def loss_when_scaled(rerun: Rerun[Observation], factors: dict[str, float], loss:
     return losses[0] if losses else math.inf
 
 
-def divergence_fault(position: Position, diverged: Diverged) -> Fault:
-    module = diverged.first_to_grow and diverged.first_to_grow[0]
-    fault = Fault(position, "divergence", "optimizer", diverged, module=module)
-    return fault if diverged.has_ended else replace(fault, severity="warning")
+def divergence_fault(
+    position: Position, history: LossHistory, diverged: Diverged, *, has_ended: bool
+) -> Fault:
+    """Put a divergence into words, as it stands now. It `has_ended` if the step is not finite."""
+    start, course = diverged.start_of_rise, _course(history.curve.points, diverged.start_of_rise)
+    began, last = f"from {start.loss:.3g} at global step {start.step}", course[-1]
+    summary = f"Training is diverging: the loss has climbed {began} to {last.loss:.3g}."
+    if has_ended:
+        by_way_of = f" to {last.loss:.3g}, and then" * (last != start)
+        summary = f"Training has diverged: the loss went {began}{by_way_of} to NaN or Inf."
+    now = float(history.optimizer.param_groups[0].get("lr") or 0)
+    rate = now if start.learning_rate is None else start.learning_rate
+    rates = (
+        f"is {now:.3g}"
+        if rate == now
+        else f"was {rate:.3g} when the rise began, and is {now:.3g} now"
+    )
+    schedule = (
+        f"set by {listed(diverged.schedulers)}" if diverged.schedulers else "with no scheduler"
+    )
+    facts, hint = {"Rate": f"The learning rate {rates}, {schedule}."}, hint_for("divergence")
+    module, growth = diverged.first_to_grow or (None, 0)
+    if diverged.first_to_grow:
+        facts["Grew"] = f"First the weights of {module or 'the model itself'}"
+        facts["Grew"] += "." if has_ended else f", to {growth:.3g} times their size."
+    if diverged.scaled_back is not None:
+        loss = f"this batch's loss is {diverged.scaled_back:.3g}"
+        facts["Verdict"] = f"With the weights scaled back to their earlier size, {loss}."
+    if diverged.leap_at is not None:
+        leap = f"The loss leapt at global step {diverged.leap_at}, before the weights had grown"
+        hint = f"{leap}: look at that batch too. {hint}"
+    return Fault(
+        "divergence",
+        summary,
+        hint,
+        severity="error" if has_ended else "warning",
+        facts=facts,
+        evidence={
+            "since_step": start.step,
+            "learning_rate": rate,
+            "table": [p._asdict() for p in course],
+        },
+        fields={"module": module},
+        position=position,
+        stage="optimizer",
+        began_at=-1,  # weights are unstable for a while before the loss shows it
+        episode=(start.step, has_ended),
+    )
 
 
-def has_left_the_weights_alone(climb: Climb, module: nn.Module, step: int) -> bool:
+def has_left_the_weights_alone(history: LossHistory, module: nn.Module, step: int) -> bool:
     """Say whether the update before a leap was as ordinary as those before it."""
-    if len(points := climb.curve.points[-STEPS_HIGH:-1]) < 2:
+    if len(points := history.curve.points[-STEPS_HIGH:-1]) < 2:
         return False
     *earlier, last = points
     if last.learning_rate is None:
         return False
     rate, losses = earlier[-1].learning_rate or 0, [abs(point.loss) for point in earlier]
-    weighed = [each for each in climb.weighings if each.step < step]
+    weighed = [each for each in history.weight_norms if each.step < step]
     growth = (
-        _growth(weighed[-1].norms(module), climb.weigh(step).norms(module)) if weighed else math.inf
+        _growth(weighed[-1].norms(module), history.measure_weights(step).norms(module))
+        if weighed
+        else math.inf
     )
     is_flat = last.learning_rate <= _NOTICEABLE_GROWTH * rate and abs(
         last.loss
@@ -119,25 +177,15 @@ def has_left_the_weights_alone(climb: Climb, module: nn.Module, step: int) -> bo
     return is_flat and growth < _NOTICEABLE_GROWTH
 
 
-def continued(climb: Climb, diverged: Diverged) -> Diverged:
-    """Bring an earlier diagnosis up to the NaN that has ended the climb."""
-    return diverged._replace(
-        course=_course(climb.curve.points, diverged.foot),
-        learning_rate=float(climb.optimizer.param_groups[0].get("lr") or 0),
-        scaled_back=None,
-        has_ended=True,
-    )
-
-
-def _growth(before: Norms, after: Norms) -> float:
+def _growth(before: NormsByName, after: NormsByName) -> float:
     names = before.keys() & after.keys()
     old, new = (math.hypot(*(norms[name] for name in names)) for norms in (before, after))
     return new / old if old else 1.0
 
 
-def _first_to_grow(before: Norms, later: list[Norms]) -> tuple[str, float] | None:
+def _first_to_grow(before: NormsByName, later: list[NormsByName]) -> tuple[str, float] | None:
     """Return the module that is ahead when any has first grown, and its growth by the end."""
-    modules: dict[str, Norms] = defaultdict(dict)
+    modules: dict[str, NormsByName] = defaultdict(dict)
     for name, norm in before.items():
         modules[name.rpartition(".")[0]][name] = norm
     for norms in later if modules else ():
@@ -147,9 +195,9 @@ def _first_to_grow(before: Norms, later: list[Norms]) -> tuple[str, float] | Non
     return None
 
 
-def _course(points: list[Point], foot: Point) -> list[Point]:
-    """Return the first point, and some from the foot on: more of them towards the end."""
-    climbing = [foot, *(point for point in points if point.step > foot.step)]
+def _course(points: list[LossPoint], start_of_rise: LossPoint) -> list[LossPoint]:
+    """Return the first point, and some from the rise: more of them towards its end."""
+    climbing = [start_of_rise, *(point for point in points if point.step > start_of_rise.step)]
     span, most = len(climbing) - 1, _POINTS_SHOWN - 1
     places = {round(span * (1 - (1 - n / most) ** 2)) for n in range(_POINTS_SHOWN)}
     return list(dict.fromkeys([points[0], *(climbing[n] for n in sorted(places))]))

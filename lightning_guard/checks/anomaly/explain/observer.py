@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_guard.checks.anomaly import messages
-from lightning_guard.checks.anomaly.fault import Sink
+from lightning_guard.checks.anomaly.explain.located import Sink
 from lightning_guard.checks.anomaly.trace.decisions import DecisionTracer
 from lightning_guard.checks.anomaly.trace.origins import Origin, Taint
-from lightning_guard.checks.anomaly.trace.taint import Tracer
+from lightning_guard.checks.anomaly.trace.taint import NanTracer
 from lightning_guard.compat.tensors import unobserved
 from lightning_guard.engine.batches.tree import leaves, tensor_leaves
+from lightning_guard.engine.ops.graph import Trace
 from lightning_guard.engine.refusals import CannotRerun, current
 from lightning_guard.engine.rerun.rerun import Attempt, load_weights
 from lightning_guard.engine.state.parts import has_memory
@@ -59,7 +59,7 @@ class Observation(Observer):
         self.refused_by_op: Origin | None = None
         self.refused_by_code: Origin | None = None
         self.decisions = 0
-        self.tracer = attempt.mode if isinstance(attempt.mode, Tracer) else None
+        self.tracer = attempt.mode if isinstance(attempt.mode, NanTracer) else None
         self._attempt, self._measure = attempt, measure
         self._aside: Callable[[], Any] = self.tracer.paused if self.tracer else unobserved
         self._updates = iter(attempt.options.weights[1:])
@@ -67,7 +67,7 @@ class Observation(Observer):
             with self._aside():
                 self.tracer.name("input", tensor_leaves(attempt.batch))
                 self.tracer.name("state", state_of(attempt.step.module))
-        elif hasattr(attempt.mode, "name"):
+        elif isinstance(attempt.mode, Trace):
             with attempt.mode.paused():
                 attempt.mode.name(tensor_leaves(attempt.batch) | state_of(attempt.step.module))
 
@@ -88,7 +88,7 @@ class Observation(Observer):
         self.sinks = {Sink("error", type(error).__name__.lstrip("_")): taint} | self.sinks
 
     def on_refusal(self) -> bool:
-        """Take a refusal for the step's giving up, before which it often writes to a file.
+        """Treat a blocked side effect as the step's own error handling, which often writes a file.
 
         That needs proof like any other: with the value healed, the step must not be refused.
         """
@@ -100,7 +100,7 @@ class Observation(Observer):
         return error is not None or stand_in is not None
 
     def on_loss(self, loss: Tensor) -> float | None:
-        self._look_at(Sink("loss", "loss"), loss)
+        self._test(Sink("loss", "loss"), loss)
         with self._aside():
             self.losses.append(float(loss.detach().sum()))
         attempt = self._attempt
@@ -113,7 +113,7 @@ class Observation(Observer):
         with self._aside():
             # The parameter nearest to the loss has passed the fewest other origins.
             for name in non_finite(gradients, next(iter(parameters.values())).device)[-1:]:
-                self._look_at(Sink("gradient", name), gradients[name])
+                self._test(Sink("gradient", name), gradients[name])
 
     def on_update(self, optimizer: Optimizer | None) -> None:
         parameters = self._attempt.parameters
@@ -130,13 +130,13 @@ class Observation(Observer):
                 self.tracer.name("state", {name: parameters[name] for name in weights})
 
     def on_logged(self, name: str, value: Any) -> None:
-        self._look_at_result(messages.logged_name(name), value)
+        self._test_result(logged_name(name), value)
 
     def on_output(self, output: Any) -> None:
         step = self._attempt.step
         if not step.is_training:
             for name, value in outputs_of(output).items():
-                self._look_at_result(name, value)
+                self._test_result(name, value)
             return
         stand_in = self._attempt.options.stand_in
         if stand_in is not None and self.losses in ([], [stand_in]):
@@ -144,7 +144,7 @@ class Observation(Observer):
         state = dict(step.module.named_buffers(remove_duplicate=False))
         for name in self._attempt.options.results:
             if (tensor := state.get(name, self._attempt.parameters.get(name))) is not None:
-                self._look_at(Sink("buffer", name), tensor)
+                self._test(Sink("buffer", name), tensor)
         if step.updates_itself:
             self.on_gradients()
             if (loss := loss_of(output)) is not None:
@@ -161,20 +161,24 @@ class Observation(Observer):
     def _note_stand_in(self, loss: float) -> None:
         self.sinks[Sink("stand_in", "" if math.isnan(loss) else spell(loss))] = self._tested
 
-    def _look_at_result(self, name: str, value: Any) -> None:
+    def _test_result(self, name: str, value: Any) -> None:
         if name in self._attempt.options.results:
             if isinstance(value, Tensor):
                 with self._aside():
                     sink = Sink("output", name, has_nan(value), is_number=not value.ndim)
-                self._look_at(sink, value)
+                self._test(sink, value)
             elif isinstance(value, float) and not math.isfinite(value):
                 sink = Sink("output", name, math.isnan(value), is_number=True)
                 self.sinks[sink] = self.tracer.last_extracted if self.tracer else {}
 
-    def _look_at(self, sink: Sink, tensor: Tensor) -> None:
+    def _test(self, sink: Sink, tensor: Tensor) -> None:
         with self._aside():
             if sink not in self.sinks and not is_finite(tensor):
                 self.sinks[sink] = self.tracer.taint_of(tensor) if self.tracer else {}
+
+
+def logged_name(name: str) -> str:
+    return f'the logged value "{name}"'
 
 
 def outputs_of(output: Any) -> dict[str, Tensor | float]:

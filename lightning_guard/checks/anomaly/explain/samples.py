@@ -3,15 +3,14 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_guard.checks.anomaly.explain.located import Located, SampleTrait
 from lightning_guard.checks.anomaly.explain.observer import Observation
-from lightning_guard.checks.anomaly.fault import Fault, Located, Trait
 from lightning_guard.checks.anomaly.trace.origins import Origin, Taint, by_axis
 from lightning_guard.engine.batches.bisect import OUTLIER_FACTOR, SampleSearch
 from lightning_guard.engine.batches.layout import Layout
@@ -25,23 +24,17 @@ _LONGEST_NAME = 200
 _DEEPEST = 3
 
 
-def with_samples(
-    rerun: Rerun[Observation], fault: Fault, origin: Origin, taint: Taint, layout: Layout
-) -> Fault:
-    batch, detail = rerun.record.batch, fault.detail
-    assert isinstance(detail, Located)
+def find_samples(rerun: Rerun[Observation], found: Located, taint: Taint, layout: Layout) -> None:
+    batch, origin, found.batch_size = rerun.record.batch, found.origin, layout.size
     guesses = _input_guesses(batch, taint, layout) if origin.kind == "input" else []
     if len(guesses) == 1:
-        return replace(fault, samples=guesses[0], batch_size=layout.size)
-    kind = detail.sink.kind
-    search = SampleSearch(batch, layout, lambda other: rerun.run(other).has(kind))
-    samples = search.find(origin.bad, guesses)
-    follows_data = not (samples and search.is_guess)
-    if follows_data and origin.op_fault:
-        detail = detail._replace(traits=list(_traits(batch, layout, samples or [], origin)))
-    return replace(
-        fault, detail=detail, samples=samples, batch_size=layout.size, follows_data=follows_data
-    )
+        found.samples = guesses[0]
+        return
+    search = SampleSearch(batch, layout, lambda other: rerun.run(other).has(found.sink.kind))
+    found.samples = search.find(origin.bad, guesses)
+    found.follows_data = not (found.samples and search.is_guess)
+    if found.follows_data and origin.op_fault:
+        found.traits = list(_traits(batch, layout, found.samples or [], origin))
 
 
 def identifiers(batch: Any, samples: list[int], size: int) -> dict[str, list[int | str]]:
@@ -78,7 +71,9 @@ def _columns(node: Any, size: int, place: str, depth: int) -> Iterator[tuple[str
         yield from _columns(member, size, place + suffix, depth + 1)
 
 
-def _traits(batch: Any, layout: Layout, samples: list[int], origin: Origin) -> Iterator[Trait]:
+def _traits(
+    batch: Any, layout: Layout, samples: list[int], origin: Origin
+) -> Iterator[SampleTrait]:
     """Describe the members that feed the op, where the guilty samples differ from the others."""
     leaves, operand = tensor_leaves(batch), origin.op_fault.value if origin.op_fault else None
     # With no weights in between, the operand is a function of the data alone.
@@ -102,7 +97,7 @@ def _traits(batch: Any, layout: Layout, samples: list[int], origin: Origin) -> I
         for kind, (has_it, values, explains) in tests.items():
             sets_apart = has_it.equal(is_guilty) and not is_guilty.all()
             if sets_apart or (explains and (has_it & is_guilty).any()):
-                yield Trait(place, kind, float(values[has_it & is_guilty][0]))
+                yield SampleTrait(place, kind, float(values[has_it & is_guilty][0]))
                 break
 
 

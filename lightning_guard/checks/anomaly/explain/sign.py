@@ -1,21 +1,17 @@
 """Follow a negative operand back to where it got its sign."""
 
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from lightning_guard.checks.anomaly.explain.located import Sign
 from lightning_guard.checks.anomaly.explain.observer import Observation
-from lightning_guard.checks.anomaly.fault import Fault, Located, Sign
 from lightning_guard.checks.anomaly.fix.changes import LOGARITHMS
+from lightning_guard.checks.anomaly.trace.origins import Origin
 from lightning_guard.checks.anomaly.trace.sources import COPYING_OPS
-from lightning_guard.compat.dispatch import is_collective, tensors_in
-from lightning_guard.compat.tensors import storage_key
-from lightning_guard.engine.ops.mode import OpCall, OpMode
+from lightning_guard.engine.ops.graph import Trace
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.rerun import Rerun
@@ -27,72 +23,53 @@ _WITHIN_ROUNDING = 16
 """So many units in the last place of its operands are what a subtraction can lose."""
 
 
-def with_sign(rerun: Rerun[Observation], fault: Fault) -> Fault:
-    """Add the source of the sign, if an op was given a negative number outside its domain."""
-    detail, site = fault.detail, fault.site
-    op_fault = detail.op_fault if isinstance(detail, Located) else None
-    if not (isinstance(detail, Located) and op_fault and site and fault.cause == "domain"):
-        return fault
-    if (
-        site.backward
-        or op_fault.refused
-        or not (op_fault.value or 0) < 0
-        or site.op not in _NEED_A_POSITIVE
-    ):
-        return fault
-    signs = _Signs(rerun.module, site)
+class _Range(NamedTuple):
+    """A tensor's lowest value, and by how much rounding may move a difference of its values."""
+
+    lowest: float = 0
+    rounding: float = 0
+
+
+def find_sign(rerun: Rerun[Observation], origin: Origin) -> Sign | None:
+    """Return the source of the sign, if an op was given a negative number outside its domain."""
+    fault, site = origin.op_fault, origin.site
+    if not (fault and site and fault.cause == "domain" and (fault.value or 0) < 0):
+        return None
+    if site.backward or fault.refused or site.op not in _NEED_A_POSITIVE:
+        return None
     with suppress(Exception, CannotRerun):
-        rerun.run(mode=signs)
-    return replace(fault, detail=detail._replace(sign=signs.found))
+        rerun.run(mode=(trace := Trace(rerun.module, measure=_range_of)))
+        return _sign_at(trace, site)
+    return None
 
 
-class _Signs(OpMode):
-    """Notes for each tensor with negative values where they come from; `None` is rounding."""
-
-    def __init__(self, module: nn.Module, guilty: Site) -> None:
-        super().__init__(module)
-        self.found: Sign | None = None
-        self._guilty = guilty
-        self._signs: WeakKeyDictionary[Any, Sign | None] = WeakKeyDictionary()
-        self._names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
-
-    def name(self, tensors: Mapping[str, Tensor]) -> None:
-        self._names.update({storage_key(tensor): place for place, tensor in tensors.items()})
-
-    def on_op(self, call: OpCall) -> Any:
-        if call.site.backward or call.is_view or is_collective(call.op):
-            return call.run()
-        negative = [tensor for tensor in call.reads if _lowest(tensor) < 0]
-        signs = [self._sign_of(tensor) for tensor in negative]
-        if call.site == self._guilty and signs and not self.found:
-            self.found = signs[0]
-        largest = max((_largest(tensor) for tensor in call.reads), default=0)
-        result = call.run()
-        for output in tensors_in(result):
-            if (lowest := _lowest(output)) >= 0:
-                continue
-            sign: Sign | None = Sign(None, call.site, lowest)
-            if signs and call.site.op in _KEEPING_THE_SIGN:
-                sign = next(filter(None, signs), None)
-            elif output.is_floating_point() and call.site.op in ("sub", "rsub"):
-                is_rounding = -lowest <= _WITHIN_ROUNDING * torch.finfo(output.dtype).eps * largest
-                sign = None if is_rounding else sign
-            self._signs[storage_key(output)] = sign
-        return result
-
-    def _sign_of(self, tensor: Tensor) -> Sign | None:
-        key = storage_key(tensor)
-        if key in self._signs or key not in self._names:
-            return self._signs.get(key)
-        return Sign(self._names[key], None, _lowest(tensor))
+def _sign_at(trace: Trace, guilty: Site) -> Sign | None:
+    signs: dict[int, Sign | None] = {}  # by the op's index; `None` stands for rounding
+    for call in trace.calls:
+        ranges = [value.measurement or _Range() for value in call.inputs]
+        inherited = [
+            Sign(value.place, None, own.lowest)
+            if value.place
+            else value.call and signs.get(value.call.index)
+            for value, own in zip(call.inputs, ranges, strict=True)
+            if own.lowest < 0
+        ]
+        if call.site == guilty and any(inherited[:1]):
+            return inherited[0]
+        rounding = max((each.rounding for each in ranges), default=0)
+        lowest = min(((value.measurement or _Range()).lowest for value in call.outputs), default=0)
+        if inherited and (call.is_view or call.site.op in _KEEPING_THE_SIGN):
+            signs[call.index] = next(filter(None, inherited), None)
+        elif lowest < (-rounding if call.site.op in ("sub", "rsub") else 0):
+            signs[call.index] = Sign(None, call.site, lowest)
+    return None
 
 
-def _lowest(tensor: Tensor) -> float:
+def _range_of(tensor: Tensor) -> _Range:
     values = exact_values(tensor)
-    is_signed = values.numel() and values.dtype.is_signed and not values.is_complex()
-    return float(values.nan_to_num(0).min()) if is_signed else 0
-
-
-def _largest(tensor: Tensor) -> float:
-    values = exact_values(tensor)
-    return float(values.abs().max()) if values.numel() and values.is_floating_point() else 0
+    if not values.numel() or not values.dtype.is_signed or values.is_complex():
+        return _Range()
+    eps = torch.finfo(values.dtype).eps if values.is_floating_point() else 0
+    return _Range(
+        float(values.nan_to_num(0).min()), _WITHIN_ROUNDING * eps * float(values.abs().max())
+    )

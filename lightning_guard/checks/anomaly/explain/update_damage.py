@@ -9,14 +9,36 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.checks.anomaly.fault import Damaged, Fault, Spiked
+from lightning_guard.checks.anomaly.fault import Fault
 from lightning_guard.compat.tensors import stored_indices
-from lightning_guard.engine.tensors.describe import describe_tensor, spell_dtype
+from lightning_guard.engine.tensors.describe import describe_tensor, spell, spell_dtype
 from lightning_guard.engine.tensors.finite import is_finite, is_inexact
 from lightning_guard.engine.tensors.norms import exact_values
-from lightning_guard.findings.finding import Position
+from lightning_guard.findings.fields import Position
 
 _STATE_SEPARATOR = " / "
+# By what was wrong: what the update did, and the fix.
+_DAMAGE = {
+    "option": ("ran with {key} = {setting}", "Look at the scheduler or the code that sets {key}."),
+    "state": (
+        "overflowed {dtype} in its state `{key}`, although the gradient was finite",
+        "Find what made the gradient so large, set gradient_clip_val, and resume from an earlier "
+        "checkpoint: this state does not recover.",
+    ),
+    "eps": (
+        "divided by zero: `{key}` is 0 there, and eps = {setting} is 0 in {dtype}",
+        "Keep the trained weights in float32 (16-mixed, not 16-true), or raise eps (to 1e-4 for "
+        "float16).",
+    ),
+    "weights": (
+        "overflowed {dtype}, although the gradient was finite",
+        "Lower the learning rate or set gradient_clip_val, and keep weights in float32.",
+    ),
+    "unknown": (
+        "made it NaN, although the gradient was finite",
+        "Look for 0/0 in the optimizer's formula, and at hooks that edit gradients or weights.",
+    ),
+}
 
 
 class Suspect(NamedTuple):
@@ -92,23 +114,45 @@ def explain_damage(
     state = optimizer.state.get(parameter, {}) if optimizer else {}
     state = {key: value for key, value in state.items() if isinstance(value, Tensor)}
     by, cause, key, setting = _reason(parameter, state, suspect.settings or group)
-    values = describe_tensor(state[key] if key and by == "state" else parameter)
     kind, dtype = type(optimizer).__name__ if optimizer else None, spell_dtype(parameter.dtype)
-    detail = Damaged(by, kind, dtype, key, setting, values, last_clean_step)
-    fault = Fault(position, cause, "optimizer", detail, place=name, module=name.rpartition(".")[0])
-    if spike is None or not isinstance(spike.detail, Spiked):
-        return fault
-    return replace(
-        fault,
-        position=position | {"rank": spike.position["rank"]},
-        detail=detail._replace(after=spike.detail),
-        **{field: getattr(spike, field) for field in ("samples", "batch_size", "rows")},
+    what, hint = (
+        text.format(key=key, dtype=dtype, setting=spell(float(setting))) for text in _DAMAGE[by]
     )
+    who, damaged = (
+        kind or "An update",
+        (key, state[key]) if key and by == "state" else (name, parameter),
+    )
+    fault = Fault(
+        cause,
+        f"{who}'s update of {name} {what}.",
+        hint,
+        facts={"Values": f"{damaged[0]}: {describe_tensor(damaged[1])}"},
+        evidence={
+            "parameter": name,
+            "state_key": None if by == "option" else key,
+            "optimizer": who,
+        },
+        fields={"op": kind and f"{kind}.step", "module": name.rpartition(".")[0]},
+        position=position | {"rank": spike.position["rank"]} if spike else position,
+        stage="optimizer",
+        place=name,
+        began_at=last_clean_step,
+    )
+    if cause == "overflow":
+        fault.evidence["wider_dtype"] = {"float16": "float32", "float64": None}.get(
+            dtype, "float64"
+        )
+    if last_clean_step is not None:
+        fault.facts["Clean"] = f"The last full scan was at global step {last_clean_step}."
+    if spike is None:
+        return fault
+    fault = replace(fault, samples=spike.samples, batch_size=spike.batch_size)
+    return fault.with_rows(spike.rows, {}).with_fact("Before", spike.summary)
 
 
 def _reason(
     parameter: Tensor, state: dict[str, Tensor], group: dict[str, Any]
-) -> tuple[Any, str, str | None, float]:
+) -> tuple[str, str, str | None, float]:
     """Return what was wrong, the cause, the option or state concerned, and the option's value."""
     for option in ("lr", "weight_decay", "momentum"):
         if not math.isfinite(value := float(group.get(option) or 0)):

@@ -1,15 +1,14 @@
 """Rerun a step with a change made, to see whether it cures the fault."""
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_guard.checks.anomaly.explain.classify import OpFault
+from lightning_guard.checks.anomaly.explain.located import Fix, Located
 from lightning_guard.checks.anomaly.explain.observer import Observation
-from lightning_guard.checks.anomaly.fault import Fault, Fix, Located
 from lightning_guard.checks.anomaly.fix.changes import CHANGES, LOGARITHMS, Change, functions_behind
 from lightning_guard.checks.anomaly.fix.log_space import LogSpace
 from lightning_guard.compat.devices import widest_dtype
@@ -30,12 +29,12 @@ _VANISHED = 1e-30
 """An operand below this is 0, or within a few products of it."""
 
 
-def with_fix(rerun: Rerun[Observation], fault: Fault, usual_loss: float | None) -> Fault:
-    """Add the first change that cures a fault of an op, or else the first that was tried."""
-    detail, site = fault.detail, fault.site
-    if not (isinstance(detail, Located) and detail.op_fault and site and site.file):
-        return fault
-    op_fault, wider = detail.op_fault, _wider_dtype(rerun, detail.op_fault)
+def try_fixes(rerun: Rerun[Observation], found: Located, usual_loss: float | None) -> None:
+    """Note the first change that cures a fault of an op, or else the first that was tried."""
+    op_fault, site = found.origin.op_fault, found.origin.site
+    if not (op_fault and site and site.file):
+        return
+    wider = _wider_dtype(rerun, op_fault)
     fits = op_fault.cause != "overflow" or site.op in _BOUNDED_BY_A_CLAMP
     edits: list[_Edit] = [_AtLine(site)] if fits and functions_behind(site.op) else []
     if edits and site.op in LOGARITHMS:  # what fed it may hold a true 0, as after a mask
@@ -43,7 +42,7 @@ def with_fix(rerun: Rerun[Observation], fault: Fault, usual_loss: float | None) 
     if site.op == "exp" and not site.backward:
         edits.insert(0, _InLogSpace())
     if wider is torch.float32 and op_fault.cause == "overflow":
-        edits.insert(0, _Widening(wider, site))
+        edits.insert(0, _InWiderDtype(wider, site))
 
     most = _HUGE_AT_THE_START if usual_loss is None else _FAR_ABOVE_USUAL * max(abs(usual_loss), 1)
     in_wider = None
@@ -51,9 +50,9 @@ def with_fix(rerun: Rerun[Observation], fault: Fault, usual_loss: float | None) 
     # A derivative that meets an exact 0 in float32 has nearly always met a true one.
     is_true_zero = site.derivative and op_fault.value == 0 and wider is torch.float64
     if wider and has_vanished and not is_true_zero:
-        in_wider = _try(rerun, _Widening(wider), most)
+        in_wider = _try(rerun, _InWiderDtype(wider), most)
     elif wider is torch.float32:
-        edits.append(_Widening(wider))
+        edits.append(_InWiderDtype(wider))
 
     tried: list[Fix | None] = []
     for edit in edits:
@@ -61,9 +60,8 @@ def with_fix(rerun: Rerun[Observation], fault: Fault, usual_loss: float | None) 
         if fix and fix.is_verified:
             break
     fixes = list(filter(None, [*tried, in_wider]))
-    best = next((fix for fix in fixes if fix.is_verified), next(filter(None, tried), None))
-    holds_it = str(in_wider.changes[0].setting) if in_wider and in_wider.is_finite else None
-    return replace(fault, detail=detail._replace(fix=best, underflow=holds_it))
+    found.fix = next((fix for fix in fixes if fix.is_verified), next(filter(None, tried), None))
+    found.underflow = str(in_wider.changes[0].setting) if in_wider and in_wider.is_finite else None
 
 
 def _wider_dtype(rerun: Rerun[Observation], fault: OpFault) -> torch.dtype | None:
@@ -83,7 +81,7 @@ def _try(rerun: Rerun[Observation], edit: "_Edit", largest_loss: float) -> Fix |
             seen = rerun.run(mode=edit)
             is_sound = not seen.sinks and edit.are_gradients_finite
             # In a wider dtype it is the true loss, which may well be large.
-            most = _HUGE_AT_ANY_WIDTH if isinstance(edit, _Widening) else largest_loss
+            most = _HUGE_AT_ANY_WIDTH if isinstance(edit, _InWiderDtype) else largest_loss
             is_huge = any(abs(loss) > most for loss in seen.losses)
             return Fix(list(edit.changes), is_sound, seen.losses, is_huge) if edit.changes else None
         return None
@@ -143,7 +141,7 @@ class _InLogSpace(_Edit):
         return result
 
 
-class _Widening(_Edit):
+class _InWiderDtype(_Edit):
     """Computes in a wider dtype: everything, or everything from a site on."""
 
     def __init__(self, dtype: torch.dtype, start: Site | None = None) -> None:

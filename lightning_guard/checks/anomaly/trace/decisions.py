@@ -16,7 +16,7 @@ from lightning_guard.checks.anomaly.trace.origins import (
     most_relevant,
     only_copied,
 )
-from lightning_guard.checks.anomaly.trace.taint import Tracer, inputs_of
+from lightning_guard.checks.anomaly.trace.taint import NanTracer, inputs_of
 from lightning_guard.compat.dispatch import all_arguments, call_with, result_names, tensors_in
 from lightning_guard.compat.tensors import storage_key
 from lightning_guard.engine.ops.mode import OpCall
@@ -39,7 +39,7 @@ _BUGS = (
 _LINES_FROM_TEST_TO_RAISE = 12
 
 
-class _Test(NamedTuple):
+class _ValueTest(NamedTuple):
     """A comparison that a mask derives from. `is_direct` unless the mask has been negated."""
 
     call: OpCall
@@ -52,10 +52,10 @@ class _Decision(NamedTuple):
 
     call: OpCall
     answer: bool
-    tests: list[_Test]
+    tests: list[_ValueTest]
 
 
-class DecisionTracer(Tracer):
+class DecisionTracer(NanTracer):
     """Also notes what the step's control flow depended on.
 
     Args:
@@ -74,7 +74,7 @@ class DecisionTracer(Tracer):
         self.decisions, self._overrule = 0, overrule
         self._latest: _Decision | None = None
         self._refusal: tuple[str, Origin | None] | None = None
-        self._masks: WeakKeyDictionary[Any, list[_Test]] = WeakKeyDictionary()
+        self._masks: WeakKeyDictionary[Any, list[_ValueTest]] = WeakKeyDictionary()
         self._failed_matrices: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
 
     def refused_by_op(self, error: BaseException) -> Origin | None:
@@ -118,10 +118,10 @@ class DecisionTracer(Tracer):
             self._masks[storage_key(outputs[0])] = self._tests_behind(call, outputs[0])
         return result
 
-    def _tests_behind(self, call: OpCall, mask: Tensor) -> list[_Test]:
+    def _tests_behind(self, call: OpCall, mask: Tensor) -> list[_ValueTest]:
         first = next(iter(call.reads), None)
         if first is not None and (is_inexact(first) or storage_key(first) in self._failed_matrices):
-            return [_Test(call, mask)] if first.shape == mask.shape else []
+            return [_ValueTest(call, mask)] if first.shape == mask.shape else []
         is_kept = call.site.op not in _NEGATIONS
         tests = [test for each in call.reads for test in self._masks.get(storage_key(each), ())]
         return [test._replace(is_direct=test.is_direct == is_kept) for test in tests]

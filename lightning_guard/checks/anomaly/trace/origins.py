@@ -51,6 +51,11 @@ class Origin:
             return self.kind, self.place
         return self.kind, self.site.op, self.site.file, self.site.line, self.site.backward
 
+    @property
+    def is_from_data(self) -> bool:
+        """Whether the values depend on the batch alone, whatever the weights are."""
+        return self.kind == "input" or (bool(self.fed_by.inputs) and not self.fed_by.uses_state)
+
 
 class Trail(NamedTuple):
     """The ops that a value has passed, as a linked list from the latest back."""

@@ -56,7 +56,7 @@ KERNEL = "custom kernel"
 _NORMALISING = SOFTMAX_LIKE | {"sub"}  # a hand-written softmax subtracts the maximum
 
 
-class Tracer(OpMode):
+class NanTracer(OpMode):
     """Tracks origins per storage, so that views and in-place edits need no rules of their own.
 
     Args:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.averaging.divisors import (
     PlainLoss,
     Term,
@@ -23,7 +22,7 @@ from lightning_guard.checks.gradient.compare.finite_difference import slope_rati
 from lightning_guard.checks.gradient.compare.projection import Sketch, condensed
 from lightning_guard.checks.gradient.probe.conditions import Conditions, Context, Traits
 from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober
-from lightning_guard.checks.gradient.verdict import Reason, Verdict
+from lightning_guard.checks.gradient.verdict import GradientVerdict
 from lightning_guard.compat.autograd import running_node_number
 from lightning_guard.engine.batches.tree import clone_batch
 from lightning_guard.engine.host import Host
@@ -51,15 +50,15 @@ class CountsAcrossBatches:
 
     Attributes:
         plain_loss: A manual step's, once its window has a second batch.
-        is_cut_short: The window is longer than the batches that were looked at.
+        is_cut_short: The window is longer than the batches that were compared.
         slight: The largest unevenness so far, while all are too small for an alarm.
         has_compared: Some update's batches or ranks could be compared.
     """
 
-    def __init__(self, host: Host, passed: Verdict, traits: Traits) -> None:
+    def __init__(self, host: Host, passed: GradientVerdict, traits: Traits) -> None:
         self.plain_loss: PlainLoss | None = None
         self.is_cut_short = False
-        self.slight: Verdict | None = None
+        self.slight: GradientVerdict | None = None
         self.has_compared = False
         self._host = host
         self._traits = replace(traits, statistics={})
@@ -76,7 +75,7 @@ class CountsAcrossBatches:
     def is_done(self) -> bool:
         return self._batches_left <= 0
 
-    def look(self, check: BatchCheck, *, is_new: bool) -> Verdict | None:
+    def add(self, check: BatchCheck, *, is_new: bool) -> GradientVerdict | None:
         """Add a batch, which may open a new optimizer step. All ranks get the same answer."""
         host, ranks, size = self._host, check.ranks, check.size()
         self._batches_left, self._batches = self._batches_left - 1, self._batches + 1
@@ -114,7 +113,7 @@ class CountsAcrossBatches:
         has_one = ranks.any(any(factor.is_from_data for term in terms[-1] for factor in term))
         return has_one and uneven_counts(terms, declared, ranks) is None
 
-    def _judge(self, ranks: Ranks) -> Verdict | None:
+    def _judge(self, ranks: Ranks) -> GradientVerdict | None:
         self.has_compared = True
         terms, declared = zip(*self._window, strict=True)
         if (uneven := uneven_counts(terms, declared, ranks)) is None:
@@ -128,20 +127,35 @@ class CountsAcrossBatches:
         is_slight = error < NOTICEABLE or most <= ALIKE * least
         numbered = [(batch, ranks.rank, count) for batch, count in enumerate(uneven.counts)]
         shown = ranks.reduce(numbered, lambda some, more: sorted(some + more)[:_MOST_SHOWN])
-        reason = messages.WRONG_COUNT if self._host.is_exact else messages.UNEVEN_COUNTS
-        verdict = reason._replace(is_note=is_slight)(
-            uneven.site,
-            counts=[count for *_, count in shown],
-            batches=len(terms) * ranks.world_size,
-            share=error,
-            limit=NOTICEABLE,
-            accumulates=len(terms) > 1,
-            has_ranks=ranks.world_size > 1,
+        counts = ", ".join(f"{count:.6g}" for *_, count in shown)
+        if more := len(terms) * ranks.world_size - len(shown):
+            counts += f" and {more} more"
+        averagers = ["gradient accumulation"] * (len(terms) > 1) + ["DDP"] * (ranks.world_size > 1)
+        what, hint = (
+            (
+                "Each batch divides its loss by a count of its own, and "
+                f"{' with '.join(averagers)} averages those means"
+            ),
+            None,
+        )
+        if self._host.is_exact:
+            what = "This line divides by another count than the one that your step returns"
+            hint = 'Return `{"loss": loss, "count": n}` with the count that this line divides by.'
+        fact = f"{counts} in the batches of one update. Unlike counts warn from {NOTICEABLE:.0%}."
+        verdict = GradientVerdict(
+            "uneven_weighting",
+            f"{what}, so the gradient misses that of the combined batch by {error:.1%} of its "
+            "norm.",
+            hint,
+            severity="note" if is_slight else "warning",
+            site=uneven.site,
+            facts={"Counts": fact},
+            evidence={"gradient_error": error},
         )
         size = ranks.world_size * sum(check.size() for check in self._checks)
         row = {"size": size, "gradient_norm": norm, "error": error}
         verdict.table = [row | {"spread": None, "tolerance": NOTICEABLE}]
-        if is_slight and (self.slight is None or error > self.slight.values["share"]):
+        if is_slight and (self.slight is None or error > self.slight.evidence["gradient_error"]):
             self.slight = verdict
         return None if is_slight else verdict
 
@@ -193,20 +207,20 @@ def _weight_of(host: Host, count: Any, size: int) -> float:
     return size
 
 
-def _divided_twice(host: Host, prober: Prober, terms: list[Term]) -> Iterator[Verdict]:
+def _divided_twice(host: Host, prober: Prober, terms: list[Term]) -> Iterator[GradientVerdict]:
     """Run the step as if nothing averaged it, and see whether it was doing that job itself."""
     if host.is_manual:
         return
-    candidates: list[tuple[Context, int, Reason]] = []
-    if (batches := host.accumulation) > 1:
-        candidates.append(
-            (host.without_averaging("batches"), batches, messages.DIVIDED_BY_ACCUMULATION)
-        )
+    candidates: list[tuple[Context, int, str]] = []
+    if host.accumulation > 1:
+        candidates.append((host.without_averaging("batches"), host.accumulation, "Lightning"))
     if prober.ranks.world_size > 1 and not prober.traits.collectives:
-        candidates.append(
-            (host.without_averaging("ranks"), host.world_size, messages.DIVIDED_BY_RANKS)
-        )
-    for alone, count, reason in candidates:
-        verdict = divided_again(terms, loss_terms(prober, alone), count, reason)
-        if verdict := prober.agreed(verdict):
-            yield verdict
+        candidates.append((host.without_averaging("ranks"), host.world_size, "DDP"))
+    for alone, count, averager in candidates:
+        if site := prober.agreed(divided_again(terms, loss_terms(prober, alone), count)):
+            yield GradientVerdict(
+                "wrong_scale",
+                f"The step divides its loss by {count}, and {averager} does so again.",
+                "Return the plain mean over the batch; Lightning averages over batches and ranks.",
+                site=site,
+            )

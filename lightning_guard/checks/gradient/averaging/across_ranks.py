@@ -3,12 +3,11 @@
 import math
 import operator
 
-from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.averaging.divisors import loss_terms, terms_of
 from lightning_guard.checks.gradient.compare.finite_difference import slope_ratio
 from lightning_guard.checks.gradient.explain.locate import traced
 from lightning_guard.checks.gradient.probe.prober import Prober
-from lightning_guard.checks.gradient.verdict import Verdict
+from lightning_guard.checks.gradient.verdict import GradientVerdict
 from lightning_guard.engine.ops.graph_diff import ancestors
 from lightning_guard.engine.ops.source_location import Site
 
@@ -16,7 +15,7 @@ _NOTICEABLE = 0.15
 """Of the predicted change. Less is within a finite difference's error."""
 
 
-def lost_in_gather(prober: Prober) -> Verdict | None:
+def lost_in_gather(prober: Prober) -> GradientVerdict | None:
     """Return an alarm, on every rank, if gradients do not flow back to the other ranks.
 
     Rank zero alone moves its weights a little. If the other ranks' losses follow, its gradient must
@@ -35,10 +34,18 @@ def lost_in_gather(prober: Prober) -> Verdict | None:
     missed, others = total - 1, total - ranks.first(ratio)
     if abs(others) < _NOTICEABLE or abs(missed) < abs(others) / 2:
         return None
-    return messages.LOST_IN_GATHER(site, factor=1 + missed)
+    return GradientVerdict(
+        "wrong_scale",
+        "The loss uses values from other ranks, but no gradient flows back to them, so DDP's "
+        "average is not the gradient of the combined batch.",
+        "Gather with `self.all_gather(x, sync_grads=True)`; if every rank computes the same loss, "
+        "multiplying it by the world size does as well.",
+        site=site,
+        facts={"Measured": f"The loss changes {total:.3g} times as fast as the gradient says."},
+    )
 
 
-def divided_by_all_ranks(prober: Prober) -> Verdict | None:
+def divided_by_all_ranks(prober: Prober) -> GradientVerdict | None:
     """Return an alarm, on every rank, if one rank's sum is divided by the count of all ranks."""
     if not prober.together:
         return None
@@ -59,7 +66,13 @@ def divided_by_all_ranks(prober: Prober) -> Verdict | None:
     # A rank with nothing to count would make a local count look like the total.
     if prober.ranks.any(not (sites and all(counts))):
         return None
-    return messages.GLOBAL_COUNT(sites[0], ranks=world_size)
+    return GradientVerdict(
+        "wrong_scale",
+        "Each rank divides its own sum by the count of all ranks, and DDP then averages, so the "
+        f"gradient is {world_size} times too small.",
+        "Multiply the loss by `self.trainer.world_size`, or divide by the ranks' mean count.",
+        site=sites[0],
+    )
 
 
 def _learned_gather(prober: Prober) -> Site | None:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from lightning_guard.checks.gradient.probe.conditions import Conditions, Context
 from lightning_guard.checks.gradient.probe.prober import Prober
-from lightning_guard.checks.gradient.verdict import Reason, Verdict
 from lightning_guard.engine.ops.graph import Call, Key, Trace, Value
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.ranks import Ranks
@@ -143,8 +142,8 @@ def is_averaged(terms: list[Term], batches: int, size: int) -> bool | None:
     return False if min(heaviest, default=1) >= 1 else None
 
 
-def divided_again(real: list[Term], alone: list[Term], by: int, reason: Reason) -> Verdict | None:
-    """Return an alarm if the loss is `by` times smaller than when it is not averaged."""
+def divided_again(real: list[Term], alone: list[Term], by: int) -> Site | None:
+    """Return where the loss becomes `by` times smaller than it is when nothing averages it."""
 
     def weights(terms: list[Term]) -> list[float]:
         return [math.prod(factor.value for factor in term) for term in terms]
@@ -153,7 +152,7 @@ def divided_again(real: list[Term], alone: list[Term], by: int, reason: Reason) 
     if len(real) != len(alone) or any(_vary([by * ours, theirs]) for ours, theirs in pairs):
         return None
     changed = (factor for term in real for factor in term if all(factor not in t for t in alone))
-    return next((reason(factor.site, count=by) for factor in changed), None)
+    return next((factor.site for factor in changed), None)
 
 
 def _widened(first: _ByTerm, second: _ByTerm) -> _ByTerm:

@@ -2,20 +2,19 @@
 
 import hashlib
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_guard.checks.gradient import messages
 from lightning_guard.checks.gradient.averaging.divisors import PlainLoss, is_averaged
 from lightning_guard.checks.gradient.averaging.outside import Weighting
 from lightning_guard.checks.gradient.compare.projection import Sketch, Sketcher, condensed
 from lightning_guard.checks.gradient.compare.tolerance import Rounding
-from lightning_guard.checks.gradient.verdict import Verdict, owner_of
+from lightning_guard.checks.gradient.verdict import GradientVerdict, owner_of
 from lightning_guard.engine.ranks import Ranks
+from lightning_guard.findings.render import listed
 
 # Wide enough for gradients that are compressed to half precision on their way between ranks.
 _MATCH = 0.03
@@ -58,21 +57,25 @@ class RealUpdate:
     def close(self) -> None:
         self._hooks.close()
 
-    def verdict(self) -> Verdict | None:
+    def verdict(self) -> GradientVerdict | None:
         """Compare, after the window's last backward. Only a known pattern of fault is an alarm."""
         actual, expected, latest = self._sketches()
         if _matches(actual, expected):
             return None
         if _matches(actual, latest):
-            return messages.CLEARED_IN_WINDOW()
+            summary = "Only the last of the accumulated batches reaches the optimizer."
+            hint = "Do not call `zero_grad` yourself: Lightning does, once for each optimizer step."
+            return GradientVerdict("wrong_scale", summary, hint)
         factor = float(np.vdot(actual, expected) / max(np.vdot(expected, expected), 1e-300))
         if self._ranks.world_size > 1 and factor > 1 and _matches(actual, factor * expected):
-            return messages.SUMMED_OVER_RANKS(factor=factor)
+            summary = f"The ranks' gradient is {factor:.3g} times that of their combined batch."
+            hint = "Divide by the world size in your communication hook."
+            return GradientVerdict("wrong_scale", summary, hint)
         raise Unexplained
 
     def undivided(
         self, loss: PlainLoss | None, batches: int, scale: float, outside: Weighting
-    ) -> Verdict | None:
+    ) -> GradientVerdict | None:
         """Compare before a manual step's update. A GradScaler's `scale` may be out by then."""
         actual, expected, _ = self._sketches()
         shares = (1, 1 / batches)
@@ -88,8 +91,13 @@ class RealUpdate:
             return None
         if not matching or loss is None or is_divided is None:
             raise Unexplained
-        return messages.NOT_DIVIDED(
-            next((f.site for t in loss.terms for f in t), None), count=batches
+        return GradientVerdict(
+            "wrong_scale",
+            f"The step adds up the gradients of {batches} batches for one update and divides by "
+            f"nothing, so the update is {batches} times their mean.",
+            f"Run backward on `loss / {batches}`, as in `manual_backward(loss / {batches})`; only "
+            "the Trainer's automatic optimization divides for you.",
+            site=next((factor.site for term in loss.terms for factor in term), None),
         )
 
     def _sketches(self) -> Sketch:
@@ -109,7 +117,7 @@ class RealUpdate:
             rows[name] = rows.get(name, 0) + self._sketcher.project(gradient)
 
 
-def rank_mismatch(module: nn.Module, compared: list[str], ranks: Ranks) -> Verdict | None:
+def rank_mismatch(module: nn.Module, compared: list[str], ranks: Ranks) -> GradientVerdict | None:
     """Return an alarm, on every rank, if the ranks are about to apply different gradients."""
     parameters = {name: module.get_parameter(name) for name in compared}
     sketcher = Sketcher(parameters)
@@ -124,8 +132,16 @@ def rank_mismatch(module: nn.Module, compared: list[str], ranks: Ranks) -> Verdi
         differences = Rounding().differences(first, sketch)
         names = [sketcher.names[row] for row in np.flatnonzero(differences > _SAME_ON_ALL_RANKS)]
         if names:
-            alarm = messages.RANKS_DIFFER(rank=ranks.rank, names=names, error=differences.max())
-            alarm = replace(alarm, module=_covering_module(module, names), rank=ranks.rank)
+            alarm = GradientVerdict(
+                "rank_mismatch",
+                f"Ranks 0 and {ranks.rank} end the step with different gradients, so their copies "
+                "of the model drift apart.",
+                facts={
+                    "Differs": f"{listed(names)}, by up to {differences.max():.3g} of the norm."
+                },
+                fields={"rank": ranks.rank},
+                module=_covering_module(module, names),
+            )
     return ranks.first_given(alarm)
 
 

@@ -38,7 +38,7 @@ class NoiseEstimate(NamedTuple):
     signal: float
 
 
-class Ladder:
+class BatchSizeSweep:
     """The probes of one batch at several sizes.
 
     Attributes:
@@ -56,10 +56,6 @@ class Ladder:
         self.rounding = prober.traits.rounding
         self.repeated_under = STEADY
         self.spreads: dict[int, float] = {}
-        self.restart()
-
-    def restart(self) -> None:
-        """Forget what earlier probes showed about the mean."""
         self.smallest = 1
         self.tolerance = self.rounding.gradients
         self.excused_size = 0

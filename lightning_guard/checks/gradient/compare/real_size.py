@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from lightning_guard.checks.gradient.compare.batch_sizes import Ladder
+from lightning_guard.checks.gradient.compare.batch_sizes import BatchSizeSweep
 from lightning_guard.checks.gradient.explain.classify import order_matters
 from lightning_guard.checks.gradient.probe.conditions import NATURAL
 from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober
@@ -10,8 +10,8 @@ from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober
 LEAST_SIZE = 4
 
 
-class RealSize(Ladder):
-    """The real batch and three uneven parts. Any doubt is for the whole `Ladder` to settle."""
+class RealSize(BatchSizeSweep):
+    """Probes the real batch and three uneven parts. The whole sweep settles any doubt."""
 
     def __init__(self, prober: Prober) -> None:
         super().__init__(prober, [prober.size])
@@ -46,6 +46,6 @@ class RealSize(Ladder):
         if not self.prober.traits.has_halves:
             return True
         # Half precision can hide a fault, which shows best between a few samples.
-        few = Ladder(self.prober, [2, LEAST_SIZE])
+        few = BatchSizeSweep(self.prober, [2, LEAST_SIZE])
         is_plain = all(few.errors(size).max() <= few.tolerance for size in few.sizes)
         return is_plain and not (self.is_weighted or self.excused_size)

@@ -4,11 +4,10 @@ from collections import defaultdict
 
 import torch
 
-from lightning_guard.checks.gradient import messages
-from lightning_guard.checks.gradient.compare.batch_sizes import Ladder
+from lightning_guard.checks.gradient.compare.batch_sizes import BatchSizeSweep
 from lightning_guard.checks.gradient.explain.locate import traced_pair
 from lightning_guard.checks.gradient.probe.conditions import STEADY
-from lightning_guard.checks.gradient.verdict import Verdict
+from lightning_guard.checks.gradient.verdict import GradientVerdict, coupled
 from lightning_guard.engine.ops.compare_values import Comparison, Relation
 from lightning_guard.engine.ops.graph import Call, Key, Value
 from lightning_guard.engine.ops.graph_diff import ancestors, differences, origins
@@ -24,23 +23,26 @@ def selects(call: Call) -> bool:
     return is_real and (gives_places or "median" in call.name)
 
 
-def deliberate_coupling(ladder: Ladder) -> Verdict | None:
+def deliberate_coupling(sweep: BatchSizeSweep) -> GradientVerdict | None:
     """Return a note if a gradient that is no mean of its parts has a reason in the method."""
-    prober, whole = ladder.prober, ladder.top
-    part = max(whole // 2, ladder.smallest)
+    prober, whole = sweep.prober, sweep.top
+    part = max(whole // 2, sweep.smallest)
     run, other = traced_pair(prober, (range(whole), STEADY), (range(part), STEADY), widened=True)
     calls = ancestors(run.loss)
     # Clamping the weights does not depend on the batch. Moving them along its gradient does.
     edits = (c for c in run.trace.calls if c.edits_weights and not all(v.static for v in c.inputs))
     if edit := next(edits, None):
-        return messages.EDITS_WEIGHTS(edit.site)
+        how = "the step moves its own weights by what the whole batch gives"
+        return coupled(f"{how}, as sharpness-aware training does", edit.site)
     compare = Comparison(whole, part, run.rounding.values)
     for start in origins(differences(run.loss, other.loss, compare)):
         if selects(start.call):
-            return messages.SELECTS(start.call.site)
+            how = f"`{start.call.site.op}` picks some samples by comparing them with the others"
+            return coupled(f"{how}, as hard-example mining does", start.call.site)
     twins = {call.key: call for call in other.trace.calls}
     cut = _cut_into_roles(calls, twins, compare)
-    return messages.HAS_ROLES(cut.site) if cut else None
+    how = "the step cuts the batch into parts with different roles, such as support and queries"
+    return coupled(how, cut.site) if cut else None
 
 
 def _cut_into_roles(calls: list[Call], twins: dict[Key, Call], compare: Comparison) -> Call | None:

@@ -24,6 +24,7 @@ from lightning_guard.engine.ops.graph_diff import (
 )
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.ops.thinning import Thinning
+from lightning_guard.engine.tensors.finite import is_finite
 
 _ADDING = frozenset({"add", "add_", "sub", "sub_", "rsub", "stack", "cat"})
 
@@ -108,9 +109,9 @@ def unrepeatable_site(
 
 def nonfinite_site(prober: Prober, samples: Samples, parameter: str) -> Site | None:
     def finiteness(value: Value, twin: Value) -> Relation:
-        return Relation.SAME if value.is_finite else Relation.POOLED
+        return Relation.POOLED if value.measurement is False else Relation.SAME
 
-    run = traced(prober, samples, parameter=parameter, tests_finiteness=True)
+    run = traced(prober, samples, parameter=parameter, measure=is_finite)
     for result in (run.loss, run.gradient):
         if result is not None and finiteness(result, result) is not Relation.SAME:
             return _earliest(differences(result, result, finiteness))

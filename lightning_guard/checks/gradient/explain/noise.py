@@ -1,17 +1,20 @@
 """Find randomness that was not held still, and so may itself have made the difference."""
 
 import math
+import pickle
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+import numpy as np
 import torch
 
-from lightning_guard.checks.gradient.compare.batch_sizes import Ladder
+from lightning_guard.checks.gradient.compare.batch_sizes import BatchSizeSweep
 from lightning_guard.checks.gradient.explain.locate import traced_pair
-from lightning_guard.checks.gradient.probe.conditions import NATURAL, STEADY
-from lightning_guard.checks.gradient.probe.fixed_randomness import PythonStreams
-from lightning_guard.checks.gradient.probe.prober import ProbeFailed
+from lightning_guard.checks.gradient.probe.conditions import NATURAL, STEADY, Conditions
+from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober
+from lightning_guard.checks.gradient.verdict import GradientVerdict, unchecked
 from lightning_guard.engine.ops.compare_values import distance, numbers
 from lightning_guard.engine.ops.graph import Key, Trace, Value
 from lightning_guard.engine.ops.source_location import Site
@@ -20,34 +23,40 @@ _SAME_NOISE = 1e-3
 _RANKINGS = ("topk", "sort", "arg", "kthvalue")
 
 
-def level_python_noise(ladder: Ladder) -> bool:
-    """Level noise from NumPy or Python too, if the step draws more of it for more samples."""
-    prober = ladder.prober
-    streams, positions = PythonStreams(prober.sandbox.generators), set()
-    for size in (ladder.smallest, 2 * ladder.smallest):
-        prober.run(range(size), STEADY, _around(after=lambda: positions.add(streams.position())))
-    if not prober.agreed(len(positions) > 1):
-        return False
-    prober.traits.python_noise = streams
-    prober.forget(lambda conditions: conditions.quiet)
-    ladder.restart()
-    return True
+def too_noisy() -> GradientVerdict:
+    return unchecked(
+        "it is repeatable and finite, but the step draws noise that cannot be held still",
+        "Draw the noise with torch, or call `verify_gradients` with the noise switched off.",
+    )
 
 
-def draws_from_python(ladder: Ladder) -> bool:
-    prober, positions = ladder.prober, set()
-    streams = PythonStreams(prober.sandbox.generators)
+def biased_by_noise(sweep: BatchSizeSweep) -> GradientVerdict | None:
+    """Return a note if a batch and its parts cannot be given the same random numbers."""
+    prober, sizes = sweep.prober, (sweep.smallest, 2 * sweep.smallest)
+    # Only torch's draws can be made constant.
+    if prober.agreed(len({_python_streams_after(prober, size, STEADY) for size in sizes}) > 1):
+        return too_noisy()
+    has_draws = prober.anywhere(prober.traits.draws > 0)
+    if not (site := has_draws and prober.agreed(_draw_that_follows_the_batch(sweep))):
+        return None
+    return unchecked(
+        "it is repeatable and finite, but the step's draws depend on the batch's size, as when "
+        "they pick or order samples, and holding them still would bias the result",
+        "Call `verify_gradients` with that sampling switched off.",
+        site=site,
+    )
 
-    def note() -> None:
-        positions.add(streams.position())
 
-    prober.run(range(ladder.top), NATURAL, _around(note, note))
-    return prober.anywhere(len(positions) > 1)
+def draws_from_python(sweep: BatchSizeSweep) -> bool:
+    prober = sweep.prober
+    return prober.anywhere(
+        _python_streams(prober) != _python_streams_after(prober, sweep.top, NATURAL)
+    )
 
 
-def is_still_noisy(ladder: Ladder) -> bool:
+def is_still_noisy(sweep: BatchSizeSweep) -> bool:
     """Say whether other random numbers give another gradient. A kernel may draw without a tag."""
-    prober, samples = ladder.prober, range(2 * ladder.smallest)
+    prober, samples = sweep.prober, range(2 * sweep.smallest)
     own = [each for each in prober.sandbox.generators if isinstance(each, torch.Generator)]
 
     def advance() -> None:
@@ -56,20 +65,18 @@ def is_still_noisy(ladder: Ladder) -> bool:
             torch.rand(7, device=device)
         for generator in own:
             torch.rand(7, generator=generator, device=generator.device)
-        if prober.traits.python_noise:
-            prober.traits.python_noise.advance()
 
     try:
         other = prober.measure(samples, replace(STEADY, repeat=2), _around(before=advance))
     except ProbeFailed:
         return True
-    spread = ladder.rounding.difference(prober.measure(samples).sketch, other.sketch)
-    return spread > ladder.repeat_tolerance
+    spread = sweep.rounding.difference(prober.measure(samples).sketch, other.sketch)
+    return spread > sweep.repeat_tolerance
 
 
-def draws_by_sample(ladder: Ladder) -> bool:
+def draws_by_sample(sweep: BatchSizeSweep) -> bool:
     """Say whether a gradient depends on how many copies of one sample the step before it had."""
-    prober, size = ladder.prober, ladder.smallest
+    prober, size = sweep.prober, sweep.smallest
     if prober.sandbox.start is not None:
         return False
     sketches = []
@@ -80,17 +87,17 @@ def draws_by_sample(ladder: Ladder) -> bool:
                 return False
             with prober.starting_from(state):
                 sketches.append(prober.measure(range(2 * size)).sketch)
-        return ladder.repeat_tolerance < ladder.rounding.difference(*sketches) < math.inf
+        return sweep.repeat_tolerance < sweep.rounding.difference(*sketches) < math.inf
     return False
 
 
-def draw_that_follows_the_batch(ladder: Ladder) -> Site | None:
+def _draw_that_follows_the_batch(sweep: BatchSizeSweep) -> Site | None:
     """Return where noise depends on the batch's size, as a pick of rows or a stratified draw does.
 
     Noise that is held still has the same values at every size. These do not.
     """
-    half = max(ladder.smallest, min(2, ladder.top // 2))
-    runs = traced_pair(ladder.prober, (range(2 * half), STEADY), (range(half), STEADY))
+    half = max(sweep.smallest, min(2, sweep.top // 2))
+    runs = traced_pair(sweep.prober, (range(2 * half), STEADY), (range(half), STEADY))
     ours, theirs = (dict(_noise_in(run.trace)) for run in runs)
     if in_one_only := {site for site, _ in ours} ^ {site for site, _ in theirs}:
         return min(in_one_only, key=str)
@@ -99,6 +106,20 @@ def draw_that_follows_the_batch(ladder: Ladder) -> Site | None:
         if first is not None and second is not None and distance(first, second) > _SAME_NOISE:
             return key[0]
     return None
+
+
+def _python_streams(prober: Prober) -> bytes:
+    """Return a value that changes with every draw from Python or NumPy."""
+    own = [each for each in prober.sandbox.generators if not isinstance(each, torch.Generator)]
+    return pickle.dumps((random.getstate(), np.random.get_state(False), own))
+
+
+def _python_streams_after(prober: Prober, size: int, conditions: Conditions) -> bytes:
+    states: list[bytes] = []
+    prober.run(
+        range(size), conditions, _around(after=lambda: states.append(_python_streams(prober)))
+    )
+    return states[0]
 
 
 def _noise_in(trace: Trace) -> Iterator[tuple[Key, torch.Tensor | None]]:

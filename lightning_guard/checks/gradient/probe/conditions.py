@@ -14,8 +14,6 @@ from lightning_guard.checks.gradient.probe import frozen_batch_norm
 from lightning_guard.checks.gradient.probe.fixed_randomness import (
     QUANTILES,
     ConstantNoise,
-    ConstantPythonNoise,
-    PythonStreams,
     draws_noise,
     switch_off_dropout,
 )
@@ -67,14 +65,13 @@ class Traits:
     has_halves: bool = False
     is_widened: bool = False
     float16_scale: float | None = None
-    python_noise: PythonStreams | None = None
 
     def effective(self, conditions: Conditions, together: bool) -> Conditions:
         """Drop the conditions that change nothing for this step, so that probes are shared.
 
         Ranks that probe `together` must share the same ones, even if only some of them draw.
         """
-        has_noise = self.draws > 0 or self.python_noise is not None or together
+        has_noise = self.draws > 0 or together
         frozen = conditions.frozen and bool(self.statistics)
         return replace(conditions, quiet=conditions.quiet and has_noise, frozen=frozen)
 
@@ -98,8 +95,6 @@ class Traits:
             if conditions.quiet and self.quantile is not None:
                 most_draws = 100 + 10 * self.draws * math.ceil(share)
                 stack.enter_context(ConstantNoise(self.quantile, most_draws))
-            if conditions.quiet and self.python_noise is not None:
-                stack.enter_context(ConstantPythonNoise(self.python_noise))
             if conditions.jitter:
                 stack.enter_context(Jitter(conditions.jitter))
             if self.is_widened:

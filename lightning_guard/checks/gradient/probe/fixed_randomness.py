@@ -4,15 +4,11 @@ Reseeding is not enough: a sample's dropout mask depends on its place in the bat
 """
 
 import math
-import pickle
-import random
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from statistics import NormalDist
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -147,56 +143,3 @@ class ConstantNoise(TorchDispatchMode):
         value = _CONSTANTS[name](all_arguments(op, args, kwargs), self._quantile)
         result = args[0] if name.endswith("_") else op(*args, **kwargs)
         return result.copy_(value) if isinstance(value, Tensor) else result.fill_(value)
-
-
-class PythonStreams:
-    """The generators of Python and NumPy that a model can reach. No dispatch mode sees them."""
-
-    def __init__(self, generators: Sequence[Any]) -> None:
-        self._generators = [g for g in generators if not isinstance(g, torch.Generator)]
-        self._first_draws: dict[object, Tensor] = {}
-
-    def position(self) -> bytes:
-        """Return a value that changes with every draw."""
-        return pickle.dumps((random.getstate(), np.random.get_state(False), self._generators))
-
-    def advance(self) -> None:
-        """Move every stream on, so that the step gets other numbers."""
-        for generator in (random, np.random, *self._generators):
-            draw = getattr(generator, "random_raw", None) or generator.random
-            for _ in range(7):
-                draw()
-
-    def constant_for(self, drawn: Tensor, place: object) -> Tensor:
-        """Return noise of the same form that is equal for all samples in all probes."""
-        if drawn.ndim == 1 and not drawn.is_floating_point():
-            in_order = torch.arange(len(drawn), dtype=torch.long, device=drawn.device)
-            if torch.equal(drawn.sort().values.long(), in_order):  # a permutation
-                return in_order.to(drawn.dtype)
-        first = self._first_draws.setdefault(place, drawn.flatten()[0].clone())
-        return torch.empty_like(drawn).copy_(first)
-
-
-class ConstantPythonNoise(TorchDispatchMode):
-    """Takes a tensor that is made from host data right after a draw for noise, and levels it."""
-
-    def __init__(self, streams: PythonStreams) -> None:
-        super().__init__()
-        self._streams = streams
-        self._position: bytes | None = None
-
-    def __enter__(self) -> Any:
-        self._position = self._streams.position()
-        return super().__enter__()
-
-    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        if op_name(op) != "lift_fresh" or not result.numel():
-            return result
-        before, self._position = self._position, self._streams.position()
-        if before == self._position:
-            return result
-        caller: Any = sys._getframe(1)
-        while caller.f_globals.get("__name__", "").startswith(("torch.", "lightning_guard.")):
-            caller = caller.f_back
-        return self._streams.constant_for(result, (caller.f_code, caller.f_lasti))

@@ -43,7 +43,7 @@ def run_step(
     Args:
         if_finite: Skip it too where the loss is NaN or Inf.
     """
-    step.run(batch, seen := _Gradients(step.module, scale, keep, if_finite))
+    step.run(batch, seen := _GradientCollector(step.module, scale, keep, if_finite))
     if not seen.losses:
         missing = "did not call `manual_backward`" if step.updates_itself else "returned no loss"
         raise NoLoss(f"the step {missing}")
@@ -52,7 +52,7 @@ def run_step(
     return Outcome(total.detach(), seen.used or seen.fresh, seen.count)
 
 
-class _Gradients(Observer):
+class _GradientCollector(Observer):
     def __init__(self, module: nn.Module, scale: float | None, keep: Keep, if_finite: bool) -> None:
         self.losses: list[Tensor] = []
         self.fresh: dict[str, Tensor] = {}

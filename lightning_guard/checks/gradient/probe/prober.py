@@ -32,7 +32,7 @@ from lightning_guard.engine.batches.tree import clone_batch, to_device
 from lightning_guard.engine.ops.float32 import HALVES
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun, OutOfMemory, OutOfTime
-from lightning_guard.engine.rerun.collectives import NoCollectives, OutOfStep, in_lockstep
+from lightning_guard.engine.rerun.collectives import OutOfStep, in_lockstep
 from lightning_guard.engine.rerun.sandbox import Sandbox
 from lightning_guard.engine.state.snapshot import Snapshot
 from lightning_guard.engine.step import Step
@@ -243,9 +243,9 @@ class Prober:
         Raises:
             ProbeFailed: On all ranks that probe together, as is `CannotRerun`.
         """
+        self.sandbox.is_alone = self.ranks.world_size > 1 and not self.together
         if not self.together:
-            alone = [NoCollectives()] if self.ranks.world_size > 1 else []
-            return self._attempt(samples, conditions, alone, also, scale, keep)
+            return self._attempt(samples, conditions, (), also, scale, keep)
         failure: BaseException | None = None
         try:
             with in_lockstep(self.ranks) as lockstep:

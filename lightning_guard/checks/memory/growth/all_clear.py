@@ -1,32 +1,11 @@
 """Decide whether a run has been watched for long enough to say that nothing leaks."""
 
 from collections.abc import Iterable, Sequence
-from itertools import pairwise, product
+from itertools import product
 
-from lightning_guard.checks.memory.growth.trend import GAUGES, RESIDENT, Gauge, Trend
+from lightning_guard.checks.memory.growth.trend import GAUGES, Gauge, Trend
 from lightning_guard.checks.memory.sample.process_tree import Reading
-from lightning_guard.findings.finding import Phase
-
-_HOLES_DISCOUNT = 0.8
-_ALIKE = 0.4
-
-
-def has_risen(gauge: Gauge, first: Reading, last: Reading) -> bool:
-    """Say whether a gauge is higher by more than its noise."""
-    return _gain(gauge, first, last) >= gauge.floor
-
-
-def has_risen_twice(gauge: Gauge, trend: Trend) -> bool:
-    """Say whether a trend ends in two rises, which are no verdict but forbid an all-clear.
-
-    Over a longer stretch they must be alike, unlike a warm-up that is followed by one jump.
-    """
-    for scale, window in enumerate(trend.windows):
-        gains = [_gain(gauge, *pair) for pair in pairwise(list(window)[-3:])]
-        least = max(gauge.floor * 2 ** (scale / 2), _ALIKE * max(gains, default=0) if scale else 0)
-        if len(gains) == 2 and min(gains) >= least:
-            return True
-    return False
+from lightning_guard.findings.fields import Phase
 
 
 class AllClear:
@@ -73,13 +52,4 @@ class AllClear:
 
 def _risen(before: Sequence[Reading], after: Sequence[Reading]) -> set[Gauge]:
     pairs = list(product(before, after))
-    return {g for g in GAUGES if pairs and all(has_risen(g, *pair) for pair in pairs)}
-
-
-def _gain(gauge: Gauge, first: Reading, last: Reading) -> float:
-    gain: float = gauge.level(last) - gauge.level(first)
-    if gauge is RESIDENT and first.heap and last.heap:
-        # `HELD` speaks for what is in use, and the holes of a healthy heap settle in large jumps.
-        gain -= max(last.heap.used - first.heap.used, 0)
-        gain -= _HOLES_DISCOUNT * max(last.heap.free - first.heap.free, 0)
-    return gain
+    return {g for g in GAUGES if pairs and all(g.gain(*pair) >= g.floor for pair in pairs)}

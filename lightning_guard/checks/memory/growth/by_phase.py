@@ -15,7 +15,7 @@ from lightning_guard.checks.memory.growth.trend import (
     Gauge,
 )
 from lightning_guard.checks.memory.sample.process_tree import Reading
-from lightning_guard.findings.finding import Phase
+from lightning_guard.findings.fields import Phase
 
 MOST_ROWS = 32
 ROWS_SHOWN = 8

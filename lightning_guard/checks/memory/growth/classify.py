@@ -1,4 +1,4 @@
-"""From two looks into some processes, say what made a gauge rise between them."""
+"""From two inspections of some processes, say what made a gauge rise between them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -14,11 +14,11 @@ from lightning_guard.checks.memory.holders.diff import (
     compare,
     merged,
 )
-from lightning_guard.checks.memory.sample.worker_channel import Look
+from lightning_guard.checks.memory.sample.worker_channel import Inspection
 from lightning_guard.checks.memory.verdict import MemoryCause
 from lightning_guard.compat.autograd import SAVED_TENSORS_ARE_VISIBLE
 
-Looks = Mapping[int, Look]
+Inspections = Mapping[int, Inspection]
 
 LEAST_COPIED = 64 * MB
 """Less copy-on-write than this is lost among what every forked worker touches."""
@@ -56,7 +56,7 @@ class Explanation(NamedTuple):
     reach: Reach | None = None
 
 
-def growers_between(before: Looks, after: Looks) -> list[Grower]:
+def growers_between(before: Inspections, after: Inspections) -> list[Grower]:
     pairs = ((before[pid].census, after[pid].census) for pid in after if pid in before)
     return merged([grower for pair in pairs for grower in compare(*pair)])
 
@@ -64,15 +64,15 @@ def growers_between(before: Looks, after: Looks) -> list[Grower]:
 def explain(
     rise: Rise,
     grown: float,
-    before: Looks,
-    after: Looks,
+    before: Inspections,
+    after: Inspections,
     circumstances: Callable[[Grower], Circumstances],
     appraised: Sequence[Grower] = (),
 ) -> Explanation:
-    """Explain `grown`, the part of a rise that lies between two looks.
+    """Explain `grown`, the part of a rise that lies between two inspections.
 
     Args:
-        appraised: Better figures for some holders than the looks have.
+        appraised: Better figures for some holders than the inspections have.
     """
     measure = rise.gauge.measure
     by_path = {each.after.path: each for each in (*growers_between(before, after), *appraised)}
@@ -82,7 +82,7 @@ def explain(
     bounded = 0.0
     for grower in sorted(growers, key=lambda grower: -grower.gain[measure]):
         gain = grower.gain[measure]
-        # A leak was growing before the first look too; a thing that has just appeared was not.
+        # A leak was growing before the first census too; a thing that has just appeared was not.
         is_new = (
             grower is not unseen
             and grower.before.total[measure] < _NEWLY_MADE * gain / grower.processes
@@ -118,21 +118,23 @@ def explain(
     )
 
 
-def copied_container(look: Look) -> Holding | None:
+def copied_container(process: Inspection) -> Holding | None:
     """Return the container of Python objects that a forked worker has the most to copy of."""
-    containers = (holding for holding in look.census.values() if holding.count)
+    containers = (holding for holding in process.census.values() if holding.count)
     largest = max(containers, key=lambda holding: holding.own["pages"], default=None)
-    return largest if look.copied and largest and largest.own["pages"] >= WORKER_OVERHEAD else None
+    return (
+        largest if process.copied and largest and largest.own["pages"] >= WORKER_OVERHEAD else None
+    )
 
 
-def copyable_bytes(look: Look) -> int:
-    return sum(holding.own["pages"] for holding in look.census.values())
+def copyable_bytes(process: Inspection) -> int:
+    return sum(holding.own["pages"] for holding in process.census.values())
 
 
-def copied_bytes(look: Look, private: int) -> int:
+def copied_bytes(process: Inspection, private: int) -> int:
     """Return the private bytes of a worker that are neither its own work nor its parent's."""
-    inherited = min(private - WORKER_OVERHEAD, look.copied) - look.allocated
-    return max(min(inherited, copyable_bytes(look)), 0)
+    inherited = min(private - WORKER_OVERHEAD, process.copied) - process.allocated
+    return max(min(inherited, copyable_bytes(process)), 0)
 
 
 def _is_a_jump(grower: Grower, measure: Measure, grown: float) -> bool:
@@ -165,30 +167,34 @@ def _cause_of(grower: Grower, measure: Measure) -> MemoryCause:
     return "retained_graph" if in_graph else "retained_objects"
 
 
-def _without_holder(rise: Rise, grown: float, before: Looks, after: Looks) -> Explanation:
+def _without_holder(
+    rise: Rise, grown: float, before: Inspections, after: Inspections
+) -> Explanation:
     gauge = rise.gauge
     if gauge.measure in ("files", "workers"):
         return Explanation("open_files" if gauge.measure == "files" else "retained_objects")
     if gauge not in (RESIDENT, PRIVATE):
         return Explanation("native")
 
-    def grew(level: Callable[[Look], int]) -> bool:
+    def grew(level: Callable[[Inspection], int]) -> bool:
         changes = (level(after[pid]) - level(before[pid]) for pid in after if pid in before)
         return sum(changes) >= _MOST * grown
 
-    if grew(lambda look: look.heap.used if look.heap else 0):
+    if grew(lambda process: process.heap.used if process.heap else 0):
         return Explanation("native" if gauge is PRIVATE else None)  # or it is for HELD to judge
-    if grew(lambda look: look.footprint.resident + look.footprint.shared):
-        if not grew(lambda look: look.footprint.mapped):
+    if grew(lambda process: process.footprint.resident + process.footprint.shared):
+        if not grew(lambda process: process.footprint.mapped):
             return Explanation(None)  # a preallocated buffer is filling
-        in_holes = grew(lambda look: look.heap.free if look.heap else 0)
+        in_holes = grew(lambda process: process.heap.free if process.heap else 0)
         return Explanation("fragmentation" if in_holes else "native")
-    if gauge is PRIVATE and grew(lambda look: look.copied):
-        readers = {pid: look for pid, look in after.items() if copied_container(look)}
+    if gauge is PRIVATE and grew(lambda process: process.copied):
+        readers = {pid: process for pid, process in after.items() if copied_container(process)}
         copyable = sum(map(copyable_bytes, readers.values()))
         if copyable >= LEAST_COPIED:
             workers = rise.readings[-1].workers
-            copied = sum(copied_bytes(look, workers[pid].private) for pid, look in readers.items())
+            copied = sum(
+                copied_bytes(process, workers[pid].private) for pid, process in readers.items()
+            )
             holder = copied_container(max(readers.values(), key=copyable_bytes))
             return Explanation("copy_on_write", holder, to_come=copyable - copied)
     return Explanation(None)

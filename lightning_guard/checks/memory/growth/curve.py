@@ -4,12 +4,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from lightning_guard.findings.finding import Phase
+from lightning_guard.findings.fields import Phase
 
 MOST_POINTS = 300
 
 
-class Point(NamedTuple):
+class ChartPoint(NamedTuple):
     """This rank at one reading. `allocated` is what the main process has in use."""
 
     seconds: float
@@ -21,12 +21,12 @@ class Point(NamedTuple):
     allocated: int | None = None
 
 
-class _Level(NamedTuple):
+class _OthersPoint(NamedTuple):
     seconds: float
     size: int
 
 
-P = TypeVar("P", Point, _Level)
+P = TypeVar("P", ChartPoint, _OthersPoint)
 
 
 class _Thinned(Generic[P]):
@@ -46,19 +46,19 @@ class _Thinned(Generic[P]):
             self._gap = (point.seconds - points[0].seconds) / len(points)
 
 
-class Curve:
+class MemoryChart:
     """The memory of all ranks on a machine, since the limit and the forecast count them all.
 
     The others are heard from only now and then. They are interpolated, and taken to have been
-    there from the start, so that news of them does not look like a jump.
+    there from the start, so that news of them does not seem a jump.
     """
 
     def __init__(self) -> None:
-        self._own = _Thinned[Point]()
-        self._others = {name: _Thinned[_Level]() for name in ("main", "workers", "allocated")}
+        self._own = _Thinned[ChartPoint]()
+        self._others = {name: _Thinned[_OthersPoint]() for name in ("main", "workers", "allocated")}
         self._ranks = 1
 
-    def add(self, point: Point) -> None:
+    def add(self, point: ChartPoint) -> None:
         self._own.add(point)
 
     def add_others(self, seconds: float, ranks: int, **sizes: int) -> None:
@@ -66,7 +66,7 @@ class Curve:
         self._ranks = 1 + ranks
         for name, size in sizes.items():
             if size:  # between two epochs there may be no workers
-                self._others[name].add(_Level(seconds, size))
+                self._others[name].add(_OthersPoint(seconds, size))
 
     def record(self) -> dict[str, Any]:
         points = self._own.points

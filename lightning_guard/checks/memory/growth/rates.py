@@ -19,11 +19,11 @@ from lightning_guard.checks.memory.growth.trend import (
 from lightning_guard.checks.memory.holders.capacity import Circumstances
 from lightning_guard.checks.memory.holders.diff import Measure
 from lightning_guard.checks.memory.sample.process_tree import Reading
-from lightning_guard.checks.memory.sample.surroundings import Surroundings
+from lightning_guard.checks.memory.sample.surroundings import MemoryContext
 from lightning_guard.checks.memory.sample.workers import Worker
-from lightning_guard.checks.memory.verdict import Verdict
+from lightning_guard.checks.memory.verdict import MemoryVerdict
 from lightning_guard.compat.limits import Resource
-from lightning_guard.findings.finding import Phase
+from lightning_guard.findings.fields import Phase
 
 MUCH_COPIED = 128 * MB
 
@@ -36,8 +36,8 @@ def verdict(
     first: Reading,
     explanation: Explanation,
     phase: Phase | None,
-    surroundings: Surroundings,
-) -> Verdict:
+    context: MemoryContext,
+) -> MemoryVerdict:
     """Return the verdict on a rise whose part since `first` has been explained."""
     assert explanation.cause is not None
     gauge, readings = rise.gauge, rise.readings
@@ -67,7 +67,7 @@ def verdict(
         steps = last.steps.get(stepping, 0) - start.steps.get(stepping, 0)
         per_epoch, per_step = 1.0, rise.span / steps if steps else None
     else:
-        per_epoch, per_step = surroundings.host.epoch_length(trend.phase), 1.0  # type: ignore[assignment]
+        per_epoch, per_step = context.host.epoch_length(trend.phase), 1.0  # type: ignore[assignment]
     per_second = rise.span / (last.seconds - start.seconds)
     in_memory: Resource = "device" if gauge.process == "device" else "memory"
     paces: dict[Resource, float] = {in_memory: growth["bytes"]}
@@ -77,7 +77,7 @@ def verdict(
         paces["files"] = own / (len(readings[-1].workers) if gauge.process == "worker" else 1)
 
     trained = last.steps.get("train", 0) - start.steps.get("train", 0)
-    return Verdict(
+    return MemoryVerdict(
         cause=explanation.cause,
         process=gauge.process,
         phase=phase,
@@ -97,26 +97,26 @@ def verdict(
     )
 
 
-def copying(reading: Reading, surroundings: Surroundings) -> Verdict | None:
-    """Look for a dataset that forked workers have copied much of, however quickly."""
-    known = {pid: w for pid, w in surroundings.loaders.workers.items() if pid in reading.workers}
+def copying(reading: Reading, context: MemoryContext) -> MemoryVerdict | None:
+    """Search for a dataset that forked workers have copied much of, however quickly."""
+    known = {pid: w for pid, w in context.loaders.workers.items() if pid in reading.workers}
     if not known:
         return None
     pid = max(known, key=lambda pid: reading.workers[pid].private)
     phase, worker = known[pid].phase, reading.workers[pid]
-    look = surroundings.loaders.look([pid]).get(pid)
-    if look is None or (holder := classify.copied_container(look)) is None:
+    inspection = context.loaders.inspect([pid]).get(pid)
+    if inspection is None or (holder := classify.copied_container(inspection)) is None:
         return None
     siblings = [reading.workers[p] for p, each in known.items() if each.phase == phase]
-    copied = sum(classify.copied_bytes(look, sibling.private) for sibling in siblings)
-    to_come = max(classify.copyable_bytes(look) * len(siblings) - copied, 0)
+    copied = sum(classify.copied_bytes(inspection, sibling.private) for sibling in siblings)
+    to_come = max(classify.copyable_bytes(inspection) * len(siblings) - copied, 0)
     is_under_way = copied >= 24 * MB * len(siblings) and to_come >= 2 * MUCH_COPIED
     if copied < MUCH_COPIED and not is_under_way:
         return None
     born, now = worker.first_seen, reading.when
     steps = max(now.steps.get(phase, 0) - born.steps.get(phase, 0), 1)
-    length = surroundings.host.epoch_length(phase)
-    return Verdict(
+    length = context.host.epoch_length(phase)
+    return MemoryVerdict(
         cause="copy_on_write",
         process="worker",
         phase=phase,
@@ -144,24 +144,24 @@ def circumstances(
     rise: Rise,
     first: Reading,
     phase: Phase,
-    surroundings: Surroundings,
+    context: MemoryContext,
     emptied: frozenset[str],
 ) -> Circumstances:
     then, now = first.when, rise.readings[-1].when
     within_epoch = trend.unit == "step"
     done = trend.position(rise.readings[-1]) - trend.origin
-    length = surroundings.host.epoch_length(trend.phase)
+    length = context.host.epoch_length(trend.phase)
     # An epoch of unknown length that is expected to end is taken to be halfway.
-    unknown = done if surroundings.host.expects_an_end(trend.phase) else None
+    unknown = done if context.host.expects_an_end(trend.phase) else None
     return Circumstances(
-        room=surroundings.room(_RESOURCES.get(rise.gauge.measure, "memory")),
+        room=context.room(_RESOURCES.get(rise.gauge.measure, "memory")),
         steps=now.steps.get(phase, 0) - then.steps.get(phase, 0),
         epochs=now.epochs.get(trend.phase, 0) - then.epochs.get(trend.phase, 0),
         within_epoch=within_epoch,
         steps_left=max(length - done, 0) if length else unknown,
         passes=now.epochs.get(trend.phase, 0),
-        samples=surroundings.loaders.samples(phase),
-        all_samples=surroundings.loaders.samples(),
+        samples=context.loaders.samples(phase),
+        all_samples=context.loaders.samples(),
         emptied=emptied,
     )
 

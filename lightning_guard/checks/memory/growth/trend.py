@@ -1,13 +1,14 @@
-"""Tell steady growth from warm-up, one-off jumps, a sawtooth and noise."""
+"""Tell steady growth from warm-up, one-off jumps, memory that is freed again, and noise."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from statistics import median
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
+from lightning_guard.checks.memory.growth.series import Slope, steady_slope
 from lightning_guard.checks.memory.holders.diff import Measure
 from lightning_guard.checks.memory.sample.process_tree import Reading
-from lightning_guard.findings.finding import Phase
+from lightning_guard.findings.fields import Phase
 
 Process = Literal["main", "worker", "device"]
 Unit = Literal["epoch", "step"]
@@ -17,6 +18,8 @@ MB = 1_000_000
 OBJECT_BYTES = 48
 _SCALES = 16
 _HIGHEST_FLOOR = 20
+_HOLES_DISCOUNT = 0.8
+_ALIKE = 0.4
 
 
 class Gauge(NamedTuple):
@@ -36,6 +39,15 @@ class Gauge(NamedTuple):
     def is_inside_workers(self) -> bool:
         return self.process == "worker" and self.measure != "workers"
 
+    def gain(self, first: Reading, last: Reading) -> float:
+        """Return how much higher the level is, apart from what another gauge speaks for."""
+        gain: float = self.level(last) - self.level(first)
+        if self.name == "resident" and first.heap and last.heap:
+            # `HELD` speaks for what is in use, and the holes of a healthy heap settle in jumps.
+            gain -= max(last.heap.used - first.heap.used, 0)
+            gain -= _HOLES_DISCOUNT * max(last.heap.free - first.heap.free, 0)
+        return gain
+
 
 def _held(reading: Reading) -> int:
     """Bytes in use, free of the allocator's noise. Small objects bypass malloc."""
@@ -54,36 +66,6 @@ WORKER_FILES = Gauge(
 )
 DEVICE = Gauge("device", "device", "device", 12 * MB, lambda r: r.device[0] if r.device else 0)
 GAUGES = (WORKER_COUNT, DEVICE, HELD, PRIVATE, FILES, WORKER_FILES, RESIDENT)
-
-
-class Slope(NamedTuple):
-    """The slopes between neighbours in a series."""
-
-    typical: float
-    evenness: float
-    """The least slope over the typical one; 1 for a straight line."""
-
-
-def steady_slope(xs: Sequence[float], ys: Sequence[float], lag: int = 1) -> Slope | None:
-    """Return the slope if every part of a series rises and the last part has not slowed.
-
-    Args:
-        lag: Compare points this far apart, so that a staircase counts as steady.
-
-    >>> steady_slope(range(4), [0, 40, 580, 620]).typical  # one jump does not hide a leak
-    40.0
-    >>> warm_up, jump = [0, 80, 120, 140], [0, 0, 500, 501]
-    >>> steady_slope(range(4), warm_up), steady_slope(range(4), jump)
-    (None, None)
-    """
-    slopes = [(ys[n] - ys[n - lag]) / (xs[n] - xs[n - lag]) for n in range(lag, len(xs))]
-    middle = median(slopes) if len(slopes) > 2 else min(slopes)
-    last = (ys[-1] - ys[-2]) / (xs[-1] - xs[-2])
-    if middle <= 0 or min(slopes) < 0.4 * middle or min(slopes[-1], 2 * last) < 0.7 * middle:
-        return None
-    overall = (ys[-1] - ys[0]) / (xs[-1] - xs[0])
-    is_staircase = max(slopes) >= 1.4 * middle and lag > 1
-    return Slope(overall if is_staircase and overall < 2 * middle else middle, min(slopes) / middle)
 
 
 class Rise(NamedTuple):
@@ -160,3 +142,15 @@ class Trend:
             if slope and slope.typical * span >= floor * share:
                 return Rise(gauge, readings, slope, span, floor, length == self._ripe)
         return None
+
+    def is_undecided(self, gauge: Gauge) -> bool:
+        """Say whether the readings end in two rises, which are no trend but forbid an all-clear.
+
+        Over a longer stretch they must be alike, unlike a warm-up that is followed by one jump.
+        """
+        for scale, window in enumerate(self.windows):
+            gains = [gauge.gain(*pair) for pair in pairwise(list(window)[-3:])]
+            alike = _ALIKE * max(gains, default=0) if scale else 0
+            if len(gains) == 2 and min(gains) >= max(gauge.floor * 2 ** (scale / 2), alike):
+                return True
+        return False

@@ -65,7 +65,7 @@ def fits(grower: Grower, to_come: float | None, given: Circumstances) -> bool:
 
 
 def _caches_a_dataset(grower: Grower, given: Circumstances) -> bool:
-    """Say whether the entries look like one for each sample or file, which a finite set ends."""
+    """Say whether the entries seem to be one for each sample or file, which a finite set ends."""
     after, new = grower.after, grower.new_items
     if not (after.keyed and after.count and given.all_samples and new >= 4):
         return False

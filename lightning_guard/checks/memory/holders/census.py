@@ -10,6 +10,7 @@ import types
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,15 +19,47 @@ from torch.utils.data import Dataset
 
 from lightning_guard.checks.memory.holders import containers, source_caps
 from lightning_guard.checks.memory.holders.containers import ATOMS, Contents, Edge
-from lightning_guard.checks.memory.holders.diff import Census, Holding, Reach
-from lightning_guard.checks.memory.holders.effort import IN_MAIN, Effort, Tier
-from lightning_guard.checks.memory.holders.labels import module_label
-from lightning_guard.checks.memory.holders.object_size import Scales
+from lightning_guard.checks.memory.holders.diff import Census, Holding, Reach, module_label
+from lightning_guard.checks.memory.holders.object_size import ObjectSizer
 from lightning_guard.checks.memory.holders.outliers import Sieve
 from lightning_guard.compat.autograd import tensor_hooks
 from lightning_guard.compat.frames import locals_of
 from lightning_guard.compat.tensors import unobserved
 from lightning_guard.engine.ops.code_owner import BUILT_IN, code_owner, names_in
+
+
+class Tier(IntEnum):
+    """The order of the search. Each tier has its own limits, so that none starves another."""
+
+    DATA = 0
+    USER_CODE = 1
+    TRAINER = 2
+    CALLERS = 3
+    LIBRARY_CODE = 4
+
+
+class SearchLimits(NamedTuple):
+    """How far a census may go.
+
+    Attributes:
+        objects: How many each tier may touch.
+        neighbour_cost: What an object counts for if it lies on a page that was touched before.
+        sample: How many items stand for a large container.
+        nodes: How many nodes of autograd graphs are followed.
+    """
+
+    objects: tuple[int, int, int, int, int]
+    neighbour_cost: float
+    sample: int
+    nodes: int
+
+
+IN_MAIN = SearchLimits((60_000, 10_000, 10_000, 5_000, 10_000), 1.0, 128, 20_000)
+IN_WORKER = SearchLimits((800, 300, 0, 0, 200), 0.1, 32, 500)
+"""A forked worker copies each page that a census touches."""
+THOROUGH_IN_MAIN = IN_MAIN._replace(objects=(120_000, 30_000, 30_000, 15_000, 10_000))
+THOROUGH_IN_WORKER = IN_WORKER._replace(objects=(3000, 1000, 0, 0, 500))
+
 
 SMALLEST_LISTED = 8192
 _SMALLEST_CAPPED = 500_000
@@ -51,7 +84,7 @@ class _Visit(NamedTuple):
     capacity: int | None = None
 
 
-def take_census(roots: Iterable[tuple[str, Any, Tier]], effort: Effort = IN_MAIN) -> Census:
+def take_census(roots: Iterable[tuple[str, Any, Tier]], limits: SearchLimits = IN_MAIN) -> Census:
     """Return what is reachable from some named objects.
 
     >>> import torch
@@ -61,7 +94,7 @@ def take_census(roots: Iterable[tuple[str, Any, Tier]], effort: Effort = IN_MAIN
     >>> census["kept"].total["bytes"] // 10_000
     1
     """
-    return Walk(effort).take(roots)
+    return CensusWalk(limits).take(roots)
 
 
 def kind_name(value: object) -> str:
@@ -69,7 +102,7 @@ def kind_name(value: object) -> str:
     return _KINDS.get(name, name)
 
 
-class Walk:
+class CensusWalk:
     """One census.
 
     Args:
@@ -78,16 +111,16 @@ class Walk:
     """
 
     def __init__(
-        self, effort: Effort, *, known: Iterable[object] = (), sift_bytes: float = 0
+        self, limits: SearchLimits, *, known: Iterable[object] = (), sift_bytes: float = 0
     ) -> None:
         self.seen = {id(each): each for each in known}  # the values keep their ids from reuse
         self.named: dict[str, Any] = {}
         self._census: Census = {}
         self._queues: list[deque[_Visit]] = [deque() for _ in Tier]
-        self._effort = effort
+        self._limits = limits
         self._tier = Tier.DATA
-        self._objects_left = list(map(float, effort.objects))
-        self._scales = Scales(effort.nodes)
+        self._objects_left = list(map(float, limits.objects))
+        self._sizer = ObjectSizer(limits.nodes)
         self._sieve = Sieve(_MOST_SIFTED, sift_bytes, self.seen) if sift_bytes else None
         self._classes: set[type] = set()
         self._pages: set[int] = set()
@@ -153,7 +186,7 @@ class Walk:
         holding = self._holding_for(visit, is_metric="Metric" in lineage)
         if kind not in ATOMS and code_owner(kind.__module__) not in BUILT_IN:
             self._enter_class(kind)
-        self._scales.weigh(value, holding.own, visit.weight)
+        self._sizer.weigh(value, holding.own, visit.weight)
         self._enter(visit, holding)
 
     def _holding_for(self, visit: _Visit, is_metric: bool) -> Holding:
@@ -174,7 +207,7 @@ class Walk:
         value, kind = visit.value, type(visit.value)
         if kind in ATOMS or (kind is dict and "__builtins__" in value):
             return
-        most = self._effort.sample if holding.path == visit.path else containers.MOST_NAMED
+        most = self._limits.sample if holding.path == visit.path else containers.MOST_NAMED
         variables = containers.attributes(value)
         edges: list[Edge] = []
         if kind is types.FunctionType:
@@ -260,7 +293,7 @@ class Walk:
             if value is None or (kind in containers.CONTAINERS and not value):
                 continue
             page = id(value) // mmap.PAGESIZE
-            cost = self._effort.neighbour_cost if page in self._pages else 1
+            cost = self._limits.neighbour_cost if page in self._pages else 1
             self._objects_left[self._tier] -= cost
             self._pages.add(page)
             # An object that many items share is there once, however many items are sampled.
@@ -268,7 +301,7 @@ class Walk:
             small = kind in ATOMS and value.__sizeof__() < SMALLEST_LISTED
             if small and id(value) not in self.seen:
                 self.seen[id(value)] = value
-                self._scales.weigh(value, owner.own, share)
+                self._sizer.weigh(value, owner.own, share)
             elif not small:
                 path = owner.path + label if has_path and label else None
                 queue.append(_Visit(value, path, owner, share, capacity))

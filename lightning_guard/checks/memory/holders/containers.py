@@ -1,4 +1,4 @@
-"""Look inside containers and plain objects without running any of the user's code."""
+"""Read the contents of containers and plain objects without running any of the user's code."""
 
 import builtins
 import gc

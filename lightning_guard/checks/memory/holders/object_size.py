@@ -22,7 +22,7 @@ NODE_BYTES = 600
 """Typical sizes of the C++ objects behind a tensor and a node of a graph."""
 
 
-class Scales:
+class ObjectSizer:
     """Weighs the objects of one census, counting each storage and each graph node once.
 
     Args:

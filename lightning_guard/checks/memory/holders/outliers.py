@@ -22,7 +22,7 @@ _SHARED = (type, types.ModuleType, types.FunctionType, types.CodeType)
 _SMALL = frozenset({int, float, bool, type(None)})
 
 
-class Group(NamedTuple):
+class LargeItems(NamedTuple):
     """Large things, each of which stands for `scale` like it."""
 
     large: list[Any]
@@ -30,7 +30,7 @@ class Group(NamedTuple):
 
 
 class Sieve:
-    """Looks at items without weighing them, which is far quicker.
+    """Goes through items without weighing them, which is far quicker.
 
     Args:
         objects: How many it may touch.
@@ -48,7 +48,7 @@ class Sieve:
     def page_bytes(self) -> int:
         return len(self._pages) * mmap.PAGESIZE
 
-    def sift(self, container: Any, base: Any) -> tuple[list[Group], float]:
+    def sift(self, container: Any, base: Any) -> tuple[list[LargeItems], float]:
         """Return the large things under some of the items, and what share of the items that is."""
         # Some of the allowance is for the containers that come later.
         objects = (self.objects + 3 * self._most_objects) / 4
@@ -58,12 +58,12 @@ class Sieve:
             # Items that are read in order grow at the front, too close together for a spread.
             half = (self.objects + objects) / 2, (len(self._pages) + pages) / 2
             large, start = self._scan(_in_order(container, base), *half, patience=_LONGEST_GAP)
-            groups.append(Group(large, 1.0))
+            groups.append(LargeItems(large, 1.0))
             runs = _spread(container, base, start)
         else:
             runs = _in_order(container, base)
         large, done = self._scan(runs, objects, pages, patience=size)
-        groups.append(Group(large, (size - start) / (done or 1)))
+        groups.append(LargeItems(large, (size - start) / (done or 1)))
         return groups, (start + done) / size
 
     def _scan(

@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 from lightning_guard.checks.memory.holders import containers
-from lightning_guard.checks.memory.holders.labels import module_label
+from lightning_guard.checks.memory.holders.diff import module_label
 from lightning_guard.engine.ops.code_owner import code_owner
 
 _MUTABLE = (dict, list, set, deque)
@@ -35,7 +35,7 @@ def registries() -> dict[str, Any]:
     return dict(found.values())
 
 
-def lengths() -> dict[str, int]:
+def registry_lengths() -> dict[str, int]:
     return {path: containers.length(value) for path, value in registries().items()}
 
 

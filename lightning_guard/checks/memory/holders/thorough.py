@@ -7,14 +7,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lightning_guard.checks.memory.holders import containers
-from lightning_guard.checks.memory.holders.census import Walk, kind_name
+from lightning_guard.checks.memory.holders.census import CensusWalk, SearchLimits, Tier, kind_name
 from lightning_guard.checks.memory.holders.diff import Census, Grower, Holding, Measure, Reach
-from lightning_guard.checks.memory.holders.effort import Effort, Tier
 
 _MOST_APPRAISED = 12
 
 
-class Brief(NamedTuple):
+class SearchPlan(NamedTuple):
     """What a thorough search is told.
 
     Attributes:
@@ -26,7 +25,7 @@ class Brief(NamedTuple):
     page_bytes: float
 
 
-class Result(NamedTuple):
+class SearchResult(NamedTuple):
     """What it found.
 
     Attributes:
@@ -42,19 +41,19 @@ class Result(NamedTuple):
 
 def search(
     roots: Iterable[tuple[str, Any, Tier]],
-    effort: Effort,
-    brief: Brief,
+    limits: SearchLimits,
+    plan: SearchPlan,
     registries: Mapping[str, Any],
-) -> Result:
+) -> SearchResult:
     """Take a census that sifts large containers, and appraise those that have lengthened."""
     roots = list(roots)
-    walk = Walk(effort, sift_bytes=brief.page_bytes)
+    walk = CensusWalk(limits, sift_bytes=plan.page_bytes)
     census = walk.take(roots)
-    only_data = effort._replace(objects=(effort.objects[Tier.DATA] // 4, 0, 0, 0, 0))
+    only_data = limits._replace(objects=(limits.objects[Tier.DATA] // 4, 0, 0, 0, 0))
     named = {**registries, **walk.named}
     new = {
         path: count
-        for path, before in brief.lengths.items()
+        for path, before in plan.lengths.items()
         if before and (count := containers.length(named.get(path)) - before) > 0
     }
     appraised: list[Grower] = []
@@ -65,11 +64,11 @@ def search(
                 path, None, kind_name(named[path]), in_module=True
             )
             appraised += _appraise(holding, named[path], new[path], shared, only_data)
-    return Result(census, walk.reach(), appraised, walk.sifted_bytes)
+    return SearchResult(census, walk.reach(), appraised, walk.sifted_bytes)
 
 
 def _appraise(
-    holding: Holding, container: Any, new: int, shared: list[Any], effort: Effort
+    holding: Holding, container: Any, new: int, shared: list[Any], limits: SearchLimits
 ) -> Iterator[Grower]:
     """Weigh what the newest item has that the one before it has not.
 
@@ -77,10 +76,10 @@ def _appraise(
     items whose parts refer to each other.
     """
     newest, older = containers.newest(container, 2)
-    first = Walk(effort, known=[*shared, newest])
+    first = CensusWalk(limits, known=[*shared, newest])
     first.take([("item", older, Tier.DATA)])
     known = [each for each in first.seen.values() if each is not newest]
-    item = Walk(effort, known=known).take([("item", newest, Tier.DATA)]).get("item")
+    item = CensusWalk(limits, known=known).take([("item", newest, Tier.DATA)]).get("item")
     if item is None:
         return
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_guard.checks.memory.verdict import Key, Verdict
+from lightning_guard.checks.memory.verdict import Key, MemoryVerdict
 from lightning_guard.compat.limits import Resource, Usage
 
 
-class Share(NamedTuple):
+class RankReport(NamedTuple):
     """What one rank tells the others.
 
     Attributes:
@@ -18,7 +18,7 @@ class Share(NamedTuple):
     """
 
     host: str
-    verdicts: Sequence[Verdict] = ()
+    verdicts: Sequence[MemoryVerdict] = ()
     main: int = 0
     workers: int = 0
     allocated: int = 0
@@ -46,7 +46,7 @@ class Forecast(NamedTuple):
     levels_off: bool
 
 
-def briefings(shares: list[Share]) -> list[tuple[list[Share], int]]:
+def reports_for_each_rank(shares: list[RankReport]) -> list[tuple[list[RankReport], int]]:
     """Return for each rank the shares that it needs, and the place of its own among them.
 
     While no rank has a verdict, each other machine matters only for its patience and whether it
@@ -56,23 +56,23 @@ def briefings(shares: list[Share]) -> list[tuple[list[Share], int]]:
         return [(shares, rank) for rank in range(len(shares))]
     patience = min(share.patience for share in shares)
     undecided = {share.host for share in shares if not share.has_judged}
-    machines: dict[str, list[Share]] = {}
+    machines: dict[str, list[RankReport]] = {}
     places = []
     for share in shares:
         if share.host not in machines:
-            elsewhere = Share("", patience=patience, has_judged=undecided <= {share.host})
+            elsewhere = RankReport("", patience=patience, has_judged=undecided <= {share.host})
             machines[share.host] = [elsewhere]
         places.append((machine := machines[share.host], len(machine)))
         machine.append(share)
     return places
 
 
-def neighbours(shares: Sequence[Share], rank: int) -> list[Share]:
+def neighbours(shares: Sequence[RankReport], rank: int) -> list[RankReport]:
     """Return the shares of the other ranks on a rank's machine."""
     return [each for n, each in enumerate(shares) if n != rank and each.host == shares[rank].host]
 
 
-def forecasts(verdict: Verdict, others: Sequence[Share]) -> list[Forecast]:
+def forecasts(verdict: MemoryVerdict, others: Sequence[RankReport]) -> list[Forecast]:
     """Return a forecast for each limit that is being used up, the soonest first.
 
     Args:
@@ -91,7 +91,7 @@ def finishes_first(usage: Usage, per_second: float, seconds_left: float | None) 
     return None if 0 < spare <= usage.doubt else spare > 0
 
 
-def _forecast(verdict: Verdict, usage: Usage, others: Sequence[Share]) -> Forecast:
+def _forecast(verdict: MemoryVerdict, usage: Usage, others: Sequence[RankReport]) -> Forecast:
     sharing = [each for each in others if usage.scope and usage.scope in each.scopes]
     # A limit's own readings, behind `near_limit`, have no window and count everyone already.
     theirs = ((each.paces or {}).get(verdict.window or "", {}) for each in sharing)

@@ -1,17 +1,56 @@
 """Keep an eye on the limits during one Trainer call."""
 
 import math
+from collections import deque
 from contextlib import suppress
 
 from lightning_guard.checks.memory.growth.trend import STEPS_APART, Process
 from lightning_guard.checks.memory.holders.diff import Measure
 from lightning_guard.checks.memory.limits.pressure import Pressure
-from lightning_guard.checks.memory.limits.step_peak import StepPeak
 from lightning_guard.checks.memory.sample.process_tree import Reading
-from lightning_guard.checks.memory.sample.surroundings import Surroundings
-from lightning_guard.checks.memory.verdict import Verdict
+from lightning_guard.checks.memory.sample.surroundings import MemoryContext
+from lightning_guard.checks.memory.verdict import MemoryVerdict
+from lightning_guard.compat.devices import DeviceMemory
 from lightning_guard.compat.limits import Usage, find_limits
 from lightning_guard.compat.os_counters import UNREADABLE
+
+
+class StepPeak:
+    """Learns it from the allocator's peak counter, which is the user's and so is never reset.
+
+    The counter may stem from long ago, such as a search for the batch size. It speaks for the
+    present steps only when it moves, and under a leak they move it again and again. Until then the
+    best figure is what is allocated just before backward.
+    """
+
+    def __init__(self) -> None:
+        self._counter: int | None = None
+        self._moves: deque[int] = deque(maxlen=8)
+        self._before_backward = 0
+        self._activations: deque[int] = deque([0], maxlen=8)
+
+    def note_before_backward(self, device: DeviceMemory) -> None:
+        self._before_backward = max(self._before_backward, device.allocated)
+
+    def usage(self, device: DeviceMemory, limit: int) -> Usage:
+        """Take in a reading between two steps."""
+        if self._before_backward:
+            self._activations.append(max(self._before_backward - device.allocated, 0))
+            self._before_backward = 0
+        at_most = (device.peak or 0) - device.allocated
+        if at_most > 0 and self._counter not in (None, device.peak):
+            self._moves.append(at_most)
+        self._counter = device.peak
+        # The largest move may have been a one-off.
+        recurring = sorted(self._moves)[-2] if len(self._moves) > 1 else 0
+        if at_most > 0:
+            recurring = min(recurring, at_most)
+        transient = max(recurring, *self._activations)
+        doubt = max(at_most - transient, 0)
+        return Usage(
+            "the device's memory", "device", None, limit, device.allocated, transient, doubt
+        )
+
 
 SECONDS_APART = 1.0
 _NOTICEABLE = 0.01
@@ -23,8 +62,8 @@ _WORTH_NAMING = 0.02
 class LimitReader:
     """Reads the limits, and gives a `near_limit` verdict once for each."""
 
-    def __init__(self, surroundings: Surroundings) -> None:
-        self.surroundings = surroundings
+    def __init__(self, context: MemoryContext) -> None:
+        self.context = context
         self.step_peak = StepPeak()
         self._limits = find_limits()
         self._near: set[object] = set()
@@ -33,13 +72,13 @@ class LimitReader:
     @property
     def safe_steps(self) -> int:
         """Return how many steps may pass before the limits are read again."""
-        pressures = self.surroundings.pressures
+        pressures = self.context.pressures
         left = min(
             (p.steps_left for k, p in pressures.items() if k not in self._near), default=math.inf
         )
         return int(max(min(left / 8, STEPS_APART), 1))
 
-    def update(self, reading: Reading, *, if_changed: bool) -> list[Verdict]:
+    def update(self, reading: Reading, *, if_changed: bool) -> list[MemoryVerdict]:
         if if_changed and self._last and not self._has_changed(self._last, reading):
             return []
         self._last = reading
@@ -52,9 +91,9 @@ class LimitReader:
         verdicts = []
         moment = reading.when.seconds, sum(reading.when.steps.values())
         for key, usage in usages.items():
-            if key not in self.surroundings.pressures:
-                self.surroundings.pressures[key] = Pressure(usage, *moment)
-            pressure = self.surroundings.pressures[key]
+            if key not in self.context.pressures:
+                self.context.pressures[key] = Pressure(usage, *moment)
+            pressure = self.context.pressures[key]
             pressure.update(usage, *moment)
             # Before the first step there is nothing to save, and no step to stop at.
             is_near = moment[1] and pressure.is_near(self._own_part(usage, reading))
@@ -64,11 +103,11 @@ class LimitReader:
         return verdicts
 
     def end_epoch(self) -> None:
-        for pressure in self.surroundings.pressures.values():
+        for pressure in self.context.pressures.values():
             pressure.end_epoch()
 
     def _has_changed(self, last: Reading, now: Reading) -> bool:
-        room = self.surroundings.room
+        room = self.context.room
         return (
             now.when.seconds - last.when.seconds >= SECONDS_APART
             or self.safe_steps < STEPS_APART
@@ -84,9 +123,9 @@ class LimitReader:
             return math.inf
         if usage.resource == "shared":
             return math.inf if reading.workers else reading.shared
-        return reading.total * self.surroundings.host.ranks_per_machine
+        return reading.total * self.context.host.ranks_per_machine
 
-    def _verdict(self, pressure: Pressure, reading: Reading) -> Verdict:
+    def _verdict(self, pressure: Pressure, reading: Reading) -> MemoryVerdict:
         usage = pressure.usage
         process: Process = "main"
         measure: Measure = "files" if usage.resource == "files" else "bytes"
@@ -98,17 +137,19 @@ class LimitReader:
         with suppress(MemoryError, *UNREADABLE):
             if process == "worker":
                 pid = max(reading.workers, key=lambda pid: reading.workers[pid].private)
-                looks = self.surroundings.loaders.look([pid])
+                inspections = self.context.loaders.inspect([pid])
             else:
-                looks = self.surroundings.look()
-            holdings = [holding for look in looks.values() for holding in look.census.values()]
+                inspections = self.context.inspect()
+            holdings = [
+                holding for process in inspections.values() for holding in process.census.values()
+            ]
             largest = max(holdings, key=lambda holding: holding.own[measure], default=None)
         if largest and largest.own[measure] < _WORTH_NAMING * usage.used:
             largest = None
         per_step = pressure.per_step
-        length = self.surroundings.host.epoch_length(reading.when.phase)
+        length = self.context.host.epoch_length(reading.when.phase)
         unit: Measure = "files" if measure == "files" else "bytes"
-        return Verdict(
+        return MemoryVerdict(
             cause="near_limit",
             process=process,
             phase=reading.when.phase,

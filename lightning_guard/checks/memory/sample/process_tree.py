@@ -13,16 +13,16 @@ from lightning_guard.checks.memory.sample.forks import Forks
 from lightning_guard.compat import os_counters
 from lightning_guard.compat.devices import DeviceMemory
 from lightning_guard.compat.os_counters import UNREADABLE, Footprint, Heap, Pages
-from lightning_guard.findings.finding import Phase
+from lightning_guard.findings.fields import Phase
 
-Walk = Literal["no", "if_cheap", "on_credit"]
+PageWalk = Literal["no", "if_cheap", "on_credit"]
 """Whether a reading may walk the workers' page tables, and even run up a small debt."""
 
 SECONDS_PER_BYTE = 50e-12  # of a page walk, on a busy machine
 CREDIT_SECONDS = 0.08
 
 
-class Budget:
+class CpuBudget:
     """CPU seconds that may be spent: a start capital, and a share of the time that passes."""
 
     def __init__(self, capital: float, share: float) -> None:
@@ -38,7 +38,7 @@ class Budget:
         return self._balance >= seconds
 
     @contextmanager
-    def spending(self, apart_from: "Budget | None" = None) -> Iterator[None]:
+    def spending(self, apart_from: "CpuBudget | None" = None) -> Iterator[None]:
         """Charge what a block costs, less what another budget pays for inside it."""
 
         def clock() -> float:
@@ -107,13 +107,13 @@ class _Sharing(NamedTuple):
 
     Attributes:
         inherited: Its resident bytes that were not of its own making.
-        rest: The seconds until another walk is worth taking; long if this one changed nothing.
+        wait: The seconds until another walk is worth taking; long if this one changed nothing.
     """
 
     inherited: int
     faulted: int | None = None
     taken: float = 0.0
-    rest: float = 0.0
+    wait: float = 0.0
 
 
 class Meter:
@@ -125,7 +125,7 @@ class Meter:
     """
 
     def __init__(self) -> None:
-        self.page_walks = Budget(0.08, 0.0005)
+        self.page_walks = CpuBudget(0.08, 0.0005)
         self._walks: dict[int, _Sharing] = {}
         self._last: dict[int, WorkerReading] = {}
         self._forks = Forks()
@@ -137,7 +137,7 @@ class Meter:
         families: Sequence[Sequence[int]],
         device: DeviceMemory | None,
         *,
-        walk: Walk,
+        walk: PageWalk,
         may_copy: bool,
     ) -> Reading | None:
         """Return a reading, or `None` if the system denies it.
@@ -172,7 +172,7 @@ class Meter:
         return Reading(when, own, heap, objects, shared, files, workers, device, left_behind)
 
     def _update_walk(
-        self, family: Sequence[int], parent: Footprint, walk: Walk, may_copy: bool, steps: int
+        self, family: Sequence[int], parent: Footprint, walk: PageWalk, may_copy: bool, steps: int
     ) -> None:
         pid = family[0]
         if pid in self._walks and walk == "no":
@@ -192,7 +192,7 @@ class Meter:
         # A page is copied by whichever side of the fork writes to it.
         by_both = faulted and faulted + (os_counters.faulted_bytes(os.getpid()) or 0)
         is_idle = by_both is not None and by_both - (last.faulted or -math.inf) < least
-        if is_idle or now - last.taken < last.rest or (walk == "no" and self.page_walks.spent):
+        if is_idle or now - last.taken < last.wait or (walk == "no" and self.page_walks.spent):
             return
         price = -CREDIT_SECONDS if walk == "on_credit" else resident * SECONDS_PER_BYTE
         if self.page_walks.affords(price):
@@ -202,8 +202,8 @@ class Meter:
             pages = Pages(pages.private) if may_copy else pages
             inherited = resident - self._forks.own_part(family, pages, resident, faulted, steps)
             change = max(abs(inherited - last.inherited), self._forks.left_behind - left_behind)
-            rest = 3 * (now - last.taken) if last.taken and change < 1e6 else 0.0
-            self._walks |= dict.fromkeys(family, _Sharing(inherited, by_both, now, rest))
+            wait = 3 * (now - last.taken) if last.taken and change < 1e6 else 0.0
+            self._walks |= dict.fromkeys(family, _Sharing(inherited, by_both, now, wait))
 
     def _shared_segments(self, own: Footprint) -> int:
         """Parse the map of the address space only when its shared part may have changed much."""

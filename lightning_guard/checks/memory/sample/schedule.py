@@ -11,17 +11,23 @@ from lightning_guard.checks.memory.growth import rates
 from lightning_guard.checks.memory.growth.all_clear import AllClear
 from lightning_guard.checks.memory.growth.by_phase import GrowthByPhase
 from lightning_guard.checks.memory.growth.classify import LEAST_COPIED
-from lightning_guard.checks.memory.growth.detector import GrowthDetector, look_into
-from lightning_guard.checks.memory.growth.ledger import Ledger
+from lightning_guard.checks.memory.growth.detector import GrowthDetector, inspect_processes
+from lightning_guard.checks.memory.growth.follow_up import ReportedGrowth
 from lightning_guard.checks.memory.growth.trend import MB, STEPS_APART, Trend, Unit
 from lightning_guard.checks.memory.limits.near import LimitReader
-from lightning_guard.checks.memory.sample.process_tree import Budget, Meter, Moment, Reading, Walk
-from lightning_guard.checks.memory.sample.surroundings import Surroundings
-from lightning_guard.checks.memory.verdict import Verdict
+from lightning_guard.checks.memory.sample.process_tree import (
+    CpuBudget,
+    Meter,
+    Moment,
+    PageWalk,
+    Reading,
+)
+from lightning_guard.checks.memory.sample.surroundings import MemoryContext
+from lightning_guard.checks.memory.verdict import MemoryVerdict
 from lightning_guard.compat.devices import device_memory
 from lightning_guard.compat.limits import Resource
 from lightning_guard.compat.os_counters import UNREADABLE
-from lightning_guard.findings.finding import Phase, Position
+from lightning_guard.findings.fields import Phase, Position
 
 SECONDS_APART = 3.0
 STEPS_APART_IN_DOUBT = 7
@@ -45,11 +51,11 @@ class Sampler:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.pace = Pace()
-        self.budget = Budget(0.05, 0.0005)
+        self.budget = CpuBudget(0.05, 0.0005)
         self.by_phase = GrowthByPhase()
-        self.ledger = Ledger()
+        self.reported = ReportedGrowth()
         self.latest: Reading | None = None
-        self.verdicts: list[Verdict] = []
+        self.verdicts: list[MemoryVerdict] = []
         self._limit_reader: LimitReader | None = None
         self._meter = Meter()
         self._began = perf_counter()
@@ -59,7 +65,7 @@ class Sampler:
         self._epoch_began: dict[Phase, int] = {}
         self._epoch_lengths: dict[Phase, int] = {}
         self._detectors: dict[tuple[Unit, Phase], GrowthDetector] = {}
-        self._census_budgets: dict[Unit, Budget] = defaultdict(lambda: Budget(0.4, 0.0005))
+        self._census_budgets: dict[Unit, CpuBudget] = defaultdict(lambda: CpuBudget(0.4, 0.0005))
         self._attentive, self._boundaries = True, 0
         self._first_step = self._last_read = 0
         self._copies_checked, self._copying_found = 0, False
@@ -74,12 +80,12 @@ class Sampler:
             if unit == "step" or phase == self._all_clear.phase
             for gauge in detector.doubts
         )
-        reported = (each.gauge for each in self.ledger.growing.values())
+        reported = (each.gauge for each in self.reported.growing.values())
         return self.latest is not None and self._all_clear.holds(self.latest, doubts, reported)
 
     @property
     def has_device(self) -> bool:
-        return device_memory(self.surroundings.host.device) is not None
+        return device_memory(self.context.host.device) is not None
 
     @property
     def is_active(self) -> bool:
@@ -91,12 +97,12 @@ class Sampler:
         return self._limit_reader
 
     @property
-    def surroundings(self) -> Surroundings:
-        return self.limits.surroundings
+    def context(self) -> MemoryContext:
+        return self.limits.context
 
-    def begin(self, surroundings: Surroundings, phase: Phase) -> None:
+    def begin(self, context: MemoryContext, phase: Phase) -> None:
         """Start a Trainer call."""
-        self._limit_reader, self._first_step = LimitReader(surroundings), self.pace.steps
+        self._limit_reader, self._first_step = LimitReader(context), self.pace.steps
         self._attentive, self._boundaries = True, 0
         self._all_clear = AllClear(phase)
         self._detectors = {key: d for key, d in self._detectors.items() if key[0] == "epoch"}
@@ -113,7 +119,7 @@ class Sampler:
     def enter(self, phase: Phase | None) -> None:
         """Close the running phase and open another; `None` is the time between Trainer calls."""
         self._count_steps()
-        self.surroundings.loaders.settle()
+        self.context.loaders.settle()
         self._boundaries += 1
         if self._attentive and (
             self._boundaries <= BOUNDARIES_ALWAYS_READ or self.budget.affords()
@@ -122,18 +128,18 @@ class Sampler:
         else:
             reading = None
             self.by_phase.lose_track()
-        if not self.surroundings.host.is_rehearsing:
+        if not self.context.host.is_rehearsing:
             self._all_clear.note_boundary(self._phase, phase, reading)
-        look = cache(self.surroundings.look)
+        inspect = cache(self.context.inspect)
         with suppress(*UNREADABLE):
             for detector in self._detectors.values():
-                detector.end_phase(self._phase, look)
+                detector.end_phase(self._phase, inspect)
         self._phase = phase
         self._schedule()
 
     def begin_epoch(self, phase: Phase) -> None:
         self._count_steps()
-        self.surroundings.loaders.settle()
+        self.context.loaders.settle()
         self._epoch_began[phase] = self._steps[phase]
         self._detectors.pop(("step", phase), None)
         self._schedule()
@@ -144,14 +150,14 @@ class Sampler:
         self._epochs[phase] += 1
         self._epoch_lengths[phase] = self._steps[phase] - self._epoch_began[phase]
         detector = self._detector("epoch", phase)
-        is_wanted = self._attentive or bool(self.ledger.growing)
+        is_wanted = self._attentive or bool(self.reported.growing)
         if is_wanted and (reading := self._read(phase, exact=True)):
             self._consider(detector, reading)
-            self._clear_sawteeth(detector.trend)
+            self._clear_what_was_freed(detector.trend)
             self.limits.end_epoch()
         # Epochs of a few milliseconds are read only now and then.
         is_early = self._epochs[phase] < EPOCHS_ALWAYS_READ
-        self._attentive = is_early or bool(detector.inquiries) or self.budget.affords()
+        self._attentive = is_early or bool(detector.suspects) or self.budget.affords()
         self._boundaries = 0
         self._schedule()
 
@@ -164,21 +170,21 @@ class Sampler:
             exact = (is_point and done > 1) or self.pace.steps - self._first_step == 32
             if reading := self._read(phase, exact=exact, routine=True):
                 for detector in self._detectors.values():
-                    detector.glance(reading)
-                if is_point and not self.surroundings.host.is_rehearsing:
+                    detector.note_between(reading)
+                if is_point and not self.context.host.is_rehearsing:
                     self._consider(self._detector("step", phase), reading)
                 elif exact:
                     self._check_copies(reading)
         self._schedule()
 
     def before_backward(self) -> None:
-        """Look at the device while a step's activations are alive."""
-        if device := device_memory(self.surroundings.host.device):
+        """Read the device's memory while a step's activations are alive."""
+        if device := device_memory(self.context.host.device):
             self.limits.step_peak.note_before_backward(device)
 
     def seconds_left(self, reading: Reading, per_step: float | None) -> float | None:
         """Return how long training will go on, by default at its mean pace so far."""
-        host, when = self.surroundings.host, reading.when
+        host, when = self.context.host, reading.when
         length = host.epoch_length("train") or self._epoch_lengths.get("train")
         mean = when.seconds / max(when.steps.get("train", 0), 1)
         return host.seconds_left(per_step or mean, length)
@@ -193,13 +199,13 @@ class Sampler:
 
     @property
     def _may_copy(self) -> bool:
-        return self.surroundings.loaders.copyable >= LEAST_COPIED and not self._copying_found
+        return self.context.loaders.copyable >= LEAST_COPIED and not self._copying_found
 
     def _detector(self, unit: Unit, phase: Phase) -> GrowthDetector:
         if (unit, phase) not in self._detectors:
             budget = self._census_budgets[unit]
             self._detectors[unit, phase] = GrowthDetector(
-                Trend(unit, phase), self.by_phase, budget, self.ledger
+                Trend(unit, phase), self.by_phase, budget, self.reported
             )
         return self._detectors[unit, phase]
 
@@ -218,20 +224,20 @@ class Sampler:
             waits.append(1)
         if (age := pace.steps - self._first_step) < 64:  # 1, 2, 4...: a fast leak leaves no time
             waits.append(2 ** age.bit_length() - age)
-        if self.verdicts and self.surroundings.host.world_size == 1:
+        if self.verdicts and self.context.host.world_size == 1:
             waits.append(1)  # the next step hands them over
         detector = self._detectors.get(("step", phase))
-        if detector and detector.inquiries:
+        if detector and detector.suspects:
             waits.append(STEPS_APART_IN_DOUBT)
         pace.due, pace.idle_since = pace.steps + min(waits), perf_counter()
         pace.deadline = pace.idle_since + SECONDS_APART
 
     def _measure(self, phase: Phase, exact: bool) -> Reading | None:
         when = Moment(perf_counter() - self._began, phase, dict(self._steps), dict(self._epochs))
-        device = device_memory(self.surroundings.host.device)
+        device = device_memory(self.context.host.device)
         # Copy-on-write shows in nothing but a page walk.
-        walk: Walk = "no" if not exact else "on_credit" if self._may_copy else "if_cheap"
-        loaders = self.surroundings.loaders
+        walk: PageWalk = "no" if not exact else "on_credit" if self._may_copy else "if_cheap"
+        loaders = self.context.loaders
         may_copy = loaders.copyable >= LEAST_COPIED
         return self._meter.read(when, loaders.families(), device, walk=walk, may_copy=may_copy)
 
@@ -243,7 +249,7 @@ class Sampler:
                 self.by_phase.lose_track()
                 return None
             self.latest = reading
-            self.by_phase.add(reading, self.surroundings.host.epoch, self._phase)
+            self.by_phase.add(reading, self.context.host.epoch, self._phase)
             verdicts = self.limits.update(reading, if_changed=routine)
         for verdict in verdicts:
             self._add_verdict(verdict, reading)
@@ -256,24 +262,24 @@ class Sampler:
         trend = detector.trend
         with suppress(*UNREADABLE):
             self._follow_up(trend, reading)
-            for verdict, follow_up in detector.consider(reading, self.surroundings, reread):
-                if follow_up is None or self.ledger.admit(verdict.key, follow_up, reading):
+            for verdict, follow_up in detector.consider(reading, self.context, reread):
+                if follow_up is None or self.reported.admit(verdict.key, follow_up, reading):
                     self._add_verdict(verdict, reading)
             self._all_clear.note_trend(trend)
         self._check_copies(reading)
 
     def _follow_up(self, trend: Trend, reading: Reading) -> None:
-        look = partial(look_into, self.surroundings, reading)
-        for key, stopped in self.ledger.update(trend, reading, look):
+        inspect = partial(inspect_processes, self.context, reading)
+        for key, stopped in self.reported.update(trend, reading, inspect):
             gauge = stopped.gauge
             for detector in self._detectors.values():
                 detector.start_afresh(gauge, gauge.level(reading) + gauge.floor / 2)
-            verdict = Verdict(
+            verdict = MemoryVerdict(
                 cause="resolved", process=gauge.process, phase=self._phase, stopped=key
             )
             self._add_verdict(verdict, reading)
 
-    def _clear_sawteeth(self, by_epoch: Trend) -> None:
+    def _clear_what_was_freed(self, by_epoch: Trend) -> None:
         """What rose inside an epoch is harmless if the epoch ends where the one before did."""
         if len(ends := by_epoch.windows[0]) < 2:
             return
@@ -285,18 +291,18 @@ class Sampler:
     def _check_copies(self, reading: Reading) -> None:
         if self._may_copy and reading.in_workers >= 1.1 * self._copies_checked + 8 * MB:
             self._copies_checked = reading.in_workers
-            if verdict := rates.copying(reading, self.surroundings):
+            if verdict := rates.copying(reading, self.context):
                 self._add_verdict(verdict, reading)
 
-    def _add_verdict(self, verdict: Verdict, reading: Reading) -> None:
-        surroundings = self.surroundings
-        host = surroundings.host
+    def _add_verdict(self, verdict: MemoryVerdict, reading: Reading) -> None:
+        context = self.context
+        host = context.host
         is_training = host.phase == "train" and host.total_batch_idx >= 0
         verdict.position = host.position(host.batch_idx if is_training else None)
         if verdict.phase != verdict.position["phase"]:
             verdict.position |= Position(phase=verdict.phase, batch_idx=None)
         verdict.table, verdict.reading = self.by_phase.table(), reading
-        verdict.usages = verdict.usages or surroundings.usages()
+        verdict.usages = verdict.usages or context.usages()
         verdict.seconds_left = self.seconds_left(reading, verdict.seconds_per_step)
         self.verdicts.append(verdict)
         self._copying_found |= verdict.cause == "copy_on_write"

@@ -6,14 +6,13 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_guard.checks.memory.holders.census import Walk
-from lightning_guard.checks.memory.holders.effort import IN_MAIN, THOROUGH_IN_MAIN, Tier
+from lightning_guard.checks.memory.holders.census import IN_MAIN, THOROUGH_IN_MAIN, CensusWalk, Tier
+from lightning_guard.checks.memory.holders.diff import module_label
 from lightning_guard.checks.memory.holders.emptying import emptied_between_epochs
-from lightning_guard.checks.memory.holders.labels import module_label
 from lightning_guard.checks.memory.holders.registries import registries
-from lightning_guard.checks.memory.holders.thorough import Brief, search
+from lightning_guard.checks.memory.holders.thorough import SearchPlan, search
 from lightning_guard.checks.memory.limits.pressure import Pressure
-from lightning_guard.checks.memory.sample.worker_channel import Look
+from lightning_guard.checks.memory.sample.worker_channel import Inspection
 from lightning_guard.checks.memory.sample.workers import Loaders
 from lightning_guard.compat import os_counters
 from lightning_guard.compat.devices import is_profiler_recording
@@ -23,24 +22,26 @@ from lightning_guard.engine.host import Host
 from lightning_guard.engine.ops.code_owner import code_owner
 
 
-class Surroundings:
+class MemoryContext:
     """One run: its objects and its limits."""
 
     def __init__(self, host: Host, loaders: Loaders) -> None:
         self.host, self.loaders = host, loaders
         self.pressures: dict[object, Pressure] = {}
 
-    def look(self, brief: Brief | None = None) -> dict[int, Look]:
-        """Take a census of the main process; with a brief, a thorough one."""
+    def inspect(self, plan: SearchPlan | None = None) -> dict[int, Inspection]:
+        """Take a census of the main process; with a plan, a thorough one."""
         pid = os.getpid()
         footprint, heap = os_counters.footprint(pid), os_counters.heap()
-        if brief is None:
-            walk = Walk(IN_MAIN)
-            look = Look(walk.take(self._roots()), walk.reach(), footprint, heap)
+        if plan is None:
+            walk = CensusWalk(IN_MAIN)
+            inspection = Inspection(walk.take(self._roots()), walk.reach(), footprint, heap)
         else:
-            found = search(self._roots(), THOROUGH_IN_MAIN, brief, registries())
-            look = Look(found.census, found.reach, footprint, heap, appraised=found.appraised)
-        return {pid: look._replace(is_profiled=is_profiler_recording())}
+            found = search(self._roots(), THOROUGH_IN_MAIN, plan, registries())
+            inspection = Inspection(
+                found.census, found.reach, footprint, heap, appraised=found.appraised
+            )
+        return {pid: inspection._replace(is_profiled=is_profiler_recording())}
 
     def usages(self, resource: Resource | None = None) -> list[Usage]:
         """Return the last reading of each limit, or of each on one resource."""

@@ -16,10 +16,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from lightning_guard.checks.memory.holders.census import Walk
+from lightning_guard.checks.memory.holders.census import (
+    IN_WORKER,
+    THOROUGH_IN_WORKER,
+    CensusWalk,
+    Tier,
+)
 from lightning_guard.checks.memory.holders.diff import Census, Grower, Reach
-from lightning_guard.checks.memory.holders.effort import IN_WORKER, THOROUGH_IN_WORKER, Tier
-from lightning_guard.checks.memory.holders.thorough import Brief, search
+from lightning_guard.checks.memory.holders.thorough import SearchPlan, search
 from lightning_guard.compat import os_counters
 from lightning_guard.compat.dataloader import WORKER_LOOP
 from lightning_guard.compat.frames import locals_of
@@ -32,7 +36,7 @@ if TYPE_CHECKING:
 PATIENCE_SECONDS = 5.0
 
 
-class Look(NamedTuple):
+class Inspection(NamedTuple):
     """One process from the inside.
 
     Attributes:
@@ -59,18 +63,18 @@ class Channel:
         self._line, self.far_end = Pipe()
         self._question = 0
 
-    def ask(self, brief: Brief | None) -> None:
+    def ask(self, plan: SearchPlan | None) -> None:
         self._question += 1
         with suppress(OSError):
-            self._line.send((self._question, brief))
+            self._line.send((self._question, plan))
 
-    def answer(self, deadline: float) -> Look | None:
+    def answer(self, deadline: float) -> Inspection | None:
         """Return the answer to the last question, or `None` if the worker is gone or stuck."""
         with suppress(OSError, EOFError):
             while self._line.poll(max(deadline - monotonic(), 0)):
-                question, look = self._line.recv()
+                question, inspection = self._line.recv()
                 if question == self._question:
-                    return look
+                    return inspection
         return None
 
     def close(self) -> None:
@@ -102,30 +106,34 @@ class StartChannel:
     def _serve(self, line: "Connection[Any, Any]") -> None:
         with suppress(OSError, EOFError):
             while (request := line.recv()) is not None:
-                (question, brief), look = request, None
+                (question, plan), inspection = request, None
                 # A full collection would write to every inherited container.
                 collecting = gc.isenabled()
                 gc.disable()
                 with suppress(Exception):
-                    look = self._look(brief)
+                    inspection = self._inspect(plan)
                 if collecting:
                     gc.enable()
-                line.send((question, look))
+                line.send((question, inspection))
 
-    def _look(self, brief: Brief | None) -> Look:
+    def _inspect(self, plan: SearchPlan | None) -> Inspection:
         footprint, heap = os_counters.footprint(os.getpid()), os_counters.heap()
         allocated = footprint.resident - self._born[0].resident
         if heap and self._born[1]:
             allocated = max(allocated, heap.used - self._born[1].used)
         copied = (os_counters.faulted_bytes(os.getpid()) or 0) if self._forked else 0
         allocated = max(allocated, 0) + self._sifted
-        if brief is None:
-            walk = Walk(IN_WORKER)
-            return Look(walk.take(self._roots()), walk.reach(), footprint, heap, copied, allocated)
-        # No registries: to look through all modules would copy tens of megabytes.
-        found = search(self._roots(), THOROUGH_IN_WORKER, brief, {})
+        if plan is None:
+            walk = CensusWalk(IN_WORKER)
+            return Inspection(
+                walk.take(self._roots()), walk.reach(), footprint, heap, copied, allocated
+            )
+        # No registries: to search all modules would copy tens of megabytes.
+        found = search(self._roots(), THOROUGH_IN_WORKER, plan, {})
         self._sifted = max(self._sifted, found.page_bytes)
-        return Look(found.census, found.reach, footprint, heap, copied, allocated, found.appraised)
+        return Inspection(
+            found.census, found.reach, footprint, heap, copied, allocated, found.appraised
+        )
 
     def _roots(self) -> Iterator[tuple[str, Any, Tier]]:
         yield f"{self._name}.dataset", getattr(get_worker_info(), "dataset", None), Tier.DATA
@@ -141,7 +149,7 @@ class StartChannel:
 
 
 def _unwrapped(function: object) -> object:
-    """Look through another check's wrappers, at which a census would stop."""
+    """Take off another check's wrappers, at which a census would stop."""
     while code_owner(type(function).__module__) == "ours":
         function = getattr(function, "__wrapped__", None)
     return function

@@ -11,14 +11,13 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_guard.checks.memory.holders.census import take_census
+from lightning_guard.checks.memory.holders.census import IN_WORKER, Tier, take_census
 from lightning_guard.checks.memory.holders.containers import attributes
-from lightning_guard.checks.memory.holders.effort import IN_WORKER, Tier
-from lightning_guard.checks.memory.holders.thorough import Brief
+from lightning_guard.checks.memory.holders.thorough import SearchPlan
 from lightning_guard.checks.memory.sample.worker_channel import (
     PATIENCE_SECONDS,
     Channel,
-    Look,
+    Inspection,
     StartChannel,
 )
 from lightning_guard.compat.dataloader import around_new_iterators
@@ -26,7 +25,7 @@ from lightning_guard.compat.patching import replaced
 from lightning_guard.compat.tensors import stored_values
 from lightning_guard.engine.batches.tree import leaves
 from lightning_guard.engine.host import Host
-from lightning_guard.findings.finding import Phase
+from lightning_guard.findings.fields import Phase
 
 _NAMES: dict[Phase, str] = {
     "train": "train_dataloader",
@@ -94,14 +93,16 @@ class Loaders:
             families.setdefault(key, []).append(pid)
         return list(families.values())
 
-    def look(self, pids: Iterable[int], brief: Brief | None = None) -> dict[int, Look]:
+    def inspect(self, pids: Iterable[int], plan: SearchPlan | None = None) -> dict[int, Inspection]:
         """Ask workers for a census. Those that do not answer are left out."""
         channels = {pid: self.workers[pid].channel for pid in pids if pid in self.workers}
         for channel in channels.values():
-            channel.ask(brief)
+            channel.ask(plan)
         deadline = monotonic() + PATIENCE_SECONDS
         return {
-            pid: look for pid, channel in channels.items() if (look := channel.answer(deadline))
+            pid: inspection
+            for pid, channel in channels.items()
+            if (inspection := channel.answer(deadline))
         }
 
     def samples(self, phase: Phase | None = None) -> int | None:

@@ -1,1 +1,0 @@
-"""Find workers and ranks that repeat each other."""

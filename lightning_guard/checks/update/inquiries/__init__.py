@@ -1,1 +1,0 @@
-"""Questions about one optimizer that only a traced step can answer."""

@@ -1,1 +1,0 @@
-"""Find modules that run in the wrong mode."""

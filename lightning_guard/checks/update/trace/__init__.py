@@ -1,1 +1,0 @@
-"""See the calls of one step, to find the line."""

@@ -1,1 +1,0 @@
-"""Follow the weights and their gradients from update to update."""

@@ -1,0 +1,115 @@
+"""A run's stored status, in `guard/run.json` and in the Guard tab's events."""
+
+import os
+import platform
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from typing import Any, Literal, get_args
+
+import psutil
+
+from lightning_guard.findings.store import FORMAT_VERSION, NewerFormatError
+
+State = Literal["live", "finished", "stopped", "died", "unknown"]
+
+
+@dataclass
+class Coverage:
+    """How far one check has come, and what it has kept quiet about.
+
+    Attributes:
+        has_judged: It has seen enough to have caught a fault.
+        ignores: The causes that the user has told it to ignore.
+        ignored: Those of them that occurred.
+        repeated: The causes of faults that an earlier run reported, and that came back.
+    """
+
+    has_judged: bool = False
+    ignores: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
+    repeated: list[str] = field(default_factory=list)
+
+
+@dataclass
+class RunStatus:
+    """The first release stored `run_id` and `time` alone; the defaults stand for what it lacks.
+
+    Attributes:
+        time: When the run began; `heard` is when it last wrote this.
+        error: The exception that ended it.
+        silent_ranks: How many other ranks had not said at the end what they found.
+        machine: Where `pid` means the run's process.
+        logs: The logger's files when the run ended, as `log_files` names them.
+        follows: The run that trained in this directory, if this one has only evaluated since.
+    """
+
+    run_id: str | None
+    time: str
+    state: State = "unknown"
+    error: str | None = None
+    heard: str | None = None
+    global_step: int | None = None
+    has_trained: bool = True
+    checks: dict[str, Coverage] | None = None
+    silent_ranks: int = 0
+    machine: str | None = None
+    pid: int | None = None
+    logs: list[str] | None = None
+    follows: "RunStatus | None" = None
+
+    @property
+    def run_ids(self) -> set[str | None]:
+        """The runs whose findings count towards this one's verdict."""
+        return {self.run_id, (self.follows or self).run_id}
+
+    @property
+    def has_lost_its_process(self) -> bool:
+        return self.machine == this_machine() and not psutil.pid_exists(self.pid or 0)
+
+    def to_record(self) -> dict[str, Any]:
+        follows = self.follows and self.follows.to_record()
+        return {"version": FORMAT_VERSION, **asdict(self), "follows": follows}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any], what: str = "This run") -> "RunStatus":
+        """Raise `ValueError`, `TypeError`, `KeyError` or `AttributeError` for what is none."""
+        if record["version"] > FORMAT_VERSION:
+            raise NewerFormatError(what, record["version"], FORMAT_VERSION)
+        status = cls(str(record["run_id"]), record["time"])
+        for name, kind in _OPTIONAL.items():
+            if (value := record.get(name)) is not None:
+                setattr(status, name, kind(value))
+        for time in filter(None, (status.time, status.heard)):
+            datetime.fromisoformat(time)
+        return status
+
+
+def this_machine() -> str:
+    """Name the host and, since containers may share its name, the space of its process ids."""
+    with suppress(OSError):
+        return f"{platform.node()} {os.readlink('/proc/self/ns/pid')}"
+    return platform.node()
+
+
+def _texts(values: list[Any]) -> list[str]:
+    return list(map(str, values))
+
+
+def _coverages(records: dict[str, Any]) -> dict[str, Coverage]:
+    lists = ("ignores", "ignored", "repeated")
+    return {
+        check: Coverage(bool(record["has_judged"]), *(_texts(record[name]) for name in lists))
+        for check, record in records.items()
+    }
+
+
+_OPTIONAL: dict[str, Any] = {
+    "state": lambda state: state if state in get_args(State) else "unknown",
+    **dict.fromkeys(("error", "heard", "machine"), str),
+    **dict.fromkeys(("global_step", "silent_ranks", "pid"), int),
+    "has_trained": bool,
+    "checks": _coverages,
+    "logs": _texts,
+    "follows": RunStatus.from_record,
+}
