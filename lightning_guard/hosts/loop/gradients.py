@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.compat.tensors import version_of
+from lightning_guard.compat.tensors import stored_values, version_of
 from lightning_guard.engine.events import DropUpdate
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.schedule import is_power_of_two
+from lightning_guard.engine.tensors.norms import to_cpu
+from lightning_guard.observe.elements import checksum
 
 _Stamps = list[tuple[int, int]]
 
@@ -62,17 +64,26 @@ class Gradients:
     def after_test(self) -> None:
         self._host.reached = None
         if not (self._has_seen_an_edit or self._host.scaler):
-            self._tested = _stamps(self._host.optimizers)
+            self._tested = self._contents()
 
     def may_be_edited(self) -> bool:
         """Say at an update whether this is a loop that edits them. All ranks get one answer."""
         stamps, self._tested = self._tested, None
-        self._has_seen_an_edit |= stamps is not None and stamps != _stamps(self._host.optimizers)
+        self._has_seen_an_edit |= stamps is not None and stamps != self._contents()
         self._updates += 1
         is_due = self._ranks.world_size == 1 or is_power_of_two(self._updates)
         if is_due and not self._all_know_of_edits:
             self._all_know_of_edits = self._ranks.any(self._has_seen_an_edit)
         return self._all_know_of_edits
+
+    def _contents(self) -> _Stamps:
+        """An edit through `.data` changes no stamp, so now and then the values are compared too."""
+        stamps = _stamps(self._host.optimizers)
+        if is_power_of_two(self._updates + 1):
+            gradients = (p.grad for p in _parameters(self._host.optimizers) if p.grad is not None)
+            sums = [checksum(stored_values(gradient)) for gradient in gradients]
+            stamps += enumerate(map(int, to_cpu(sums, self._host.device)))
+        return stamps
 
 
 def _parameters(optimizers: list[Optimizer]) -> list[Tensor]:

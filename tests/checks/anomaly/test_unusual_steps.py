@@ -219,3 +219,15 @@ def test_stop_overrules_min_epochs():
     trainer = quiet_trainer(AnomalyLocator(on_finding="stop"), min_epochs=3, max_epochs=3)
     trainer.fit(Model(), make_loader(bad=[ROW]))
     assert (trainer.fit_loop.total_batch_idx, trainer.min_epochs) == (2, 3)
+
+
+def test_a_nan_in_a_buffer_is_no_mask_although_it_began_as_one():
+    def loss(module, features, targets):
+        chances = features.detach()[:, 0]
+        module.entropy -= (chances * chances.log()).sum()
+        return plain_loss(module, features, targets)
+
+    module = Model(loss)
+    module.register_buffer("entropy", torch.zeros(()))
+    finding = fault(module, make_loader(bad=[ROW], value=0))
+    assert (finding.op, finding.evidence["reached"]) == ("log", "the buffer entropy")

@@ -307,3 +307,21 @@ def test_a_rollback_ends_a_divergence_and_the_schedule_keeps_the_lower_rate():
     assert "divergence" in causes(guard)
     assert optimizer.param_groups[0]["lr"] == 0.5**guard.anomaly.rollbacks
     assert loss < 1
+
+
+def test_a_nan_that_the_loop_makes_through_data_reaches_no_weight():
+    model = network()
+    optimizer, loss_of = torch.optim.SGD(model.parameters(), 0.01), regression(model)
+
+    def loop(watch):
+        for number, batch in enumerate(loader(14)):
+            watch.step(loss_of, batch).backward()
+            for parameter in model.parameters():
+                parameter.grad.data.mul_(0.5 if number < 11 else torch.nan)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    with pytest.raises(GuardError) as caught, only_anomalies().watch(model, optimizer) as watch:
+        loop(watch)
+    assert caught.value.finding.batch_idx == 11
+    assert all(parameter.isfinite().all() for parameter in model.parameters())

@@ -13,7 +13,8 @@ class Sink(NamedTuple):
     """A non-finite result of a step, or what the step did in place of returning one.
 
     Attributes:
-        has_nan: For an output, that it holds more than infinities; `is_number` that it is no array.
+        has_nan: An output or a buffer holds more than infinities.
+        is_number: An output is no array.
     """
 
     kind: Literal["loss", "buffer", "gradient", "output", "error", "stand_in"]

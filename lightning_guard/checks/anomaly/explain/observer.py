@@ -144,7 +144,9 @@ class Observation(Observer):
         state = dict(step.module.named_buffers(remove_duplicate=False))
         for name in self._attempt.options.results:
             if (tensor := state.get(name, self._attempt.parameters.get(name))) is not None:
-                self._test(Sink("buffer", name), tensor)
+                with self._aside():
+                    sink = Sink("buffer", name, has_nan(tensor))
+                self._test(sink, tensor)
         if step.updates_itself:
             self.on_gradients()
             if (loss := loss_of(output)) is not None:

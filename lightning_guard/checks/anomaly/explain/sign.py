@@ -11,7 +11,7 @@ from lightning_guard.checks.anomaly.explain.observer import Observation
 from lightning_guard.checks.anomaly.fix.changes import LOGARITHMS
 from lightning_guard.checks.anomaly.trace.origins import Origin
 from lightning_guard.checks.anomaly.trace.sources import COPYING_OPS
-from lightning_guard.engine.ops.graph import Trace
+from lightning_guard.engine.ops.graph import Trace, Value
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.rerun import Rerun
@@ -48,9 +48,7 @@ def _sign_at(trace: Trace, guilty: Site) -> Sign | None:
     for call in trace.calls:
         ranges = [value.measurement or _Range() for value in call.inputs]
         inherited = [
-            Sign(value.place, None, own.lowest)
-            if value.place
-            else value.call and signs.get(value.call.index)
+            Sign(value.place, None, own.lowest) if value.place else signs.get(_index(value))
             for value, own in zip(call.inputs, ranges, strict=True)
             if own.lowest < 0
         ]
@@ -63,6 +61,10 @@ def _sign_at(trace: Trace, guilty: Site) -> Sign | None:
         elif lowest < (-rounding if call.site.op in ("sub", "rsub") else 0):
             signs[call.index] = Sign(None, call.site, lowest)
     return None
+
+
+def _index(value: Value) -> int:
+    return value.call.index if value.call else -1
 
 
 def _range_of(tensor: Tensor) -> _Range:
