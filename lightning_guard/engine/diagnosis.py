@@ -19,9 +19,10 @@ class Diagnosis:
             withdraws the finding that has the same `key`.
         summary: What is wrong, in a sentence or two.
         hint: What to do about it.
-        reason: Tells apart the ways in which one cause comes about.
+        reason: Tells apart the ways in which one cause comes about. Every rule gives one.
         site: The op and the line at fault.
-        parameters: The weights concerned. A repeat is reported if it concerns further ones.
+        parameters: The weights concerned. They print as the subject of a sentence. A repeat is
+            reported if it concerns further ones.
         facts: Further lines of the report, by their labels.
         evidence: Values for programs to read.
         fields: Further fields of the `Finding`, such as `module` or `samples`.

@@ -124,7 +124,7 @@ class Dispatcher:
         self._next_time = min([self._run.next_pulse, *(pause.until_time for pause in pauses)])
 
     def _connect(self, listener: Listener, handlers: Mapping[str, Handler | None]) -> None:
-        """Set what some events call for a listener. It keeps its turn among the others."""
+        """Set what some events call for a listener. The order of the listeners is kept."""
         has_changed = False
         for event, handler in handlers.items():
             (active := self._active[event])[listener] = handler

@@ -69,13 +69,13 @@ class Listener:
         """No code of the user's has seen the gradients yet."""
 
     def gradients_exposed(self) -> None:
-        """Code is next that may fail on a bad gradient, or hide it. This takes a `DropUpdate`."""
+        """Code is next that may fail on a bad gradient. A handler may raise `DropUpdate`."""
 
     def gradients_ready(self, optimizer: Optimizer) -> None:
         """An update is next, but the user's hooks may still edit its gradients."""
 
     def before_update(self, optimizer: Optimizer, is_final: bool) -> None:
-        """Only clipping is still to come. Unless the gradients are final, it is the user's own."""
+        """Only clipping is still to come. If `is_final` is false, that is the user's own."""
 
     def gradients_final(self, optimizer: Optimizer) -> None:
         """The user's own clipping has run."""

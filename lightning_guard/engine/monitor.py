@@ -21,7 +21,7 @@ class Monitor(Listener):
         self.counts = runner.dispatcher
 
     def pause(self, batches: float, seconds: float = math.inf, stand_in: object = None) -> None:
-        """Do without the `BATCH_EVENTS` of the next batches, or until any other event comes."""
+        """Skip the `BATCH_EVENTS` of the next batches. Any other event ends the pause."""
         self.runner.dispatcher.pause(self, batches, seconds, stand_in)
 
 

@@ -234,8 +234,13 @@ class _RankAgreement(Listener):
             self._runner.publish()
 
     def evaluation_ended(self) -> None:
-        # Only a stop or an exception needs all ranks, and some programs evaluate on one.
-        self._runner.publish(is_alone=self._runner.check.on_finding == "warn")
+        runner = self._runner
+        # A stop or an exception needs all ranks. A warning does not, and a loop may evaluate on
+        # rank zero alone. What the other ranks have found then waits for the next agreement.
+        if runner.host.evaluates_together or runner.check.on_finding != "warn":
+            runner.publish()
+        elif runner.host.rank == 0:
+            runner.publish(is_alone=True)
 
     def epoch_ended(self) -> None:
         if self._runner.host.epoch == 0:

@@ -143,7 +143,7 @@ class GradientHistory:
         return traced if unedited else None
 
     def postpone(self, names: Iterable[str]) -> None:
-        """Leave some parameters alone, for longer each time."""
+        """Stop testing some parameters for a while, which is four times longer each time."""
         for absence in (self.missing[name] for name in names):
             absence.since, absence.checksum = self.tested_until + absence.pause, None
             absence.pause = min(4 * absence.pause, _LONGEST_PAUSE)

@@ -72,8 +72,11 @@ class Movement:
     """One optimizer's updates so far.
 
     Attributes:
+        model: Names the parameters, and makes a `ParameterSet` of some.
         patience: For how many updates a fault must have lasted.
-        latest: The last sample whose gradient was finite.
+        latest: The last sample whose gradient was finite, or `None` before there is one. A rule
+            may see the same sample twice. `update_sample.py` describes its fields.
+        groups: The history of each of `latest.groups`, which are split by dtype too.
         skipped: The first and the last of the samples since, if a GradScaler has skipped them all.
     """
 

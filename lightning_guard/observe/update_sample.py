@@ -51,7 +51,7 @@ class UpdateSample:
 
     Attributes:
         update: How many the optimizer had made before.
-        before, after, gradients: Sampled elements.
+        before, after, gradients: 64 elements of each parameter, whatever its size.
         norms: Of the whole gradients; 0 where there is none.
         with_gradient: The parameters whose `grad` is not `None`.
         sparse_rows: Those with a sparse gradient, whose sampled elements differ from time to time.

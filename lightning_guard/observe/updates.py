@@ -1,4 +1,4 @@
-"""Sample each optimizer's updates, and start a trace where a sample leaves a question."""
+"""Sample each optimizer's updates, and trace a step when gradients are missing or have shrunk."""
 
 from typing import Any
 

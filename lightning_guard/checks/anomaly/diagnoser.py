@@ -204,7 +204,7 @@ class Diagnoser:
         return fault
 
     def _is_a_new_objective(self, spike: Fault) -> bool:
-        """The last batch's loss has leapt too, after an ordinary update: the step has changed."""
+        """Say whether the loss function has changed, so that the last batch's loss leaps too."""
         step, last = spike.position["global_step"] or 0, self._state.last_ordinary
         histories = self._state.histories.values()
         if not (last and histories and spike.is_in_state and self._host.world_size == 1):

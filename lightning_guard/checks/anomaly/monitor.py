@@ -63,7 +63,7 @@ class _Progress(Enum):
 
 
 class AnomalyMonitor(Monitor):
-    """The ranks reduce once at each test of a training batch.
+    """Tests steps for NaN and Inf, with one all-reduce for each test of a training batch.
 
     When those tests fall is decided here, from the events alone, so that a rank on which the rest
     has failed still knows it. Its `Fallback` then acts on the same tests.

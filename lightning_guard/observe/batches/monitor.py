@@ -27,7 +27,7 @@ _RANKS_IN_FULL, _FEW_ROUNDS = 8, 4
 
 
 class BatchSource(NamedTuple):
-    """A process that loads batches. `worker` is `None` where a sampler speaks for all of them."""
+    """A process that loads batches. `worker` is set only if several read an iterable dataset."""
 
     rank: int
     worker: int | None
@@ -40,7 +40,8 @@ class Deliveries(NamedTuple):
         is_stream: Its dataset is iterable.
         is_shuffled: Neighbouring rows, which may have members in common, do not travel together.
         has_passes: It goes through its data once an epoch, and does not draw from it for ever.
-        shared_generators: Those that have run the same course in some of rank zero's `workers`.
+        shared_generators: The random generators that had the same states in several of rank
+            zero's `workers`.
     """
 
     batches: dict[BatchSource, list[Fingerprints]]

@@ -49,6 +49,24 @@ def test_a_fault_of_one_rank_is_reported_as_its_own():
     assert [(f.cause, f.rank) for f in found] == [("replicas_diverged", 0), ("not_moving", 1)]
 
 
+def test_a_fault_of_one_rank_outlasts_a_validation():
+    class Forgetful(L.Callback):
+        def on_train_batch_start(self, trainer, model, batch, batch_idx):
+            model.train(trainer.global_rank == 0 or trainer.global_step < 20)
+
+    class Validated(Model):
+        def val_dataloader(self):
+            return make_loader()
+
+        def validation_step(self, batch, batch_idx):
+            pass
+
+    options = {"val_check_interval": 1, "limit_val_batches": 1, "max_steps": 70}
+    model = Validated(body=lambda: nn.Sequential(nn.Linear(6, 16), nn.Dropout(0.1)))
+    found = on_two(model, Forgetful(), **options)
+    assert [(f.cause, f.rank) for f in found] == [("wrong_mode", 1)]
+
+
 def cut(model, x, y):
     return F.cross_entropy(model.head(model.body(x).detach()), y)
 

@@ -186,7 +186,7 @@ class TrainingDetector:
         self._held.append(batch)
 
     def catch_up(self) -> None:
-        """Judge the held batches, since their window's update is not next."""
+        """Test the accumulated batches now, without waiting for their update."""
         self._judge_held(self._scanner.scan(None, None, []))
 
     def after_unused_step(self, losses: list[Tensor]) -> None:

@@ -151,7 +151,7 @@ class GrowthDetector:
         )
 
     def _is_over(self, gauge: Gauge, suspect: SuspectedLeak, reading: Reading) -> bool:
-        """Give a staircase the time for its next step."""
+        """Memory may grow in jumps, so wait for the next one before calling it flat."""
         window = list(self.trend.windows[suspect.scale])
         earlier = window[-2 if self.trend.unit == "epoch" else -4]
         is_stale = suspect.reading.when.seconds < window[0].when.seconds
