@@ -23,7 +23,7 @@ from lightning.pytorch.callbacks import Callback, SpikeDetection
 from lightning.pytorch.loggers import TensorBoardLogger
 from workloads import ACCELERATOR_WORKLOADS, WORKLOADS, Classifier, bare_trainer, be_quiet
 
-from lightning_guard import AnomalyLocator, Guard, UpdateCheck
+from lightning_guard import AnomalyLocator, Guard, LearningCheck, UpdateCheck
 
 EVERY = WORKLOADS | ACCELERATOR_WORKLOADS
 WARM_UP_TURNS, TURNS = 4, 100
@@ -55,6 +55,7 @@ MONITORS = {
     "skip": ("locator", lambda root: {"callbacks": [AnomalyLocator(on_finding="skip")]}),
     "rollback": ("skip", lambda root: {"callbacks": [AnomalyLocator(on_finding="rollback")]}),
     "update": ("nothing", lambda root: {"callbacks": [UpdateCheck()]}),
+    "learning": ("nothing", lambda root: {"callbacks": [LearningCheck()]}),
     "board": (None, lambda root: {"logger": TensorBoardLogger(root)}),
     "guard+board": (
         "board",

@@ -77,7 +77,7 @@ def main():
     be_quiet()
     context = multiprocessing.get_context("fork")
     print(f"{'cases':10}{'monitor':16}{'detected':>12}{'located':>12}{'false alarms':>14}")
-    for check in ("anomaly", "gradient", "update", "memory"):
+    for check in ("anomaly", "gradient", "update", "learning", "memory"):
         for name, monitor in (("Guard()", with_guard), ("detect_anomaly", with_detect_anomaly)):
             total = Counter()
             for case in sorted((CASES / check).resolve().glob("*.py")):

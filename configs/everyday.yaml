@@ -8,6 +8,8 @@ guard:
     on_finding: warn  # raise | stop | warn
   update:
     on_finding: warn  # raise | stop | warn
+  learning:
+    on_finding: warn  # raise | stop | warn
   memory:
     on_finding: warn  # raise | stop | warn
   clipping: true

@@ -11,5 +11,7 @@ guard:
     every_n_steps: 5000
   update:
     on_finding: warn
+  learning:
+    on_finding: warn
   memory:
     on_finding: warn  # "stop" saves a checkpoint and ends the run, even for a slow leak

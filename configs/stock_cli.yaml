@@ -10,5 +10,6 @@ trainer:
             on_finding: raise  # raise | stop | skip | warn
         gradient: true
         update: true
+        learning: true
         memory: true
         clipping: true

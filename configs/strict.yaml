@@ -8,5 +8,7 @@ guard:
     every_n_steps: 50  # some faults show only on later batches; a check costs about ten steps
   update:
     on_finding: raise
+  learning:
+    on_finding: raise
   memory:
     on_finding: raise

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lightning_guard.hosts.trainer.accumulation import ExactAccumulation as ExactAccumulation
     from lightning_guard.hosts.trainer.callbacks import AnomalyLocator as AnomalyLocator
     from lightning_guard.hosts.trainer.callbacks import GradientMeanCheck as GradientMeanCheck
+    from lightning_guard.hosts.trainer.callbacks import LearningCheck as LearningCheck
     from lightning_guard.hosts.trainer.callbacks import MemoryTracker as MemoryTracker
     from lightning_guard.hosts.trainer.callbacks import UpdateCheck as UpdateCheck
     from lightning_guard.hosts.trainer.guard import Guard as Guard

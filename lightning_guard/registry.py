@@ -16,5 +16,6 @@ CHECKS = {
     "gradient": Entry("GradientMeanCheck", "Gradient mean"),
     "anomaly": Entry("AnomalyLocator", "Anomalies"),
     "update": Entry("UpdateCheck", "Updates"),
+    "learning": Entry("LearningCheck", "Learning"),
     "memory": Entry("MemoryTracker", "Memory"),
 }

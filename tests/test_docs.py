@@ -26,6 +26,7 @@ PAGE_OF = {
     "AnomalyLocator": "anomalies",
     "GradientMeanCheck": "gradients",
     "UpdateCheck": "updates",
+    "LearningCheck": "learning",
     "MemoryTracker": "memory",
     "Finding": "findings",
 }

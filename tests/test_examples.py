@@ -54,6 +54,14 @@ def check_too_high_a_rate(main, request):
     assert accuracy > 0.9
 
 
+def check_wonderful_loss(main, request):
+    ([finding], nonsense), (findings, text) = main()
+    shown = re.search(r"```text\n(.*?)```", (ROOT / "docs" / "learning.md").read_text(), re.S)
+    assert re.sub(r"\d", "", shape_of(shown[1])) == re.sub(r"\d", "", shape_of(str(finding)))
+    assert (findings, text) == ([], "Beautiful is better than ")
+    assert nonsense != text
+
+
 def test_the_demo_asks_torchvision_for_cifar_and_vgg(monkeypatch):
     requests = []
 

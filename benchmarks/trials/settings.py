@@ -17,7 +17,7 @@ class Size(NamedTuple):
     """
 
     precisions: tuple[str, ...] = ("32-true", "bf16-mixed", "16-mixed")
-    checks: tuple[str, ...] = ("anomaly", "gradient", "update", "memory")
+    checks: tuple[str, ...] = ("anomaly", "gradient", "update", "learning", "memory")
     cases: int | None = None
     compiler: str = "inductor"
     shrink: int = 1

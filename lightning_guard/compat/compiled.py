@@ -20,10 +20,12 @@ class CompiledCode:
     def noticing(self) -> AbstractContextManager[None]:
         # Each compiled function looks this up when it is called.
         from torch._dynamo import eval_frame
-        from torch._dynamo.eval_frame import _callback_from_stance
+
+        name = "_callback_from_stance"
+        getattr(eval_frame, name)  # so that its absence is explained
 
         def note(choose: Method, callback: Any) -> Any:
             self.has_run |= callback is not None  # which stands for `torch.compiler.disable`
             return choose(callback)
 
-        return wrapped(eval_frame, _callback_from_stance.__name__, note)
+        return wrapped(eval_frame, name, note)

@@ -38,7 +38,7 @@ def unnoticed(mode: TorchFunctionMode) -> Iterator[None]:
     """Enter a mode, and hide it from layers that would take another kernel because of it."""
 
     def has_torch_function(ask: Method, values: Any) -> bool:
-        if _active_modes() != [mode]:
+        if _active_modes()[-1:] != [mode]:
             return ask(values)
         mode.__exit__(None, None, None)
         try:

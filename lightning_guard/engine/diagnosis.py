@@ -28,6 +28,7 @@ class Diagnosis:
         fields: Further fields of the `Finding`, such as `module` or `samples`.
         position: When it happened. By default that is now.
         identity: Replaces the cause, the reason and the line as what makes a repeat.
+        is_routine: It says only that all is as usual. A Guard's closing line speaks for it.
     """
 
     cause: str
@@ -42,6 +43,7 @@ class Diagnosis:
     fields: dict[str, Any] = field(default_factory=dict)
     position: Position | None = None
     identity: Hashable = None
+    is_routine: bool = False
 
     def __post_init__(self) -> None:
         if self.cause in ("not_checked", "resolved"):

@@ -31,6 +31,16 @@ class Listener:
         """Whether it has seen enough of the run to have caught a fault."""
         return True
 
+    @property
+    def cannot_judge(self) -> bool:
+        """Whether something in this run keeps it from ever judging, as its `remark` says."""
+        return False
+
+    @property
+    def remark(self) -> str:
+        """Sentences for the verdict on the run."""
+        return ""
+
     def handles(self, event: str) -> bool:
         return getattr(type(self), event) is not getattr(Listener, event)
 

@@ -61,6 +61,8 @@ class Host(ABC):
         edits_gradients: Code of the user's runs between a backward pass and the update.
         exposes_gradients: It sends `gradients_exposed` after each backward pass.
         evaluates_together: No rank evaluates without the others.
+        may_validate: Training may pause for validation.
+        overfits_on_purpose: A few batches are trained on over and over, to debug the model.
         weigh_next_loss: If the loop may multiply a step's loss by a factor on its way to backward,
             a function that tells a listener what each pass multiplies the next one by.
         objective: Tells the steps apart in a loop that has several, such as a GAN's two.
@@ -96,7 +98,8 @@ class Host(ABC):
     is_manual: bool
     edits_gradients: bool
     exposes_gradients = False
-    evaluates_together = True
+    evaluates_together = may_validate = True
+    overfits_on_purpose = False
     weigh_next_loss: Callable[[Callable[[Tensor], None]], None] | None = None
     objective = 0
     reached: list[Optimizer] | None = None

@@ -46,6 +46,14 @@ class Guarding(NamedTuple):
     notify: Callable[[Finding], object] | None = None
 
 
+class Standing(NamedTuple):
+    """How far a check has come. `Coverage` describes the fields."""
+
+    has_judged: bool = False
+    remark: str = ""
+    cannot_judge: bool = False
+
+
 @dataclass
 class _HostCall:
     """One call of a host, such as a `fit`.
@@ -63,8 +71,8 @@ class _HostCall:
     state: State = "live"
     error: str | None = None
     global_step: int = 0
-    questions: dict[str, Callable[[], bool]] = field(default_factory=dict)
-    judged: dict[str, bool] = field(default_factory=dict)
+    questions: dict[str, Callable[[], Standing]] = field(default_factory=dict)
+    judged: dict[str, Standing] = field(default_factory=dict)
     users: int = 0
 
 
@@ -113,10 +121,10 @@ class Run:
                 with self._outputs.tolerating("could not conclude the run"):
                     self._end(call)
 
-    def follow(self, check: str, ignores: Iterable[str], has_judged: Callable[[], bool]) -> None:
+    def follow(self, check: str, ignores: Iterable[str], standing: Callable[[], Standing]) -> None:
         """Count a check as in use. It is asked now and then whether it has seen enough."""
         self.coverage(check).ignores = list(ignores)
-        self._call.questions[check] = has_judged
+        self._call.questions[check] = standing
 
     def pulse(self) -> None:
         """Now and then, show that the run is alive and take in what other ranks have found."""
@@ -231,11 +239,12 @@ class Run:
             return
         status, call = self._status, self._call
         call.global_step = self._host.global_step
-        call.judged |= {check: has_judged() for check, has_judged in call.questions.items()}
+        call.judged |= {check: standing() for check, standing in call.questions.items()}
         # An evaluation makes good neither a training that was too short, nor one that failed.
         training = self._training or call
         for check, coverage in self._coverages.items():
-            coverage.has_judged = training.judged.get(check, False)
+            standing = training.judged.get(check, Standing())
+            coverage.has_judged, coverage.remark, coverage.cannot_judge = standing
         shown = training if training.state in ("stopped", "died") else call
         status.state, status.error, status.global_step = shown.state, shown.error, shown.global_step
         status.heard, status.checks = utc_now(), self._coverages

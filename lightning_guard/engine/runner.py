@@ -13,6 +13,7 @@ from lightning_guard.engine.events import EVENTS, Listener
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ranks import OtherRankFailed
 from lightning_guard.engine.rule import Rule
+from lightning_guard.engine.run import Standing
 from lightning_guard.engine.schedule import is_sampled
 from lightning_guard.engine.signals import HandlerRaised
 from lightning_guard.findings import terminal
@@ -59,10 +60,12 @@ class Runner:
             self.add(monitor)
         own = list(self._monitors)
 
-        def has_judged() -> bool:
-            return bool(own) and all(monitor.has_judged for monitor in own)
+        def standing() -> Standing:
+            remarks = [remark for monitor in own if (remark := monitor.remark)]
+            has_judged = bool(own) and all(monitor.has_judged for monitor in own)
+            return Standing(has_judged, " ".join(remarks), any(each.cannot_judge for each in own))
 
-        self.host.run.follow(self.check.check, self.check.ignore, has_judged)
+        self.host.run.follow(self.check.check, self.check.ignore, standing)
         if self._rules and self.ranks.world_size > 1:
             self.add(_RankAgreement(self))
 
@@ -120,6 +123,9 @@ class Runner:
         if diagnosis.cause == "resolved":
             return known is not None
         return known is None or not known.parameters >= diagnosis.parameter_names
+
+    def has_reported(self, cause: str) -> bool:
+        return any(each.finding and each.finding.cause == cause for each in self.reported.values())
 
     def report(self, diagnosis: Diagnosis, *, shared: bool = True) -> Finding | None:
         """Keep, store and print a diagnosis. Return its finding, unless the cause is ignored.
@@ -195,7 +201,8 @@ class Runner:
         finding, is_writer = diagnosis.to_finding(name), self.host.rank == 0 or not shared
         finding = self._keep(replace(finding, evidence={**evidence, **finding.evidence}), is_writer)
         if is_writer:
-            terminal.show(finding)
+            if not diagnosis.is_routine or self.host.run.silencing(name) == "callback":
+                terminal.show(finding)
             self.host.run.add(finding)
         return finding
 

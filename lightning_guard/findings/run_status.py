@@ -23,12 +23,16 @@ class Coverage:
         ignores: The causes that the user has told it to ignore.
         ignored: Those of them that occurred.
         repeated: The causes of faults that an earlier run reported, and that came back.
+        remark: Sentences on what it has seen, or on why it cannot judge.
+        cannot_judge: Running for longer would not help it.
     """
 
     has_judged: bool = False
     ignores: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     repeated: list[str] = field(default_factory=list)
+    remark: str = ""
+    cannot_judge: bool = False
 
 
 @dataclass
@@ -97,9 +101,15 @@ def _texts(values: list[Any]) -> list[str]:
 
 
 def _coverages(records: dict[str, Any]) -> dict[str, Coverage]:
-    lists = ("ignores", "ignored", "repeated")
     return {
-        check: Coverage(bool(record["has_judged"]), *(_texts(record[name]) for name in lists))
+        check: Coverage(
+            has_judged=bool(record["has_judged"]),
+            ignores=_texts(record["ignores"]),
+            ignored=_texts(record["ignored"]),
+            repeated=_texts(record["repeated"]),
+            remark=str(record.get("remark", "")),
+            cannot_judge=bool(record.get("cannot_judge")),
+        )
         for check, record in records.items()
     }
 

@@ -50,18 +50,20 @@ class RunVerdict:
     withdrawn: list[str]
 
     def in_words(self, stored_in: str | None = None) -> str:
-        """Return it all in one line. Only an all-clear is as short as its title."""
+        """Return it all in one line. Checks that passed are not listed beside a death."""
         found = [
             f"{name}/{cause}" for name in self._with("found") for cause in self.checks[name].causes
         ]
         where = f", stored in {stored_in}" if stored_in else ""
         gist = f"{self.title} ({listed(found, 5)}){where}." if found else f"{self.title}."
         if self.tone == "ok" and self.state == "finished":
-            return " ".join([gist, *self.course[1:]])
+            return " ".join(
+                [f"{self.title} by {counted(len(self.checks), 'check')}.", *self.course[1:]]
+            )
         groups = [
             f"{label}: {', '.join(map(self._with_causes, names))}."
             for outcome, label in _GROUPS.items()
-            if (names := self._with(outcome))
+            if (names := self._with(outcome)) and (outcome, self.state) != ("passed", "died")
         ]
         if self.course[0].startswith(self.title):  # "The run died"
             return " ".join([*self.course, *groups])
@@ -93,7 +95,8 @@ def judge(status: RunStatus, findings: Iterable[Finding], logs: Iterable[str] = 
     else:
         state, course = _course(status, "The run")
     gaps = _gaps(runs, logs)
-    remarks = [f"{counted(len(withdrawn), 'finding')} no longer held."] if withdrawn else []
+    remarks = [each.remark for each in (runs[0].checks or {}).values() if each.remark]
+    remarks += [f"{counted(len(withdrawn), 'finding')} no longer held."] if withdrawn else []
     tone, title = _gist(state, checks, standing, has_gaps=bool(gaps))
     return RunVerdict(state, tone, title, course + gaps + remarks, checks, withdrawn)
 
@@ -129,7 +132,7 @@ def _check(
     ignores = sorted({cause for each in coverages for cause in each.ignores})
     causes = [f"{cause}, which occurred" if cause in occurred else cause for cause in ignores]
     notes = {finding.cause for finding in findings}
-    if "not_checked" in notes and not occurred:
+    if ("not_checked" in notes or any(each.cannot_judge for each in coverages)) and not occurred:
         return CheckVerdict("not_checked", [])
     if not (has_judged or occurred or ("verified" in notes and not coverages)):
         return CheckVerdict("too_early" if has_trained and coverages else "not_checked", [])

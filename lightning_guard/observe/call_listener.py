@@ -1,7 +1,7 @@
 """See each call of torch's functions in a real step, without changing anything."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,14 +23,18 @@ from lightning_guard.engine.step import LossCollector, Step
 class CallListener(TorchFunctionMode):
     """This is a function mode, because a dispatch mode would change which kernels run.
 
+    Args:
+        names: If given, only the functions of these names are listened to, which is much faster.
+
     Attributes:
         failure: An error of ours, after which the step went on unwatched.
     """
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, names: Container[str] | None = None) -> None:
         super().__init__()
         self.failure: Exception | None = None
         self._sites, self._is_in_rerun = SiteFinder(root), False
+        self._wanted = names
 
     def before(self, call: FunctionCall) -> Any:
         """Return what `after` needs, or `None` to skip it."""
@@ -38,6 +42,14 @@ class CallListener(TorchFunctionMode):
 
     def after(self, call: FunctionCall, noted: Any, result: Any) -> None:
         raise NotImplementedError
+
+    def run(self, call: FunctionCall) -> Any:
+        """Make the call. In a rerun, a subclass may change it instead of using the two above."""
+        noted = self._safely(self.before, call)
+        result = call.run()
+        if noted is not None:
+            self._safely(self.after, call, noted, result)
+        return result
 
     def site(self, op: str) -> Site:
         return self._sites.at(sys._getframe(1), op)
@@ -63,14 +75,12 @@ class CallListener(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_compiling():
             return function(*args, **(kwargs or {}))
-        call = FunctionCall(function, args, with_dropped_arguments(function, args, kwargs or {}))
-        if self.failure or current.is_running != self._is_in_rerun:  # another check's rerun
-            return call.run()
-        noted = self._safely(self.before, call)
-        result = call.run()
-        if noted is not None:
-            self._safely(self.after, call, noted, result)
-        return result
+        kwargs = with_dropped_arguments(function, args, kwargs or {})
+        is_wanted = self._wanted is None or getattr(function, "__name__", "") in self._wanted
+        # A rerun inside a real step is another check's.
+        if not is_wanted or self.failure or current.is_running != self._is_in_rerun:
+            return function(*args, **kwargs)
+        return self.run(FunctionCall(function, args, kwargs))
 
     def _safely(self, work: Any, *args: Any) -> Any:
         try:

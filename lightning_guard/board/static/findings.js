@@ -25,6 +25,13 @@ const HEADLINES = new Map([
   ["wrong_mode", "Wrong train or eval mode"],
   ["duplicate_samples", "The same samples repeat"],
   ["replicas_diverged", "Weights differ across ranks"],
+  ["wrong_loss_input", "The loss gets the wrong values"],
+  ["target_leak", "The model sees its targets"],
+  ["padding_in_loss", "Padding counts in the loss"],
+  ["validation_leak", "Validation samples were trained on"],
+  ["input_mismatch", "Validation inputs on another scale"],
+  ["ordered_labels", "Batches sorted by class"],
+  ["stale_metric", "A metric is not reset"],
 ]);
 
 /** Return a name that is short enough for a link: the cause, and an FNV-1a hash of the rest. */

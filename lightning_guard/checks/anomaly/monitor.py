@@ -83,7 +83,8 @@ class AnomalyMonitor(Monitor):
         super().__init__(runner)
         host, self._safely, self.drops_updates = self.host, runner.safely, policy.drops_batches
         self._policy, self._recorder, self._rollbacks = policy, recorder, rollbacks
-        self._rows, self._reporter = RowFinder(host), FaultReporter(runner, counts)
+        self._rows = runner.cleanup.enter_context(RowFinder.shared(host))
+        self._reporter = FaultReporter(runner, counts)
         self._explainer = Explainer(runner, self._rows, self._reporter, limits)
         self._evaluation = EvaluationDetector(host, recorder, self._explainer)
         self._scanner = StepScanner(host, self.ranks, recorder)
@@ -98,7 +99,6 @@ class AnomalyMonitor(Monitor):
         self._holds = is_costly and not (host.is_manual or policy.may_skip)
         self._measures_before_edits = host.edits_gradients and not host.exposes_gradients
         runner.cleanup.callback(self._reporter.summarise)
-        runner.cleanup.callback(self._rows.close)
         if engine := host.parallelism.opaque_engine:
             limit = (
                 f"Under {engine} only the loss and the buffers are tested, and no step is rerun."

@@ -107,6 +107,7 @@ class GradientVerdict(Diagnosis):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.hint = self.hint or _HINTS.get(self.cause)
+        self.is_routine |= self.cause == "verified"
         if self.cause in (*PASSING, *_ERRORS):
             self.severity = "note" if self.cause in PASSING else "error"
 

@@ -1,7 +1,9 @@
 """Name the dataset rows behind a finding's samples."""
 
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple, get_args
+from weakref import WeakKeyDictionary
 
 from torch.utils.data import Subset, default_collate
 
@@ -14,6 +16,7 @@ from lightning_guard.findings.fields import Phase, json_safe
 
 _MOST_COMBINED = 64
 """A longer list is no collection of loaders, but a list of batches."""
+_FINDERS: "WeakKeyDictionary[Host, RowFinder]" = WeakKeyDictionary()
 
 
 class Bookmark(NamedTuple):
@@ -43,9 +46,24 @@ class RowFinder:
         self._host = host
         self._taps: dict[int, tuple[IndexTap, ExitStack]] = {}
         self._bookmark: Bookmark | None = None
+        self._users = 0
         for phase in get_args(Phase):  # a host may keep loaders from an earlier run
             for _, loader in self._loaders(phase):
                 self.tap(loader)
+
+    @classmethod
+    @contextmanager
+    def shared(cls, host: Host) -> Iterator["RowFinder"]:
+        """Let all checks use one, because a persistent worker's loader can take only one tap."""
+        finder = _FINDERS[host] = _FINDERS.get(host) or cls(host)
+        finder._users += 1
+        try:
+            yield finder
+        finally:
+            finder._users -= 1
+            if not finder._users:
+                del _FINDERS[host]
+                finder._release(keep=set())
 
     def tap(self, loader: Any) -> None:
         with self._host.outputs.tolerating("could not follow a loader's rows"):
@@ -53,9 +71,6 @@ class RowFinder:
                 tap, stack = IndexTap(loader, lambda: self._host.phase), ExitStack()
                 stack.enter_context(tap.installed())
                 self._taps[id(loader)] = tap, stack
-
-    def close(self) -> None:
-        self._release(keep=set())
 
     def release_replaced_loaders(self) -> None:
         """Let go of loaders that were reloaded, so that their workers can exit."""

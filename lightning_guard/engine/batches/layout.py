@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from lightning_guard.engine.batches.geometric import is_graph_batch, select_graphs
-from lightning_guard.engine.batches.tree import members, rebuild
+from lightning_guard.engine.batches.tree import members, rebuild, tensor_leaves
 
 Array = Tensor | np.ndarray
 
@@ -95,6 +95,17 @@ def layouts(batch: Any, loader_size: int | None = None) -> list[Layout]:
         return layout.size == loader_size, explained, layout.axis == 0
 
     return sorted((layout for layout in votes if layout.size), key=likelihood, reverse=True)
+
+
+def sample_axes(batch: Any) -> dict[str, int]:
+    """Return by place the axis that holds the samples, for each dense tensor that has one."""
+    layout, batched = next(iter(layouts(batch)), None), set(map(id, arrays_in(batch)))
+    return {
+        place: axis
+        for place, member in tensor_leaves(batch).items()
+        if layout and id(member) in batched and member.layout is torch.strided
+        if not member.is_nested and (axis := layout.axis_of(member)) is not None
+    }
 
 
 def _take(array: Array, axis: int, samples: Sequence[int]) -> Array:

@@ -104,6 +104,13 @@ def clone_batch(batch: Any) -> Any:
     return rebuild(batch, once_each(clone_leaf))
 
 
+def with_members(batch: Any, changes: Mapping[str, Tensor]) -> Any:
+    """Return a batch with other tensors in some places."""
+    members = tensor_leaves(batch)
+    new = {id(members[place]): member for place, member in changes.items()}
+    return rebuild(batch, lambda node: new.get(id(node), node))
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     return rebuild(batch, once_each(lambda x: x.to(device) if isinstance(x, Tensor) else x))
 

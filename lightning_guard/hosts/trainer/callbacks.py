@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_guard.checks.anomaly.check import AnomalyOptions
 from lightning_guard.checks.gradient.check import GradientOptions
+from lightning_guard.checks.learning.check import LearningOptions
 from lightning_guard.checks.memory.check import MemoryOptions
 from lightning_guard.checks.update.check import UpdateOptions
 from lightning_guard.engine.check import Check
@@ -96,6 +97,10 @@ class GradientMeanCheck(GradientOptions, CheckCallback):
 
 class UpdateCheck(UpdateOptions, CheckCallback):
     __doc__ = UpdateOptions.__doc__
+
+
+class LearningCheck(LearningOptions, CheckCallback):
+    __doc__ = LearningOptions.__doc__
 
 
 class MemoryTracker(MemoryOptions, CheckCallback):

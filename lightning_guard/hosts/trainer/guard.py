@@ -29,6 +29,7 @@ from lightning_guard.hosts.trainer.callbacks import (
     AnomalyLocator,
     CheckCallback,
     GradientMeanCheck,
+    LearningCheck,
     MemoryTracker,
     UpdateCheck,
 )
@@ -45,6 +46,8 @@ TWO_GUARDS = (
     "`trainer.callbacks`."
 )
 
+_STORED_AS_BUILTINS = {"update": UpdateCheck, "learning": LearningCheck}
+"""A program's allow-list for `torch.load` may be older than these classes, as a pickle may be."""
 _NOTIFY_LEFT_OUT = (
     "A Guard was pickled without its `notify`, which pickle cannot store. Pass a module's own "
     "function or its import path, so that spawned processes can call it."
@@ -59,6 +62,8 @@ class Guard(EventCallback):
         gradient: Verify that the gradient is the batch's mean: True, False or a configured
             `GradientMeanCheck`.
         update: Find weights that silently do not learn: True, False or a configured `UpdateCheck`.
+        learning: Test that the model learns the right thing: True, False or a configured
+            `LearningCheck`.
         memory: Explain growing memory: True, False or a configured `MemoryTracker`.
         clipping: Make `gradient_clip_val` work on sparse gradients and with fused optimizers,
             under whichever precision the Trainer has.
@@ -82,6 +87,7 @@ class Guard(EventCallback):
         anomaly: bool | AnomalyLocator = True,
         gradient: bool | GradientMeanCheck = True,
         update: bool | UpdateCheck = True,
+        learning: bool | LearningCheck = True,
         memory: bool | MemoryTracker = True,
         clipping: bool = True,
         exact_accumulation: bool = False,
@@ -90,6 +96,7 @@ class Guard(EventCallback):
         self.anomaly = _part("anomaly", anomaly, AnomalyLocator)
         self.gradient = _part("gradient", gradient, GradientMeanCheck)
         self.update = _part("update", update, UpdateCheck)
+        self.learning = _part("learning", learning, LearningCheck)
         self.memory = _part("memory", memory, MemoryTracker)
         self.clipping = options.flag("clipping", clipping)
         self.exact_accumulation = options.flag("exact_accumulation", exact_accumulation)
@@ -118,17 +125,18 @@ class Guard(EventCallback):
 
     def _state(self) -> dict[str, Any]:
         state = own_attributes(self, but=("_parts", "_cleanup", "notify"))
-        # As builtins, since a program's allow-list for `torch.load` may be older than this class.
-        if type(self.update) is UpdateCheck:
-            state["update"] = self.update.__getstate__()
+        for name, kind in _STORED_AS_BUILTINS.items():
+            if type(state[name]) is kind:
+                state[name] = state[name].__getstate__()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        newer = {"exact_accumulation": False, "update": UpdateCheck(), "notify": None}
-        vars(self).update(newer | state)
-        if isinstance(saved := state.get("update"), dict):
-            self.update = UpdateCheck()
-            self.update.__setstate__(saved)
+        vars(self).update({"exact_accumulation": False, "notify": None} | state)
+        for name, kind in _STORED_AS_BUILTINS.items():
+            if isinstance(saved := state.get(name, {}), dict):
+                setattr(self, name, part := kind())
+                if saved:
+                    part.__setstate__(saved)
         self._reset()
 
     def _reset(self) -> None:

@@ -117,6 +117,8 @@ class TrainerHost(Host):
     is_last_batch = _live("is_last_batch")
     is_rehearsing = _live(lambda trainer: trainer.sanity_checking)
     is_trial = _live(lambda trainer: bool(vars(trainer)["fast_dev_run"]))
+    may_validate = _live("enable_validation")
+    overfits_on_purpose = _live(lambda trainer: bool(vars(trainer)["overfit_batches"]))
     is_resumed = _live(lambda trainer: trainer.ckpt_path is not None)
     saves_checkpoints = _live(lambda trainer: bool(trainer.checkpoint_callbacks))
     has_loggers = _live(lambda trainer: bool(trainer.loggers))

@@ -1,5 +1,7 @@
 """Weights that run away, and losses that rise for a reason."""
 
+from statistics import median
+
 import lightning as L
 import pytest
 import torch
@@ -96,6 +98,41 @@ def test_a_rate_that_is_too_high_from_the_start(optimizer, lr):
     evidence = caught.value.finding.evidence
     assert caught.value.finding.cause == "divergence"
     assert (evidence["since_step"], evidence["learning_rate"]) == (0, lr)
+
+
+class Classifier(Regressor):
+    """After `JUMP` its labels move on by `shift` classes."""
+
+    def __init__(self, shift=0, **options):
+        super().__init__(**options)
+        self.net = nn.Sequential(nn.Linear(5, 64), nn.Tanh(), nn.Linear(64, 10))
+        self.shift, self.losses = shift, []
+
+    def training_step(self, batch):
+        labels = torch.cat([batch[0], -batch[0]], 1).argmax(1) + self.shift * (
+            self.global_step > JUMP
+        )
+        loss = F.cross_entropy(self.net(batch[0]), labels % 10)
+        self.losses.append(loss.item())
+        return loss
+
+
+def test_a_run_that_loses_what_it_had_learned_is_rolled_back():
+    train(plain := Classifier(optimizer=Adam, schedule=jumping(25)))
+    first, last = plain.losses[0], median(plain.losses[-40:])
+    assert first < last < 4 * first
+    locator = AnomalyLocator(on_spike="rollback", ignore=["spike"])
+    train(guarded := Classifier(optimizer=Adam, schedule=jumping(25)), locator, steps=400)
+    assert {each.cause for each in alarms(locator.findings)} == {"divergence"}
+    assert locator.rollbacks >= 1
+    assert median(guarded.losses[-40:]) < first / 2
+
+
+def test_a_new_task_that_is_learned_slowly_is_no_divergence():
+    model, locator = Classifier(shift=1, optimizer=Adam, schedule=jumping(0.05)), AnomalyLocator()
+    train(model, locator)
+    assert min(model.losses[JUMP + 1 : JUMP + 60]) > model.losses[0]
+    assert "divergence" not in [each.cause for each in locator.findings]
 
 
 def test_an_exception_at_the_end_of_a_climb():

@@ -21,6 +21,8 @@ RUNAWAY_STEPS, RUNAWAY_FACTOR = 2, 100
 """An explosion can overflow long before `STEPS_HIGH`."""
 RETEST_FACTOR = 10
 
+STEPS_RELAPSED = 30
+"""A loss that had fallen by half is high too, once most of so many lie above the first one."""
 _HIGHS_UNTIL_NORMAL = 200
 _MOST_POINTS = 512
 _SHORTEST_PLATEAU = 50
@@ -40,11 +42,12 @@ class LossCurve:
 
     Attributes:
         streak: How many of the latest are high.
+        has_relapsed: The run has lost what it had learned, so any loss above the first is high.
     """
 
     def __init__(self) -> None:
         self.points: list[LossPoint] = []
-        self.streak = 0
+        self.streak, self.has_relapsed = 0, False
         self.start = self._best = math.nan
         self._highs, self._explained, self._streak_to_retest = 0, 0.0, STEPS_HIGH
 
@@ -65,7 +68,7 @@ class LossCurve:
 
     @property
     def high_level(self) -> float:
-        return self.start + self._margin
+        return self.start if self.has_relapsed else self.start + self._margin
 
     @property
     def is_suspect(self) -> bool:
@@ -75,6 +78,22 @@ class LossCurve:
         is_runaway = excess > max(RUNAWAY_FACTOR * self._margin, RETEST_FACTOR * self._explained)
         has_grown = self.streak >= STEPS_HIGH and excess > RETEST_FACTOR * self._explained
         return is_runaway or has_grown or self.streak >= self._streak_to_retest
+
+    def note_relapse(self) -> bool:
+        """Return whether the run has just been seen to have lost what it had learned."""
+        if self.streak or self.points[-1].loss <= self.start:
+            return False
+        losses = [point.loss for point in self.points]
+        latest, earlier = losses[-STEPS_RELAPSED:], losses[:-STEPS_RELAPSED]
+        if sum(loss > self.start for loss in latest) < 0.8 * STEPS_RELAPSED:
+            return False
+        levels = (
+            median(earlier[n : n + STEPS_HIGH])
+            for n in range(0, len(earlier) - STEPS_HIGH, STEPS_HIGH)
+        )
+        self.has_relapsed = min(levels, default=self.start) < self.start - abs(self.start) / 2
+        self.streak = STEPS_RELAPSED * self.has_relapsed
+        return self.has_relapsed
 
     def note_other_cause(self) -> None:
         """Note that the weights are not what made the loss rise, so far."""
@@ -122,7 +141,7 @@ class LossCurve:
         return self.points[-1].loss - self.start
 
     def _begin_at(self, loss: float) -> None:
-        self.start, self._best, self.streak = loss, loss, 0
+        self.start, self._best, self.streak, self.has_relapsed = loss, loss, 0, False
         self._highs, self._explained, self._streak_to_retest = 0, 0.0, STEPS_HIGH
 
 
@@ -192,8 +211,10 @@ class LossHistory:
         if self.diverged is not None:
             self._last_high = self._updates if curve.streak else self._last_high
             if self._updates - self._last_high > _CALM_STEPS_TO_RECOVER:
-                self.diverged = None
+                self.diverged, curve.has_relapsed = None, False
             return False
+        if not curve.has_relapsed and curve.note_relapse():
+            self.onset = None
         # Small weights grow fast at first, and no more than about double as the updates do.
         if is_power_of_two(self._updates) or 0 < curve.streak <= STEPS_HIGH:
             self.weight_norms.append(self.measure_weights(step))

@@ -70,6 +70,9 @@ def explain_rise(
     if any(map(math.isnan, now.values())) or not (curve.streak or growth > GROWTH_AT_ONCE):
         return None
 
+    # Any shrinking lowers a loss that is only just high, so that alone would prove nothing.
+    if curve.has_relapsed and growth < _NOTICEABLE_GROWTH:
+        return None
     # The measurement before the rise may be old, and then some of the growth since is healthy.
     reference = before if growth > MUCH_GROWTH else onset
     factors = {name: old / now[name] for name, old in reference.items() if now.get(name, 0) > old}

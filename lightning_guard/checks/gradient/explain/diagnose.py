@@ -225,7 +225,7 @@ def _passing(sweep: BatchSizeSweep) -> GradientVerdict:
     verdict = GradientVerdict("verified", f"The {claim}")
     if traits.statistics:
         summary = f"BatchNorm couples the samples by design; apart from that, the {claim}"
-        verdict = GradientVerdict("batch_coupled", summary)
+        verdict = GradientVerdict("batch_coupled", summary, is_routine=True)
     verdict.left_out += ["dropout and other noise, which were switched off"] * bool(traits.draws)
     verdict.left_out += ["a batch of one sample"] * (sweep.smallest > 1)
     return replace(verdict, is_weighted=sweep.is_weighted, has_fixed_weights=True)

@@ -1,0 +1,1 @@
+"""Tests whether the model learns, and whether it learns the right thing."""

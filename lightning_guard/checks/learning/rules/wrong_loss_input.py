@@ -1,0 +1,73 @@
+"""A loss gets probabilities in place of logits, or logits in place of log-probabilities."""
+
+import math
+from collections.abc import Iterator
+
+from lightning_guard.engine.diagnosis import Diagnosis
+from lightning_guard.engine.rule import rule
+from lightning_guard.observe.losses.steps import StepLosses
+
+_TAKES_LOGITS = ("cross_entropy", "log_softmax", "binary_cross_entropy_with_logits")
+_TAKES_LOGARITHMS = ("nll_loss", "kl_div")
+_ROUNDING = 0.02
+"""Of a sum of probabilities in bfloat16."""
+
+
+@rule(on=StepLosses)
+def probabilities_as_logits(seen: StepLosses) -> Iterator[Diagnosis]:
+    for call in seen.calls:
+        name, values, classes = call.site.op, call.prediction, call.prediction.shape[1]
+        if name not in _TAKES_LOGITS or not (values.min() >= 0 and values.max() <= 1):
+            continue
+        # Logits may lie between 0 and 1 too, but they do not add up to 1.
+        is_softmax = (
+            call.kind == "classes" and classes > 1 and (values.sum(1) - 1).abs().max() < _ROUNDING
+        )
+        if not (producer := call.producer or ("softmax" if is_softmax else None)):
+            continue
+        if call.kind == "classes":
+            floor = math.log(math.e + classes - 1) - 1
+            limit = f"With these probabilities the loss cannot fall below {floor:.2f}."
+        else:
+            floor = math.log(1 + 1 / math.e)
+            limit = (
+                f"With these probabilities the loss cannot fall below {floor:.2f} for a target of "
+                "1, or 0.69 for a 0."
+            )
+        yield Diagnosis(
+            "wrong_loss_input",
+            f"`{name}` expects logits, but is given the probabilities from a {producer}. {limit}",
+            f"Remove the {producer} before the loss, and apply it only where you need "
+            "probabilities.",
+            reason="probabilities",
+            site=call.site,
+            evidence={"lowest_loss": floor},
+        )
+
+
+@rule(on=StepLosses)
+def no_logarithms(seen: StepLosses) -> Iterator[Diagnosis]:
+    for call in seen.calls:
+        name, largest = call.site.op, float(call.prediction.max())
+        if name not in _TAKES_LOGARITHMS or not largest > 1e-3:
+            continue
+        if call.producer and largest <= 1 and call.prediction.min() >= 0:
+            kind, effect = "probabilities", "Wrong answers then get next to no gradient."
+            fix = "Pass their logarithms, for example from `log_softmax`."
+        else:
+            kind, effect = (
+                "logits",
+                "The loss can then fall without end, whatever the model predicts.",
+            )
+            fix = "Apply `log_softmax` first" + (
+                ", or use `cross_entropy`." if name == "nll_loss" else "."
+            )
+        yield Diagnosis(
+            "wrong_loss_input",
+            f"`{name}` expects log-probabilities, which are never positive, but is given {kind} "
+            f"of up to {largest:.2g}. {effect}",
+            fix,
+            reason="no_logarithms",
+            site=call.site,
+            evidence={"largest_input": largest},
+        )

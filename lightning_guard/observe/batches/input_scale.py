@@ -1,0 +1,150 @@
+"""Compare the scale of the validation inputs with training's, and test whether it matters."""
+
+import math
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_guard.compat.devices import is_capturing
+from lightning_guard.engine.batches.tree import clone_batch, tensor_leaves, with_members
+from lightning_guard.engine.monitor import Monitor
+from lightning_guard.engine.ops.function_mode import FunctionCall
+from lightning_guard.engine.readback import QueuedCopy
+from lightning_guard.engine.refusals import CannotRerun
+from lightning_guard.engine.rerun.sandbox import Sandbox, lone_sandbox
+from lightning_guard.engine.runner import Runner
+from lightning_guard.engine.schedule import is_power_of_two
+from lightning_guard.engine.step import LossCollector, Step
+from lightning_guard.observe.call_listener import CallListener
+from lightning_guard.observe.losses.calls import is_plain
+from lightning_guard.observe.losses.monitor import LossMonitor
+
+_TRAINING_BATCHES, _MOST_ELEMENTS = 8, 2**16
+_FAR = 3
+
+
+class Scale(NamedTuple):
+    """The mean and the standard deviation of a tensor's elements."""
+
+    mean: float
+    deviation: float
+
+
+class InputScales(NamedTuple):
+    """An input whose scale in validation is far from that in training.
+
+    Attributes:
+        loss: Of a validation batch; `rescaled_loss` with that input brought to training's scale.
+        training_loss: The same loss in training, of late.
+    """
+
+    place: str
+    training: Scale
+    validation: Scale
+    loss: float
+    rescaled_loss: float
+    training_loss: float
+
+
+class ScaleMonitor(Monitor):
+    """Looks at the first batch of validations 1, 2, 4, 8 and so on. Only a far one is rerun."""
+
+    def __init__(self, runner: Runner, losses: LossMonitor) -> None:
+        super().__init__(runner)
+        self._losses, self._evaluations, self._is_due = losses, 0, False
+        self._training: dict[str, list[QueuedCopy]] = defaultdict(list)
+
+    def evaluation_started(self) -> None:
+        self._evaluations += bool(self.counts.batches)
+        self._is_due = is_power_of_two(self._evaluations) and not self.runner.has_reported(
+            "input_mismatch"
+        )
+
+    def step_started(self, step: Step, batch: Any) -> None:
+        if is_capturing(self.host.device):
+            return
+        if step.is_training and self.counts.batches <= _TRAINING_BATCHES and self.host.may_validate:
+            for place, moments in _moments(batch).items():
+                self._training[place].append(QueuedCopy(moments))
+        elif not step.is_training and self._is_due:
+            self._is_due = False
+            self._compare(step, batch)
+
+    def batch_ended(self, batch: Any) -> None:
+        if self.counts.batches >= _TRAINING_BATCHES:
+            self.pause(math.inf)
+
+    def _compare(self, step: Step, batch: Any) -> None:
+        for place, moments in _moments(batch).items():
+            if place not in self._training:
+                continue
+            training = _scale(torch.stack([each.on_cpu() for each in self._training[place]]))
+            own = _scale(moments[None].cpu())
+            if not (own.deviation > 0 and training.deviation > 0):
+                continue
+            ratio = own.deviation / training.deviation
+            if max(ratio, 1 / ratio, abs(own.mean - training.mean) / training.deviation) >= _FAR:
+                member = tensor_leaves(batch)[place]
+                rescaled = with_members(batch, {place: (member - own.mean) / ratio + training.mean})
+                with suppress(CannotRerun):
+                    if losses := self._losses_of(step, batch, rescaled):
+                        self.runner.observe(InputScales(place, training, own, *losses))
+
+    def _losses_of(
+        self, step: Step, batch: Any, rescaled: Any
+    ) -> tuple[float, float, float] | None:
+        """Use the loss that validation computes. If it has none, use the training step's."""
+        host, progress = self.host, self._losses.progress
+        if not (progress.losses and self._losses.step and self._losses.early):
+            return None
+        names = {call.site.op for call in self._losses.early.calls if "target" in call.copies}
+        for each in (step, self._losses.step):
+            with lone_sandbox(each, host.device, batch, host.world_size) as sandbox:
+                losses = [_loss(sandbox, each, given, names) for given in (batch, rescaled)]
+            if losses[0] is not None and losses[1] is not None:
+                return losses[0], losses[1], progress.level
+        return None
+
+
+class _LossValues(CallListener):
+    """Adds up the results of some loss functions."""
+
+    def __init__(self, step: Step, names: set[str]) -> None:
+        super().__init__(step.module, names)
+        self.values: list[Tensor] = []
+
+    def before(self, call: FunctionCall) -> bool:
+        return True
+
+    def after(self, call: FunctionCall, noted: Any, result: Any) -> None:
+        self.values.append(result.detach().float().mean() * (-1 if call.name == "gather" else 1))
+
+
+def _loss(sandbox: Sandbox, step: Step, batch: Any, names: set[str]) -> float | None:
+    calls, returned = _LossValues(step, names), LossCollector(factor=None)
+    with sandbox.attempt(calls.listening(is_rerun=True)):
+        step.run(clone_batch(batch), returned)
+        values = returned.losses if step.is_training else calls.values
+        return sum(float(each.sum()) for each in values) if values else None
+
+
+def _moments(batch: Any) -> dict[str, Tensor]:
+    found = {}
+    for place, member in tensor_leaves(batch).items():
+        if (
+            is_plain(member)
+            and member.is_floating_point()
+            and member.ndim > 1
+            and member.numel() > 1
+        ):
+            values = member.detach().flatten()[:: member.numel() // _MOST_ELEMENTS | 1].float()
+            found[place] = torch.stack(torch.var_mean(values))
+    return found
+
+
+def _scale(moments: Tensor) -> Scale:
+    variances, means = moments.T
+    return Scale(float(means.mean()), float((variances.mean() + means.var(correction=0)).sqrt()))

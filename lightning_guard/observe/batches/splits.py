@@ -1,0 +1,224 @@
+"""Compare the validation samples with the training samples, by their fingerprints."""
+
+import math
+from collections import defaultdict
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lightning_guard.compat.devices import is_capturing
+from lightning_guard.engine.batches.dataset_rows import RowFinder
+from lightning_guard.engine.batches.layout import sample_axes
+from lightning_guard.engine.batches.tree import tensor_leaves
+from lightning_guard.engine.monitor import Monitor
+from lightning_guard.engine.runner import Runner
+from lightning_guard.engine.schedule import is_power_of_two
+from lightning_guard.engine.step import Step
+from lightning_guard.findings.fields import Phase
+from lightning_guard.observe.losses.calls import is_plain
+from lightning_guard.observe.losses.monitor import LossMonitor
+
+MOST_SAMPLES = 32_768
+"""Of training and of each validation loader, over all ranks. Each takes 16 bytes."""
+_MOST_LOADERS, _MOST_ELEMENTS = 8, 512
+_RICH_COLUMNS, _RICH_VALUES = 4, 16
+
+
+class SampleFingerprints(NamedTuple):
+    """The first samples of a loader.
+
+    Attributes:
+        rows: Each one's index in its dataset, or -1.
+        share: Of all that the loader has delivered in its first pass.
+        is_continuous: They have so many possible values that no two are equal by chance.
+    """
+
+    fingerprints: NDArray[np.int64]
+    rows: NDArray[np.int64]
+    share: float
+    is_continuous: bool
+
+
+class Splits(NamedTuple):
+    """The samples of training and of each validation loader, from all ranks."""
+
+    training: SampleFingerprints
+    validation: list[SampleFingerprints]
+
+
+class _Reader:
+    """Reduces one loader's samples to fingerprints on their own device, without a sync."""
+
+    def __init__(self, room: int) -> None:
+        self.count = self.batches = 0
+        self._rows = np.full(room, -1)
+        self._fingerprints: Tensor | None = None
+        self._is_continuous = False
+        self._axes: dict[str, int] = {}
+
+    @property
+    def is_full(self) -> bool:
+        return self.count == len(self._rows)
+
+    def add(self, batch: Any, finder: RowFinder, loader_idx: int | None) -> None:
+        if self.is_full:
+            return
+        members = tensor_leaves(batch)
+        axes = self._axes if self.batches else sample_axes(batch)
+        found = {
+            place: members[place].detach().movedim(axis, 0)
+            for place, axis in axes.items()
+            if is_plain(members.get(place))
+            and members[place].ndim > axis
+            and members[place].numel()
+        }
+        if len(sizes := set(map(len, found.values()))) != 1:
+            return
+        size = sizes.pop()
+        rows = finder.rows_of(list(range(size)), size, next(iter(found)), loader_idx)
+        indices = rows.indices if rows and type(rows.indices[0]) is int else [-1] * size
+        if not self.batches:
+            # A member that only numbers the rows would tell two copies of a sample apart.
+            numbers = [indices, rows and rows.underlying]
+            found = {
+                p: x for p, x in found.items() if x.ndim > 1 or x.tolist() not in numbers
+            } or found
+            self._axes = {place: axes[place] for place in found}
+            self._is_continuous = any(map(_is_continuous, found.values()))
+        new = torch.stack(
+            [_fingerprints(each).to(next(iter(found.values())).device) for each in found.values()]
+        ).sum(0)
+        if self._fingerprints is None:
+            with torch.inference_mode(False):
+                self._fingerprints = torch.zeros(
+                    len(self._rows), dtype=torch.long, device=new.device
+                )
+        end = min(self.count + size, len(self._rows))
+        self._fingerprints[self.count : end] = new[: end - self.count]
+        self._rows[self.count : end] = (indices * size)[: end - self.count]
+        self.count, self.batches = end, self.batches + 1
+
+    def samples(self, batches: int) -> SampleFingerprints:
+        kept = (
+            torch.zeros(0).long()
+            if self._fingerprints is None
+            else self._fingerprints[: self.count]
+        )
+        share = min(self.batches / max(batches, 1), 1) if self.is_full else 1
+        return SampleFingerprints(
+            kept.cpu().numpy(), self._rows[: self.count], share, self._is_continuous
+        )
+
+
+class SplitMonitor(Monitor):
+    """Observes `Splits` on rank zero, from the first epoch and the first validation."""
+
+    def __init__(self, runner: Runner, losses: LossMonitor) -> None:
+        super().__init__(runner)
+        self._losses, room = losses, max(MOST_SAMPLES // self.ranks.world_size, 64)
+        self._finder = runner.cleanup.enter_context(RowFinder.shared(self.host))
+        self._training = _Reader(room)
+        self._validation: dict[int, _Reader] = defaultdict(lambda: _Reader(room))
+        self._evaluations = self._loader_idx = self._first_epoch = self._last_batch = 0
+
+    def loader_opened(self, loader: Any) -> None:
+        self._finder.tap(loader)
+
+    def phase_changed(self, phase: Phase) -> None:
+        self._finder.release_replaced_loaders()
+
+    def training_started(self) -> None:
+        if not self.host.may_validate or self.host.overfits_on_purpose:
+            self.runner.remove(self)
+
+    def evaluation_started(self) -> None:
+        self._evaluations += bool(self.counts.batches)
+
+    def evaluation_batch_started(self, batch_idx: int, loader_idx: int) -> None:
+        self._loader_idx = loader_idx
+
+    def step_started(self, step: Step, batch: Any) -> None:
+        if step.draws_batches or is_capturing(self.host.device):
+            return
+        if step.is_training and not self._first_epoch:
+            if self._last_batch != self.counts.batches:  # LBFGS runs several steps for a batch
+                self._training.add(batch, self._finder, None)
+            self._last_batch = self.counts.batches
+        elif not step.is_training and self._evaluations == 1 and self._loader_idx < _MOST_LOADERS:
+            self._validation[self._loader_idx].add(batch, self._finder, self._loader_idx)
+
+    def batch_ended(self, batch: Any) -> None:
+        if self._first_epoch or self._training.is_full:
+            self.pause(math.inf)
+
+    def evaluation_ended(self) -> None:
+        if self.host.evaluates_together and is_power_of_two(self._evaluations):
+            self._compare(is_last=bool(self._first_epoch))
+
+    def epoch_ended(self) -> None:
+        if not self._first_epoch:
+            self._first_epoch = self.counts.batches
+            self._compare(is_last=self.host.evaluates_together and self._evaluations > 0)
+
+    def training_ended(self) -> None:
+        self._compare(is_last=True)
+
+    def _compare(self, *, is_last: bool) -> None:
+        batches = self._first_epoch or self.counts.batches
+        validation = {n: reader.samples(0) for n, reader in self._validation.items()}
+        everyones = self.ranks.collect(
+            (self.host.parallelism.data_rank, self._training.samples(batches), validation)
+        )
+        # Of the ranks that hold parts of one model, one speaks for all.
+        speakers = list({each[0]: each[1:] for each in everyones}.values())
+        if is_last:
+            self.runner.remove(self)
+        if speakers and validation and self._uses_all_samples(batches):
+            loaders = [_joined([own[n] for _, own in speakers if n in own]) for n in validation]
+            self.runner.observe(Splits(_joined([training for training, _ in speakers]), loaders))
+
+    def _uses_all_samples(self, batches: int) -> bool:
+        """A graph's nodes come in one batch for both purposes, and masks pick from it."""
+        calls = self._losses.early.calls if self._losses.early else []
+        counts = [int(each.classes[1].sum()) if each.classes else each.rows for each in calls]
+        size = self._training.count // max(self._training.batches, 1)
+        return max(counts) >= size if counts else batches > 1
+
+
+def _joined(parts: list[SampleFingerprints]) -> SampleFingerprints:
+    fingerprints, rows, shares, _ = zip(*parts, strict=True)
+    return SampleFingerprints(
+        np.concatenate(fingerprints), np.concatenate(rows), min(shares), parts[0].is_continuous
+    )
+
+
+def _fingerprints(samples: Tensor) -> Tensor:
+    """Return a number for each sample that does not depend on the padding after it."""
+    rows = samples.reshape(len(samples), -1)
+    if samples.ndim == 2 and rows.shape[1] > 1 and not rows.is_floating_point():
+        is_before_padding = (rows != rows[:, -1:]).flip(1).cumsum(1).flip(1) > 0
+        rows = (rows.long() + 1) * is_before_padding
+    rows = rows[:, :: rows.shape[1] // _MOST_ELEMENTS + 1 | 1].float().contiguous()
+    return (rows.view(torch.int32) * _factors(rows.device)[: rows.shape[1]]).sum(1)
+
+
+@cache
+def _factors(device: torch.device) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(0).integers(2**62, size=_MOST_ELEMENTS) | 1).to(
+        device
+    )
+
+
+def _is_continuous(samples: Tensor) -> bool:
+    if not samples.is_floating_point():
+        return False
+    rows = samples.reshape(len(samples), -1)
+    ordered = rows[:, :: rows.shape[1] // _MOST_ELEMENTS + 1].float().sort(0).values
+    values = (ordered.diff(dim=0) != 0).sum(0) + 1
+    return int((values >= min(_RICH_VALUES, len(rows) / 2)).sum()) >= _RICH_COLUMNS * max(
+        _RICH_VALUES // len(rows), 1
+    )

@@ -1,0 +1,299 @@
+"""Sample a run's losses: often at its start, and seldom once the model is seen to learn."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_guard.compat.compiled import CompiledCode
+from lightning_guard.compat.devices import is_capturing
+from lightning_guard.engine.host import Host
+from lightning_guard.engine.monitor import BatchMonitor
+from lightning_guard.engine.readback import QueuedCopy
+from lightning_guard.engine.refusals import CannotRerun
+from lightning_guard.engine.rerun.sandbox import Sandbox, lone_sandbox
+from lightning_guard.engine.runner import Runner
+from lightning_guard.engine.step import Step, loss_of
+from lightning_guard.observe.elements import ELEMENTS, arrived, is_trainable, request, sample
+from lightning_guard.observe.losses.calls import LossRecorder, is_plain
+from lightning_guard.observe.losses.collapse import Collapse, find_collapse
+from lightning_guard.observe.losses.fit import WINDOW, Fit
+from lightning_guard.observe.losses.hand_written import LabelSwap
+from lightning_guard.observe.losses.progress import Progress
+from lightning_guard.observe.losses.steps import StepLosses, record_rerun
+from lightning_guard.observe.losses.tokens import TokenFlows, alignments, trace_tokens
+
+_EARLY_BATCHES = (2, 5, 12)
+"""The objective is examined in these. The first batch only shows whether the step is compiled."""
+_LONGEST_GAP = 16
+_FIRST_HAND_WRITTEN = 32
+_EARLIEST_WINDOW, _SHARE_OF_RUN, _UPDATES_AFTER_WARM_UP = 260, 0.75, 2000
+_VISIBLE_SHARE = 0.5
+_MOST_WEIGHTS = 16
+_COMPETING = "several optimizers take turns, as in a GAN, whose losses say nothing of progress"
+_UNCLEAR = "its predictions are not clearly better than guessing, nor clearly no better"
+_NO_LABELS = "the loss is written by hand, and no tensor of the batch serves only as its labels"
+
+
+class LossMonitor(BatchMonitor):
+    """Observes `StepLosses` and `TokenFlows` in the first steps, and `Progress` throughout.
+
+    A step is listened to as it runs. It is rerun only if it is compiled, if its loss is written by
+    hand, or to see which tokens a prediction depends on.
+
+    Attributes:
+        obstacle: Why it cannot tell whether the model learns, as a clause.
+        untraced: Why it could not tell which tokens a prediction depends on.
+        early: The latest of the first steps' records.
+        step: The latest training step that was sampled.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner)
+        self.progress, self._compiled = Progress(), CompiledCode()
+        self.obstacle: str | None = None
+        self.untraced: str | None = None
+        self.early: StepLosses | None = None
+        self.step: Step | None = None
+        self._seen: StepLosses | None = None
+        self._loss: tuple[int, QueuedCopy] | None = None
+        self._weights: tuple[list[Tensor], QueuedCopy] | None = None
+        self._labels: list[str] | None = None
+        self._next_comparison: float = 2
+        self._dense = self._windows = 0
+        self._is_sampled = self._is_listening = self._is_hand_written = False
+        self._wants_tokens = False
+        self._flows: TokenFlows | None = None
+
+    @property
+    def has_judged(self) -> bool:
+        return self.progress.is_learning and not self.untraced
+
+    @property
+    def cannot_judge(self) -> bool:
+        return bool(self.untraced or self._why_unjudged)
+
+    @property
+    def remark(self) -> str:
+        sentences = [self.progress.in_words()]
+        if why := self._why_unjudged:
+            sentences.append(f"Whether the model learns was not judged: {why}.")
+        if self.untraced:
+            sentences.append(f"Whether the model sees its targets was not tested: {self.untraced}.")
+        return " ".join(filter(None, sentences))
+
+    @property
+    def _why_unjudged(self) -> str | None:
+        if self.progress.is_learning:
+            return None
+        is_unclear = self.progress.is_due and not self.progress.is_failing
+        return self.obstacle or (_UNCLEAR if is_unclear else None)
+
+    def batch_started(self, batch: Any, batch_idx: int) -> None:
+        host, number, self._is_sampled = self.host, self.counts.batches, True
+        self._read()
+        if batch is None:
+            return
+        self.step = step = host.training_step(batch_idx)
+        if host.is_manual and len(host.optimizers) > 1:
+            self.obstacle = _COMPETING
+        if self._wants_tokens:
+            self._wants_tokens = False
+            self.untraced = self._rerun(self._trace_tokens, step, batch)
+            if self._flows is not None:
+                self.runner.observe(self._flows)
+        if self.progress.is_failing and self.progress.collapse is None:
+            self.progress.collapse = Collapse(None, None)
+            self._rerun(self._find_collapse, step, batch)
+        is_early = number in _EARLY_BATCHES
+        if not (is_early or number >= self._due_at()):
+            return
+        self._plan_next(number)
+        if self._is_hand_written and not is_early:
+            self.obstacle = self._rerun(self._swap_labels, step, batch) or self.obstacle
+            self._conclude()
+            return
+        recorder = LossRecorder(host.module, host.device, with_tokens=is_early)
+        self._seen = seen = StepLosses(recorder, is_early, self.early if is_early else None)
+        if is_early:
+            seen.keep_members(batch)
+        self._is_listening = not self._compiled.has_run
+        if not self._is_listening and (
+            why := self._rerun(partial(record_rerun, seen), step, batch)
+        ):
+            self._seen, self.obstacle = None, f"the model is compiled, and {why}"
+
+    def step_started(self, step: Step, batch: Any) -> None:
+        if step.is_training and self.counts.batches == 1:
+            self.during_batch.enter_context(self._compiled.noticing())
+        elif step.is_training and self._is_listening and self._seen:
+            self.during_batch.enter_context(self._seen.recorder.listening())
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self.step and self.step.updates_itself:
+            self._note_loss(loss)
+
+    def step_raised(self, step: Step, error: BaseException) -> None:
+        self.during_batch.close()
+        self._seen = None
+
+    def step_ended(self, step: Step, output: Any) -> None:
+        self.during_batch.close()
+        if step.is_training and (loss := loss_of(output)) is not None:
+            self._note_loss(loss)
+        self._is_listening = False
+
+    def batch_ended(self, batch: Any) -> None:
+        self.during_batch.close()
+        number = self.counts.batches
+        if self._seen is None and number > _EARLY_BATCHES[-1]:  # or the next batch reads it
+            self.pause(min(number // 8, _LONGEST_GAP, self._due_at() - number) - 1)
+
+    def training_ended(self) -> None:
+        self._read()
+        progress = self.progress
+        if self._windows and not self._is_warming_up:  # it has ended before its plan, or had none
+            progress.is_due = progress.is_due or not self._dense
+        self._observe()
+
+    @property
+    def _is_warming_up(self) -> bool:
+        losses = self.progress.losses
+        return bool(losses) and self.progress.warmed_up_at >= losses[-_LONGEST_GAP // 4 :][0][0]
+
+    def _note_loss(self, loss: Tensor) -> None:
+        if self._is_sampled and is_plain(loss) and not is_capturing(self.host.device):
+            self._is_sampled = False
+            self._loss = self.host.global_step, QueuedCopy(loss.detach().float().sum())
+            if self._is_listening and self._seen:
+                self._seen.follow(loss)
+
+    def _due_at(self) -> float:
+        """Return the batch of the next comparison, and begin a window of them when it is time."""
+        progress, step = self.progress, self.host.global_step
+        if progress.is_learning or self.obstacle:
+            return math.inf
+        if step >= _EARLIEST_WINDOW and self._windows < 2 and not self._dense:
+            is_late = (self.host.progress or 0) >= _SHARE_OF_RUN and not self._is_warming_up
+            is_late |= step >= progress.warmed_up_at + _UPDATES_AFTER_WARM_UP
+            if is_late or not self._windows:  # the first is for a run that ends without notice
+                self._windows, self._dense = 1 + is_late, WINDOW
+        return 0 if self._dense else self._next_comparison
+
+    def _plan_next(self, number: int) -> None:
+        if self._dense:
+            self._dense -= 1
+            self.progress.is_due |= not self._dense and self._windows == 2
+        is_costly = self._compiled.has_run or self._is_hand_written
+        parts = 24 if self.progress.is_due else 3 if is_costly else 6  # a finding may be withdrawn
+        first = _FIRST_HAND_WRITTEN if self._is_hand_written else _EARLY_BATCHES[-1]
+        self._next_comparison = max(number + number // parts, first)
+
+    def _read(self) -> None:
+        """Take in the last sample. Its copies have arrived by now, so this does not wait."""
+        loss, seen, self._loss, self._seen = self._loss, self._seen, None, None
+        if loss and math.isfinite(value := float(loss[1].on_cpu())) and self.obstacle != _COMPETING:
+            self._add_loss(loss[0], value)
+        if seen is None:
+            return
+        if seen.recorder.failure:
+            self.obstacle = f"following the step raised {seen.recorder.failure!r}"
+            return
+        if seen.is_early:
+            self.early = seen
+            self.runner.observe(seen)
+            is_time = seen.earlier is not None and self._flows is None
+            self._wants_tokens = is_time and bool(alignments(seen))
+        if not (self.obstacle or self.progress.is_learning):
+            self._compare(seen)
+
+    def _compare(self, seen: StepLosses) -> None:
+        calls = [call for call in seen.calls if "target" in call.copies]
+        if not math.isfinite(share := abs(seen.share_of(calls))):
+            return
+        self._is_hand_written = share < _VISIBLE_SHARE and not seen.recorder.is_full
+        if self._is_hand_written:
+            self._next_comparison = max(self._next_comparison, _FIRST_HAND_WRITTEN)
+        by_line = defaultdict(list)
+        for call in calls:
+            by_line[call.site, call.is_minimised].append(call)
+        for line, own in by_line.items():
+            self.progress.fits.setdefault(line, Fit()).add(own, seen.loss)
+        self._conclude()
+
+    def _add_loss(self, step: int, loss: float) -> None:
+        groups = (group for optimizer in self.host.optimizers for group in optimizer.param_groups)
+        rates = (group.get("lr") for group in groups)
+        rate = max((each for each in rates if isinstance(each, float)), default=0.0)
+        if self.progress.add_loss(step, loss, rate):
+            self._windows, self._dense = 2, WINDOW
+        if self._weights is None:
+            self._weights = _sample_weights(self.host)
+        if loss < 0:
+            self._observe()
+
+    def _conclude(self) -> None:
+        self.progress.judge_fits()
+        if self.progress.is_learning:
+            self._dense = 0
+        elif (
+            (fit := self.progress.main_fit)
+            and fit.is_promising
+            and self.counts.batches > _EARLY_BATCHES[-1]
+        ):
+            self._next_comparison = min(self._next_comparison, self.counts.batches + 1)
+        self._observe()
+
+    def _observe(self) -> None:
+        progress = self.progress
+        if progress.is_due and progress.is_failing and self._weights and self._weights[0]:
+            parameters, copy = self._weights
+            then = arrived(copy).reshape(-1, ELEMENTS)
+            now = arrived(request(self.host, list(map(sample, parameters)))).reshape(then.shape)
+            progress.weight_change = float(np.linalg.norm(now - then) / (np.linalg.norm(then) or 1))
+        # A loss that is given the wrong values explains whatever follows.
+        if progress.losses and not self.runner.has_reported("wrong_loss_input"):
+            self.runner.observe(progress)
+
+    def _rerun(
+        self, work: Callable[[Sandbox, Step, Any], None], step: Step, batch: Any
+    ) -> str | None:
+        """Do some work in a sandbox, and return why it could not be done, if it could not."""
+        try:
+            if engine := self.host.parallelism.opaque_engine:
+                raise CannotRerun(f"a step cannot be rerun under {engine}")
+            with lone_sandbox(step, self.host.device, batch, self.host.world_size) as sandbox:
+                work(sandbox, step, batch)
+        except CannotRerun as refusal:
+            return str(refusal)
+        return None
+
+    def _trace_tokens(self, sandbox: Sandbox, step: Step, batch: Any) -> None:
+        seen = StepLosses(LossRecorder(step.module, self.host.device, with_tokens=True))
+        self._flows = trace_tokens(sandbox, step, batch, seen)
+
+    def _find_collapse(self, sandbox: Sandbox, step: Step, batch: Any) -> None:
+        self.progress.collapse = find_collapse(sandbox, step, batch)
+
+    def _swap_labels(self, sandbox: Sandbox, step: Step, batch: Any) -> None:
+        swap = LabelSwap(sandbox, step, batch)
+        self._labels = self._labels or swap.find_labels()
+        if not self._labels:
+            raise CannotRerun(_NO_LABELS)
+        if comparison := swap.compare(self._labels):
+            self.progress.fits.setdefault(None, Fit()).comparisons.append(comparison)
+
+
+def _sample_weights(host: Host) -> tuple[list[Tensor], QueuedCopy]:
+    matrices: list[Tensor] = [
+        each for each in host.module.parameters() if is_trainable(each) and each.ndim > 1
+    ]
+    chosen = matrices[:: len(matrices) // _MOST_WEIGHTS + 1] * (not host.parallelism.opaque_engine)
+    return chosen, request(host, list(map(sample, chosen))) if chosen else QueuedCopy(
+        torch.zeros(0)
+    )

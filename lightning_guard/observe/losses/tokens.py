@@ -1,0 +1,195 @@
+"""Find which input tokens a prediction depends on, by changing some of them in a rerun."""
+
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_guard.engine.batches.tree import clone_batch
+from lightning_guard.engine.ops.function_mode import FunctionCall
+from lightning_guard.engine.refusals import CannotRerun
+from lightning_guard.engine.rerun.sandbox import Sandbox
+from lightning_guard.engine.step import LossCollector, Step
+from lightning_guard.observe.call_listener import CallListener
+from lightning_guard.observe.losses.calls import Lookup, LossCall, LossRecorder, loss_arguments
+from lightning_guard.observe.losses.steps import StepLosses, record_rerun
+
+_LONGEST_SHIFT, _FEWEST_TARGETS = 3, 20
+_MOST_CHANGED_SAMPLES = 4
+_ROUNDING, _ABOVE_CONTROL = 1e-3, 10
+"""An effect counts above this share of the earlier tokens', and this many times the controls'."""
+
+
+class Alignment(NamedTuple):
+    """A loss whose targets are an embedding's own tokens, `shift` positions further on.
+
+    Attributes:
+        rows: By sample and position, the loss's row that counts there, or -1.
+        time_axis: Of the tokens as the embedding is given them. `tokens` has it last.
+    """
+
+    call: LossCall
+    lookup: Lookup
+    tokens: Tensor
+    time_axis: int
+    shift: int
+    rows: Tensor
+
+
+class TokenFlow(NamedTuple):
+    """How far some predictions move when input tokens are changed, as a root mean square.
+
+    Attributes:
+        past: For a change of all the tokens before the target. Noise counts as 0 in all three.
+        target: For the target and all after it.
+        neighbour: With a shift of 0, for the tokens after the target. With a shift of 2 or more,
+            for the one token before it.
+    """
+
+    alignment: Alignment
+    past: float
+    target: float
+    neighbour: float
+
+    @property
+    def predicts_next_token(self) -> bool:
+        return (
+            bool(self.past)
+            and not self.target
+            and (self.alignment.shift < 2 or bool(self.neighbour))
+        )
+
+
+class TokenFlows(NamedTuple):
+    """The flows of one step. There are none if any loss predicts a next token as it should."""
+
+    flows: list[TokenFlow]
+
+
+def alignments(seen: StepLosses) -> list[Alignment]:
+    """Return each pair of a loss and an embedding that only one shift explains."""
+    found = []
+    for call, lookup in product(seen.calls, seen.recorder.lookups):
+        given = lookup.tokens.on_cpu()
+        matches = [
+            Alignment(call, lookup, tokens, axis, shift, rows)
+            for axis, tokens in ((1, given), (0, given.T))
+            for targets, rows in grids(call, seen.recorder, *tokens.shape)
+            for shift in range(_LONGEST_SHIFT + 1)
+            if _are_shifted(tokens, targets, rows >= 0, shift)
+        ]
+        if len({each.shift for each in matches}) == 1:
+            found += matches
+    return sorted(found, key=lambda each: each.shift != 1)
+
+
+def grids(
+    call: LossCall, recorder: LossRecorder, samples: int, length: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the ways to lay out a loss's classes by sample and position, each with its `rows`."""
+    if call.classes is None:
+        return
+    classes, counted = call.classes
+    rows = torch.arange(len(classes)).where(counted, -1)
+    for matrix, mask in ((a.on_cpu(), b.on_cpu()) for a, b in recorder.selections):
+        if mask.shape == matrix.shape and matrix[mask].equal(classes):  # as in `targets[mask]`
+            classes, rows = (
+                matrix.flatten(),
+                torch.full(mask.shape, -1).masked_scatter(mask, rows).flatten(),
+            )
+            break
+    width, rest = divmod(len(classes), samples)
+    if not rest and width > 1 and 0 <= length - width <= _LONGEST_SHIFT:
+        yield classes.view(samples, width), rows.view(samples, width)
+        if samples > 1:
+            yield classes.view(width, samples).T, rows.view(width, samples).T
+
+
+def _are_shifted(tokens: Tensor, targets: Tensor, counted: Tensor, shift: int) -> bool:
+    # A sample's last target may be an end token that its input lacks.
+    counted = counted & (counted.cumsum(1) < counted.sum(1, keepdim=True))
+    later = tokens[:, shift : shift + targets.shape[1]]
+    width = later.shape[1]
+    are_equal = (later == targets[:, :width])[counted[:, :width]]
+    # A model that corrects rare errors has nearly its inputs as its targets.
+    return len(are_equal) >= _FEWEST_TARGETS and are_equal.float().mean().item() >= (
+        0.99 if shift else 1
+    )
+
+
+def trace_tokens(sandbox: Sandbox, step: Step, batch: Any, seen: StepLosses) -> TokenFlows | None:
+    """Return `None` if the predictions depend on no token yet, as after a zero initialisation."""
+    record_rerun(seen, sandbox, step, batch)
+    found, flows = alignments(seen), []
+    if len({each.call for each in found}) > 1 and len({each.shift for each in found}) > 1:
+        return TokenFlows([])  # heads for several distances
+    for alignment in found[:4]:
+        flows.append(flow := _flow(sandbox, step, batch, alignment))
+        if flow.predicts_next_token:
+            return TokenFlows([])
+    return TokenFlows(flows) if any(flow.past for flow in flows) else None
+
+
+def _flow(sandbox: Sandbox, step: Step, batch: Any, alignment: Alignment) -> TokenFlow:
+    tokens, shift, rows = alignment.tokens, alignment.shift, alignment.rows
+    length = tokens.shape[1]
+    is_usable = rows[:, : length - max(shift, 1)] >= 0
+    is_usable[:, 0] = False
+    samples = is_usable.sum(1).argsort(descending=True, stable=True).tolist()
+    samples = [n for n in samples if is_usable[n].any()][: 2 * _MOST_CHANGED_SAMPLES]
+    # Neighbouring positions, since a leak may stop at the end of a block.
+    choices = [is_usable[n].nonzero()[:, 0] for n in samples]
+    places = [int(each[(len(each) // 2 + n) % len(each)]) for n, each in enumerate(choices)]
+    # The others are controls, which show what BatchNorm or a kernel's noise does. Without a shift
+    # the time axis is a guess, and then the changes to several samples could reach each other.
+    changed = (len(samples) + 1) // 2 if shift else 1
+
+    def predictions(is_changed: Callable[[Tensor], Tensor]) -> Tensor:
+        others = tokens.clone()
+        for n, place in zip(samples[:changed], places, strict=False):
+            where = is_changed(torch.arange(length) - place - shift)
+            # One token for all, so that their effects add up. It is valid, because it was there.
+            others[n, where] = tokens[tokens != tokens[n, place + shift]][0]
+        given = others if alignment.time_axis else others.T
+        swap = _TokenSwap(step.module, alignment, given, rows[samples, places])
+        with sandbox.attempt(swap.listening(is_rerun=True)):
+            step.run(clone_batch(batch), LossCollector(factor=None))
+        if swap.predictions is None:
+            raise CannotRerun("the step makes other calls each time")
+        return swap.predictions
+
+    def effect(is_changed: Callable[[Tensor], Tensor], floor: float) -> float:
+        moves = (predictions(is_changed) - plain).nan_to_num(0, 0, 0).square().mean(1).sqrt()
+        own, control = float(moves[:changed].max()), max(moves[changed:].tolist(), default=0)
+        return own if own > max(floor, _ABOVE_CONTROL * control) else 0.0
+
+    plain = predictions(lambda distance: distance > length)
+    if not (past := effect(lambda distance: distance < 0, 0)):
+        return TokenFlow(alignment, 0, 0, 0)
+    target, neighbour = effect(lambda distance: distance >= 0, _ROUNDING * past), 0.0
+    if shift != 1:
+        neighbour = effect(lambda d: d == -1 if shift else d > 0, _ROUNDING * past)
+    return TokenFlow(alignment, past, target, neighbour)
+
+
+class _TokenSwap(CallListener):
+    """Hands an embedding other tokens, and keeps some rows of what a loss is then given."""
+
+    def __init__(self, root: nn.Module, alignment: Alignment, tokens: Tensor, rows: Tensor) -> None:
+        super().__init__(root, {alignment.lookup.site.op, alignment.call.site.op})
+        self.predictions: Tensor | None = None
+        self._alignment, self._tokens, self._rows = alignment, tokens, rows
+
+    def run(self, call: FunctionCall) -> Any:
+        lookup, loss = self._alignment.lookup, self._alignment.call
+        given, site = call.argument(0, "input"), self.site(call.name)
+        if site == lookup.site and given.cpu().equal(lookup.tokens.on_cpu()):
+            return call.on(self._tokens.to(given.device).contiguous())
+        if site == loss.site and self.predictions is None and (both := loss_arguments(call)):
+            prediction, shape = both[0].detach(), both[0].shape[:-1]
+            if shape.numel() == loss.rows:
+                places = torch.unravel_index(self._rows.to(given.device), shape)
+                self.predictions = prediction[places].float().cpu()
+        return call.run()
