@@ -24,7 +24,10 @@ class Meter(L.Callback):
 
 def traffic(simulated, precision, options, update):
     """Return the most syncs and bytes of any step after the first, which checks the gradient."""
-    guard, meter = Guard(anomaly=AnomalyLocator(on_finding="skip"), update=update), Meter(simulated)
+    guard, meter = (
+        Guard(anomaly=AnomalyLocator(on_finding="skip"), update=update, learning=update),
+        Meter(simulated),
+    )
     options = options | simulated.trainer_options() | {"precision": precision}
     trainer = quiet_trainer(guard, meter, logger=True, log_every_n_steps=5, **options)
     trainer.fit(Model(optimizer=torch.optim.SGD, norm=True), make_loader(batches=110))
@@ -38,7 +41,7 @@ def traffic(simulated, precision, options, update):
 )
 def test_a_healthy_step_syncs_once_and_copies_no_gradient(precision, options):
     assert on_simulated_device(traffic, precision, options, True)[0] == 1
-    _, copied = on_simulated_device(traffic, precision, options, False)  # which samples weights
+    _, copied = on_simulated_device(traffic, precision, options, False)  # which sample values
     assert copied < 8 * 6 * 4  # the first layer's gradient alone
 
 

@@ -55,7 +55,7 @@ def raising(error):
 
 def quick(**options):
     """A Guard whose checks can all judge within a few steps."""
-    return Guard(**{"update": False, "memory": False} | options)
+    return Guard(**{"update": False, "learning": False, "memory": False} | options)
 
 
 def trainer_of(*callbacks, kind=TensorBoardLogger, **options):
@@ -99,15 +99,15 @@ def outcomes(verdict):
 def test_a_healthy_run_gets_the_all_clear(agreed):
     trainer_of(quick()).fit(Model(), make_loader())
     verdict, line = agreed()
-    assert (verdict["state"], verdict["tone"], line) == ("finished", "ok", "no problems found.")
+    assert (verdict["state"], verdict["tone"]) == ("finished", "ok")
+    assert line == "no problems found by 2 checks."
 
 
 def test_a_short_run_says_which_checks_could_not_tell_yet(agreed):
     trainer_of(Guard()).fit(Model(), make_loader(batches=2))
-    assert agreed()[1] == (
-        "2 of 4 checks passed. The run finished. Passed: anomaly, gradient. "
-        "Too early to tell: memory, update."
-    )
+    line = agreed()[1]
+    assert line.startswith("2 of 5 checks passed. The run finished. The loss ")
+    assert line.endswith("Passed: anomaly, gradient. Too early to tell: learning, memory, update.")
 
 
 @pytest.mark.parametrize(("step", "outcome"), [(0, "too_early"), (5, "passed")])
@@ -117,6 +117,7 @@ def test_a_crash_names_its_exception(agreed, step, outcome):
     verdict, line = agreed()
     assert (verdict["state"], outcomes(verdict)["anomaly"]) == ("died", outcome)
     assert f"died at global step {step} of KeyError: 'label'." in line
+    assert "Passed" not in line
 
 
 def test_ctrl_c_is_a_stop(agreed):
@@ -255,7 +256,7 @@ def test_a_resumed_run_counts_its_own_faults(agreed, capsys, bad):
         assert "Rows of the train dataset: 9\n" in printed
         assert "reported is back (anomaly/bad_input again)" in printed
     else:
-        assert ("anomalous" in printed, printed.endswith("no problems found.\n")) == (False, True)
+        assert ("anomalous" in printed, "no problems found" in printed) == (False, True)
 
 
 def test_a_withdrawn_finding_no_longer_counts():
@@ -264,7 +265,10 @@ def test_a_withdrawn_finding_no_longer_counts():
     note = Finding(check="memory", summary=".", run_id="a", **fields)
     marker = RunStatus("a", leak.time, "finished", checks={"memory": Coverage(has_judged=True)})
     assert judge(marker, [leak]).title == "1 warning"
-    assert judge(marker, [leak, note]).in_words() == "No problems found. 1 finding no longer held."
+    assert (
+        judge(marker, [leak, note]).in_words()
+        == "No problems found by 1 check. 1 finding no longer held."
+    )
 
 
 def test_a_marker_with_a_wrong_field_costs_a_message(capsys):

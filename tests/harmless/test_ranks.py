@@ -57,7 +57,7 @@ def on_two_ranks(function):
 def fit(module, *callbacks, **options):
     options = {"strategy": "ddp_find_unused_parameters_true", "max_epochs": 2} | options
     trainer = quiet_trainer(*callbacks, devices=2, **options)
-    trainer.fit(module, make_loader(batches=4), make_loader(batches=2))
+    trainer.fit(module, make_loader(batches=4), make_loader(batches=2, seed=2))
     return module.state_dict()
 
 

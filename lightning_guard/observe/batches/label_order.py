@@ -1,5 +1,6 @@
 """Follow the labels that a loader without shuffling delivers in its first epoch."""
 
+import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -15,8 +16,9 @@ from lightning_guard.engine.runner import Runner
 from lightning_guard.observe.losses.calls import is_plain
 from lightning_guard.observe.losses.monitor import LossMonitor
 
-_MOST_LABELS, _BATCHES_IN_FULL = 64, 128
-"""Of each batch. After so many batches, ever fewer of them are read."""
+_MOST_LABELS = 64
+"""Of each batch."""
+_GAP_GROWS_EVERY, _READS_PER_OBSERVATION = 16, 64
 
 
 class LabelOrder(NamedTuple):
@@ -39,6 +41,8 @@ class LabelMonitor(Monitor):
         if not self._batches and not _is_sequential(self.host.loaders("train")):
             self.runner.remove(self)
             return
+        if self._batches % _READS_PER_OBSERVATION == 0:
+            self._observe()
         for place, member in tensor_leaves(batch).items():
             if (
                 is_plain(member)
@@ -50,11 +54,9 @@ class LabelMonitor(Monitor):
                     QueuedCopy(member.detach().flatten()[:_MOST_LABELS].clone())
                 )
         self._batches += 1
-        if self._batches % _BATCHES_IN_FULL == 0:
-            self._observe()
 
     def batch_ended(self, batch: Any) -> None:
-        self.pause(self.counts.batches // _BATCHES_IN_FULL * 4)
+        self.pause(self.counts.batches // _GAP_GROWS_EVERY if self._copies else math.inf)
 
     def epoch_ended(self) -> None:
         self._observe()

@@ -1,7 +1,7 @@
 """Sample a run's losses: often at its start, and seldom once the model is seen to learn."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -34,7 +34,7 @@ _LONGEST_GAP = 16
 _FIRST_HAND_WRITTEN = 32
 _EARLIEST_WINDOW, _SHARE_OF_RUN, _UPDATES_AFTER_WARM_UP = 260, 0.75, 2000
 _VISIBLE_SHARE = 0.5
-_MOST_WEIGHTS = 16
+_MOST_WEIGHTS = _MOST_UNREAD = 16
 _COMPETING = "several optimizers take turns, as in a GAN, whose losses say nothing of progress"
 _UNCLEAR = "its predictions are not clearly better than guessing, nor clearly no better"
 _NO_LABELS = "the loss is written by hand, and no tensor of the batch serves only as its labels"
@@ -61,7 +61,8 @@ class LossMonitor(BatchMonitor):
         self.early: StepLosses | None = None
         self.step: Step | None = None
         self._seen: StepLosses | None = None
-        self._loss: tuple[int, QueuedCopy] | None = None
+        self._losses: deque[tuple[int, QueuedCopy]] = deque()
+        self._unread: deque[StepLosses] = deque()
         self._weights: tuple[list[Tensor], QueuedCopy] | None = None
         self._labels: list[str] | None = None
         self._next_comparison: float = 2
@@ -107,7 +108,7 @@ class LossMonitor(BatchMonitor):
             self.untraced = self._rerun(self._trace_tokens, step, batch)
             if self._flows is not None:
                 self.runner.observe(self._flows)
-        if self.progress.is_failing and self.progress.collapse is None:
+        if self._windows and self.progress.collapse is None and self.progress.is_failing:
             self.progress.collapse = Collapse(None, None)
             self._rerun(self._find_collapse, step, batch)
         is_early = number in _EARLY_BATCHES
@@ -119,7 +120,7 @@ class LossMonitor(BatchMonitor):
             self._conclude()
             return
         recorder = LossRecorder(host.module, host.device, with_tokens=is_early)
-        self._seen = seen = StepLosses(recorder, is_early, self.early if is_early else None)
+        self._seen = seen = StepLosses(recorder, is_early)
         if is_early:
             seen.keep_members(batch)
         self._is_listening = not self._compiled.has_run
@@ -150,12 +151,13 @@ class LossMonitor(BatchMonitor):
 
     def batch_ended(self, batch: Any) -> None:
         self.during_batch.close()
-        number = self.counts.batches
-        if self._seen is None and number > _EARLY_BATCHES[-1]:  # or the next batch reads it
+        number, seen, self._seen = self.counts.batches, self._seen, None
+        self._unread += [seen] if seen else []
+        if not self._unread and number > _EARLY_BATCHES[-1]:
             self.pause(min(number // 8, _LONGEST_GAP, self._due_at() - number) - 1)
 
     def training_ended(self) -> None:
-        self._read()
+        self._read(most_unread=0)
         progress = self.progress
         if self._windows and not self._is_warming_up:  # it has ended before its plan, or had none
             progress.is_due = progress.is_due or not self._dense
@@ -169,7 +171,7 @@ class LossMonitor(BatchMonitor):
     def _note_loss(self, loss: Tensor) -> None:
         if self._is_sampled and is_plain(loss) and not is_capturing(self.host.device):
             self._is_sampled = False
-            self._loss = self.host.global_step, QueuedCopy(loss.detach().float().sum())
+            self._losses.append((self.host.global_step, QueuedCopy(loss.detach().float().sum())))
             if self._is_listening and self._seen:
                 self._seen.follow(loss)
 
@@ -194,18 +196,22 @@ class LossMonitor(BatchMonitor):
         first = _FIRST_HAND_WRITTEN if self._is_hand_written else _EARLY_BATCHES[-1]
         self._next_comparison = max(number + number // parts, first)
 
-    def _read(self) -> None:
-        """Take in the last sample. Its copies have arrived by now, so this does not wait."""
-        loss, seen, self._loss, self._seen = self._loss, self._seen, None, None
-        if loss and math.isfinite(value := float(loss[1].on_cpu())) and self.obstacle != _COMPETING:
-            self._add_loss(loss[0], value)
-        if seen is None:
-            return
+    def _read(self, most_unread: int = _MOST_UNREAD) -> None:
+        """Take in the samples that have arrived from the device, so that no step waits for them."""
+        losses, unread = self._losses, self._unread
+        while losses and (losses[0][1].has_arrived or len(losses) > most_unread):
+            step, copy = losses.popleft()
+            if math.isfinite(loss := float(copy.on_cpu())) and self.obstacle != _COMPETING:
+                self._add_loss(step, loss)
+        while unread and (unread[0].has_arrived or len(unread) > most_unread):
+            self._add_calls(unread.popleft())
+
+    def _add_calls(self, seen: StepLosses) -> None:
         if seen.recorder.failure:
             self.obstacle = f"following the step raised {seen.recorder.failure!r}"
             return
         if seen.is_early:
-            self.early = seen
+            seen.earlier, self.early = self.early, seen
             self.runner.observe(seen)
             is_time = seen.earlier is not None and self._flows is None
             self._wants_tokens = is_time and bool(alignments(seen))

@@ -96,7 +96,7 @@ class Progress:
     def judge_fits(self) -> None:
         self.is_learning = bool(self.losses) and any(f.is_learning for f in self.fits.values())
         if self.is_learning:
-            self.learned_loss, self.is_due = self.level, False
+            self.learned_loss, self.is_due, self.collapse = self.level, False, None
 
 
 def _figure(loss: float) -> str:

@@ -18,7 +18,7 @@ _MOST_TOKENS = 2**20
 
 @dataclass
 class StepLosses:
-    """One step's loss calls. Read it a step later, when its copies have arrived.
+    """One step's loss calls. Read it when it `has_arrived`, or it will wait for the device.
 
     Attributes:
         is_early: It is one of the first few steps. Only those have `members`: by their places, the
@@ -44,6 +44,11 @@ class StepLosses:
     @property
     def loss(self) -> float:
         return float(self._loss.on_cpu()) if self._loss else math.nan
+
+    @property
+    def has_arrived(self) -> bool:
+        copies = (copy for call in self.calls for copy in call.copies.values())
+        return all(copy.has_arrived for copy in (*copies, self._scale) if copy)
 
     def keep_members(self, batch: Any) -> None:
         for place, member in tensor_leaves(batch).items():

@@ -13,17 +13,17 @@ from tests.support import quiet_trainer
 SIZE = 4
 
 
-def make_data(batches=8, bad=(), value=float("nan"), column=0):
+def make_data(batches=8, bad=(), value=float("nan"), column=0, seed=1):
     """Return positive features and targets, with `value` planted in the `bad` rows."""
-    generator = torch.Generator().manual_seed(1)
+    generator = torch.Generator().manual_seed(seed)
     features = 0.5 + torch.rand(batches * SIZE, 6, generator=generator)
     targets = features.sum(dim=1, keepdim=True) / 6
     features[list(bad), column] = value
     return TensorDataset(features, targets)
 
 
-def make_loader(batches=8, bad=(), value=float("nan"), **options):
-    return DataLoader(make_data(batches, bad, value), batch_size=SIZE, **options)
+def make_loader(batches=8, bad=(), value=float("nan"), seed=1, **options):
+    return DataLoader(make_data(batches, bad, value, seed=seed), batch_size=SIZE, **options)
 
 
 def plain_loss(module, features, targets):

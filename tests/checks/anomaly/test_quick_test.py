@@ -4,6 +4,7 @@ import math
 import random
 import sys
 from contextlib import suppress
+from statistics import median
 
 import lightning as L
 import numpy as np
@@ -245,6 +246,7 @@ def test_batches_that_are_none_do_not_shift_the_position():
 def test_an_ordinary_step_makes_few_calls_of_ours():
     class Counting(Model):
         def on_train_batch_end(self, outputs, batch, batch_idx):
+            steps.append(0)
             if batch_idx == 105:
                 sys.setprofile(count)
             if batch_idx == 115:
@@ -252,11 +254,11 @@ def test_an_ordinary_step_makes_few_calls_of_ours():
 
     def count(frame, event, argument):
         if event == "call" and frame.f_globals["__name__"].startswith("lightning_guard"):
-            calls.append(frame.f_code.co_name)
+            steps[-1] += 1
 
-    calls = []
+    steps = []
     quiet_trainer(Guard(memory=False)).fit(Counting(), make_loader(120))
-    assert 0 < len(calls) / 10 < 30
+    assert 0 < median(steps[105:115]) < 30  # a few steps are sampled
 
 
 @pytest.mark.parametrize("scales", [False, True])

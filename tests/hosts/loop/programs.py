@@ -22,16 +22,16 @@ def network(*between):
     return nn.Sequential(nn.Linear(3, 8), *between, nn.Tanh(), nn.Linear(8, 1))
 
 
-def dataset(batches=6, bad_rows=()):
+def dataset(batches=6, bad_rows=(), seed=1):
     """The log of a bad row is NaN."""
-    features = 0.5 + torch.rand(batches * BATCH, 3, generator=torch.Generator().manual_seed(1))
+    features = 0.5 + torch.rand(batches * BATCH, 3, generator=torch.Generator().manual_seed(seed))
     targets = features.sum(dim=1, keepdim=True)
     features[list(bad_rows), 0] = -1
     return TensorDataset(features, targets)
 
 
-def loader(batches=6, bad_rows=(), **options):
-    return DataLoader(dataset(batches, bad_rows), BATCH, **options)
+def loader(batches=6, bad_rows=(), seed=1, **options):
+    return DataLoader(dataset(batches, bad_rows, seed), BATCH, **options)
 
 
 def regression(model):

@@ -42,7 +42,7 @@ def noise_and_statistics_with_validation(guard):
         for _ in range(2):
             train(watch, regression(model.train()), optimizer, batches)
             with torch.inference_mode():
-                for batch in watch.loader(loader(2), "validation"):
+                for batch in watch.loader(loader(2, seed=2), "validation"):
                     watch.evaluate(regression(model.eval()), batch)
     return state_of(model, optimizer)
 

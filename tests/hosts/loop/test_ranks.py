@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_guard import AnomalyLocator, Guard, GuardError, read_findings
+from lightning_guard.registry import CHECKS
 from tests.hosts.loop.adapter import HOSTS, fabric_of
 from tests.hosts.loop.programs import (
     BATCH,
@@ -125,4 +126,4 @@ def with_uneven_inputs(rank):
 def test_a_loop_under_join_is_left_alone_and_says_so():
     first, second = on_two_ranks(with_uneven_inputs)
     assert first == second
-    assert first[1] == ["not_checked"] * 4
+    assert first[1] == ["not_checked"] * len(CHECKS)
