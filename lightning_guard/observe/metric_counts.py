@@ -16,7 +16,7 @@ _LASTING = ("MaxMetric", "MinMetric", "SumMetric", "MinMaxMetric", "Running", "M
 
 
 class CarriedOver(NamedTuple):
-    """A metric that was computed, and has gathered updates for a further epoch without a reset."""
+    """A metric that was computed, and has gathered updates for a further epoch or validation."""
 
     name: str
     earlier: int
@@ -37,6 +37,7 @@ class MetricMonitor(Monitor):
         super().__init__(runner)
         self._metrics: dict[str, Any] = {}
         self._at_epoch: dict[str, int] = {}
+        self._at_validation: dict[str, int] = {}
         self._latest: dict[str, int] = {}
         self._from_training: dict[str, int] = {}
         self._shared: dict[str, int] = {}
@@ -62,6 +63,10 @@ class MetricMonitor(Monitor):
             return
         now = self._count()
         self._from_training = {name: n for name, n in now.items() if n > before.get(name, n)}
+        for name, earlier in self._at_validation.items():
+            if name not in self._from_training:
+                self._compare(name, earlier, now[name])
+        self._at_validation = dict(now)
 
     def step_ended(self, step: Step, output: Any) -> None:
         if self._from_training:
@@ -84,13 +89,18 @@ class MetricMonitor(Monitor):
     def _end_epoch(self) -> None:
         now = self._count()
         for name, earlier in self._at_epoch.items():
-            if 0 < earlier < now[name] and is_computed(self._metrics[name]):
-                self.runner.observe(CarriedOver(name, earlier, now[name]))
+            self._compare(name, earlier, now[name])
         self._at_epoch = dict(now)
+
+    def _compare(self, name: str, earlier: int, now: int) -> None:
+        if 0 < earlier < now and is_computed(self._metrics[name]):
+            self.runner.observe(CarriedOver(name, earlier, now))
 
     def _count(self) -> dict[str, int]:
         now = {name: metric.update_count for name, metric in self._metrics.items()}
-        self._at_epoch = {n: c for n, c in self._at_epoch.items() if now[n] >= self._latest[n]}
+        for name in (name for name, count in self._latest.items() if now[name] < count):  # reset
+            self._at_epoch.pop(name, None)
+            self._at_validation.pop(name, None)
         self._latest = now
         return now
 

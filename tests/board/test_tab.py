@@ -84,7 +84,9 @@ def logs(browser, tmp_path_factory):
     for name, seconds, clip in [("healthy", 60, 1), ("unchecked", 0, None)]:
         logger = TensorBoardLogger(logs, name="", version=name)
         trainer = quiet_trainer(
-            Guard(gradient=GradientMeanCheck(max_seconds=seconds), memory=not clip),
+            Guard(
+                gradient=GradientMeanCheck(max_seconds=seconds), learning=not clip, memory=not clip
+            ),
             logger=logger,
             max_steps=200 if clip else 2,
             gradient_clip_val=clip,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_guard.compat.devices import is_capturing
+from lightning_guard.compat.devices import CPU, is_capturing
 from lightning_guard.engine.batches.tree import clone_batch, tensor_leaves, with_members
 from lightning_guard.engine.monitor import Monitor
 from lightning_guard.engine.ops.function_mode import FunctionCall
@@ -67,8 +67,8 @@ class ScaleMonitor(Monitor):
         if is_capturing(self.host.device):
             return
         if step.is_training and self.counts.batches <= _TRAINING_BATCHES and self.host.may_validate:
-            for place, moments in _moments(batch).items():
-                self._training[place].append(QueuedCopy(moments))
+            for place, member in _inputs(batch).items():
+                self._training[place].append(QueuedCopy(_moments(member)))
         elif not step.is_training and self._is_due:
             self._is_due = False
             self._compare(step, batch)
@@ -78,20 +78,23 @@ class ScaleMonitor(Monitor):
             self.pause(math.inf)
 
     def _compare(self, step: Step, batch: Any) -> None:
-        for place, moments in _moments(batch).items():
+        for place, member in _inputs(batch).items():
             if place not in self._training:
                 continue
-            training = _scale(torch.stack([each.on_cpu() for each in self._training[place]]))
-            own = _scale(moments[None].cpu())
-            if not (own.deviation > 0 and training.deviation > 0):
+            moments = torch.stack([each.on_cpu() for each in self._training[place]])
+            training, own = _scale(moments), _scale(_moments(member)[None].cpu())
+            # The ordinary samples must be far too, since a few outliers may be the task.
+            sizes = member.reshape(len(member), -1).float().norm(dim=1)
+            ordinary = member[sizes.argsort()[len(member) // 3 :][: len(member) // 3 + 1]]
+            if not (
+                _is_far(own, training) and _is_far(_scale(_moments(ordinary)[None].cpu()), training)
+            ):
                 continue
-            ratio = own.deviation / training.deviation
-            if max(ratio, 1 / ratio, abs(own.mean - training.mean) / training.deviation) >= _FAR:
-                member = tensor_leaves(batch)[place]
-                rescaled = with_members(batch, {place: (member - own.mean) / ratio + training.mean})
-                with suppress(CannotRerun):
-                    if losses := self._losses_of(step, batch, rescaled):
-                        self.runner.observe(InputScales(place, training, own, *losses))
+            rescaled = (member - own.mean) * (training.deviation / own.deviation) + training.mean
+            # Beyond training's range a loss may fail an assertion, which ends the run on a GPU.
+            rescaled = rescaled.clamp(float(moments[:, 2].min()), float(moments[:, 3].max()))
+            if losses := self._losses_of(step, batch, with_members(batch, {place: rescaled})):
+                self.runner.observe(InputScales(place, training, own, *losses))
 
     def _losses_of(
         self, step: Step, batch: Any, rescaled: Any
@@ -101,11 +104,15 @@ class ScaleMonitor(Monitor):
         if not (progress.losses and self._losses.step and self._losses.early):
             return None
         names = {call.site.op for call in self._losses.early.calls if "target" in call.copies}
-        for each in (step, self._losses.step):
-            with lone_sandbox(each, host.device, batch, host.world_size) as sandbox:
-                losses = [_loss(sandbox, each, given, names) for given in (batch, rescaled)]
-            if losses[0] is not None and losses[1] is not None:
-                return losses[0], losses[1], progress.level
+        # A batch that the training step was not written for may fail an assertion too.
+        for each in (step, self._losses.step) if host.device == CPU else (step,):
+            with (
+                suppress(CannotRerun),
+                lone_sandbox(each, host.device, batch, host.world_size) as sandbox,
+            ):
+                loss, after = (_loss(sandbox, each, given, names) for given in (batch, rescaled))
+                if loss is not None and after is not None:
+                    return loss, after, progress.level
         return None
 
 
@@ -131,20 +138,27 @@ def _loss(sandbox: Sandbox, step: Step, batch: Any, names: set[str]) -> float | 
         return sum(float(each.sum()) for each in values) if values else None
 
 
-def _moments(batch: Any) -> dict[str, Tensor]:
-    found = {}
-    for place, member in tensor_leaves(batch).items():
-        if (
-            is_plain(member)
-            and member.is_floating_point()
-            and member.ndim > 1
-            and member.numel() > 1
-        ):
-            values = member.detach().flatten()[:: member.numel() // _MOST_ELEMENTS | 1].float()
-            found[place] = torch.stack(torch.var_mean(values))
-    return found
+def _inputs(batch: Any) -> dict[str, Tensor]:
+    return {
+        place: member.detach()
+        for place, member in tensor_leaves(batch).items()
+        if is_plain(member) and member.is_floating_point() and member.ndim > 1 and member.numel()
+    }
+
+
+def _moments(member: Tensor) -> Tensor:
+    """Return the variance, the mean, the minimum and the maximum."""
+    values = member.flatten()[:: member.numel() // _MOST_ELEMENTS | 1].float()
+    return torch.stack([*torch.var_mean(values, correction=0), *values.aminmax()])
+
+
+def _is_far(own: Scale, training: Scale) -> bool:
+    if not (own.deviation > 0 and training.deviation > 0):
+        return False
+    ratio = own.deviation / training.deviation
+    return max(ratio, 1 / ratio, abs(own.mean - training.mean) / training.deviation) >= _FAR
 
 
 def _scale(moments: Tensor) -> Scale:
-    variances, means = moments.T
+    variances, means = moments.T[:2]
     return Scale(float(means.mean()), float((variances.mean() + means.var(correction=0)).sqrt()))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_guard.compat.devices import is_capturing
-from lightning_guard.engine.batches.dataset_rows import RowFinder
+from lightning_guard.engine.batches.dataset_rows import RowFinder, loaders_by_place
 from lightning_guard.engine.batches.layout import sample_axes
 from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.engine.monitor import Monitor
@@ -19,12 +19,13 @@ from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.schedule import is_power_of_two
 from lightning_guard.engine.step import Step
 from lightning_guard.findings.fields import Phase
-from lightning_guard.observe.losses.calls import is_plain
+from lightning_guard.observe.losses.calls import LossCall, is_plain
 from lightning_guard.observe.losses.monitor import LossMonitor
 
 MOST_SAMPLES = 32_768
 """Of training and of each validation loader, over all ranks. Each takes 16 bytes."""
 _MOST_LOADERS, _MOST_ELEMENTS = 8, 512
+_FEWEST_NUMBERS = 4
 _RICH_COLUMNS, _RICH_VALUES = 4, 16
 
 
@@ -51,14 +52,18 @@ class Splits(NamedTuple):
 
 
 class _Reader:
-    """Reduces one loader's samples to fingerprints on their own device, without a sync."""
+    """Reduces one loader's samples to fingerprints on their own device, without a sync.
 
-    def __init__(self, room: int) -> None:
+    Attributes:
+        axes: The members that make up a sample, by place. Validation takes those of training.
+    """
+
+    def __init__(self, room: int, axes: dict[str, int] | None = None) -> None:
+        self.axes = axes
         self.count = self.batches = 0
         self._rows = np.full(room, -1)
         self._fingerprints: Tensor | None = None
         self._is_continuous = False
-        self._axes: dict[str, int] = {}
 
     @property
     def is_full(self) -> bool:
@@ -67,37 +72,33 @@ class _Reader:
     def add(self, batch: Any, finder: RowFinder, loader_idx: int | None) -> None:
         if self.is_full:
             return
+        if self.axes is None:
+            self.axes = sample_axes(batch)
         members = tensor_leaves(batch)
-        axes = self._axes if self.batches else sample_axes(batch)
         found = {
-            place: members[place].detach().movedim(axis, 0)
-            for place, axis in axes.items()
-            if is_plain(members.get(place))
-            and members[place].ndim > axis
-            and members[place].numel()
+            place: member.detach().movedim(axis, 0)
+            for place, axis in self.axes.items()
+            if is_plain(member := members.get(place)) and member.ndim > axis and member.numel()
         }
-        if len(sizes := set(map(len, found.values()))) != 1:
+        if len(found) < len(self.axes) or len(sizes := set(map(len, found.values()))) != 1:
             return
         size = sizes.pop()
         rows = finder.rows_of(list(range(size)), size, next(iter(found)), loader_idx)
         indices = rows.indices if rows and type(rows.indices[0]) is int else [-1] * size
-        if not self.batches:
-            # A member that only numbers the rows would tell two copies of a sample apart.
-            numbers = [indices, rows and rows.underlying]
-            found = {
-                p: x for p, x in found.items() if x.ndim > 1 or x.tolist() not in numbers
-            } or found
-            self._axes = {place: axes[place] for place in found}
-            self._is_continuous = any(map(_is_continuous, found.values()))
-        new = torch.stack(
-            [_fingerprints(each).to(next(iter(found.values())).device) for each in found.values()]
-        ).sum(0)
         if self._fingerprints is None:
+            if loader_idx is None and size >= _FEWEST_NUMBERS:
+                # A member that only numbers the rows would tell two copies of a sample apart.
+                numbers = [indices, rows and rows.underlying]
+                kept = {p: x for p, x in found.items() if x.ndim > 1 or x.tolist() not in numbers}
+                found = kept or found
+                self.axes = {place: self.axes[place] for place in found}
+            self._is_continuous = any(map(_is_continuous, found.values()))
             with torch.inference_mode(False):
-                self._fingerprints = torch.zeros(
-                    len(self._rows), dtype=torch.long, device=new.device
+                self._fingerprints = next(iter(found.values())).new_zeros(
+                    len(self._rows), dtype=torch.long
                 )
-        end = min(self.count + size, len(self._rows))
+        end, device = min(self.count + size, len(self._rows)), self._fingerprints.device
+        new = torch.stack([_fingerprints(each).to(device) for each in found.values()]).sum(0)
         self._fingerprints[self.count : end] = new[: end - self.count]
         self._rows[self.count : end] = (indices * size)[: end - self.count]
         self.count, self.batches = end, self.batches + 1
@@ -121,9 +122,17 @@ class SplitMonitor(Monitor):
         super().__init__(runner)
         self._losses, room = losses, max(MOST_SAMPLES // self.ranks.world_size, 64)
         self._finder = runner.cleanup.enter_context(RowFinder.shared(self.host))
-        self._training = _Reader(room)
-        self._validation: dict[int, _Reader] = defaultdict(lambda: _Reader(room))
+        self._training, self._is_compared = _Reader(room), True
+        self._validation: dict[int, _Reader] = defaultdict(
+            lambda: _Reader(room, self._training.axes)
+        )
         self._evaluations = self._loader_idx = self._first_epoch = self._last_batch = 0
+
+    @property
+    def remark(self) -> str:
+        return (
+            "" if self._is_compared else "Validation's samples were not compared with training's."
+        )
 
     def loader_opened(self, loader: Any) -> None:
         self._finder.tap(loader)
@@ -177,16 +186,29 @@ class SplitMonitor(Monitor):
         speakers = list({each[0]: each[1:] for each in everyones}.values())
         if is_last:
             self.runner.remove(self)
-        if speakers and validation and self._uses_all_samples(batches):
+        self._is_compared = all(len(each.rows) for each in validation.values())
+        self._is_compared &= not validation or self._uses_all_samples(batches)
+        if speakers and validation and self._is_compared:
             loaders = [_joined([own[n] for _, own in speakers if n in own]) for n in validation]
             self.runner.observe(Splits(_joined([training for training, _ in speakers]), loaders))
 
     def _uses_all_samples(self, batches: int) -> bool:
         """A graph's nodes come in one batch for both purposes, and masks pick from it."""
         calls = self._losses.early.calls if self._losses.early else []
-        counts = [int(each.classes[1].sum()) if each.classes else each.rows for each in calls]
+        counts = [each.rows - _masked_rows(each) for each in calls]
         size = self._training.count // max(self._training.batches, 1)
-        return max(counts) >= size if counts else batches > 1
+        if counts:
+            return max(counts) >= size
+        # A loss that is written by hand does not show what it uses, and a forecaster's steps cut
+        # different windows from the same series.
+        training, validation = (
+            {
+                id(getattr(loader, "dataset", loader))
+                for _, loader in loaders_by_place(self.host.loaders(phase))
+            }
+            for phase in ("train", "validation")
+        )
+        return batches > 1 and training.isdisjoint(validation)
 
 
 def _joined(parts: list[SampleFingerprints]) -> SampleFingerprints:
@@ -222,3 +244,11 @@ def _is_continuous(samples: Tensor) -> bool:
     return int((values >= min(_RICH_VALUES, len(rows) / 2)).sum()) >= _RICH_COLUMNS * max(
         _RICH_VALUES // len(rows), 1
     )
+
+
+def _masked_rows(call: LossCall) -> int:
+    """Count the rows that have a label, and that a mask keeps out of the loss."""
+    if call.classes is None:
+        return 0
+    classes, counted = call.classes
+    return int((~counted & (classes != call.options.get("ignore_index", -100))).sum())

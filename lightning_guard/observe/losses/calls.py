@@ -1,10 +1,10 @@
 """Record the calls of torch's loss functions and embeddings in one step, without a sync."""
 
+import math
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -122,76 +122,91 @@ class LossRecorder(CallListener):
 
     def after(self, call: FunctionCall, noted: Any, result: Any) -> None:
         if result.requires_grad and (found := describe_call(call, self.site(call.name), result)):
-            self._calls.append(found[0])
-            result.register_hook(found[1])
+            self._calls.append(found)
             if self._is_in_rerun:
                 self.edges.append(get_gradient_edge(result))
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> TypeGuard[Tensor]:
     """Leave out sparse, nested and sharded tensors, and those that `vmap` has wrapped."""
     if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_nested:
         return False
     return local_part(value) is value and not value.is_complex() and is_readable(value)
 
 
-def describe_call(
-    call: FunctionCall, site: Site, result: Tensor
-) -> tuple[LossCall, Callable[[Tensor], None]] | None:
-    """Return a record of a call, and a hook for the gradient of its result that completes it."""
+class _Sample(NamedTuple):
+    """Which rows and columns of a prediction are kept. It holds no large tensor itself."""
+
+    shape: torch.Size
+    rows: Tensor
+    column_step: int
+
+    @classmethod
+    def choose(cls, matrix: Tensor, kind: Kind, counted: Tensor | None) -> "_Sample":
+        """Spread the choice evenly over the rows that count. A row may come up more than once."""
+        count, columns = matrix.shape[:-1].numel(), matrix.shape[-1]
+        step = 1 if kind == "classes" else columns // _MOST_COLUMNS | 1
+        most = max(_MOST_ELEMENTS * step // columns, _FEWEST_ROWS)
+        rows = torch.arange(min(count, most), device=matrix.device)
+        if count > most and counted is not None:
+            rows = (~counted).byte().argsort(stable=True)[rows * counted.sum() // most]
+        elif count > most:
+            rows = rows * count // most
+        return cls(matrix.shape, rows, step)
+
+    def of(self, values: Tensor) -> Tensor:
+        """Sample a tensor that has a number for each row, or for each element."""
+        *shape, _ = self.shape
+        if values.numel() == math.prod(shape):
+            return values.detach().flatten()[self.rows, None]
+        places = torch.unravel_index(self.rows, shape) if len(shape) > 1 else (self.rows,)
+        return values.detach().reshape(self.shape)[..., :: self.column_step][places]
+
+
+def describe_call(call: FunctionCall, site: Site, result: Tensor) -> LossCall | None:
+    """Return a record of a call, which the gradient of its result will complete."""
     if (arguments := loss_arguments(call)) is None:
         return None
     (given, target), kind = arguments, _KINDS[call.name]
-    options = {key: isinstance(each, Tensor) or each for key, each in call.kwargs.items()}
-    has_classes = target is not None and target.ndim < given.ndim and kind == "classes"
-    prediction = given.detach()
     if kind == "classes":
-        matrix = prediction if prediction.ndim > 1 else prediction[None]
+        matrix = given.detach() if given.ndim > 1 else given.detach()[None]
     else:
-        matrix = prediction.reshape(len(prediction) if prediction.ndim else 1, -1)
-    shape = matrix.shape[:-1]
-    step = 1 if kind == "classes" else matrix.shape[-1] // _MOST_COLUMNS | 1
-    most = max(_MOST_ELEMENTS * step // matrix.shape[-1], _FEWEST_ROWS)
-    record = LossCall(site, kind, options, shape.numel(), _producer(call.argument(0, "input")))
-
+        matrix = given.detach().reshape(len(given) if given.ndim else 1, -1)
+    options = {key: isinstance(each, Tensor) or each for key, each in call.kwargs.items()}
+    producer = _producer(call.argument(0, "input"))
+    record = LossCall(site, kind, options, matrix.shape[:-1].numel(), producer)
     counted = None
-    if has_classes:
-        assert target is not None
-        target = target.detach().flatten().clone()
+    if target is not None and target.ndim < given.ndim and kind == "classes":
+        target = target.detach().flatten().to(torch.long, copy=True)
         counted = target != call.kwargs.get("ignore_index", -100)
         if isinstance(class_weights := call.kwargs.get("weight"), Tensor):
             counted &= class_weights[target * counted] != 0
         record.copies["classes"] = QueuedCopy(target)
-    rows = _chosen_rows(record.rows, most, counted, given.device)
-    places = torch.unravel_index(rows, shape) if len(shape) > 1 else (rows,)
-
-    def sampled(values: Tensor) -> Tensor:
-        """Take the rows from a tensor that has a number for each row, or for each element."""
-        if values.numel() == record.rows:
-            return values.detach().flatten()[rows, None]
-        return values.detach().reshape(matrix.shape)[..., ::step][places]
-
-    record.copies["prediction"] = QueuedCopy(matrix[..., ::step][places].float())
+    sample = _Sample.choose(matrix, kind, counted)
+    record.copies["prediction"] = QueuedCopy(sample.of(matrix).float())
     record.copies["value"] = QueuedCopy(result.detach().sum(dtype=torch.float32))
     if target is not None:
-        picked = sampled(target)
-        record.copies["target"] = QueuedCopy(picked if has_classes else picked.float())
-        record.copies["rows"] = QueuedCopy(rows)
-    sign = -1 if call.name == "gather" else 1
+        picked = sample.of(target)
+        record.copies["target"] = QueuedCopy(picked.float() if counted is None else picked)
+        record.copies["rows"] = QueuedCopy(sample.rows)
+    result.register_hook(partial(_note_weights, record, sample, counted))
+    return record
 
-    def note_weights(gradient: Tensor | None) -> None:
-        if gradient is None or not is_plain(gradient):
-            return
-        is_by_row = target is not None and gradient.numel() in (record.rows, given.numel())
-        each = gradient.detach() if is_by_row else gradient.detach().sum().expand(record.rows)
-        weights = sampled(each).float() * sign
-        if counted is not None:
-            record.copies["counted"] = QueuedCopy(counts := counted & (each.flatten() != 0))
-            weights = torch.where(counts[rows, None], weights, 0)
-        record.copies["weight"] = QueuedCopy(weights)
-        record.copies["share"] = QueuedCopy(gradient.detach().float().mean())
 
-    return record, note_weights
+def _note_weights(
+    record: LossCall, sample: _Sample, counted: Tensor | None, gradient: Tensor | None
+) -> None:
+    if gradient is None or not is_plain(gradient):
+        return
+    each, sizes = gradient.detach(), (record.rows, sample.shape.numel())
+    if "target" not in record.copies or each.numel() not in sizes:
+        each = each.sum().expand(record.rows)
+    weights = sample.of(each).float() * (-1 if record.site.op == "gather" else 1)
+    if counted is not None:
+        record.copies["counted"] = QueuedCopy(counts := counted & (each.flatten() != 0))
+        weights = torch.where(counts[sample.rows, None], weights, 0)
+    record.copies["weight"] = QueuedCopy(weights)
+    record.copies["share"] = QueuedCopy(gradient.detach().float().mean())
 
 
 def loss_arguments(call: FunctionCall) -> tuple[Tensor, Tensor | None] | None:
@@ -199,7 +214,8 @@ def loss_arguments(call: FunctionCall) -> tuple[Tensor, Tensor | None] | None:
     given, name = call.argument(0, "input"), call.name
     if name == "log_softmax":
         axis = call.argument(1, "dim")
-        return None if axis is None else (given.movedim(axis, -1), None)
+        implicit = 0 if given.ndim in (0, 1, 3) else 1
+        return given.movedim(implicit if axis is None else axis, -1), None
     if name == "gather":  # a cross entropy that is written by hand
         axis, index = call.argument(1, "dim"), call.argument(2, "index")
         is_logarithm = "LogSoftmax" in _chain(given)
@@ -215,16 +231,6 @@ def loss_arguments(call: FunctionCall) -> tuple[Tensor, Tensor | None] | None:
     if name in ("cross_entropy", "nll_loss") and given.ndim > 1:
         return given.movedim(1, -1), target.movedim(1, -1) if target.ndim == given.ndim else target
     return (given, target) if target.numel() == given.numel() else None
-
-
-def _chosen_rows(count: int, most: int, counted: Tensor | None, device: torch.device) -> Tensor:
-    """Spread the choice evenly over the rows that count. A row may come up more than once."""
-    if count <= most:
-        return torch.arange(count, device=device)
-    spread = torch.arange(most, device=device)
-    if counted is None:
-        return spread * count // most
-    return (~counted).byte().argsort(stable=True)[spread * counted.sum() // most]
 
 
 def _chain(tensor: Tensor) -> list[str]:

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from lightning_guard.observe.losses.calls import LossCall
 
-WINDOW = 40
+WINDOW, LONGEST_WINDOW = 40, 160
+"""How many comparisons a verdict rests on. Small batches need the longer window."""
 _FEWEST_TO_PASS, _FEWEST_TO_FAIL, _FEWEST_DISTINCT = 5, 20, 10
+_FEWEST_NUMBERS = 128
 _SURE_GAIN, _NO_GAIN, _SLIGHT_GAIN = 0.04, 0.02, 0.1
 """Broken runs gain under 1%, and a regression that explains 4% of the variance gains 8%."""
 _WORSE = 1.2
-_TARGETS_KEPT, _TARGETS_PER_CLASS = 4096, 20
+_TARGETS_KEPT, _TARGETS_PER_CLASS = 4096, 10
 
 
 class LossPair(NamedTuple):
@@ -25,11 +27,13 @@ class LossPair(NamedTuple):
 
     Attributes:
         targets: A checksum that tells whether they differ from batch to batch.
+        size: How many numbers the means are over.
     """
 
     own: float
     other: float
     targets: float
+    size: float
 
 
 @dataclass
@@ -38,19 +42,21 @@ class Fit:
 
     Attributes:
         call: The latest call. A loss that is written by hand has none, and no natural zero.
+        share: Of the step's loss, when this one was first seen.
         is_whole_loss: The step's loss is this call's plain mean, so `guess` compares with it.
         signs: Holds 1 if training lowers this loss for some rows, and -1 if it raises it for some.
     """
 
     call: LossCall | None = None
+    share: float = 1.0
     is_whole_loss: bool = False
     signs: set[int] = field(default_factory=set)
-    comparisons: deque[LossPair] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    comparisons: deque[LossPair] = field(default_factory=lambda: deque(maxlen=LONGEST_WINDOW))
     _targets: deque[Tensor] = field(default_factory=lambda: deque(maxlen=WINDOW))
 
     def gain(self, last: int = WINDOW) -> tuple[float, float]:
         """Return the gain over the last comparisons, and its standard error."""
-        own, other, _ = np.array(self.comparisons)[-last:].T
+        own, other, *_ = np.array(self.comparisons)[-last:].T
         gains = (other - own) / (np.abs(other).mean() or 1)
         return gains.mean(), gains.std(ddof=1) / math.sqrt(len(gains))
 
@@ -60,11 +66,17 @@ class Fit:
     @property
     def is_learning(self) -> bool:
         """Whether the latest few, or the latest many, show a gain that is no luck."""
-        for last in (_FEWEST_TO_PASS, WINDOW // 3, WINDOW):
-            if len(self.comparisons) >= _FEWEST_TO_PASS and -1 not in self.signs:
-                gain, error = self.gain(last)
-                if gain - 3 * error > _SURE_GAIN and self.own(last) < (self.guess or math.inf):
-                    return True
+        if len(self.comparisons) < _FEWEST_TO_PASS or -1 in self.signs:
+            return False
+        for last in (_FEWEST_TO_PASS, WINDOW // 3, WINDOW, LONGEST_WINDOW):
+            gain, error = self.gain(last)
+            is_enough = sum(each.size for each in list(self.comparisons)[-last:]) >= _FEWEST_NUMBERS
+            if (
+                is_enough
+                and gain - 3 * error > _SURE_GAIN
+                and self.own(last) < (self.guess or math.inf)
+            ):
+                return True
         return False
 
     @property
@@ -91,7 +103,8 @@ class Fit:
             return False
         if self.call is None and gain > 4 * error:  # other terms may make a real gain look small
             return False
-        return gain + 2 * error < (_SLIGHT_GAIN if self.is_worse_than_guessing else _NO_GAIN)
+        highest = min(gain + 2 * error for gain, error in map(self.gain, (WINDOW, LONGEST_WINDOW)))
+        return highest < (_SLIGHT_GAIN if self.is_worse_than_guessing else _NO_GAIN)
 
     @property
     def is_worse_than_guessing(self) -> bool:
@@ -100,7 +113,7 @@ class Fit:
     @property
     def is_recovering(self) -> bool:
         """Whether the loss is clearly falling, as it does after a change of task."""
-        own = np.array(self.comparisons)[:, 0]
+        own = np.array(self.comparisons)[-WINDOW:, 0]
         earlier, later = np.array_split(own, 2)
         return bool(earlier.mean() - later.mean() > 3 * own.std() / math.sqrt(len(own)))
 
@@ -114,7 +127,7 @@ class Fit:
         if not targets.is_floating_point():
             counts = targets.unique(return_counts=True)[1]
             if len(targets) < _TARGETS_PER_CLASS * len(counts):  # too few to tell the frequencies
-                return math.log(call.prediction.shape[1])
+                return None
             return float(torch.special.entr(counts / len(targets)).sum())
         if len(targets) < _TARGETS_PER_CLASS:
             return None
@@ -166,7 +179,9 @@ class Fit:
             others, other_shares = earlier, shares
         other = losses_of(call, prediction, others)
         checksum = (target.nan_to_num().sum(1) * torch.arange(1, len(target) + 1)).sum()
-        return LossPair(_mean(own, shares), _mean(other, other_shares), float(checksum))
+        return LossPair(
+            _mean(own, shares), _mean(other, other_shares), float(checksum), int(counts.sum())
+        )
 
 
 def losses_of(call: LossCall, prediction: Tensor, target: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from lightning_guard.compat.dispatch import tensors_in
 from lightning_guard.engine.batches.layout import sample_axes
 from lightning_guard.engine.batches.tree import clone_batch, tensor_leaves, with_members
 from lightning_guard.engine.ops.function_mode import FunctionCall
+from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.sandbox import Sandbox
 from lightning_guard.engine.step import LossCollector, Step
 from lightning_guard.observe.call_listener import CallListener
@@ -32,6 +33,8 @@ class LabelSwap:
         """Return the places of the tensors that reach the loss, but not the model's layers."""
         if not 1 < len(self._axes) <= _MOST_MEMBERS:
             return []
+        if not self._is_safe():
+            raise CannotRerun("with other samples' labels, an index could be out of range")
         plain, outputs = self._run_watched({})
         labels, has_input = [], False
         for place in self._axes:
@@ -46,18 +49,22 @@ class LabelSwap:
         if not self._axes.keys() >= set(labels):
             return None
         own, other = float(self._run({})), float(self._run(self._rolled(labels)))
+        rows = self._members[labels[0]].shape[self._axes[labels[0]]]
         checksum = sample(self._members[labels[0]]).float().cumsum(0).nansum()
-        return LossPair(own, other, float(checksum)) if math.isfinite(own + other) else None
+        return LossPair(own, other, float(checksum), rows) if math.isfinite(own + other) else None
+
+    def _is_safe(self) -> bool:
+        """A mask beside other samples' labels may pick a wrong index, which ends a GPU's run."""
+        members = [self._members[place] for place in self._axes]
+        is_pair = len(members) == 2 and any(x.is_floating_point() or x.ndim == 1 for x in members)
+        return is_pair or all(each.is_cpu for each in self._sandbox.module.parameters())
 
     def _is_weight(self, place: str, plain: Tensor) -> bool:
-        """Doubling the samples' weights doubles a sum, and leaves a weighted mean as it is."""
+        """Halving the samples' weights halves a sum, and leaves a weighted mean as it is."""
         if not (member := self._members[place]).is_floating_point():
             return member.dtype == torch.bool and member.ndim > 1  # a mask
-        try:
-            doubled = self._run({place: 2 * member})
-        except RuntimeError:  # no longer a probability
-            return False
-        return _are_close(doubled, plain) or _are_close(doubled, 2 * plain)
+        halved = self._run({place: member / 2})
+        return _are_close(halved, plain) or _are_close(halved, plain / 2)
 
     def _rolled(self, places: list[str]) -> dict[str, Tensor]:
         members = {place: (self._members[place], self._axes[place]) for place in places}

@@ -22,21 +22,18 @@ from lightning_guard.engine.step import Step, loss_of
 from lightning_guard.observe.elements import ELEMENTS, arrived, is_trainable, request, sample
 from lightning_guard.observe.losses.calls import LossRecorder, is_plain
 from lightning_guard.observe.losses.collapse import Collapse, find_collapse
-from lightning_guard.observe.losses.fit import WINDOW, Fit
+from lightning_guard.observe.losses.fit import Fit
 from lightning_guard.observe.losses.hand_written import LabelSwap
+from lightning_guard.observe.losses.plan import EARLY_BATCHES, ComparisonPlan
 from lightning_guard.observe.losses.progress import Progress
 from lightning_guard.observe.losses.steps import StepLosses, record_rerun
 from lightning_guard.observe.losses.tokens import TokenFlows, alignments, trace_tokens
 
-_EARLY_BATCHES = (2, 5, 12)
-"""The objective is examined in these. The first batch only shows whether the step is compiled."""
 _LONGEST_GAP = 16
-_FIRST_HAND_WRITTEN = 32
-_EARLIEST_WINDOW, _SHARE_OF_RUN, _UPDATES_AFTER_WARM_UP = 260, 0.75, 2000
 _VISIBLE_SHARE = 0.5
 _MOST_WEIGHTS = _MOST_UNREAD = 16
 _COMPETING = "several optimizers take turns, as in a GAN, whose losses say nothing of progress"
-_UNCLEAR = "its predictions are not clearly better than guessing, nor clearly no better"
+_UNCLEAR = "its predictions are too close to guessing to tell"
 _NO_LABELS = "the loss is written by hand, and no tensor of the batch serves only as its labels"
 
 
@@ -65,8 +62,7 @@ class LossMonitor(BatchMonitor):
         self._unread: deque[StepLosses] = deque()
         self._weights: tuple[list[Tensor], QueuedCopy] | None = None
         self._labels: list[str] | None = None
-        self._next_comparison: float = 2
-        self._dense = self._windows = 0
+        self._plan = ComparisonPlan(self.host, self.progress)
         self._is_sampled = self._is_listening = self._is_hand_written = False
         self._wants_tokens = False
         self._flows: TokenFlows | None = None
@@ -108,13 +104,15 @@ class LossMonitor(BatchMonitor):
             self.untraced = self._rerun(self._trace_tokens, step, batch)
             if self._flows is not None:
                 self.runner.observe(self._flows)
-        if self._windows and self.progress.collapse is None and self.progress.is_failing:
+        is_unexplained = self._plan.has_begun_window and self.progress.collapse is None
+        if is_unexplained and self.progress.is_failing:
             self.progress.collapse = Collapse(None, None)
             self._rerun(self._find_collapse, step, batch)
-        is_early = number in _EARLY_BATCHES
-        if not (is_early or number >= self._due_at()):
+        is_early = number in EARLY_BATCHES
+        if not (is_early or number >= self._next_comparison()):
             return
-        self._plan_next(number)
+        needs_rerun = self._compiled.has_run or self._is_hand_written
+        self._plan.note_comparison(number, needs_rerun=needs_rerun)
         if self._is_hand_written and not is_early:
             self.obstacle = self._rerun(self._swap_labels, step, batch) or self.obstacle
             self._conclude()
@@ -153,20 +151,13 @@ class LossMonitor(BatchMonitor):
         self.during_batch.close()
         number, seen, self._seen = self.counts.batches, self._seen, None
         self._unread += [seen] if seen else []
-        if not self._unread and number > _EARLY_BATCHES[-1]:
-            self.pause(min(number // 8, _LONGEST_GAP, self._due_at() - number) - 1)
+        if not self._unread and number > EARLY_BATCHES[-1]:
+            self.pause(min(number // 8, _LONGEST_GAP, self._next_comparison() - number) - 1)
 
     def training_ended(self) -> None:
         self._read(most_unread=0)
-        progress = self.progress
-        if self._windows and not self._is_warming_up:  # it has ended before its plan, or had none
-            progress.is_due = progress.is_due or not self._dense
+        self._plan.end()
         self._observe()
-
-    @property
-    def _is_warming_up(self) -> bool:
-        losses = self.progress.losses
-        return bool(losses) and self.progress.warmed_up_at >= losses[-_LONGEST_GAP // 4 :][0][0]
 
     def _note_loss(self, loss: Tensor) -> None:
         if self._is_sampled and is_plain(loss) and not is_capturing(self.host.device):
@@ -175,26 +166,8 @@ class LossMonitor(BatchMonitor):
             if self._is_listening and self._seen:
                 self._seen.follow(loss)
 
-    def _due_at(self) -> float:
-        """Return the batch of the next comparison, and begin a window of them when it is time."""
-        progress, step = self.progress, self.host.global_step
-        if progress.is_learning or self.obstacle:
-            return math.inf
-        if step >= _EARLIEST_WINDOW and self._windows < 2 and not self._dense:
-            is_late = (self.host.progress or 0) >= _SHARE_OF_RUN and not self._is_warming_up
-            is_late |= step >= progress.warmed_up_at + _UPDATES_AFTER_WARM_UP
-            if is_late or not self._windows:  # the first is for a run that ends without notice
-                self._windows, self._dense = 1 + is_late, WINDOW
-        return 0 if self._dense else self._next_comparison
-
-    def _plan_next(self, number: int) -> None:
-        if self._dense:
-            self._dense -= 1
-            self.progress.is_due |= not self._dense and self._windows == 2
-        is_costly = self._compiled.has_run or self._is_hand_written
-        parts = 24 if self.progress.is_due else 3 if is_costly else 6  # a finding may be withdrawn
-        first = _FIRST_HAND_WRITTEN if self._is_hand_written else _EARLY_BATCHES[-1]
-        self._next_comparison = max(number + number // parts, first)
+    def _next_comparison(self) -> float:
+        return math.inf if self.obstacle else self._plan.next_batch()
 
     def _read(self, most_unread: int = _MOST_UNREAD) -> None:
         """Take in the samples that have arrived from the device, so that no step waits for them."""
@@ -223,21 +196,23 @@ class LossMonitor(BatchMonitor):
         if not math.isfinite(share := abs(seen.share_of(calls))):
             return
         self._is_hand_written = share < _VISIBLE_SHARE and not seen.recorder.is_full
-        if self._is_hand_written:
-            self._next_comparison = max(self._next_comparison, _FIRST_HAND_WRITTEN)
         by_line = defaultdict(list)
         for call in calls:
             by_line[call.site, call.is_minimised].append(call)
         for line, own in by_line.items():
-            self.progress.fits.setdefault(line, Fit()).add(own, seen.loss)
+            self.progress.fits.setdefault(line, Fit(share=abs(seen.share_of(own)))).add(
+                own, seen.loss
+            )
         self._conclude()
+        if self._is_hand_written:
+            self._plan.note_hand_written()
 
     def _add_loss(self, step: int, loss: float) -> None:
         groups = (group for optimizer in self.host.optimizers for group in optimizer.param_groups)
         rates = (group.get("lr") for group in groups)
         rate = max((each for each in rates if isinstance(each, float)), default=0.0)
         if self.progress.add_loss(step, loss, rate):
-            self._windows, self._dense = 2, WINDOW
+            self._plan.begin_final_window()
         if self._weights is None:
             self._weights = _sample_weights(self.host)
         if loss < 0:
@@ -245,14 +220,7 @@ class LossMonitor(BatchMonitor):
 
     def _conclude(self) -> None:
         self.progress.judge_fits()
-        if self.progress.is_learning:
-            self._dense = 0
-        elif (
-            (fit := self.progress.main_fit)
-            and fit.is_promising
-            and self.counts.batches > _EARLY_BATCHES[-1]
-        ):
-            self._next_comparison = min(self._next_comparison, self.counts.batches + 1)
+        self._plan.note_result(self.counts.batches)
         self._observe()
 
     def _observe(self) -> None:

@@ -9,6 +9,8 @@ from lightning_guard.observe.losses.fit import Fit
 
 _MOST_POINTS, _SMOOTHING = 256, 5
 _SHARE_GIVEN_BACK = 0.7
+_MINOR_SHARE = 0.1
+"""A smaller term of the loss says nothing about the model as a whole."""
 
 
 @dataclass
@@ -47,18 +49,27 @@ class Progress:
         return median(loss for _, loss in self.losses[-_SMOOTHING:])
 
     @property
+    def major_fits(self) -> list[Fit]:
+        return [fit for fit in self.fits.values() if fit.share >= _MINOR_SHARE]
+
+    @property
     def main_fit(self) -> Fit | None:
         """The one that speaks for the run. A loss that learns excuses an adversarial one."""
-        fits = [fit for fit in self.fits.values() if len(fit.comparisons) > 1]
-        return max(fits, key=lambda fit: (fit.is_learning, fit.gain()[0]), default=None)
+        fits = [fit for fit in self.major_fits if len(fit.comparisons) > 1]
+        return max(
+            fits, key=lambda fit: (fit.is_learning, fit.can_fail, fit.gain()[0]), default=None
+        )
 
     @property
     def is_failing(self) -> bool:
-        fits = [fit for fit in self.fits.values() if fit.can_fail]
+        fits = [fit for fit in self.major_fits if fit.can_fail]
         has_both_signs = len({sign for fit in self.fits.values() for sign in fit.signs}) > 1
         if self.is_learning or has_both_signs or not fits:
             return False
         if self.learned_loss is None:
+            # A loss that is written by hand may have further terms, which need no labels.
+            if None in self.fits and self.level < _MINOR_SHARE * self.first:
+                return False
             return all(fit.is_failing for fit in fits)
         # Predictions may still be related to their targets, and yet be worse than a guess.
         are_lost = (
@@ -94,7 +105,7 @@ class Progress:
         return not self.is_learning
 
     def judge_fits(self) -> None:
-        self.is_learning = bool(self.losses) and any(f.is_learning for f in self.fits.values())
+        self.is_learning = bool(self.losses) and any(f.is_learning for f in self.major_fits)
         if self.is_learning:
             self.learned_loss, self.is_due, self.collapse = self.level, False, None
 

@@ -47,6 +47,14 @@ def test_a_column_of_row_numbers_hides_nothing():
     assert found(model, *data, **EPOCH) == [LEAK]
 
 
+def test_neither_do_ignored_labels_a_further_member_or_single_samples():
+    x, y = points()
+    y[1::5] = -100
+    model = Validated(lambda m, x, y, *_: F.cross_entropy(m.net(x), y))
+    val = validation(x[:200:5], y[:200:5], torch.rand(40), size=1)
+    assert found(model, loader(x, y), val, **EPOCH) == [LEAK]
+
+
 def test_padding_hides_nothing():
     rows = [row[: 12 + n % 9] for n, row in enumerate(text(length=20))]
     options = {"collate_fn": lambda rows: [pad_sequence(rows, True, 19)]}
@@ -86,6 +94,17 @@ def test_masks_may_pick_from_one_batch():
     assert found(Validated(loss), loader(*data), validation(*data), **EPOCH) == []
 
 
+def test_a_hand_written_loss_may_cut_other_windows_from_the_same_series():
+    def loss(model, series):
+        window = series[:, :11] if model.training else series[:, 5:]
+        return (model.net(window[:, :8]) - window[:, 8:]).abs().mean()
+
+    data = loader(torch.randn(256, 16))
+    check, coverage = fit(Validated(loss), data, data, **EPOCH)
+    assert check.findings == []
+    assert "were not compared" in coverage.remark
+
+
 def test_the_same_features_with_another_item_are_another_sample():
     x, y = points(64)
     items = torch.randperm(1280)
@@ -123,6 +142,12 @@ def normalising(model, x, y):
 def test_inputs_that_were_divided_once_more(model, is_found):
     x, y = points(256, seed=1)
     assert found(model(), None, validation(x / 255, y), max_steps=64) == [MISMATCH] * is_found
+
+
+def test_a_few_outliers_are_no_other_scale():
+    x, y = points(32, seed=1)
+    x[::4] *= -30
+    assert found(Validated(), None, validation(x, y), max_steps=64) == []
 
 
 def sorted_by(key):

@@ -87,7 +87,7 @@ def test_a_run_that_ends_before_its_plan_is_judged_at_its_end():
 
 
 def test_a_long_run_is_judged_after_its_warm_up(monkeypatch):
-    monkeypatch.setattr("lightning_guard.observe.losses.monitor._UPDATES_AFTER_WARM_UP", 200)
+    monkeypatch.setattr("lightning_guard.observe.losses.plan._UPDATES_AFTER_WARM_UP", 200)
     model = Model()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=120)
@@ -188,3 +188,24 @@ def test_a_hand_written_loss_without_labels_is_not_judged(weighs):
 def test_a_short_run_that_shows_nothing_gets_no_pass():
     check, coverage = fit(Model(), loader(*unrelated()))
     assert (check.findings, coverage.has_judged, coverage.cannot_judge) == ([], False, False)
+
+
+def test_a_small_term_that_learns_excuses_nothing():
+    def loss(model, x, y):
+        logits = model.net(x)
+        small = 0.001 * F.mse_loss(logits[:, 3:], x)
+        return F.cross_entropy(logits[:, :3], y) + small
+
+    model = Model(loss, lambda: mlp(11))
+    assert found(model, loader(*unrelated()), max_steps=JUDGED) == [("not_learning", "no_signal")]
+
+
+def test_labels_never_leave_their_range():
+    """A target above 1 fails an assertion, which a GPU does not survive."""
+
+    def loss(model, x, y):
+        probabilities = model.net(x)[:, 0].sigmoid()
+        return (probabilities - y).square().mean() + 0.1 * F.binary_cross_entropy(probabilities, y)
+
+    x, y = points()
+    assert_passes(Model(loss), loader(x, (y == 0).float()), max_steps=100)

@@ -1,5 +1,7 @@
 """Faults in what the loss is given, and the healthy programs that look like them."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -37,6 +39,7 @@ def one_hot(y):
 
 LOSS_INPUTS = {
     "module": (lambda z, y: nn.CrossEntropyLoss()(z.softmax(1).double(), y), PROBABILITIES),
+    "implicit axis": (lambda z, y: F.nll_loss(nn.LogSoftmax()(z.softmax(1)), y), PROBABILITIES),
     "wrong axis": (lambda z, y: F.cross_entropy(z.softmax(0), y), PROBABILITIES),
     "ensemble": (
         lambda z, y: F.cross_entropy((z.softmax(1) + (2 * z).softmax(1)) / 2, y),
@@ -66,6 +69,7 @@ LOSS_INPUTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Implicit dimension")
 @pytest.mark.parametrize("name", LOSS_INPUTS)
 def test_what_a_loss_is_given(name):
     loss, kind = LOSS_INPUTS[name]
@@ -215,3 +219,18 @@ def test_which_positions_count(name):
 def test_segment_numbers_are_no_padding():
     data = loader(text(), padded_text()[1], size=8)
     assert found(Model(next_token, recurrent), data, max_steps=14) == []
+
+
+def test_the_logits_are_not_kept_until_backward():
+    class Watching(Model):
+        def training_step(self, batch, batch_idx):
+            logits = self.net(batch[0])
+            self.logits = weakref.ref(logits.untyped_storage())
+            return F.cross_entropy(logits, batch[1])
+
+        def on_before_backward(self, loss):
+            are_alive.append(self.logits() is not None)
+
+    are_alive = []
+    fit(Watching(), max_steps=6)
+    assert are_alive == [False] * 6

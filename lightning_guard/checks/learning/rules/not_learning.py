@@ -7,7 +7,7 @@ import numpy as np
 from lightning_guard.engine.diagnosis import Diagnosis
 from lightning_guard.engine.rule import rule
 from lightning_guard.observe.losses.collapse import spread_of
-from lightning_guard.observe.losses.fit import Fit
+from lightning_guard.observe.losses.fit import WINDOW, Fit
 from lightning_guard.observe.losses.progress import Progress
 
 _KEY, _BELOW_ZERO = ("not_learning", "fit"), ("not_learning", "below_zero")
@@ -27,7 +27,8 @@ def no_gain(seen: Progress) -> Iterator[Diagnosis]:
     elif (seen.is_due and seen.is_failing) or _is_maximised(seen, fit):
         (reason, why, fix), gain = _explain(seen, fit), float(fit.gain()[0])
         collapse = seen.collapse.site if seen.collapse and reason == "collapsed" else None
-        own, other, _ = np.mean(fit.comparisons, axis=0)
+        pairs = list(fit.comparisons)[-WINDOW:]
+        own, other, *_ = np.mean(pairs, axis=0)
         if seen.learned_loss is None:
             summary = (
                 "The model is not learning: its predictions fit their own targets no better than "
@@ -46,7 +47,7 @@ def no_gain(seen: Progress) -> Iterator[Diagnosis]:
             site=collapse or (fit.call.site if fit.call else None),
             facts={
                 "Fit": (
-                    f"Over {len(fit.comparisons)} batches the loss was {own:.3g} with their own "
+                    f"Over {len(pairs)} batches the loss was {own:.3g} with their own "
                     f"targets, and {other:.3g} with other samples'."
                 ),
                 "Loss": seen.in_words(),
@@ -92,7 +93,7 @@ def _explain(seen: Progress, fit: Fit) -> tuple[str, str, str]:
     """Return the reason, a sentence on it, and the fix."""
     constant_input, site = seen.collapse or (None, None)
     change, rate = seen.weight_change, f"the learning rate is {seen.rate:.3g}"
-    moved = f"The weights have moved by {change or 0:.2g} times their first size, and {rate}."
+    moved = f"The weights have moved by {100 * (change or 0):.3g}% of their first size, and {rate}."
     if fit.signs == {-1}:
         return (
             "maximised",

@@ -18,10 +18,11 @@ def ordered_labels(seen: LabelOrder) -> Iterator[Diagnosis]:
     expected = float(1 - shares.square().sum()) * (len(labels) - 1)
     # With fewer changes than batches, a run of one class is longer than a batch.
     if seen.batches >= _FEWEST_BATCHES and 0 < changes < min(_FEW_CHANGES * expected, seen.batches):
+        order = "sorted by class" if changes < len(shares) else "in long runs of one class"
         yield Diagnosis(
             "ordered_labels",
-            "The training batches come sorted by class, so the model keeps fitting the latest "
-            "class and forgetting the others.",
+            f"The training batches come {order}, so the model keeps fitting the latest class and "
+            "forgetting the others.",
             "Pass `shuffle=True` to the training DataLoader.",
             reason="not_shuffled",
             facts={

@@ -14,7 +14,7 @@ def never_reset(seen: CarriedOver) -> Iterator[Diagnosis]:
         seen.name,
         "never_reset",
         f"The metric `{seen.name}` is computed but never reset, so its value covers all epochs so "
-        f"far. It held {counted(seen.earlier, 'update')} an epoch ago, and holds {seen.updates:,} "
+        f"far. It held {counted(seen.earlier, 'update')} before, and holds {seen.updates:,} "
         "now.",
         "Call its `reset()` after `compute()`, or pass the metric object itself to `self.log`, "
         "which resets it.",

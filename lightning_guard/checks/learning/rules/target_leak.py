@@ -18,7 +18,8 @@ def target_leak(seen: TokenFlows) -> Iterator[Diagnosis]:
                 "The model can read the token that it is meant to predict. Its loss will look "
                 "wonderful, and what it generates will be nonsense.",
                 "Keep each position from seeing later ones: pass a causal mask to attention, pad "
-                "convolutions on the left only, and use no bidirectional RNN.",
+                "convolutions on the left only, and use no bidirectional RNN. An autoencoder is "
+                "meant to see them, and can ignore this cause.",
                 reason="sees_target",
                 site=pair.call.site,
                 facts={
