@@ -10,6 +10,8 @@ guard:
     on_finding: warn  # raise | stop | warn
   learning:
     on_finding: warn  # raise | stop | warn
+  progress:
+    stall_seconds: 300
   memory:
     on_finding: warn  # raise | stop | warn
   clipping: true

@@ -11,5 +11,6 @@ trainer:
         gradient: true
         update: true
         learning: true
+        progress: true
         memory: true
         clipping: true

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from lightning_guard.hosts.trainer.callbacks import GradientMeanCheck as GradientMeanCheck
     from lightning_guard.hosts.trainer.callbacks import LearningCheck as LearningCheck
     from lightning_guard.hosts.trainer.callbacks import MemoryTracker as MemoryTracker
+    from lightning_guard.hosts.trainer.callbacks import ProgressCheck as ProgressCheck
     from lightning_guard.hosts.trainer.callbacks import UpdateCheck as UpdateCheck
     from lightning_guard.hosts.trainer.guard import Guard as Guard
     from lightning_guard.hosts.verify import verify_gradients as verify_gradients

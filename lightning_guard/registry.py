@@ -17,5 +17,6 @@ CHECKS = {
     "anomaly": Entry("AnomalyLocator", "Anomalies"),
     "update": Entry("UpdateCheck", "Updates"),
     "learning": Entry("LearningCheck", "Learning"),
+    "progress": Entry("ProgressCheck", "Progress"),
     "memory": Entry("MemoryTracker", "Memory"),
 }

@@ -27,6 +27,7 @@ PAGE_OF = {
     "GradientMeanCheck": "gradients",
     "UpdateCheck": "updates",
     "LearningCheck": "learning",
+    "ProgressCheck": "hangs",
     "MemoryTracker": "memory",
     "Finding": "findings",
 }

@@ -24,7 +24,9 @@ def main() -> int:
 
         return run(sys.argv[2:])
     arguments = _parser().parse_args()
-    return report(arguments.log_dir, as_json=arguments.json, html=arguments.html)
+    return report(
+        arguments.log_dir, as_json=arguments.json, html=arguments.html, fail_on=arguments.fail_on
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -39,14 +41,26 @@ def _parser() -> argparse.ArgumentParser:
         commands.add_parser(name, help=f"Run Trainer.{name}; add --help for its options.")
     reporter = commands.add_parser(
         "report",
-        help="Print the latest run's findings.",
-        description="Print the latest run's findings.",
-        epilog="Exits with 1 if any finding is an error, 2 if LOG_DIR cannot be read, else 0.",
+        help="Print each run's verdict, and fail if one has failed.",
+        description=(
+            "Print each run's verdict, and the findings of the latest that has failed, or else "
+            "of the latest."
+        ),
+        epilog=(
+            "Exits with 1 if any run died or has an error, 2 if LOG_DIR holds no guarded run or "
+            "cannot be read, else 0."
+        ),
     )
     reporter.add_argument(
         "log_dir",
         metavar="LOG_DIR",
         help="A run's log directory or a parent of several, as a path or an fsspec URL.",
+    )
+    reporter.add_argument(
+        "--fail-on",
+        choices=("error", "warning"),
+        default="error",
+        help="The least severity that gives the exit status 1.",
     )
     reporter.add_argument("--json", action="store_true", help="Print a JSON list of the findings.")
     reporter.add_argument(

@@ -1,4 +1,4 @@
-"""`lightning-guard report`: the latest run's verdict and findings, without importing torch."""
+"""`lightning-guard report`: each run's verdict, and one run's findings. It imports no torch."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
@@ -15,50 +16,63 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_guard.findings import store
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.render import WIDTH, printable, render, render_line
+from lightning_guard.findings.render import WIDTH, counted, printable, render, render_line
 from lightning_guard.findings.run_status import RunStatus
-from lightning_guard.findings.run_verdict import judge
+from lightning_guard.findings.run_verdict import RunVerdict, judge
 from lightning_guard.findings.stored_run import StoredRun, log_files, read_run
 
 MAX_DEPTH = 5
 
 
-def report(log_dir: str, *, as_json: bool, html: str | None = None) -> int:
+class _Judged(NamedTuple):
+    """A stored run with its verdict, and whether that fails the command."""
+
+    run: StoredRun
+    verdict: RunVerdict
+    has_failed: bool
+
+    @classmethod
+    def of(cls, run: StoredRun, status: RunStatus, fail_on: str) -> "_Judged":
+        verdict = judge(status, run.findings, log_files(run.directory))
+        return cls(run, verdict, verdict.tone in ("error", fail_on))
+
+
+def report(log_dir: str, *, as_json: bool, html: str | None = None, fail_on: str = "error") -> int:
     """Print the findings, save them as a page if `html` names a file, and return the status."""
     try:
-        return _report(log_dir, as_json, html)
+        return _report(log_dir, as_json, html, fail_on)
     except (OSError, ValueError, ImportError) as error:  # fsspec's drivers are optional packages
         _complain(f"error: {error}")
         return 2
 
 
-def _report(log_dir: str, as_json: bool, html: str | None) -> int:
+def _report(log_dir: str, as_json: bool, html: str | None, fail_on: str) -> int:
     guarded, others = _search(log_dir)
-    run = max(map(read_run, guarded), key=lambda each: each.began, default=None)
-    findings = run.findings if run else []
-    for message in run.unreadable if run else ():
-        _complain(message)
-    if run and run.is_lost:
-        raise ValueError(f"nothing in {run.directory}/{store.FINDINGS_FILE} could be read.")
-    if run and run.status:
-        text = _as_text(run, run.status)
-        if directory := _begun_after(run.began, others):
-            _complain(f"A later run, in {directory}, had no Guard and was not checked.")
-    else:
-        text, absence = "", f"{log_dir} holds no findings and no guarded run."
-        if html:
-            raise FileNotFoundError(absence)
-        _complain(absence)
-    if run and html:
+    stored = sorted(map(read_run, guarded), key=lambda each: each.began)
+    for run in stored:
+        for message in run.unreadable:
+            _complain(message)
+        if run.is_lost:
+            raise ValueError(f"nothing in {run.directory}/{store.FINDINGS_FILE} could be read.")
+    runs = [_Judged.of(run, run.status, fail_on) for run in stored if run.status]
+    if not runs:
+        raise FileNotFoundError(f"{log_dir} holds no findings and no guarded run.")
+    if directory := _begun_after(runs[-1].run.began, others):
+        _complain(f"A later run, in {directory}, had no Guard and was not checked.")
+    failed = [each for each in runs if each.has_failed]
+    shown = (failed or runs)[-1]
+    if html:
         from lightning_guard.board.page import page  # TensorBoard's protos are slow to import
 
-        Path(html).write_text(page(run.directory), encoding="utf-8")
+        Path(html).write_text(page(shown.run.directory), encoding="utf-8")
     if as_json:
-        print(json.dumps(list(map(store.to_record, findings)), indent=2))
-    elif text:
+        findings = [store.to_record(finding) for each in runs for finding in each.run.findings]
+        print(json.dumps(findings, indent=2))
+    else:
+        text = "\n\n".join([*[_overview(runs)] * (len(runs) > 1), _as_text(shown)])
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding))
-    return int(any(finding.severity == "error" for finding in findings))
+    return int(bool(failed))
 
 
 def _search(log_dir: str) -> tuple[list[str], list[str]]:
@@ -104,11 +118,20 @@ def _begun_after(time: str, paths: list[str]) -> str | None:
     return directory if began and began > datetime.fromisoformat(time).timestamp() else None
 
 
-def _as_text(run: StoredRun, status: RunStatus) -> str:
+def _overview(runs: list[_Judged]) -> str:
+    failed = sum(each.has_failed for each in runs)
+    lines = [f"{counted(len(runs), 'run')}, of which {failed or 'none'} failed:"]
+    for run, verdict, has_failed in runs:
+        gist = "All checks have passed." if verdict.tone == "ok" else verdict.in_brief()
+        lines.append(printable(f"{'FAILED' if has_failed else '':>8}  {run.directory}: {gist}"))
+    return "\n".join(lines)
+
+
+def _as_text(judged: _Judged) -> str:
+    run, run_id = judged.run, judged.run.status and judged.run.status.run_id
     when = f"{run.began[:19].replace('T', ' ')} UTC"
-    title = printable(f"Run {status.run_id or 'without an id'} of {when}, in {run.directory}")
-    verdict = judge(status, run.findings, log_files(run.directory))
-    words = textwrap.fill(printable(verdict.in_words()), WIDTH, break_long_words=False)
+    title = printable(f"Run {run_id or 'without an id'} of {when}, in {run.directory}")
+    words = textwrap.fill(printable(judged.verdict.in_words()), WIDTH, break_long_words=False)
     return "\n\n".join([f"{title}\n{words}", *map(_shown, run.findings)])
 
 

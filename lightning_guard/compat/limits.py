@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -74,6 +75,16 @@ def free_memory() -> float:
             if (usage := limit()).resource == "memory":
                 rooms.append(usage.room)
     return min(rooms)
+
+
+def out_of_memory_kills() -> int:
+    """Return how many processes the kernel has killed in this control group, if it tells."""
+    with suppress(OSError):
+        for version, _, folder in _cgroup_folders():
+            name = "memory.events" if version == "cgroup2" else "memory.oom_control"
+            if count := re.search(r"(?m)^oom_kill (\d+)", (folder / name).read_text()):
+                return int(count[1])
+    return 0
 
 
 def _machine() -> Usage:

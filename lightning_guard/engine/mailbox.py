@@ -46,6 +46,26 @@ class Mailbox:
                 self._read += 1
         return letters
 
+    def first(self, key: str, text: str) -> str | None:
+        """Offer a text, and return the one that was offered first. `None` if the store is gone."""
+        if self._store is None:
+            return text
+        with suppress(RuntimeError):
+            return str(self._store.compare_set(key, "", text).decode())
+        return None
+
+    def put(self, key: str, value: object) -> None:
+        """Replace what this rank has to say under a key."""
+        if self._store is not None:
+            with suppress(RuntimeError):
+                self._store.set(f"{key}/{self._rank}", pickle.dumps(value))
+
+    def get(self, key: str, rank: int) -> Any:
+        with suppress(RuntimeError):
+            if self._store is not None and self._store.check([f"{key}/{rank}"]):
+                return pickle.loads(self._store.get(f"{key}/{rank}"))
+        return None
+
     def meet(self, seconds: float) -> int:
         """Say that this rank has no more to post. Rank zero returns how many did not, in time."""
         self._meetings += 1

@@ -59,6 +59,7 @@ class _HostCall:
     """One call of a host, such as a `fit`.
 
     Attributes:
+        first_failure: With several ranks, the first exception on any of them, and its rank.
         findings_before: How many the run had when it began.
         questions: For each check, a function that says whether it has seen enough to pass.
         judged: Their last answers.
@@ -70,6 +71,7 @@ class _HostCall:
     guarding: Guarding | None = None
     state: State = "live"
     error: str | None = None
+    first_failure: str | None = None
     global_step: int = 0
     questions: dict[str, Callable[[], Standing]] = field(default_factory=dict)
     judged: dict[str, Standing] = field(default_factory=dict)
@@ -88,9 +90,10 @@ class Run:
         self._coverages: dict[str, Coverage] = {}
         self._status = RunStatus(host.outputs.run_id, host.outputs.began, has_trained=False)
         self._findings: list[Finding] = []
-        self._mailbox = Mailbox(host.rank, host.world_size, f"{host.outputs.run_id}/run")
+        self.mailbox = Mailbox(host.rank, host.world_size, f"{host.outputs.run_id}/run")
         self._call = _HostCall(False, 0, state="unknown")
         self._training: _HostCall | None = None
+        self._calls = 0
         self._announced_in = ""
         self._pause, self.next_pulse = _FIRST_PULSE_SECONDS, 0.0
 
@@ -150,7 +153,7 @@ class Run:
     def add(self, finding: Finding) -> None:
         """Take a finding that this rank has stored."""
         if self._host.rank:
-            self._mailbox.post(finding)
+            self.mailbox.post(finding)
         else:
             self._tell(finding)
             self._publish()
@@ -164,10 +167,24 @@ class Run:
         """Record at once what ends the call: a spawned rank may get no further."""
         call = self._call
         is_wanted = isinstance(error, GuardError) or not isinstance(error, Exception)
-        if call.error != (described := _described(error)):
+        described = _described(error)
+        if not is_wanted and self._host.world_size > 1:
+            described = self._first_failure(error) or described
+        if call.error != described:
             call.state, call.error = "stopped" if is_wanted else "died", described
             with self._outputs.tolerating("could not record how the run is doing"):
                 self._publish()
+
+    def is_first_to_fail(self, error: BaseException) -> bool:
+        """Say whether no other rank has raised an exception before this one."""
+        if self._host.world_size == 1:
+            return True
+        return (self._first_failure(error) or "").endswith(f" on rank {self._host.rank}")
+
+    def _first_failure(self, error: BaseException) -> str | None:
+        call, own = self._call, f"{_described(error).rstrip('.')} on rank {self._host.rank}"
+        call.first_failure = call.first_failure or self.mailbox.first(f"failure/{self._calls}", own)
+        return call.first_failure
 
     def _earlier_training(self) -> RunStatus | None:
         earlier = read_run(self._outputs.log_dir).status
@@ -181,31 +198,33 @@ class Run:
     def _begin(self) -> _HostCall:
         status, is_training = self._status, self._host.first_phase == "train"
         call = self._call = _HostCall(is_training, len(self._findings))
+        self._calls += 1
         if is_training:
             # A call that fails before its checks begin says nothing new of them.
             call.judged = dict(self._training.judged) if self._training else {}
             self._training, status.has_trained, status.follows = call, True, None
         status.machine, status.pid, status.logs = this_machine(), os.getpid(), None
         self._pause, self.next_pulse = _FIRST_PULSE_SECONDS, 0.0
-        self._mailbox.open()
+        self.mailbox.open()
         self._publish()
         return call
 
     def _end(self, call: _HostCall) -> None:
         try:
             # After an exception the other ranks may be stuck, or gone.
-            silent = 0 if call.error else self._mailbox.meet(_SECONDS_FOR_OTHER_RANKS)
+            silent = 0 if call.error else self.mailbox.meet(_SECONDS_FOR_OTHER_RANKS)
             call.state = "finished" if call.state == "live" else call.state
             if self._host.rank:
                 return
             self._read_mail()
             self._status.silent_ranks = silent
+            self._notify_of_death(call)
             with suppress(Exception):  # as with any failure to write the status
                 self._status.logs = self._host.log_files()
             self._publish()
         finally:
             call.questions.clear()  # they hold the user's objects
-            self._mailbox.close()
+            self.mailbox.close()
         has_news = len(self._findings) > call.findings_before or call.state != "finished"
         if call.guarding and (call.is_training or has_news):
             self._say_verdict()
@@ -223,7 +242,7 @@ class Run:
         terminal.say(line[0].lower() + line[1:])
 
     def _read_mail(self) -> None:
-        for finding in self._mailbox.collect():
+        for finding in self.mailbox.collect():
             self._tell(finding)
 
     def _tell(self, finding: Finding) -> None:
@@ -233,6 +252,22 @@ class Run:
         if finding.severity != "note" and guarding and guarding.notify:
             with self._outputs.tolerating("could not call `notify`"):
                 guarding.notify(finding)
+
+    def _notify_of_death(self, call: _HostCall) -> None:
+        """Do so unless a finding has told of it. Nothing is stored, since the verdict has it."""
+        is_told = any(each.severity == "error" for each in self._findings[call.findings_before :])
+        if call.state == "died" and not is_told and call.guarding and call.guarding.notify:
+            finding = Finding(
+                check="anomaly",
+                severity="error",
+                cause="exception",
+                summary=f"The run died of {(call.error or '').rstrip('.')}.",
+                evidence={"exception": call.error, "differs": []},
+                global_step=self._host.global_step,
+                run_id=self._outputs.run_id,
+            )
+            with self._outputs.tolerating("could not call `notify`"):
+                call.guarding.notify(finding)
 
     def _publish(self) -> None:
         if self._host.rank:

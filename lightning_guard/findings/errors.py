@@ -79,6 +79,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def is_a_device_assert(error: BaseException) -> bool:
+    """After one of these, every call that touches the device raises it again."""
+    return "device-side assert" in str(error)
+
+
 def is_a_workers_death(error: BaseException) -> bool:
     """Recognise an error that is not ours, although torch's signal handler raises it anywhere."""
     return bool(re.search(r"DataLoader worker .* (killed|exited unexpectedly)", str(error)))

@@ -39,12 +39,16 @@ class Outputs:
         return sorted({name for folder in folders for name in log_files(folder)})
 
     def store_status(self, status: RunStatus, *, is_own_folder: bool) -> None:
-        """Replace the directory's status. A folder of the user's gets one only beside findings."""
+        """Replace the status. A folder of the user's gets one only if something is amiss."""
         self.record("run", record := status.to_record())
         self.flush()
         # An unwritable directory is worth a message only once a finding is lost.
         with suppress(Exception):
-            if is_own_folder or store.has_findings(self.log_dir):
+            if (
+                is_own_folder
+                or status.state in ("died", "stopped")
+                or store.has_findings(self.log_dir)
+            ):
                 store.replace_file(self.log_dir, store.RUN_FILE, json.dumps(record).encode())
 
     def store(self, finding: Finding) -> None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone
 from typing import Literal
 
@@ -51,11 +51,7 @@ class RunVerdict:
 
     def in_words(self, stored_in: str | None = None) -> str:
         """Return it all in one line. Checks that passed are not listed beside a death."""
-        found = [
-            f"{name}/{cause}" for name in self._with("found") for cause in self.checks[name].causes
-        ]
-        where = f", stored in {stored_in}" if stored_in else ""
-        gist = f"{self.title} ({listed(found, 5)}){where}." if found else f"{self.title}."
+        gist = self._gist(stored_in)
         if self.tone == "ok" and self.state == "finished":
             return " ".join(
                 [f"{self.title} by {counted(len(self.checks), 'check')}.", *self.course[1:]]
@@ -68,6 +64,18 @@ class RunVerdict:
         if self.course[0].startswith(self.title):  # "The run died"
             return " ".join([*self.course, *groups])
         return " ".join([gist, *self.course, *groups])
+
+    def in_brief(self) -> str:
+        """Return the findings' causes, and how the run has ended or is doing."""
+        is_repeated = self.course[0].startswith(self.title)
+        return self.course[0] if is_repeated else f"{self._gist(None)} {self.course[0]}"
+
+    def _gist(self, stored_in: str | None) -> str:
+        found = [
+            f"{name}/{cause}" for name in self._with("found") for cause in self.checks[name].causes
+        ]
+        where = f", stored in {stored_in}" if stored_in else ""
+        return f"{self.title} ({listed(found, 5)}){where}." if found else f"{self.title}."
 
     def _with(self, outcome: Outcome) -> list[str]:
         return [name for name, check in self.checks.items() if check.outcome == outcome]
@@ -86,6 +94,7 @@ def judge(status: RunStatus, findings: Iterable[Finding], logs: Iterable[str] = 
     own = [finding for finding in findings if finding.run_id in status.run_ids]
     withdrawn = [time for finding in own for time in _resolved_by(finding)]
     standing = [finding for finding in own if finding.time not in withdrawn]
+    status = _with_exception(status, standing)
     runs = [status.follows, status] if status.follows else [status]
     checks = _checks(runs, standing)
     if status.follows:
@@ -99,6 +108,23 @@ def judge(status: RunStatus, findings: Iterable[Finding], logs: Iterable[str] = 
     remarks += [f"{counted(len(withdrawn), 'finding')} no longer held."] if withdrawn else []
     tone, title = _gist(state, checks, standing, has_gaps=bool(gaps))
     return RunVerdict(state, tone, title, course + gaps + remarks, checks, withdrawn)
+
+
+def _with_exception(status: RunStatus, findings: list[Finding]) -> RunStatus:
+    """When another rank raises, the launcher may end rank zero before it records anything."""
+    is_unrecorded = status.state in ("stopped", "unknown") or (
+        status.state == "live" and status.has_lost_its_process
+    )
+    for each in findings:
+        if (
+            is_unrecorded
+            and each.cause == "exception"
+            and each.rank
+            and each.run_id == status.run_id
+        ):
+            error = f"{str(each.evidence.get('exception')).rstrip('.')} on rank {each.rank}"
+            return replace(status, state="died", error=error, global_step=each.global_step)
+    return status
 
 
 def _resolved_by(finding: Finding) -> list[str]:

@@ -1,10 +1,14 @@
 """Read a log directory's latest run."""
 
+import csv
 import json
 import posixpath
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
 
 from fsspec.core import url_to_fs
 
@@ -60,6 +64,10 @@ def read_run(directory: str, logged: Iterable[RunStatus] = ()) -> StoredRun:
             unreadable.append(f"Skipped {path}: it is cut off or is not a run's status.")
     latest = max(statuses.values(), key=lambda status: status.heard or status.time, default=None)
     own = [finding for finding in findings if latest and finding.run_id in latest.run_ids]
+    if latest and latest.state == "live" and latest.has_lost_its_process:
+        # A killed run's status may be two minutes old.
+        steps = [latest.global_step, _last_logged_step(directory, latest.heard)]
+        latest.global_step = max(step or 0 for step in [*steps, *(f.global_step for f in own)])
     return StoredRun(directory, latest, own, unreadable, is_lost)
 
 
@@ -74,3 +82,17 @@ def log_files(directory: str) -> list[str]:
     sizes = {posixpath.basename(each["name"]): each["size"] for each in entries}
     tables = [f"{name} of {size} bytes" for name, size in sizes.items() if name == "metrics.csv"]
     return sorted(name for name in sizes if "tfevents" in name) + tables
+
+
+@lru_cache(maxsize=64)
+def _last_logged_step(directory: str, heard: str | None) -> int:
+    """Read the CSV logger's and TensorBoard's files of a local run. `heard` only keys the cache."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    steps = [0]
+    with suppress(Exception), Path(directory, "metrics.csv").open(encoding="utf-8") as table:
+        steps.extend(int(row["step"]) for row in csv.DictReader(table))
+    for path in sorted(Path(directory).glob("*tfevents*"))[-1:]:
+        with suppress(Exception):  # the last record may be cut off
+            steps.extend(event.step for event in LegacyEventFileLoader(str(path)).Load())
+    return max(steps)

@@ -180,13 +180,15 @@ def test_the_tours_charts_show_its_bugs(tab, tour, board):
 def test_a_healthy_run_reads_as_healthy(tab):
     choose_run(tab, "healthy")
     expect(tab.locator(".verdict h1")).to_have_text("No problems found")
-    expect(tab.locator(".tile.ok strong")).to_have_text(["Anomalies", "Gradient mean", "Updates"])
+    expect(tab.locator(".tile.ok strong")).to_have_text(
+        ["Anomalies", "Gradient mean", "Updates", "Progress"]
+    )
     assert ends(tab, "#gradient", "error")[0] > ends(tab, "#gradient", "tolerance")[1]
 
 
 def test_a_check_that_could_not_run_is_not_shown_as_passed(tab):
     choose_run(tab, "unchecked")
-    expect(tab.locator(".verdict h1")).to_have_text("1 of 5 checks passed")
+    expect(tab.locator(".verdict h1")).to_have_text("2 of 6 checks passed")
     expect(tab.locator(".tile.note")).to_have_text("iGradient meanNot fully checked")
     expect(tab.locator(".tile", has_text="Too early to tell")).to_have_count(3)
 
@@ -221,7 +223,7 @@ def test_panels_without_data_say_how_to_get_some(tab):
     advice = ["No findings", "AnomalyLocator", "gradient_clip_val", "UpdateCheck"]
     advice += ["MeanCheck", "MemoryTracker"]
     expect(tab.locator("main .empty")).to_contain_text(advice)
-    expect(tab.locator(".tile.idle")).to_have_count(6)
+    expect(tab.locator(".tile.idle")).to_have_count(7)
 
 
 def test_one_spike_among_a_hundred_million_cells_is_found(tab):

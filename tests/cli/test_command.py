@@ -146,7 +146,7 @@ def test_what_cannot_be_read_exits_with_two(command):
 
 def test_a_directory_with_no_run_says_so(command):
     status, text, errors = command("report", ".", "--json")
-    assert (status, json.loads(text), "no guarded run" in errors) == (0, [], True)
+    assert (status, text, "no guarded run" in errors) == (2, "", True)
 
 
 def test_files_that_a_crash_cut_off_cost_a_message(command):

@@ -1,11 +1,13 @@
 """The closing line, `lightning-guard report` and the tab's data give one verdict."""
 
 import json
+import multiprocessing
 import os
 import signal
 import sys
 import time
 import warnings
+from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from multiprocessing import get_context
 from pathlib import Path
@@ -55,7 +57,9 @@ def raising(error):
 
 def quick(**options):
     """A Guard whose checks can all judge within a few steps."""
-    return Guard(**{"update": False, "learning": False, "memory": False} | options)
+    return Guard(
+        **{"update": False, "learning": False, "progress": False, "memory": False} | options
+    )
 
 
 def trainer_of(*callbacks, kind=TensorBoardLogger, **options):
@@ -106,8 +110,10 @@ def test_a_healthy_run_gets_the_all_clear(agreed):
 def test_a_short_run_says_which_checks_could_not_tell_yet(agreed):
     trainer_of(Guard()).fit(Model(), make_loader(batches=2))
     line = agreed()[1]
-    assert line.startswith("2 of 5 checks passed. The run finished. The loss ")
-    assert line.endswith("Passed: anomaly, gradient. Too early to tell: learning, memory, update.")
+    assert line.startswith("3 of 6 checks passed. The run finished. The loss ")
+    assert line.endswith(
+        "Passed: anomaly, gradient, progress. Too early to tell: learning, memory, update."
+    )
 
 
 @pytest.mark.parametrize(("step", "outcome"), [(0, "too_early"), (5, "passed")])
@@ -390,3 +396,45 @@ def test_silence_shows_what_this_user_would_type(wrap, expected):
     callback = wrap(AnomalyLocator(on_finding="skip", ignore=["spike"]))
     quiet_trainer(callback).fit(Model(), make_loader(bad=[9]))
     assert str(alarms(read_findings("."))[0]).endswith(f"Silence   {expected}")
+
+
+def test_the_report_covers_every_run_of_a_sweep(capsys):
+    def trial(name, *callbacks, **data):
+        logger = CSVLogger("sweep", name, version=0)
+        with suppress(GuardError, KeyError):
+            quiet_trainer(*callbacks, logger=logger).fit(Model(), make_loader(**data))
+
+    trial("warned", quick(anomaly=AnomalyLocator(on_finding="skip")), bad=[5])
+    trial("healthy", quick())
+    assert [report("sweep", as_json=False, fail_on=x) for x in ("error", "warning")] == [0, 1]
+    trial("crashed", quick(), At(3, raising(KeyError("label"))))
+    trial("latest", quick())
+    capsys.readouterr()
+    assert report("sweep", as_json=False) == 1
+    text = capsys.readouterr().out
+    lines = [line.split(str(Path.cwd())) for line in text.splitlines()[1:5]]
+    assert [(mark.strip(), rest.split("/")[2]) for mark, rest in lines] == [
+        ("", "warned"),
+        ("", "healthy"),
+        ("FAILED", "crashed"),
+        ("", "latest"),
+    ]
+    assert "no problems" not in text.lower()
+
+
+@pytest.mark.parametrize("kind", [TensorBoardLogger, CSVLogger])
+def test_a_killed_run_shows_the_last_step_that_it_logged(kind, stored):
+    class Logging(Model):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.log("batch", batch_idx)
+            if batch_idx == 7:
+                self.logger.finalize("killed")
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    trainer = trainer_of(quick(), kind=kind, log_every_n_steps=1)
+    process = multiprocessing.get_context("fork").Process(
+        target=trainer.fit, args=(Logging(), make_loader())
+    )
+    process.start()
+    process.join()
+    assert "last heard from at global step 6," in stored()[1]

@@ -50,7 +50,7 @@ def users_line(finding):
         (programs.language_model, "verified"),
         (programs.text_classifier, "verified"),
         (programs.vision_model, "batch_coupled"),
-        (programs.speech_model, "verified"),
+        (programs.speech_model, "not_checked"),
         (programs.graph_model, "verified"),
         (programs.gan, "batch_coupled"),
     ],

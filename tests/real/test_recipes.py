@@ -15,13 +15,7 @@ pytestmark = pytest.mark.real_models
 SECTIONS = dict(
     re.findall(r"(?ms)^## (.*?)\n(.*?)(?=^## |\Z)", (ROOT / "docs/recipes.md").read_text())
 )
-GRADIENT_NOTES = {
-    "neuralforecast": "not_checked",
-    "pytorch-forecasting": "verified",
-    "scvi-tools": "batch_coupled",
-    "chemprop": "not_checked",
-    "transformers and peft": "verified",
-}
+UNCHECKED_GRADIENTS = ("neuralforecast", "chemprop")
 
 
 @pytest.mark.parametrize("library", [name for name, text in SECTIONS.items() if "```sh" in text])
@@ -35,7 +29,8 @@ def test_a_recipe_runs_guarded_and_quietly(library):
     commands = re.search(r"(?s)```sh\n(.*?)```", SECTIONS[library])[1]
     result = subprocess.run(["sh", "-ec", commands], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-6000:]
-    assert f"lightning_guard note: gradient/{GRADIENT_NOTES[library]}" in result.stderr
+    assert ("gradient/not_checked" in result.stderr) == (library in UNCHECKED_GRADIENTS)
+    assert "Passed: anomaly" in result.stderr
     assert not re.search(r"lightning_guard (warning|error)|DegradedWarning", result.stderr)
     saved = [*Path().rglob("saved/*"), *Path().rglob("*.pt")]
     assert [path for path in saved if b"lightning_guard" in path.read_bytes()] == []

@@ -32,6 +32,8 @@ const HEADLINES = new Map([
   ["input_mismatch", "Validation inputs on another scale"],
   ["ordered_labels", "Batches sorted by class"],
   ["stale_metric", "A metric is not reset"],
+  ["stalled", "The run stands still"],
+  ["bad_resume", "State was lost in the resume"],
 ]);
 
 /** Return a name that is short enough for a link: the cause, and an FNV-1a hash of the rest. */

@@ -27,6 +27,7 @@ AnomalyCause = Literal[
     "divergence",
     "nonfinite_metric",
     "no_loss",
+    "exception",
     "unknown",
     "resolved",
     "not_checked",
@@ -122,7 +123,7 @@ class AnomalyOptions(Check):
             None if self.ignores(c) else self.on_spike for c in ("spike", "divergence")
         )
         policy = Policy(on_finding, on_spike, on_divergence, self.patience, self.ignores)
-        yield AnomalyMonitor(
+        monitor = AnomalyMonitor(
             runner,
             self._counts,
             policy,
@@ -135,3 +136,4 @@ class AnomalyOptions(Check):
             ),
             Rollbacks(policy.may_roll_back, self.max_rollbacks, self.lr_backoff),
         )
+        yield from (monitor, *monitor.crashes.monitors)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_guard.checks.anomaly.crashes import Crashes
 from lightning_guard.checks.anomaly.detect.batch_state import TrainingState
 from lightning_guard.checks.anomaly.detect.evaluation import EvaluationDetector
 from lightning_guard.checks.anomaly.detect.fallback import Fallback
@@ -38,7 +39,7 @@ from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.signals import HandlerRaised
 from lightning_guard.engine.step import Step, loss_of
-from lightning_guard.findings.errors import GuardError, disown
+from lightning_guard.findings.errors import GuardError, disown, is_a_device_assert
 
 _MOST_HELD = 1024
 # Any other exception may be a step's answer to a bad value.
@@ -87,6 +88,7 @@ class AnomalyMonitor(Monitor):
         self._reporter = FaultReporter(runner, counts)
         self._explainer = Explainer(runner, self._rows, self._reporter, limits)
         self._evaluation = EvaluationDetector(host, recorder, self._explainer)
+        self.crashes = Crashes(runner, self._explainer, self._reporter)
         self._scanner = StepScanner(host, self.ranks, recorder)
         self._logged_metrics, self._fallback = LoggedMetrics(host, counts), Fallback(runner, policy)
         self._training: TrainingDetector | None = None
@@ -115,6 +117,11 @@ class AnomalyMonitor(Monitor):
         """Whether all ranks know that a checkpoint would hold NaN or Inf."""
         return self._training is not None and self._training.weights.is_known
 
+    @property
+    def _open_record(self) -> StepRecord | None:
+        batch = self._training and self._training.state.batch
+        return batch.record if batch else None
+
     def is_found_here(self) -> bool:
         """Say whether this rank finds NaN or Inf in what a checkpoint would hold."""
         self.runner.dispatcher.resume(self)
@@ -132,6 +139,7 @@ class AnomalyMonitor(Monitor):
     def batch_started(self, batch: Any, batch_idx: int) -> None:
         if self._progress is not _Progress.NO_STEP:  # it made no update, and ended in a pause
             self.batch_ended(None)
+        self.crashes.forget()
         self._train(TrainingDetector.begin_batch)
         if batch is None and self.host.world_size > 1:  # the other ranks test theirs
             self.step_started(self.host.training_step(batch_idx), batch)
@@ -164,14 +172,20 @@ class AnomalyMonitor(Monitor):
         self._evaluation.keep(logged_name(name), value)
 
     def step_raised(self, step: Step, error: BaseException) -> None:
-        if isinstance(error, _NEVER_FROM_A_VALUE):
-            return
-        if not step.is_training:
+        record, loader_idx = (
+            (self._open_record, None) if step.is_training else self._evaluation.running
+        )
+        alarms = self._reporter.counts.own.faults.total()
+        if isinstance(error, _NEVER_FROM_A_VALUE) or is_a_device_assert(error):
+            pass
+        elif not step.is_training:
             self._safely(lambda: self._warn(self._evaluation.explain_exception(error)))
         elif self.runner.is_running:
             if self.ranks.world_size == 1:  # a held batch may have spoilt the state
                 self._catch_up()
             self._train(TrainingDetector.explain_exception, error)
+        is_explained = self._reporter.counts.own.faults.total() > alarms
+        self.crashes.note(error, None if is_explained else record, loader_idx)
 
     def step_ended(self, step: Step, output: Any) -> None:
         if not step.is_training:
@@ -260,6 +274,9 @@ class AnomalyMonitor(Monitor):
         self._train(self._end_training)
 
     def run_ended(self, error: BaseException | None) -> None:
+        if error is not None:
+            with self.host.outputs.tolerating("could not explain an exception"):
+                self.crashes.report(error, self._open_record)
         if error is not None and self.ranks.world_size == 1:
             with suppress(GuardError):  # the run has its exception
                 self._catch_up()

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 
 from lightning_guard.checks.anomaly.explain.blame import Scope, diagnose
+from lightning_guard.checks.anomaly.explain.exception import exception_fault, message_of
 from lightning_guard.checks.anomaly.explain.observer import observe
 from lightning_guard.checks.anomaly.fault import Symptom
 from lightning_guard.engine.batches.dataset_rows import Rows
@@ -15,10 +16,10 @@ from lightning_guard.engine.batches.tree import to_device
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.bundle_state import rerun_options
-from lightning_guard.engine.rerun.rerun import Rerun
+from lightning_guard.engine.rerun.rerun import Attempt, Rerun, RerunOptions
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.state.snapshot import Snapshot
-from lightning_guard.engine.step import Step
+from lightning_guard.engine.step import LossCollector, Step
 from lightning_guard.findings.fields import Position
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.render import listed
@@ -37,6 +38,8 @@ def diagnose_again(
     batch = rebuild_batch(batch) if rebuild_batch else batch
     record = StepRecord(position, step, batch, device, Snapshot([]))
     stored, options = original.evidence, rerun_options(content, step.module, device)
+    if original.cause == "exception":
+        return _raise_again(record, options, original)
     try:
         with Rerun(record, options, Ranks(), observe).opened() as rerun:
             found = list(diagnose(rerun, Symptom(loss=True), Scope(stored.get("batch_size"))))
@@ -54,6 +57,24 @@ def diagnose_again(
     if fault.samples == original.samples and "dataset_indices" in stored:
         fault = fault.with_rows(Rows(stored["dataset_indices"]), {})
     return replace(fault.to_finding("anomaly"), run_id=original.run_id)
+
+
+def _raise_again(record: StepRecord, options: RerunOptions, original: Finding) -> Finding:
+    def run(attempt: Attempt) -> None:
+        attempt.step.run(attempt.batch, LossCollector(factor=1.0))
+
+    try:
+        with Rerun(record, options, Ranks(), run).opened() as rerun:
+            rerun.run()
+    except CannotRerun as obstacle:
+        return _note_on(original, "not_checked", f"The step cannot be replayed: {obstacle}.")
+    except Exception as error:
+        if message_of(error) == original.evidence["exception"]:
+            return original
+        summary, hint = f"The step now raises {message_of(error)}", "Look at this line."
+        fault = exception_fault(error, record.position, summary, hint, "step", [])
+        return replace(fault.to_finding("anomaly"), run_id=original.run_id)
+    return _note_on(original, "resolved", "The step that raised an exception passes now.")
 
 
 def _finite_now(original: Finding, ran_on: str, runs_on: str) -> Finding:

@@ -39,6 +39,10 @@ class FaultReporter:
         elif self.counts.faults[fault.key]["time"] < self._outputs.began:
             runner.note_repeat(fault.cause)
 
+    def report_ending(self, fault: Fault) -> None:
+        """Report what ends the run by itself. It is no repeat, and must not raise in its place."""
+        self._runner.report(fault, shared=False)
+
     def note(self, note: Diagnosis) -> None:
         """Leave a note, unless an earlier call of this run has left it."""
         said = ((other.run_id, other.summary) for other in self._runner.check.findings)

@@ -37,6 +37,7 @@ from lightning_guard.engine.refusals import CannotRerun, OutOfMemory, OutOfTime
 from lightning_guard.engine.rerun.sandbox import Sandbox
 from lightning_guard.engine.state.snapshot import Snapshot
 from lightning_guard.engine.step import Step
+from lightning_guard.findings.render import counted
 
 IN_PROGRESS = "checking the gradient"
 
@@ -243,6 +244,14 @@ class BatchCheck:
             sweep, verdict = quick or (whole := BatchSizeSweep(prober, sizes), diagnose(whole))
         except ProbeFailed as error:
             why = f"on a part of the batch, {error}"
+            if error.raised and self.loader.stacks and self.loader.last_size:
+                last = counted(self.loader.last_size, "sample")
+                return unchecked(
+                    f"{why.rstrip('.')}. The epoch's last batch has only {last}, and will "
+                    "probably fail in the same way",
+                    "Take the batch's size from its tensors, or pass `drop_last=True` to the "
+                    "loader.",
+                )
             return (
                 unchecked(why, USE_A_SPLITTER) if error.raised else unchecked(why, may_retry=True)
             )

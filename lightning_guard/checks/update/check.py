@@ -1,7 +1,8 @@
 """The update check's causes, options and monitors."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from contextlib import suppress
+from typing import Any, Literal
 
 from lightning_guard.compat.compiled import CompiledCode
 from lightning_guard.engine.check import Check
@@ -17,6 +18,7 @@ from lightning_guard.observe.frozen_parts import FrozenParts
 from lightning_guard.observe.module_modes import ModeMonitor
 from lightning_guard.observe.parameters import ParameterIndex
 from lightning_guard.observe.replicas import ReplicaMonitor
+from lightning_guard.observe.resume import ResumeMonitor
 from lightning_guard.observe.unapplied_gradients import UnappliedGradientMonitor
 from lightning_guard.observe.updates import UpdateMonitor
 
@@ -28,6 +30,7 @@ UpdateCause = Literal[
     "wrong_mode",
     "duplicate_samples",
     "replicas_diverged",
+    "bad_resume",
     "not_checked",
 ]
 
@@ -48,6 +51,7 @@ class UpdateOptions(Check):
 
     check, rules = "update", f"{__package__}.rules"
     default_evidence = ParameterSet().evidence()
+    _resume_record: dict[str, Any] | None
 
     def __init__(
         self,
@@ -61,6 +65,27 @@ class UpdateOptions(Check):
             ignore=some_of("ignore", ignore, UpdateCause),
         )
         self.patience = at_least("patience", patience, 8, whole=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        record = self._resume_monitor.record() if self._resume_monitor else self._resume_record
+        return super().state_dict() | ({"resume": record} if record else {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._resume_record = state_dict.get("resume")
+        if self._resume_monitor:
+            self._resume_monitor.saved = self._resume_record
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._resume_monitor: ResumeMonitor | None = None
+        self._resume_record = None
+
+    def _keep_resume_record(self) -> None:
+        """A checkpoint may be saved after the run, whose objects the check must not keep."""
+        monitor, self._resume_monitor, self._resume_record = self._resume_monitor, None, None
+        with suppress(RuntimeError):  # the device may have failed
+            self._resume_record = monitor.record() if monitor else None
 
     def _monitors(self, runner: Runner) -> Iterator[Monitor]:
         host, parallelism = runner.host, runner.host.parallelism
@@ -78,6 +103,10 @@ class UpdateOptions(Check):
             hint = "Run a hundred steps without it to check the updates."
             runner.not_checked(summary, hint, "opaque_engine", engine=engine)
             return
+        if host.rank == 0:
+            self._resume_monitor = ResumeMonitor(runner, self._resume_record)
+            runner.cleanup.callback(self._keep_resume_record)
+            yield self._resume_monitor
         yield (updates := UpdateMonitor(runner, model, frozen, compiled, self.patience))
         yield UnappliedGradientMonitor(runner, model, frozen, self.patience)
         yield BackwardMonitor(runner, model)

@@ -112,6 +112,14 @@ class RowFinder:
         rows = [indices[sample] for sample in samples]
         return Rows(rows, indices if may_reorder else None, _through_subsets(loader.dataset, rows))
 
+    def next_batch(self, loader_idx: int | None) -> Rows | None:
+        """Return the rows of the batch that the loader was fetching when it failed."""
+        tap = self._tap_behind(loader_idx, "")
+        if tap is None or (indices := json_safe(tap.latest_batch(lag=-1))) is None:
+            return None
+        rows = indices if isinstance(indices, list) else [indices]
+        return Rows(rows, None, _through_subsets(tap.loader.dataset, rows))
+
     def _tap_behind(self, dataloader_idx: int | None, place: str) -> IndexTap | None:
         loaders = self._current_loaders()
         if dataloader_idx is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import BatchSampler, DataLoader, default_collate
 
 from lightning_guard.engine.batches.layout import Layout, layouts
 from lightning_guard.engine.batches.ragged import has_cross_references, has_owners
@@ -15,10 +15,16 @@ _MOST_OTHER_SIZES = 2
 
 
 class Loader(NamedTuple):
-    """What the data loader says about its batches. `stacks`: the samples are along axis 0."""
+    """What the data loader says about its batches.
+
+    Attributes:
+        stacks: The samples are along axis 0.
+        last_size: Of an epoch's last batch, if that is shorter.
+    """
 
     size: int | None = None
     stacks: bool = False
+    last_size: int = 0
 
     @classmethod
     def of(cls, loaders: Any) -> "Loader":
@@ -29,7 +35,16 @@ class Loader(NamedTuple):
         if not isinstance(loaders, DataLoader) or type(loaders).__iter__ is not DataLoader.__iter__:
             return cls()
         size = loaders.batch_size or getattr(loaders.batch_sampler, "batch_size", None)
-        return cls(size if isinstance(size, int) else None, loaders.collate_fn is default_collate)
+        if not isinstance(size, int):
+            return cls(None, loaders.collate_fn is default_collate)
+        sampler, last_size = loaders.batch_sampler, 0
+        if (
+            type(sampler) is BatchSampler
+            and not sampler.drop_last
+            and isinstance(sampler.sampler, Sized)
+        ):
+            last_size = len(sampler.sampler) % size
+        return cls(size, loaders.collate_fn is default_collate, last_size)
 
 
 class SplitGuess(NamedTuple):

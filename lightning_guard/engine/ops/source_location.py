@@ -2,10 +2,13 @@
 
 import linecache
 import os
+import re
 import sys
 import tempfile
+from collections.abc import Sequence
 from functools import cache
-from types import FrameType
+from traceback import FrameSummary
+from types import FrameType, ModuleType
 from typing import Any, Literal, NamedTuple
 
 from torch import nn
@@ -45,7 +48,7 @@ class Site(NamedTuple):
 
     def fields(self) -> dict[str, Any]:
         """Return the fields of a finding that say where."""
-        return {"op": self.op, "module": self.module, "file": self.file, "line": self.line}
+        return {"op": self.op or None, "module": self.module, "file": self.file, "line": self.line}
 
     def evidence(self) -> dict[str, Any]:
         """Return the `source` evidence, with the user's own line among the `facts`."""
@@ -137,6 +140,31 @@ def calling_line() -> tuple[str, int] | None:
             return code.co_filename, frame.f_lineno
         frame = frame.f_back
     return None
+
+
+def site_in(stack: Sequence[FrameSummary]) -> Site | None:
+    """Return the innermost line of a stack that is not torch's, Lightning's or Python's own.
+
+    The stack may come from another process, so its modules are known only by their files.
+    """
+    modules = {
+        vars(each).get("__file__"): name
+        for name, each in sys.modules.copy().items()
+        if isinstance(each, ModuleType)
+    }
+    kinds = [_classify(each.filename, each.name, modules.get(each.filename)) for each in stack]
+    places = [n for n, kind in enumerate(kinds) if kind in ("user", "library")]
+    if not places:
+        return None
+    frame, own = stack[last := places[-1]], [stack[n] for n in places if kinds[n] == "user"]
+    own_line = (own[-1].filename, own[-1].lineno or 0) if own and kinds[last] != "user" else None
+    return Site("", None, frame.filename, frame.lineno, own_line)
+
+
+def parse_stack(text: str) -> list[FrameSummary]:
+    """Read the frames in a printed traceback or in faulthandler's output, in the same order."""
+    frames = re.findall(r'(?m)^ *File "(.*)", line (\d+),? in (.*)$', text)
+    return [FrameSummary(file, int(line), name, lookup_line=False) for file, line, name in frames]
 
 
 @cache

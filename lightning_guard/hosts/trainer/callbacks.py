@@ -10,6 +10,7 @@ from lightning_guard.checks.anomaly.check import AnomalyOptions
 from lightning_guard.checks.gradient.check import GradientOptions
 from lightning_guard.checks.learning.check import LearningOptions
 from lightning_guard.checks.memory.check import MemoryOptions
+from lightning_guard.checks.progress.check import ProgressOptions
 from lightning_guard.checks.update.check import UpdateOptions
 from lightning_guard.engine.check import Check
 from lightning_guard.engine.runner import Runner
@@ -101,6 +102,10 @@ class UpdateCheck(UpdateOptions, CheckCallback):
 
 class LearningCheck(LearningOptions, CheckCallback):
     __doc__ = LearningOptions.__doc__
+
+
+class ProgressCheck(ProgressOptions, CheckCallback):
+    __doc__ = ProgressOptions.__doc__
 
 
 class MemoryTracker(MemoryOptions, CheckCallback):

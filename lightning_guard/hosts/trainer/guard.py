@@ -31,6 +31,7 @@ from lightning_guard.hosts.trainer.callbacks import (
     GradientMeanCheck,
     LearningCheck,
     MemoryTracker,
+    ProgressCheck,
     UpdateCheck,
 )
 from lightning_guard.hosts.trainer.hooks import EventCallback, own_attributes
@@ -46,7 +47,7 @@ TWO_GUARDS = (
     "`trainer.callbacks`."
 )
 
-_STORED_AS_BUILTINS = {"update": UpdateCheck, "learning": LearningCheck}
+_STORED_AS_BUILTINS = {"update": UpdateCheck, "learning": LearningCheck, "progress": ProgressCheck}
 """A program's allow-list for `torch.load` may be older than these classes, as a pickle may be."""
 _NOTIFY_LEFT_OUT = (
     "A Guard was pickled without its `notify`, which pickle cannot store. Pass a module's own "
@@ -64,6 +65,7 @@ class Guard(EventCallback):
         update: Find weights that silently do not learn: True, False or a configured `UpdateCheck`.
         learning: Test that the model learns the right thing: True, False or a configured
             `LearningCheck`.
+        progress: Say where a run hangs: True, False or a configured `ProgressCheck`.
         memory: Explain growing memory: True, False or a configured `MemoryTracker`.
         clipping: Make `gradient_clip_val` work on sparse gradients and with fused optimizers,
             under whichever precision the Trainer has.
@@ -88,6 +90,7 @@ class Guard(EventCallback):
         gradient: bool | GradientMeanCheck = True,
         update: bool | UpdateCheck = True,
         learning: bool | LearningCheck = True,
+        progress: bool | ProgressCheck = True,
         memory: bool | MemoryTracker = True,
         clipping: bool = True,
         exact_accumulation: bool = False,
@@ -97,6 +100,7 @@ class Guard(EventCallback):
         self.gradient = _part("gradient", gradient, GradientMeanCheck)
         self.update = _part("update", update, UpdateCheck)
         self.learning = _part("learning", learning, LearningCheck)
+        self.progress = _part("progress", progress, ProgressCheck)
         self.memory = _part("memory", memory, MemoryTracker)
         self.clipping = options.flag("clipping", clipping)
         self.exact_accumulation = options.flag("exact_accumulation", exact_accumulation)

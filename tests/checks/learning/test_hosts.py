@@ -133,7 +133,7 @@ def test_a_plain_loop(capsys):
     ]
     capsys.readouterr()
     assert watched(Model(), loader(*points()), loader(x, y), epochs=2) == []
-    assert "no problems found by 2 checks. The loss fell from 1." in capsys.readouterr().err
+    assert "no problems found by 3 checks. The loss fell from 1." in capsys.readouterr().err
 
 
 def test_a_healthy_run_prints_one_line_with_its_evidence(capsys):
@@ -142,7 +142,7 @@ def test_a_healthy_run_prints_one_line_with_its_evidence(capsys):
     assert [each.cause for each in guard.findings] == ["verified"]
     [line] = [each for each in capsys.readouterr().err.splitlines() if "lightning_guard" in each]
     numbers = re.fullmatch(
-        r"lightning_guard: no problems found by 4 checks\. "
+        r"lightning_guard: no problems found by 5 checks\. "
         r"The loss fell from (.+) to (.+); guessing gives (.+)\.",
         line,
     )

@@ -33,6 +33,11 @@ class EvaluationDetector:
         # Results that were found to hold a mask (Inf) or missing targets (NaN) on purpose.
         self._deliberate: set[tuple[str, str, str]] = set()
 
+    @property
+    def running(self) -> tuple[StepRecord | None, int | None]:
+        """The record of the step that is running, and its loader's index."""
+        return self._running or (None, None)
+
     def begin_loop(self, *, is_pointless: bool) -> None:
         self._diagnoses_left = 0 if is_pointless else MOST_DIAGNOSED_PER_LOOP
 

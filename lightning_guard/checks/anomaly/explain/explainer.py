@@ -19,14 +19,14 @@ from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.bundle import pack_bundle, plain_attributes, write_bundle
-from lightning_guard.engine.rerun.rerun import Attempt, Rerun, RerunOptions
+from lightning_guard.engine.rerun.rerun import Attempt, Rerun, RerunOptions, weights_over_time
 from lightning_guard.engine.rerun.step_record import EarlierStep, StepRecord
 from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.signals import HandlerRaised
 from lightning_guard.engine.tensors.describe import describe_tensor
 from lightning_guard.engine.tensors.finite import is_finite
 from lightning_guard.findings import terminal
-from lightning_guard.findings.errors import is_out_of_memory, who_raised
+from lightning_guard.findings.errors import is_a_device_assert, is_out_of_memory, who_raised
 
 T = TypeVar("T")
 
@@ -110,7 +110,7 @@ class Explainer:
         ):
             self._locate(Symptom(loss=True), scope, rerun)
         fault, self._known = self._known, None
-        return self._with_rows(fault, record, loader_idx) if fault and fault.origin else None
+        return self.with_rows(fault, record, loader_idx) if fault and fault.origin else None
 
     def divergence(
         self, record: StepRecord, options: RerunOptions, history: LossHistory
@@ -140,7 +140,7 @@ class Explainer:
         ordinary = ordinary if ranks.world_size == 1 else None
 
         def locate(rerun: Rerun[Observation]) -> Fault:
-            return self._with_rows(
+            return self.with_rows(
                 locate_spike(rerun, spiked, ordinary, self.rows.batch_size(None)), record
             )
 
@@ -149,6 +149,13 @@ class Explainer:
             if isinstance(own, str):
                 own = fault.with_fact("No rerun", f"The step could not be rerun: {own}.")
             return max(ranks.gather(own), key=lambda each: each.evidence.get("on_rerun", 0))
+
+    def with_bundle_if_due(self, fault: Fault, record: StepRecord) -> Fault:
+        """Save a bundle on this rank alone."""
+        if record.obstacle or not self._deserves_bundle(fault, Scope()):
+            return fault
+        self._counts.bundles += 1
+        return self._with_bundle(fault, record, RerunOptions(weights=weights_over_time(record)))
 
     def _diagnose(
         self,
@@ -164,7 +171,7 @@ class Explainer:
             partial(self._locate, symptom, scope), record, options, ranks, observe
         )
         if not isinstance(result, str):
-            return result and self._with_rows(result, record, loader_idx)
+            return result and self.with_rows(result, record, loader_idx)
         if self._known is not None:
             return self._known.with_fact("Cut short", f"No samples were sought: {result}.")
         fault = Fault.not_rerun(record.position, symptom, result)
@@ -212,11 +219,13 @@ class Explainer:
                     raise
         return reason
 
-    def _with_rows(self, fault: Fault, record: StepRecord, loader_idx: int | None = None) -> Fault:
+    def with_rows(self, fault: Fault, record: StepRecord, loader_idx: int | None = None) -> Fault:
         if not (fault.samples and fault.follows_data):
             return fault
         rows = self.rows.rows_of(fault.samples, fault.batch_size, fault.place or "", loader_idx)
-        names = identifiers(record.batch, fault.samples, fault.batch_size or 0)
+        names = {}
+        with suppress(RuntimeError):  # after a device-side assert, no tensor can be read
+            names = identifiers(record.batch, fault.samples, fault.batch_size or 0)
         return fault.with_rows(rows, names)
 
     def _will_be_reported(self, fault: Fault) -> bool:
@@ -246,6 +255,10 @@ class Explainer:
                 return fault.with_fact("Bundle", path, bundle=path)
             except CannotRerun as refusal:
                 obstacle = str(refusal)
+            except RuntimeError as error:
+                if not is_a_device_assert(error):
+                    raise
+                obstacle = "the weights cannot be read after a device-side assert"
         return fault.with_fact("Bundle", f"Not saved: {obstacle}.")
 
     @contextmanager

@@ -34,7 +34,12 @@ def observe(attempt: Attempt, *, measure: bool = False) -> "Observation":
             raise
         seen.on_error(error)
     except CannotRerun as refusal:
-        if type(refusal) is not CannotRerun or not seen.on_refusal():
+        if type(refusal) is not CannotRerun:
+            raise
+        if (handled := refusal.__context__) and type(handled) is attempt.options.error:
+            current.refusal = None
+            seen.on_error(handled)  # a handler may log the error before it passes it on
+        elif not seen.on_refusal():
             raise
         current.refusal = None
     seen.let_go()

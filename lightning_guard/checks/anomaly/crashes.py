@@ -1,0 +1,96 @@
+"""Report the exception that ends a run, with the data behind it. It goes on unchanged."""
+
+from typing import NamedTuple
+
+from lightning_guard.checks.anomaly.explain.exception import (
+    exception_fault,
+    is_from_backward,
+    memory_in_words,
+    message_of,
+    step_fault,
+)
+from lightning_guard.checks.anomaly.explain.explainer import Explainer
+from lightning_guard.checks.anomaly.explain.loader_failure import dead_worker_fault, fetch_fault
+from lightning_guard.checks.anomaly.fault import Fault
+from lightning_guard.checks.anomaly.reporter import FaultReporter
+from lightning_guard.compat.workers import describe_failures, failed_fetch, workers_signals
+from lightning_guard.engine.batches.dataset_rows import Bookmark
+from lightning_guard.engine.rerun.step_record import StepRecord
+from lightning_guard.engine.runner import Runner
+from lightning_guard.findings import terminal
+from lightning_guard.findings.errors import GuardError, is_a_workers_death, is_out_of_memory
+from lightning_guard.observe.batch_history import BatchHistory, IndexBounds
+from lightning_guard.observe.worker_start import WorkerStarts
+
+
+class _Raised(NamedTuple):
+    """A step's exception, which the loop may yet catch. Holding it would keep the activations."""
+
+    error_id: int
+    record: StepRecord | None
+    loader_idx: int | None
+    rows: Bookmark | None
+
+
+class Crashes:
+    """Follows a call's exceptions. One that is explained by a NaN gets no second finding."""
+
+    def __init__(self, runner: Runner, explainer: Explainer, reporter: FaultReporter) -> None:
+        self._host, self._explainer, self._reporter = runner.host, explainer, reporter
+        self._history, self._bounds = BatchHistory(runner), IndexBounds(runner)
+        self.monitors = [
+            self._history,
+            self._bounds,
+            WorkerStarts(runner, lambda: describe_failures),
+        ]
+        self._raised: _Raised | None = None
+        self._is_over = False
+
+    def note(self, error: BaseException, record: StepRecord | None, loader_idx: int | None) -> None:
+        """A step has raised. Without a record, it needs no further finding."""
+        # A loop's iterator is gone by the time that the exception has left the loop.
+        rows = self._explainer.rows.bookmark() if self._host.loader_lag == 0 else None
+        self._raised = _Raised(id(error), record, loader_idx, rows)
+
+    def forget(self) -> None:
+        self._raised = None
+
+    def report(self, error: BaseException, open_batch: StepRecord | None) -> None:
+        """The run ends on this error, perhaps in the backward pass or the update of a batch."""
+        is_over, self._is_over = self._is_over, True
+        if is_over or isinstance(error, GuardError) or not isinstance(error, Exception):
+            return
+        # The other ranks then fail on their connections, which says nothing.
+        if self._host.run.is_first_to_fail(error) and (fault := self._explain(error, open_batch)):
+            self._reporter.report_ending(fault)
+
+    def _explain(self, error: Exception, open_batch: StepRecord | None) -> Fault | None:
+        host, rows, raised = self._host, self._explainer.rows, self._raised
+        if (signals := workers_signals(error.__traceback__)) or is_a_workers_death(error):
+            return dead_worker_fault(error, signals, host.position())
+        if failure := failed_fetch(error.__traceback__):
+            return fetch_fault(error, failure, host.position(), rows.next_batch(None))
+        if raised and raised.error_id in map(id, (error, error.__cause__, error.__context__)):
+            _, record, loader_idx, bookmark = raised
+        elif open_batch and (is_from_backward(error) or is_out_of_memory(error)):
+            record, loader_idx, bookmark = open_batch, None, None
+        elif host.rank:  # rank zero may be killed before it can record why the run has ended
+            summary, hint = (
+                f"Rank {host.rank} raised {message_of(error)}",
+                "See that rank's traceback.",
+            )
+            return exception_fault(error, host.position(), summary, hint, "elsewhere", [])
+        else:
+            return None
+        if record is None:
+            return None
+        earlier = self._history.shapes[record.step.name]
+        with rows.as_at(bookmark), terminal.progress("looking for the samples that raise"):
+            size, is_alone = rows.batch_size(loader_idx), host.world_size > 1
+            fault = step_fault(error, record, earlier, self._bounds.found, size, is_alone)
+            fault = self._explainer.with_rows(fault, record, loader_idx)
+        if fault.reason == "out_of_memory":
+            return fault.with_fact("Memory", memory_in_words(host))
+        return (
+            self._explainer.with_bundle_if_due(fault, record) if record.step.is_training else fault
+        )

@@ -1,0 +1,1 @@
+"""Finds where a run hangs, and a loader that it waits for."""

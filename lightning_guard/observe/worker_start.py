@@ -1,0 +1,58 @@
+"""Run a function at the start of each DataLoader worker."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, get_args
+
+from torch.utils.data import DataLoader
+
+from lightning_guard.compat.dataloader import around_new_iterators
+from lightning_guard.compat.patching import replaced
+from lightning_guard.compat.workers import WorkerStart
+from lightning_guard.engine.batches.dataset_rows import loaders_by_place
+from lightning_guard.engine.monitor import Monitor
+from lightning_guard.engine.runner import Runner
+from lightning_guard.findings.fields import Phase
+
+
+class WorkerStarts(Monitor):
+    """The loader has its own `worker_init_fn` again as soon as its workers have been made.
+
+    Args:
+        make_function: Returns the function, which must be picklable. It is called only if needed.
+    """
+
+    def __init__(self, runner: Runner, make_function: Callable[[], Callable[[], None]]) -> None:
+        super().__init__(runner)
+        self._make_function = make_function
+        self._wrapped: dict[int, ExitStack] = {}
+
+    def loader_opened(self, loader: Any) -> None:
+        if (
+            isinstance(loader, DataLoader)
+            and vars(loader).get("num_workers")
+            and id(loader) not in self._wrapped
+        ):
+            wrapper = partial(_with_start, loader, self._make_function())
+            self._wrapped[id(loader)] = stack = ExitStack()
+            stack.enter_context(around_new_iterators(loader, wrapper))
+
+    def epoch_started(self) -> None:
+        """Let go of loaders that were replaced, so that their workers can exit."""
+        phases = (loaders_by_place(self.host.loaders(phase)) for phase in get_args(Phase))
+        self._release(keep={id(loader) for loaders in phases for _, loader in loaders})
+
+    def close(self) -> None:
+        self._release(keep=set())
+
+    def _release(self, keep: set[int]) -> None:
+        for key in self._wrapped.keys() - keep:
+            self._wrapped.pop(key).close()
+
+
+def _with_start(
+    loader: DataLoader[Any], function: Callable[[], None], make: Callable[[], Any]
+) -> Any:
+    with replaced(loader, "worker_init_fn", WorkerStart(function, loader.worker_init_fn)):
+        return make()
