@@ -1,5 +1,6 @@
 """What the batches so far have looked like, so that one which fails can be told apart."""
 
+import operator
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -26,6 +27,7 @@ _INDEXED = {
     "nll_loss": ("target", "input", 1),
 }
 """By function: the argument with the indices, and the argument and the axis that bound them."""
+_SHAPE = operator.attrgetter("shape")
 _MOST_ELEMENTS, _SAME_VALUES = 2**22, 0.8
 
 
@@ -64,16 +66,17 @@ class BatchHistory(Monitor):
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner)
         self.shapes: dict[str, ShapeRange] = defaultdict(ShapeRange)
-        self._latest: tuple[str, BatchShapes] | None = None
+        self._latest: tuple[str, BatchShapes | list[tuple[int, ...]]] | None = None
         self._added: object = None
 
     def step_started(self, step: Step, batch: Any) -> None:
         if (latest := self._latest) != self._added and latest is not None:
-            self.shapes[latest[0]].add(latest[1])
-            self._added = latest
+            name, shapes = self._added = latest
+            self.shapes[name].add(shapes if isinstance(shapes, dict) else _by_place(shapes))
         try:
-            self._latest = step.name, shapes_of(batch)
-        except Exception:  # such as a nested tensor
+            is_flat = type(batch) in (list, tuple) and set(map(type, batch)) == {Tensor}
+            self._latest = step.name, list(map(_SHAPE, batch)) if is_flat else shapes_of(batch)
+        except Exception:  # a batch that cannot be read only loses its comparison
             self._latest = None
 
     def step_raised(self, step: Step, error: BaseException) -> None:
@@ -81,9 +84,11 @@ class BatchHistory(Monitor):
 
 
 def shapes_of(batch: Any) -> BatchShapes:
-    if type(batch) in (list, tuple) and all(type(each) is Tensor for each in batch):
-        return {f"batch[{n}]": each.shape for n, each in enumerate(batch)}
-    return {place: each.shape for place, each in tensor_leaves(batch).items()}
+    return {place: each.shape for place, each in tensor_leaves(batch).items() if not each.is_nested}
+
+
+def _by_place(shapes: list[tuple[int, ...]]) -> BatchShapes:
+    return {f"batch[{n}]": shape for n, shape in enumerate(shapes)}
 
 
 class IndexBounds(Monitor):

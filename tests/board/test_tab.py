@@ -181,7 +181,7 @@ def test_a_healthy_run_reads_as_healthy(tab):
     choose_run(tab, "healthy")
     expect(tab.locator(".verdict h1")).to_have_text("No problems found")
     expect(tab.locator(".tile.ok strong")).to_have_text(
-        ["Anomalies", "Gradient mean", "Updates", "Progress"]
+        ["Anomalies", "Gradient mean", "Progress", "Updates"]
     )
     assert ends(tab, "#gradient", "error")[0] > ends(tab, "#gradient", "tolerance")[1]
 

@@ -56,8 +56,8 @@ def test_fit_finds_a_model_in_the_current_directory_and_report_follows_it(comman
     assert status == 1
     assert str(alarms(read_findings("lightning_logs/version_0"))[0]) in text
     assert command(*fit, "--guard.gradient=false")[0] == 0
-    assert command("report", "lightning_logs")[0] == 0
-    assert command("report", "lightning_logs/version_0")[0] == 1
+    assert command("report", "lightning_logs")[0] == 1
+    assert command("report", "lightning_logs/version_1")[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def test_runs_that_share_a_folder_have_their_own_findings(tmp_path, capsys):
     assert read_findings(tmp_path) == first.findings + second.findings
     capsys.readouterr()
     report(str(tmp_path), as_json=True)
-    assert json.loads(capsys.readouterr().out) == list(map(to_record, second.findings))
+    assert json.loads(capsys.readouterr().out) == list(map(to_record, read_findings(tmp_path)))
 
 
 def test_mlflows_store_gets_no_folder_of_ours():

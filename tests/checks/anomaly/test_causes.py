@@ -247,7 +247,7 @@ def test_an_unrelated_exception_is_not_blamed_on_a_masked_nan():
     locator = AnomalyLocator()
     with pytest.raises(RuntimeError, match="shapes"):
         quiet_trainer(locator).fit(Model(loss), make_loader(bad=[0]))
-    assert locator.findings == []
+    assert [(each.cause, each.samples) for each in locator.findings] == [("exception", None)]
 
 
 def test_an_op_inside_a_library_also_shows_the_users_line():

@@ -199,7 +199,11 @@ def test_an_exception_that_the_loop_catches_is_none_of_ours():
 def test_a_handler_that_writes_a_file_does_not_hide_the_value():
     def loss(model, x, y):
         try:
-            return -torch.distributions.Poisson(model.net(x).exp()).log_prob(y[:, None]).mean()
+            return (
+                -torch.distributions.Poisson(model.net(x).exp(), validate_args=True)
+                .log_prob(y[:, None])
+                .mean()
+            )
         except ValueError:
             Path("failure.txt").write_text("the loss has failed")
             raise

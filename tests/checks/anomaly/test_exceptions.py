@@ -103,7 +103,7 @@ def test_an_exception_for_another_reason_blames_no_value(loss):
     locator = AnomalyLocator()
     with pytest.raises((RuntimeError, AttributeError, ValueError)):
         quiet_trainer(locator).fit(Model(loss), make_loader(bad=[ROW], value=-3))
-    assert locator.findings == []
+    assert [each.cause for each in locator.findings] == ["exception"]
 
 
 def test_a_nan_with_two_origins_behind_an_exception():

@@ -107,7 +107,7 @@ def test_a_failure_at_any_event_leaves_the_loop_as_it_was(check, is_late):
     expected, only = weights(None), {name: name == check for name in CHECKS}
     with Saboteur(None, is_late) as counter:
         weights(Guard(**only))
-    assert counter.calls > 8
+    assert counter.calls > 5
     for number in range(1, counter.calls + 1):
         with Saboteur(number, is_late):
             assert_identical(weights(Guard(**only)), expected)

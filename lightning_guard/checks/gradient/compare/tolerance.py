@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from lightning_guard.checks.gradient.compare.projection import Sketch, lengths
-from lightning_guard.compat.dispatch import Op, TorchDispatchMode, op_name, tensors_in
+from lightning_guard.compat.dispatch import (
+    Op,
+    TorchDispatchMode,
+    is_collective,
+    op_name,
+    tensors_in,
+)
 
 _FLOAT32 = 2.0**-23
 _TF32 = 2.0**-10
@@ -88,7 +94,8 @@ class Jitter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if any(part in op_name(op) for part in _SUMMING_OPS):
+        # A collective, such as `scatter`, sums nothing here and may still be writing its result.
+        if not is_collective(op) and any(part in op_name(op) for part in _SUMMING_OPS):
             for output in tensors_in(result)[:1]:
                 if output.is_floating_point() and output.layout == torch.strided and output.numel():
                     self._disturb(output)
