@@ -86,7 +86,7 @@ def _search(log_dir: str) -> tuple[list[str], list[str]]:
     if fs.isfile(root):
         raise NotADirectoryError(f"{log_dir} is a file; pass the run's log directory.")
     others: list[str] = []
-    found = list(_log_dirs(fs, root, MAX_DEPTH, others))
+    found = list(dict.fromkeys(_log_dirs(fs, root, MAX_DEPTH, others)))
     if not isinstance(fs, LocalFileSystem):
         found = [fs.unstrip_protocol(directory) for directory in found]
     return found, others

@@ -4,6 +4,8 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from traceback import walk_tb
+from types import TracebackType
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -114,3 +116,14 @@ def workers_of(iterator: WorkersIterator) -> int:
     """Return how many workers an iterator has that it has not shut down."""
     own = vars(iterator)
     return 0 if own.get("_shutdown") else own.get("_num_workers", 0)
+
+
+def batch_being_fetched(traceback: TracebackType | None) -> tuple[Any, Any]:
+    """Return the indices and the dataset of the innermost iterator that an error has left."""
+    for frame, _ in reversed(list(walk_tb(traceback))):
+        if frame.f_code.co_name == "_next_data":
+            own = vars(frame.f_locals["self"])
+            if isinstance(stream := own.get("_index_sampler"), _Stream):
+                return stream.latest_batch(lag=-1), own.get("_dataset")
+            break
+    return None, None

@@ -1,17 +1,21 @@
 """Private names of a DataLoader's workers: where a fetch failed, and which worker is awaited."""
 
+import dis
 import faulthandler
+import linecache
 import multiprocessing.connection
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import dropwhile
 from signal import strsignal
 from traceback import walk_tb
-from types import FrameType, TracebackType
-from typing import Any, NamedTuple
+from types import CodeType, FrameType, TracebackType
+from typing import Any, NamedTuple, cast
 
+from torch.utils.data import default_collate
 from torch.utils.data._utils import fetch, worker
 
 from lightning_guard.compat.frames import locals_of
@@ -23,12 +27,15 @@ class FailedFetch(NamedTuple):
     """What the frames of an exception in a dataset or in collation show.
 
     Attributes:
-        index: What the outermost `__getitem__` was asked for, if that raised.
-        forms: The shapes or types of each sample's parts, if collation raised.
+        message: The exception's type and first line, which a worker's wrapping hides.
+        row: What the dataset's `__getitem__` was asked for, if that raised and it is certain.
+        forms: The shapes or types of each sample's parts, if torch's own collation raised.
     """
 
-    index: Any
-    forms: list[str]
+    message: str | None = None
+    is_in_collation: bool = False
+    row: int | None = None
+    forms: Sequence[str] = ()
 
     @property
     def odd_samples(self) -> list[int]:
@@ -58,7 +65,7 @@ def describe_failures() -> None:
     def described(*args: Any, **kwargs: Any) -> Any:
         wrapper = wrap(*args, **kwargs)
         with suppress(Exception):
-            vars(wrapper)[_ATTRIBUTE] = failed_fetch(sys.exc_info()[2])
+            vars(wrapper)[_ATTRIBUTE] = failed_fetch(cast(BaseException, sys.exc_info()[1]))
         return wrapper
 
     vars(worker)["ExceptionWrapper"] = described
@@ -70,23 +77,39 @@ def dump_stacks_on(signal: int | None, path: str | None) -> None:
         faulthandler.register(signal, os.open(path, os.O_WRONLY | os.O_APPEND), chain=True)
 
 
-def failed_fetch(traceback: TracebackType | None) -> FailedFetch | None:
+def failed_fetch(error: BaseException) -> FailedFetch | None:
     """Return `None` unless the exception came from fetching a batch, here or in a worker."""
-    frames = [frame for frame, _ in walk_tb(traceback)]
-    if frames and frames[-1].f_code.co_name == "reraise":
-        return getattr(frames[-1].f_locals.get("self"), _ATTRIBUTE, FailedFetch(None, []))
-    starts = [n for n, frame in enumerate(frames) if frame.f_globals is vars(fetch)]
-    if not starts:
+    steps = list(walk_tb(error.__traceback__))
+    if steps and (last := steps[-1][0]).f_code.co_name == "reraise":
+        return getattr(last.f_locals.get("self"), _ATTRIBUTE, None)
+    steps = list(dropwhile(lambda step: step[0].f_globals is not vars(fetch), steps))
+    if not steps:
         return None
-    samples = frames[starts[0]].f_locals.get("data")
-    is_stream = "Iterable" in type(frames[starts[0]].f_locals.get("self")).__name__
-    if isinstance(samples, list) and not is_stream:
-        return FailedFetch(None, [_form(each) for each in samples])
-    for frame in frames[starts[0] :]:
-        if frame.f_code.co_name == "__getitem__" and frame.f_code.co_argcount > 1:
-            index: Any = frame.f_locals.get(frame.f_code.co_varnames[1])
-            return FailedFetch(int(index) if hasattr(index, "__index__") else None, [])
-    return FailedFetch(None, [])
+    (fetcher, line), frames = steps[0], [frame for frame, _ in steps]
+    message = f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
+    if "collate_fn" in linecache.getline(fetcher.f_code.co_filename, line):
+        samples = fetcher.f_locals.get("data")
+        # A function of the user's may reorder the samples, and may be meant for unlike ones.
+        is_plain = fetcher.f_locals["self"].collate_fn is default_collate and isinstance(
+            samples, list
+        )
+        return FailedFetch(message, True, None, list(map(_form, samples or ())) if is_plain else ())
+    for frame in frames:
+        code, is_torchs = frame.f_code, frame.f_globals["__name__"].startswith("torch.")
+        if code.co_name == "__getitem__" and code.co_argcount > 1:
+            index: Any = frame.f_locals.get(name := code.co_varnames[1])
+            is_kept = is_torchs or not _assigns(code, name)
+            return FailedFetch(
+                message, row=int(index) if is_kept and hasattr(index, "__index__") else None
+            )
+        if not is_torchs:  # from here on an index may be another dataset's
+            break
+    return FailedFetch(message)
+
+
+def _assigns(code: CodeType, name: str) -> bool:
+    stores = (each.argval for each in dis.get_instructions(code) if "STORE_" in each.opname)
+    return any(name in (target if isinstance(target, tuple) else [target]) for target in stores)
 
 
 def _form(sample: Any) -> str:

@@ -67,6 +67,7 @@ class Host(ABC):
             a function that tells a listener what each pass multiplies the next one by.
         objective: Tells the steps apart in a loop that has several, such as a GAN's two.
         reached: The optimizers whose gradients its backward pass has added to, if that is known.
+        drawn_batches: How many a loop has taken from its loaders, even if it left them out.
         loader_lag: How many batches the loader has yielded since the step's, if that is known.
         first_phase: "train" in a run that trains, even while it validates.
         batch_idx: Of the latest training batch in its epoch; `total_batch_idx` is in the run.
@@ -101,7 +102,7 @@ class Host(ABC):
     evaluates_together = may_validate = True
     overfits_on_purpose = False
     weigh_next_loss: Callable[[Callable[[Tensor], None]], None] | None = None
-    objective = 0
+    objective = drawn_batches = 0
     reached: list[Optimizer] | None = None
     loader_lag: int | None = 0
     first_phase: Phase

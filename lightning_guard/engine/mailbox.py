@@ -66,6 +66,15 @@ class Mailbox:
                 return pickle.loads(self._store.get(f"{key}/{rank}"))
         return None
 
+    def wait_for(self, key: str, rank: int, seconds: float) -> None:
+        """Wait until a rank has `put` a key, or the store is gone."""
+        deadline = monotonic() + seconds
+        with suppress(RuntimeError):
+            while (
+                self._store and not self._store.check([f"{key}/{rank}"]) and monotonic() < deadline
+            ):
+                sleep(_NAP_SECONDS)
+
     def meet(self, seconds: float) -> int:
         """Say that this rank has no more to post. Rank zero returns how many did not, in time."""
         self._meetings += 1

@@ -51,6 +51,15 @@ def refuse(reason: str | CannotRerun) -> NoReturn:
     raise current.refusal
 
 
+def handled_error(refusal: CannotRerun, outer: BaseException | None) -> BaseException | None:
+    """Return the rerun's own exception, if the refusal came from a handler that logs it.
+
+    Args:
+        outer: The exception that was being handled when the rerun began.
+    """
+    return None if refusal.__context__ is outer else refusal.__context__
+
+
 @contextmanager
 def running() -> Iterator[None]:
     """Mark the user's code as being rerun."""

@@ -175,11 +175,25 @@ class Run:
             with self._outputs.tolerating("could not record how the run is doing"):
                 self._publish()
 
-    def is_first_to_fail(self, error: BaseException) -> bool:
-        """Say whether no other rank has raised an exception before this one."""
-        if self._host.world_size == 1:
-            return True
-        return (self._first_failure(error) or "").endswith(f" on rank {self._host.rank}")
+    @contextmanager
+    def failing(self, error: BaseException) -> Iterator[bool]:
+        """Record an exception, and yield whether no other rank has raised one before it.
+
+        A later rank waits until the first has left this context, or the launcher would kill it.
+        """
+        self.note_error(error)
+        first = (self._call.first_failure or "").rpartition(" ")[2]
+        if self._host.world_size == 1 or first == str(self._host.rank):
+            try:
+                yield True
+            finally:
+                self.mailbox.put(f"explained/{self._calls}", True)
+        else:
+            if first:
+                self.mailbox.wait_for(
+                    f"explained/{self._calls}", int(first), _SECONDS_FOR_OTHER_RANKS
+                )
+            yield False
 
     def _first_failure(self, error: BaseException) -> str | None:
         call, own = self._call, f"{_described(error).rstrip('.')} on rank {self._host.rank}"

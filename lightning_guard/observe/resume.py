@@ -3,8 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
-from types import FunctionType
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
@@ -14,6 +13,8 @@ from lightning_guard.compat.devices import is_capturing
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.monitor import Monitor
 from lightning_guard.engine.readback import QueuedCopy
+from lightning_guard.engine.refusals import CannotRerun
+from lightning_guard.engine.rerun.sandbox import lone_sandbox
 from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.step import Step, loss_of
 from lightning_guard.observe.losses.calls import is_plain
@@ -54,6 +55,7 @@ class ResumeMonitor(Monitor):
         """Return builtins only."""
         return {
             "global_step": self.host.global_step,
+            "epochs": self.host.planned_epochs,
             "with_state": [place for place, each in _stateful(self.host) if _has_state(each)],
             "losses": [loss for each in self._losses if math.isfinite(loss := each.read()[0])],
         }
@@ -67,7 +69,17 @@ class ResumeMonitor(Monitor):
             return
         found = dict(_stateful(host))
         emptied = [p for p in saved["with_state"] if p in found and not _has_state(found[p])]
-        rates = [each for scheduler in found.values() for each in _rates(scheduler)]
+        rates = []
+        schedules = [each for each in found.values() if isinstance(each, LambdaLR)]
+        # With the same length, a leap is part of the plan. A function may keep state of its own.
+        if schedules and (host.planned_epochs is None or saved["epochs"] != host.planned_epochs):
+            step, functions = host.training_step(batch_idx), [x.lr_lambdas for x in schedules]
+            with (
+                suppress(CannotRerun),
+                lone_sandbox(step, host.device, functions, host.world_size) as sandbox,
+                sandbox.attempt(),
+            ):
+                rates = [each for schedule in schedules for each in _rates(schedule)]
         self._resume = Resume(emptied, rates, saved["losses"], [])
 
     def step_ended(self, step: Step, output: Any) -> None:
@@ -105,10 +117,8 @@ def _has_state(stateful: Any) -> bool:
     return bool(getattr(stateful, "last_epoch", 1) > 0)
 
 
-def _rates(scheduler: Any) -> Iterator[tuple[float, float, float]]:
+def _rates(scheduler: LambdaLR) -> Iterator[tuple[float, float, float]]:
     """Other schedulers save their length with their state. A function's is lost with it."""
-    if isinstance(scheduler, LambdaLR) and scheduler.last_epoch > 0:
-        rates = scheduler.lr_lambdas, scheduler.get_last_lr(), scheduler.base_lrs
-        for function, saved, base in zip(*rates, strict=False):
-            if isinstance(function, (FunctionType, partial)):  # an object may count its calls
-                yield float(saved), float(base * function(scheduler.last_epoch)), float(base)
+    rates = scheduler.lr_lambdas, scheduler.get_last_lr(), scheduler.base_lrs
+    for function, saved, base in zip(*rates, strict=False) if scheduler.last_epoch > 0 else ():
+        yield float(saved), float(base * function(scheduler.last_epoch)), float(base)

@@ -76,8 +76,9 @@ def test_pytorch_forecasting_with_a_bad_row(tmp_path):
 
     with pytest.raises(RuntimeError):
         fit_pytorch_forecasting(sales(-2), loss=LogError())
-    (finding,) = alarms(read_findings(tmp_path))
+    finding, ending = alarms(read_findings(tmp_path))
     assert (finding.op, finding.evidence["handled_by_step"]) == ("log", True)
+    assert (ending.cause, ending.stage) == ("exception", "backward")
 
 
 def test_neuralforecast_with_too_high_a_rate(tmp_path):
@@ -99,5 +100,5 @@ def test_pytorch_forecasting_with_too_high_a_rate(tmp_path):
 
     with pytest.raises(RuntimeError, match="does not require grad"):
         fit_pytorch_forecasting(sales(), learning_rate=30, optimizer="sgd", loss=RMSE())
-    warning, ending = alarms(read_findings(tmp_path))
+    warning, ending, _ = alarms(read_findings(tmp_path))  # the last is the exception's
     assert (warning.cause, ending.cause, ending.samples) == ("divergence", "divergence", None)

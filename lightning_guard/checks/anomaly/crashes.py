@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from lightning_guard.checks.anomaly.explain.exception import (
+    NO_SEARCH,
     exception_fault,
     is_from_backward,
     memory_in_words,
@@ -14,7 +15,8 @@ from lightning_guard.checks.anomaly.explain.loader_failure import dead_worker_fa
 from lightning_guard.checks.anomaly.fault import Fault
 from lightning_guard.checks.anomaly.reporter import FaultReporter
 from lightning_guard.compat.workers import describe_failures, failed_fetch, workers_signals
-from lightning_guard.engine.batches.dataset_rows import Bookmark
+from lightning_guard.engine.batches.dataset_rows import Bookmark, rows_being_fetched
+from lightning_guard.engine.rerun.rerun import RerunOptions, weights_over_time
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.runner import Runner
 from lightning_guard.findings import terminal
@@ -61,15 +63,16 @@ class Crashes:
         if is_over or isinstance(error, GuardError) or not isinstance(error, Exception):
             return
         # The other ranks then fail on their connections, which says nothing.
-        if self._host.run.is_first_to_fail(error) and (fault := self._explain(error, open_batch)):
-            self._reporter.report_ending(fault)
+        with self._host.run.failing(error) as is_first:
+            if is_first and (fault := self._explain(error, open_batch)):
+                self._reporter.report_ending(fault)
 
     def _explain(self, error: Exception, open_batch: StepRecord | None) -> Fault | None:
         host, rows, raised = self._host, self._explainer.rows, self._raised
         if (signals := workers_signals(error.__traceback__)) or is_a_workers_death(error):
             return dead_worker_fault(error, signals, host.position())
-        if failure := failed_fetch(error.__traceback__):
-            return fetch_fault(error, failure, host.position(), rows.next_batch(None))
+        if failure := failed_fetch(error):
+            return fetch_fault(error, failure, host.position(), rows_being_fetched(error))
         if raised and raised.error_id in map(id, (error, error.__cause__, error.__context__)):
             _, record, loader_idx, bookmark = raised
         elif open_batch and (is_from_backward(error) or is_out_of_memory(error)):
@@ -89,6 +92,15 @@ class Crashes:
             size, is_alone = rows.batch_size(loader_idx), host.world_size > 1
             fault = step_fault(error, record, earlier, self._bounds.found, size, is_alone)
             fault = self._explainer.with_rows(fault, record, loader_idx)
+            if NO_SEARCH in fault.facts and record.obstacle is None:
+                # The run is over now, so the step may be traced with its outside effects dropped.
+                options = RerunOptions(
+                    weights=weights_over_time(record), error=type(error), is_broken=True
+                )
+                if from_a_value := self._explainer.lone_fault(
+                    record, options, loader_idx=loader_idx
+                ):
+                    return from_a_value
         if fault.reason == "out_of_memory":
             return fault.with_fact("Memory", memory_in_words(host))
         return (

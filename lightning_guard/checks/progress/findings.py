@@ -34,7 +34,7 @@ def stalled(
     elif culprit.waits_for_ranks and has_company:
         reason, where = (
             "collective",
-            f"All ranks wait in a collective, and rank {culprit.rank} has come least far.",
+            f"All ranks wait in a collective, and rank {culprit.rank} is furthest behind.",
         )
         hint = (
             "Make all ranks call the same collectives in the same order, and give them equally "

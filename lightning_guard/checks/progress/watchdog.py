@@ -78,8 +78,12 @@ class Watchdog(Monitor):
         self._stop()
 
     @property
+    def _count(self) -> int:
+        return self.counts.batches + self.host.drawn_batches + self._events
+
+    @property
     def _has_advanced(self) -> bool:
-        return self.counts.batches + self._events != self._advances
+        return self._count != self._advances
 
     def _enter(self, stage: str) -> None:
         self._entered[stage] += 1
@@ -91,6 +95,7 @@ class Watchdog(Monitor):
         if self._thread is not threading.current_thread():
             self._thread.join(_SECONDS_PER_POSTPONEMENT)
         self._dump.close()
+        self._workers.close()  # a spawned rank that raises is not taken down
 
     def _watch(self) -> None:
         before = monotonic()
@@ -133,11 +138,13 @@ class Watchdog(Monitor):
 
     def _note_advance(self) -> None:
         self._withdraw()
-        self._longest[self._quiet_stage] = max(self._longest[self._quiet_stage], self._still)
+        # One long outage in a batch must not hide all shorter ones after it.
+        still = min(self._still, self._seconds) if self._quiet_stage == "batch" else self._still
+        self._longest[self._quiet_stage] = max(self._longest[self._quiet_stage], still)
         (stage, since), batches = self._stage, self.counts.batches
         if batches > since:  # the first batch also holds the other checks' probes
             stage = "batch" if batches > 1 else "first batch"
-        self._advances, self._still, self._quiet_stage = batches + self._events, 0.0, stage
+        self._advances, self._still, self._quiet_stage = self._count, 0.0, stage
         self._tell_others(None)
 
     def _tell_others(self, own: Whereabouts | None) -> None:
@@ -174,7 +181,7 @@ class Watchdog(Monitor):
         )
         if not self._has_advanced:
             self._is_stalled = True
-            position = host.position(self.counts.batch_idx if host.phase == "train" else None)
+            position = host.position(host.batch_idx if host.phase == "train" else None)
             self.runner.report(stalled(culprit, self._still, position, has_company), shared=False)
 
     def _withdraw(self) -> None:

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from torch.utils.data import Subset, default_collate
 
-from lightning_guard.compat.dataloader import IndexTap
+from lightning_guard.compat.dataloader import IndexTap, batch_being_fetched
 from lightning_guard.compat.patching import replaced
 from lightning_guard.engine.batches.splits import Loader
 from lightning_guard.engine.batches.tree import leaves
@@ -112,14 +112,6 @@ class RowFinder:
         rows = [indices[sample] for sample in samples]
         return Rows(rows, indices if may_reorder else None, _through_subsets(loader.dataset, rows))
 
-    def next_batch(self, loader_idx: int | None) -> Rows | None:
-        """Return the rows of the batch that the loader was fetching when it failed."""
-        tap = self._tap_behind(loader_idx, "")
-        if tap is None or (indices := json_safe(tap.latest_batch(lag=-1))) is None:
-            return None
-        rows = indices if isinstance(indices, list) else [indices]
-        return Rows(rows, None, _through_subsets(tap.loader.dataset, rows))
-
     def _tap_behind(self, dataloader_idx: int | None, place: str) -> IndexTap | None:
         loaders = self._current_loaders()
         if dataloader_idx is not None:
@@ -149,6 +141,15 @@ def loaders_by_place(loaders: Any) -> list[tuple[str, Any]]:
     """Return each of a phase's loaders with the place that its part has in a combined batch."""
     is_collection = isinstance(loaders, (dict, list, tuple)) and len(loaders) <= _MOST_COMBINED
     return list(leaves(loaders)) if is_collection else [("batch", loaders)]
+
+
+def rows_being_fetched(error: BaseException) -> Rows | None:
+    """Return the rows of the batch on which a loader has raised, if that loader is tapped."""
+    indices, dataset = batch_being_fetched(error.__traceback__)
+    if (rows := json_safe(indices)) is None:
+        return None
+    rows = rows if isinstance(rows, list) else [rows]
+    return Rows(rows, None, _through_subsets(dataset, rows))
 
 
 def _through_subsets(dataset: Any, rows: list[Any]) -> list[Any] | None:

@@ -115,6 +115,7 @@ class Passes:
             self._has_rivals |= own is not self._passes[phase]  # as in `zip`
             own.is_in_step &= own.used == own.drawn
             own.drawn += 1
+            host.drawn_batches += 1
             if own is self._stepped and host.loader_lag is not None:
                 host.loader_lag += 1
             yield own.latest

@@ -216,6 +216,23 @@ def test_a_handler_that_writes_a_file_does_not_hide_the_value():
     assert (finding.cause, finding.evidence["dataset_indices"]) == ("domain", [ROW])
 
 
+def test_neither_does_a_step_that_always_writes_one():
+    def loss(model, x, y):
+        with open("log.txt", "a") as log:
+            log.write(".")
+        rates = model.net(x).exp()
+        return (
+            -torch.distributions.Exponential(rates, validate_args=True).log_prob(y[:, None]).mean()
+        )
+
+    x, y = points(80)
+    y[ROW] = -2
+    with pytest.raises(ValueError, match="support"):
+        in_trainer(guard := light(), Model(loss), loader(x, y.float(), size=SIZE, shuffle=False))
+    assert [(each.cause, each.samples) for each in guard.findings] == [("domain", [2])]
+    assert Path("log.txt").read_text() == "." * (BAD_BATCH + 1)
+
+
 class Files(Dataset):
     def __init__(self, read):
         self.read, (self.x, self.y) = read, points(90)
@@ -259,7 +276,7 @@ def test_a_worker_that_is_killed():
     data = DataLoader(Files(read), SIZE, num_workers=1)
     finding = crash((RuntimeError, OSError, EOFError), in_trainer, Model(), data)
     assert finding.evidence["reason"] == "worker_died"
-    assert "when memory runs out" in finding.summary
+    assert "memory has run out" in finding.summary
 
 
 def test_a_death_outside_any_step_is_notified_and_fails_the_report():
@@ -288,3 +305,42 @@ def test_the_verdict_names_the_rank_that_raised(capsys):
     assert re.search(
         r"died at global step 3 of IndexError: Target \d+ is out of bounds on rank 1", text
     )
+
+
+def test_when_all_ranks_raise_one_of_them_is_explained():
+    model = Model(lambda m, x, y: cross_entropy(m, x, y + 9 * (m.global_step == 3)))
+    with pytest.raises(Exception, match="IndexError"):
+        quiet_trainer(light(), strategy="ddp_fork", devices=2).fit(model, labels_with(rows=160))
+    assert [each.cause for each in alarms(read_findings(Path.cwd()))] == ["exception"]
+
+
+def test_no_row_is_named_if_the_dataset_has_changed_its_index():
+    class Halving(Files):
+        def __getitem__(self, row):
+            row = row // 2
+            return self.x[row] if row != 3 else 1 / 0, self.y[row]
+
+    finding = crash(ZeroDivisionError, in_trainer, Model(), DataLoader(Halving(None), SIZE))
+    assert "dataset_indices" not in finding.evidence
+    assert finding.evidence["batch_dataset_indices"] == list(range(SIZE))
+
+
+def test_an_error_that_is_not_about_the_data_blames_none():
+    def loss(model, x, y):
+        if model.global_step == BAD_BATCH:
+            raise OSError("disk full")
+        return cross_entropy(model, x[y < 3], y[y < 3])
+
+    finding = crash(OSError, in_trainer, Model(loss), labels_with(ROW))
+    assert (finding.samples, finding.evidence["reason"]) == (None, "step")
+
+
+def test_a_step_that_cannot_be_rerun_says_so():
+    def loss(model, x, y):
+        Path("log.txt").write_text("a step")
+        if 3 in y.tolist():
+            raise KeyError("no such class")
+        return cross_entropy(model, x, y)
+
+    finding = crash(KeyError, in_trainer, Model(loss), labels_with(ROW))
+    assert "log.txt" in finding.evidence["facts"]["No search"]

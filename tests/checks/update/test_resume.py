@@ -86,3 +86,13 @@ class Centring(Model):
 
 def test_a_loss_that_jumps():
     assert resumed(lambda: [Centring()])[0] == [("bad_resume", "loss_jump")]
+
+
+def test_a_schedule_that_counts_its_calls_is_not_disturbed():
+    def counting(optimizer, total):
+        calls.append(own := [])
+        return lr_scheduler.LambdaLR(optimizer, lambda step: own.append(step) or 1.0)
+
+    calls = []
+    resumed(lambda: [Scheduled(counting)])
+    assert calls[1] == [0, *range(49, 61)]

@@ -1,6 +1,8 @@
 """Say which samples made a step raise, and what sets its batch apart from the earlier ones."""
 
 import math
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -22,7 +24,7 @@ from lightning_guard.engine.batches.tree import tensor_leaves, with_members
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ops.source_location import site_in
 from lightning_guard.engine.ranks import Ranks
-from lightning_guard.engine.refusals import CannotRerun, current
+from lightning_guard.engine.refusals import CannotRerun, current, handled_error
 from lightning_guard.engine.rerun.rerun import Attempt, Rerun, RerunOptions
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.step import LossCollector
@@ -37,7 +39,10 @@ from lightning_guard.observe.batch_history import (
     shapes_of,
 )
 
+NO_SEARCH = "No search"
+"""The label of the fact that says why the samples were not tested."""
 _LONGEST_MESSAGE = 300
+_ABOUT_SIZES = (RuntimeError, ValueError, IndexError, AssertionError)
 _HINTS = {
     "index": (
         "Correct these samples, or give the layer room for their values. Classes are counted "
@@ -48,10 +53,7 @@ _HINTS = {
         "Make the step work for this shape, or keep such batches out, for example with "
         "`drop_last=True` or by cutting long samples."
     ),
-    "step": (
-        "No sample is to blame alone, so look at this line, and at what has changed since the "
-        "last step."
-    ),
+    "step": "Look at this line, and at what has changed since the last step.",
     "out_of_memory": (
         "Use smaller batches with more accumulation, cap the samples' length, or use mixed "
         "precision or activation checkpointing."
@@ -100,26 +102,34 @@ def step_fault(
     """Explain an exception from the step or its backward pass."""
     shapes: BatchShapes = {}
     samples: list[int] | None = None
-    differs, reason = list[str](), "step"
+    differs, reason, obstacle = list[str](), "step", None
     layout = next(iter(layouts(record.batch, loader_size)), None)
     with suppress(RuntimeError):  # after a device-side assert, no tensor on it can be read
         shapes = shapes_of(record.batch)
         differs = list(_shape_differences(shapes, earlier, layout))
-        reason = "shape" if differs else reason
+        reason = "shape" if differs and isinstance(error, _ABOUT_SIZES) else reason
         tensors = record.cpu_batch or tensor_leaves(record.batch)
         with suppress(RuntimeError):
             bounds = bounds_in(error, record.batch) or bounds
-        if beyond := next(_beyond_bounds(tensors, bounds, layout), None):
+        # The step may mask a value that is out of range, and fail for another reason.
+        is_about_an_index = is_a_device_assert(error) or re.search(
+            r"(?i)index|out of bounds", message_of(error)
+        )
+        if is_about_an_index and (beyond := next(_beyond_bounds(tensors, bounds, layout), None)):
             differs, samples, reason = [beyond[0], *differs], beyond[1], "index"
     if is_out_of_memory(error):
         reason = "out_of_memory"
     elif layout and reason != "index" and not is_a_device_assert(error):
-        with suppress(Exception, CannotRerun):
+        try:
             samples = _search(error, record, layout, is_alone, has_passed=bool(earlier.lowest))
+        except (Exception, CannotRerun) as failure:
+            obstacle = str(failure) if isinstance(failure, CannotRerun) else "a rerun failed"
         reason = "samples" if samples else reason
     who = "Backward" if is_from_backward(error) else "The step"
     summary = f"{who} raised {message_of(error)}"
     fault = exception_fault(error, record.position, summary, _HINTS[reason], reason, differs)
+    if obstacle:
+        fault.facts[NO_SEARCH] = f"The samples were not tested one by one: {obstacle}."
     if reason == "out_of_memory":
         fault.facts["Batch"] = _beside_the_largest(shapes, earlier)
     return replace(fault, samples=samples or None, batch_size=layout.size if layout else None)
@@ -156,26 +166,26 @@ def _beyond_bounds(
         values = tensors[place].cpu().long()
         is_bad = ((values < 0) | (values >= size)) & (values != (0 if ignored is None else ignored))
         if is_bad.any():
-            room = f"{size:,} rows" if op == "embedding" else f"{size:,} classes"
+            room = f"takes ids up to {size - 1:,}" if op == "embedding" else f"has {size:,} classes"
             axis, samples = layout.axis_of(values) if layout else None, None
             if axis is not None and not (by_sample := by_axis(is_bad)[axis]).all():
                 samples = by_sample.nonzero().flatten().tolist()
-            yield f"`{place}` holds {int(values[is_bad][0])}, and `{op}` has {room}.", samples
+            yield f"`{place}` holds {int(values[is_bad][0])}, and `{op}` {room}.", samples
 
 
 def _search(
     error: BaseException, record: StepRecord, layout: Layout, is_alone: bool, *, has_passed: bool
 ) -> list[int] | None:
     """Rerun the step on batches in which other samples stand in for the suspects."""
-    if layout.size == 1:
-        return [0] if has_passed else None
     if (is_alone and record.step.is_sharded) or has_cross_references(record.batch, layout):
-        return None
+        raise CannotRerun("this batch cannot be rearranged, or this rank cannot rerun it alone")
     with Rerun(
         record, RerunOptions(), Ranks(), partial(raises_again, type(error)), alone=is_alone
     ).opened() as rerun:
         if not rerun.run():
-            return None
+            raise CannotRerun("the step passed when it was run again")
+        if layout.size == 1:
+            return [0] if has_passed else None
         return (
             SampleSearch(record.batch, layout, rerun.run).find()
             or SampleSearch(
@@ -185,12 +195,13 @@ def _search(
 
 
 def raises_again(kind: type[BaseException], attempt: Attempt) -> bool:
+    outer = sys.exc_info()[1]
     try:
         attempt.step.run(attempt.batch, LossCollector(factor=1.0))
     except kind:
         return True
-    except CannotRerun as refusal:  # a handler may log the error before it passes it on
-        if not isinstance(refusal.__context__, kind):
+    except CannotRerun as refusal:
+        if not isinstance(handled_error(refusal, outer), kind):
             raise
         current.refusal = None
         return True

@@ -13,7 +13,7 @@ from lightning_guard.findings.render import counted, listed
 
 _DEATHS = {
     "Killed": (
-        "The system killed it, which it does when memory runs out.",
+        "The system killed it, which it usually does because memory has run out.",
         "Lower `num_workers`, `prefetch_factor` or the batch size, or ask for more memory.",
     ),
     "Bus error": (
@@ -45,14 +45,14 @@ def fetch_fault(
     error: BaseException, failure: FailedFetch, position: Position, batch: Rows | None
 ) -> Fault:
     """Name the row that raised, among those of the batch that was being fetched."""
-    # A worker's traceback survives only in the message, whose last line is the original one.
+    # A worker's traceback survives only in the message.
     text, odd, differs = str(error), failure.odd_samples, []
     stack = parse_stack(text.rpartition("Traceback (most recent call last)")[2])
-    message = text.strip().splitlines()[-1] if stack else message_of(error)
+    message = failure.message or message_of(error)
     if odd:
         usual = next(form for n, form in enumerate(failure.forms) if n not in odd)
         differs = [f"Sample {odd[0]} has the form {failure.forms[odd[0]]}; most have {usual}."]
-    if failure.forms:
+    if failure.is_in_collation:
         who, reason, hint = (
             "Collation",
             "collation",
@@ -70,8 +70,8 @@ def fetch_fault(
     if batch is None:
         return fault
     # A `Subset` asks the dataset beneath it directly.
-    asked = next((x for x in (batch.underlying, batch.indices) if x and failure.index in x), None)
-    if not (places := [asked.index(failure.index)] if asked else odd):
+    asked = batch.underlying or batch.indices
+    if not (places := [asked.index(failure.row)] if failure.row in asked else odd):
         text = f"It was fetching the rows {listed(batch.indices)}."
         return fault.with_fact("Batch", text, batch_dataset_indices=batch.indices)
     underlying = batch.underlying and [batch.underlying[n] for n in places]

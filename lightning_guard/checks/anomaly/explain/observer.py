@@ -1,6 +1,7 @@
 """One rerun of a recorded step, and its non-finite results."""
 
 import math
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from lightning_guard.checks.anomaly.trace.taint import NanTracer
 from lightning_guard.compat.tensors import unobserved
 from lightning_guard.engine.batches.tree import leaves, tensor_leaves
 from lightning_guard.engine.ops.graph import Trace
-from lightning_guard.engine.refusals import CannotRerun, current
+from lightning_guard.engine.refusals import CannotRerun, current, handled_error
 from lightning_guard.engine.rerun.rerun import Attempt, load_weights
 from lightning_guard.engine.state.parts import has_memory
 from lightning_guard.engine.step import Observer, loss_of
@@ -26,7 +27,7 @@ from lightning_guard.engine.tensors.norms import exact_norm
 
 def observe(attempt: Attempt, *, measure: bool = False) -> "Observation":
     """Run the step. With `measure`, also compute the gradient's norm."""
-    seen = Observation(attempt, measure)
+    seen, outer = Observation(attempt, measure), sys.exc_info()[1]
     try:
         attempt.step.run(attempt.batch, seen)
     except (Exception, SystemExit) as error:
@@ -36,9 +37,9 @@ def observe(attempt: Attempt, *, measure: bool = False) -> "Observation":
     except CannotRerun as refusal:
         if type(refusal) is not CannotRerun:
             raise
-        if (handled := refusal.__context__) and type(handled) is attempt.options.error:
+        if (handled := handled_error(refusal, outer)) and type(handled) is attempt.options.error:
             current.refusal = None
-            seen.on_error(handled)  # a handler may log the error before it passes it on
+            seen.on_error(handled)
         elif not seen.on_refusal():
             raise
         current.refusal = None
