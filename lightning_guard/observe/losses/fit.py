@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -53,15 +54,31 @@ class Fit:
     signs: set[int] = field(default_factory=set)
     comparisons: deque[LossPair] = field(default_factory=lambda: deque(maxlen=LONGEST_WINDOW))
     _targets: deque[Tensor] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    _gains: dict[int, tuple[float, float]] = field(default_factory=dict)
+
+    def append(self, comparison: LossPair) -> None:
+        self.comparisons.append(comparison)
+        self._gains.clear()
 
     def gain(self, last: int = WINDOW) -> tuple[float, float]:
         """Return the gain over the last comparisons, and its standard error."""
-        own, other, *_ = np.array(self.comparisons)[-last:].T
-        gains = (other - own) / (np.abs(other).mean() or 1)
-        return gains.mean(), gains.std(ddof=1) / math.sqrt(len(gains))
+        last = min(last, len(self.comparisons))
+        if last not in self._gains:  # each comparison is followed by many questions
+            pairs = self._latest(last)
+            scale = sum(abs(each.other) for each in pairs) / last or 1
+            gains = [(each.other - each.own) / scale for each in pairs]
+            mean = sum(gains) / last
+            self._gains[last] = (
+                mean,
+                math.dist(gains, [mean] * last) / math.sqrt(last * (last - 1) or 1),
+            )
+        return self._gains[last]
 
     def own(self, last: int = WINDOW) -> float:
-        return float(np.array(self.comparisons)[-last:, 0].mean())
+        return fmean(each.own for each in self._latest(last))
+
+    def _latest(self, count: int) -> list[LossPair]:
+        return list(self.comparisons)[-count:]
 
     @property
     def is_learning(self) -> bool:
@@ -70,10 +87,9 @@ class Fit:
             return False
         for last in (_FEWEST_TO_PASS, WINDOW // 3, WINDOW, LONGEST_WINDOW):
             gain, error = self.gain(last)
-            is_enough = sum(each.size for each in list(self.comparisons)[-last:]) >= _FEWEST_NUMBERS
             if (
-                is_enough
-                and gain - 3 * error > _SURE_GAIN
+                gain - 3 * error > _SURE_GAIN
+                and sum(each.size for each in self._latest(last)) >= _FEWEST_NUMBERS
                 and self.own(last) < (self.guess or math.inf)
             ):
                 return True
@@ -82,8 +98,10 @@ class Fit:
     @property
     def is_promising(self) -> bool:
         """Whether the latest comparison shows a gain that the four before it do not all show."""
-        gains = [each.own < (1 - _SLIGHT_GAIN) * each.other for each in self.comparisons]
-        return gains[-1] and not all(gains[-_FEWEST_TO_PASS:])
+        gains = [
+            each.own < (1 - _SLIGHT_GAIN) * each.other for each in self._latest(_FEWEST_TO_PASS)
+        ]
+        return gains[-1] and not all(gains)
 
     @property
     def can_fail(self) -> bool:
@@ -113,7 +131,7 @@ class Fit:
     @property
     def is_recovering(self) -> bool:
         """Whether the loss is clearly falling, as it does after a change of task."""
-        own = np.array(self.comparisons)[-WINDOW:, 0]
+        own = np.array([each.own for each in self._latest(WINDOW)])
         earlier, later = np.array_split(own, 2)
         return bool(earlier.mean() - later.mean() > 3 * own.std() / math.sqrt(len(own)))
 
@@ -141,18 +159,19 @@ class Fit:
         self.call = call = calls[-1]
         comparisons = [each for each in map(self._compare, calls) if each]
         if comparisons and np.isfinite(comparisons).all():
-            self.comparisons.append(LossPair(*np.mean(comparisons, axis=0)))
+            self.append(LossPair(*map(fmean, zip(*comparisons, strict=True))))
         is_only_term = math.isclose(float(call.copies["value"].on_cpu()), step_loss, rel_tol=0.01)
         self.is_whole_loss = is_only_term and _is_plain_mean(call)
 
     def _compare(self, call: LossCall) -> LossPair | None:
         weights, rows = call.copies["weight"].on_cpu(), call.copies["rows"].on_cpu()
         prediction, target = call.prediction, call.copies["target"].on_cpu()
-        self.signs |= {sign for sign in (1, -1) if (weights * sign > 0).any()}
+        lowest, highest = map(float, weights.aminmax())
+        self.signs |= {sign for sign in (1, -1) if max(sign * lowest, sign * highest) > 0}
         is_kept = rows.diff(prepend=rows[:1] - 1) != 0
         if not target.is_floating_point():
             is_kept &= target[:, 0] != call.options.get("ignore_index", -100)
-        prediction, target, counts = prediction[is_kept], target[is_kept], weights[is_kept] != 0
+        prediction, target, counts = _rows(is_kept, prediction, target, weights != 0)
         own = losses_of(call, prediction, target)
         counts = counts.any(1, keepdim=True) if own.shape[1] == 1 else counts.expand_as(own)
         # A loss that keeps only the hardest rows would make any model look bad.
@@ -160,7 +179,7 @@ class Fit:
             counts = own.isfinite()
         if not (is_kept := counts.any(1)).any():
             return None
-        prediction, target, own, counts = (x[is_kept] for x in (prediction, target, own, counts))
+        prediction, target, own, counts = _rows(is_kept, prediction, target, own, counts)
         earlier = self._targets[-1] if self._targets else None
         self._targets.append(target[: max(_TARGETS_KEPT // target.shape[1], 2)])
 
@@ -203,6 +222,10 @@ def losses_of(call: LossCall, prediction: Tensor, target: Tensor) -> Tensor:
     return (target.xlogy(target) - target * logarithms).nan_to_num().sum(1, keepdim=True)
 
 
+def _rows(is_kept: Tensor, *matrices: Tensor) -> tuple[Tensor, ...]:
+    return matrices if is_kept.all() else tuple(each[is_kept] for each in matrices)
+
+
 def _mean(losses: Tensor, shares: Tensor) -> float:
     return float((losses.where(shares > 0, 0) * shares).sum() / shares.sum())
 
@@ -218,7 +241,7 @@ def _are_labels(target: Tensor) -> bool:
 def _is_weighted(call: LossCall) -> bool:
     weights = call.copies["weight"].on_cpu()
     has_weights = call.options.get("weight") or call.options.get("pos_weight")
-    return bool(has_weights) or len(weights[weights != 0].unique()) > 1
+    return bool(has_weights) or len(set(weights.unique().tolist()) - {0}) > 1
 
 
 def _is_plain_mean(call: LossCall) -> bool:

@@ -260,7 +260,7 @@ class LossMonitor(BatchMonitor):
         if not self._labels:
             raise CannotRerun(_NO_LABELS)
         if comparison := swap.compare(self._labels):
-            self.progress.fits.setdefault(None, Fit()).comparisons.append(comparison)
+            self.progress.fits.setdefault(None, Fit()).append(comparison)
 
 
 def _sample_weights(host: Host) -> tuple[list[Tensor], QueuedCopy]:

@@ -49,7 +49,7 @@ class ComparisonPlan:
         if self._left:
             self._left -= 1
             progress.is_due |= self._is_final_window and not self._left
-        parts = 24 if progress.is_due else 3 if needs_rerun else 6  # a finding may be withdrawn
+        parts = 24 if progress.is_due else 3 if needs_rerun else 4  # a finding may be withdrawn
         self._next = max(batch + batch // parts, EARLY_BATCHES[-1])
 
     def note_result(self, batch: int) -> None:

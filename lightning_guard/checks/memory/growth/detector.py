@@ -302,5 +302,8 @@ def _follows_from_another(gauge: Gauge, rising: dict[Gauge, Rise]) -> bool:
 
 def _is_beyond_doubt(rise: Rise, cause: str) -> bool:
     """With no holder as a witness, ask for more growth and a straighter line."""
-    floors = 3 if cause == "fragmentation" else 2
-    return rise.amount >= floors * rise.floor and rise.slope.evenness >= 0.8
+    amount, floors = rise.amount, 2
+    if cause == "fragmentation":
+        # A cache that has filled and a few holes after it also make a straight line.
+        amount, floors = amount - max(HELD.gain(rise.readings[0], rise.readings[-1]), 0), 3
+    return amount >= floors * rise.floor and rise.slope.evenness >= 0.8
