@@ -13,7 +13,7 @@ from lightning_guard.findings.errors import GuardError
 from lightning_guard.findings.fields import Phase, utc_now
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.outputs import Outputs
-from lightning_guard.findings.render import Silencing
+from lightning_guard.findings.render import Silencing, silencer
 from lightning_guard.findings.run_status import Coverage, RunStatus, State, this_machine
 from lightning_guard.findings.run_verdict import judge
 from lightning_guard.findings.stored_run import log_files, read_run
@@ -44,6 +44,7 @@ class Guarding(NamedTuple):
     checks: Sequence[str]
     silencing: Silencing = "code"
     notify: Callable[[Finding], object] | None = None
+    ignore: Sequence[str] = ()
 
 
 class Standing(NamedTuple):
@@ -149,6 +150,12 @@ class Run:
     def silencing(self, check: str) -> Silencing:
         guarding = self._call.guarding
         return guarding.silencing if guarding and check in guarding.checks else "callback"
+
+    def silencer(self, check: str, ignored: Sequence[str], cause: str) -> str:
+        """Return what the user would type to ignore a cause, besides those that are ignored."""
+        guarding, silencing = self._call.guarding, self.silencing(check)
+        earlier = guarding.ignore if guarding and silencing != "callback" else ignored
+        return silencer(check, [*earlier, cause], silencing)
 
     def add(self, finding: Finding) -> None:
         """Take a finding that this rank has stored."""
