@@ -12,7 +12,7 @@ COSTS := overhead short_fit rollback loop_overhead long_run diagnosis update_cos
 	clipping_steps memory board peak_memory step_profile
 ACCURACY := scorecard loop_cases spikes generated_programs
 
-.PHONY: demo lint bench bench-rollback hardware screenshot
+.PHONY: demo lint bench bench-rollback hardware screenshot causes
 .PHONY: test test-wheel test-git test-real test-versions test-oldest test-newest
 
 # An old pip takes twice as long.
@@ -61,6 +61,9 @@ hardware:
 
 screenshot: $(READY)
 	$(BIN)/python -m tests.board.screenshot
+
+causes: $(READY)
+	$(BIN)/python -m tests.causes_page
 
 # Pretrained models and other libraries' code. The environment takes about 6 GB.
 test-real: .venv-real/.ready

@@ -15,9 +15,11 @@ import pytest
 import lightning_guard
 from lightning_guard.checks.anomaly.check import AnomalyCause
 from lightning_guard.checks.gradient.verdict import GradientCause
+from lightning_guard.checks.learning.check import LearningCause
 from lightning_guard.checks.memory.verdict import MemoryCause
 from lightning_guard.checks.update.check import UpdateCause
-from tests.support import ROOT
+from tests import causes_page
+from tests.support import ROOT, alarms
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = "\n".join(page.read_text() for page in PAGES)
@@ -31,6 +33,7 @@ PAGE_OF = {
     "MemoryTracker": "memory",
     "Finding": "findings",
 }
+OPEN_WITH_A_GUARDS_REPORT = ("gradients", "updates", "learning", "memory")
 TRAIN_SCRIPT = """
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
@@ -44,6 +47,12 @@ def blocks(text, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M)
 
 
+def without_figures(report):
+    """Keep a report's words. Its figures, file and forecast depend on where it was made."""
+    report = re.sub(r"(?m)^  Forecast.*(\n {12}.*)*|\S+\.py\b|[\d.]*\d( [kMG]B)?", "", report)
+    return "\n".join(" ".join(line.split()) for line in report.splitlines())
+
+
 @pytest.mark.filterwarnings("ignore:lightning_guard (error|warning)")
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
@@ -51,7 +60,11 @@ def blocks(text, language):
 def test_snippets_run(page, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["snippets.py"])
     Path("snippets.py").write_text("\n".join(blocks(page.read_text(), "python")))
-    runpy.run_path("snippets.py")
+    names = runpy.run_path(str(Path("snippets.py").resolve()))  # linecache goes by the name
+    if page.stem in OPEN_WITH_A_GUARDS_REPORT:
+        reports = "\n".join(map(str, alarms(names["guard"].findings)))
+        shown, real = map(without_figures, (blocks(page.read_text(), "text")[0], reports))
+        assert [line for line in shown.splitlines() if line not in real.replace("\n", " ")] == []
 
 
 @pytest.mark.parametrize("command", re.findall(r"(?m)^python (train\.py (?:.*\\\n)*.*)", TEXT))
@@ -105,6 +118,7 @@ def test_every_option_is_documented(name):
         ("anomalies", get_args(AnomalyCause)),
         ("gradients", get_args(GradientCause)),
         ("updates", get_args(UpdateCause)),
+        ("learning", get_args(LearningCause)),
         ("memory", get_args(MemoryCause)),
         ("guard", lightning_guard.__all__),
     ],
@@ -112,6 +126,10 @@ def test_every_option_is_documented(name):
 def test_every_cause_and_public_name_is_documented(page, words):
     text = (ROOT / "docs" / f"{page}.md").read_text()
     assert [word for word in words if f"`{word}`" not in text] == []
+
+
+def test_the_page_of_causes_says_what_the_code_says():
+    assert causes_page.PAGE.read_text() == causes_page.page(), "Run `make causes`."
 
 
 def test_the_rule_in_the_architecture_is_the_real_one():

@@ -56,8 +56,7 @@ def check_too_high_a_rate(main, request):
 
 def check_wonderful_loss(main, request):
     ([finding], nonsense), (findings, text) = main()
-    shown = re.search(r"```text\n(.*?)```", (ROOT / "docs" / "learning.md").read_text(), re.S)
-    assert re.sub(r"\d", "", shape_of(shown[1])) == re.sub(r"\d", "", shape_of(str(finding)))
+    assert finding.cause == "target_leak"
     assert (findings, text) == ([], "Beautiful is better than ")
     assert nonsense != text
 
