@@ -5,13 +5,15 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Protocol
 
 from fsspec.core import url_to_fs
 from tensorboard.context import RequestContext
-from tensorboard.data.provider import RunTagFilter, ScalarDatum
+from tensorboard.data.provider import RunTagFilter
 from tensorboard.plugins.base_plugin import TBContext
 
+from lightning_guard.board.event_files import EventFiles, Scalars, is_charted
 from lightning_guard.findings.stored_run import log_files
 from lightning_guard.findings.tensorboard_events import PLUGIN_NAME
 
@@ -20,6 +22,7 @@ MOST_POINTS = 1000
 _PREFIX = f"{PLUGIN_NAME}/"
 # `name:path` in `--logdir_spec`, as opposed to a URL, a drive letter or a path with a colon.
 _NAMED_PATH = re.compile(r"(?![A-Za-z]:\\)([^/:][^:]*):(?!//)(.*)")
+_files_of = lru_cache(maxsize=8)(EventFiles)
 
 
 class Reader(Protocol):
@@ -27,7 +30,10 @@ class Reader(Protocol):
 
     def records(self, run: str, wanted: Callable[[str], bool]) -> dict[str, Record]: ...
 
-    def scalars(self, run: str, prefixes: tuple[str, ...]) -> dict[str, list[ScalarDatum]]: ...
+    def scalars(
+        self,
+        run: str,
+    ) -> Scalars: ...
 
     def stored_files(self, run: str, name: str) -> Iterator[bytes]: ...
 
@@ -56,27 +62,46 @@ class EventSource:
         return {run: str(json.loads(point.numpy.item()).get("time")) for run, point in points}
 
     def has_run(self, run: str) -> bool:
-        return f"{_PREFIX}run" in self._tags(run)
+        listed = self._ask(self._context.data_provider.list_tensors, [run], None)
+        return f"{_PREFIX}run" in listed.get(run, {})
 
     def records(self, run: str, wanted: Callable[[str], bool]) -> dict[str, Record]:
         """Return the last record of each wanted name, with the step at which it was logged."""
-        tags = [tag for tag in self._tags(run) if wanted(tag.removeprefix(_PREFIX))]
-        if not tags:
+        return self.records_by_run([run], wanted).get(run, {})
+
+    def records_by_run(
+        self, runs: Collection[str], wanted: Callable[[str], bool]
+    ) -> dict[str, dict[str, Record]]:
+        """Ask for all runs at once, since the fast loader takes about 45 ms for any answer."""
+        provider = self._context.data_provider
+        listed = {
+            tag for tags in self._ask(provider.list_tensors, runs, None).values() for tag in tags
+        }
+        if not (tags := [tag for tag in listed if wanted(tag.removeprefix(_PREFIX))]):
             return {}
-        read = self._ask(self._context.data_provider.read_tensors, [run], tags, downsample=1)
         return {
-            tag.removeprefix(_PREFIX): json.loads(point.numpy.item()) | {"step": point.step}
-            for tag, points in read.get(run, {}).items()
-            for point in points
+            run: {
+                tag.removeprefix(_PREFIX): json.loads(point.numpy.item()) | {"step": point.step}
+                for tag, points in series.items()
+                for point in points
+            }
+            for run, series in self._ask(provider.read_tensors, runs, tags, downsample=1).items()
         }
 
-    def scalars(self, run: str, prefixes: tuple[str, ...]) -> dict[str, list[ScalarDatum]]:
+    def scalars(self, run: str) -> Scalars:
+        """Return those that are charted. Of a long run TensorBoard has kept only a sample."""
         provider = self._context.data_provider
         listed = self._ask(provider.list_scalars, [run], None, "scalars").get(run, {})
-        if not (tags := [tag for tag in listed if tag.startswith(prefixes)]):
+        if not (tags := list(filter(is_charted, listed))):
             return {}
         read = self._ask(provider.read_scalars, [run], tags, "scalars", downsample=MOST_POINTS)
-        return read.get(run, {})
+        scalars: Scalars = read.get(run, {})
+        # A full sample has `MOST_POINTS`, less those that a resumed run has erased.
+        if any(len(points) > MOST_POINTS // 2 for points in scalars.values()):
+            for directory in self._directories(run):
+                with suppress(Exception):  # as in `stored_files`
+                    scalars = scalars | _files_of(directory).read()
+        return scalars
 
     def stored_files(self, run: str, name: str) -> Iterator[bytes]:
         """Yield a file of the run's directory, if this process can read it."""
@@ -104,9 +129,6 @@ class EventSource:
                 root, inside = named[2], inside.removeprefix(f"{named[1]}/")
             if root:
                 yield root if inside == "." else f"{root.rstrip('/')}/{inside}"
-
-    def _tags(self, run: str) -> Collection[str]:
-        return self._ask(self._context.data_provider.list_tensors, [run], None).get(run, {})
 
     def _ask(
         self,

@@ -61,6 +61,7 @@ def assemble(records: Mapping[str, Mapping[str, Any]], name: str) -> dict[str, A
         return None
     return {
         "names": index["names"],
+        "untrained": index.get("untrained", {}),
         "first_step": index["first_step"],
         "last_step": last_step,
         "steps_per_column": index["steps_per_column"],

@@ -1,7 +1,7 @@
 """A number for each layer over a whole run, in bounded space, for the Guard tab's heat maps."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from time import monotonic
 from typing import NamedTuple
@@ -32,9 +32,19 @@ class LayerHistory:
     """A map of layers by steps, whose columns double in width whenever it is full.
 
     A cell holds the largest norm of its steps, so a spike or a NaN of one step stays visible.
+
+    Args:
+        layers: Returns the rows to have even without a norm, each with why it is not trained.
     """
 
-    def __init__(self, outputs: Outputs, name: str = GRADIENTS, least_width: int = 1) -> None:
+    def __init__(
+        self,
+        outputs: Outputs,
+        name: str = GRADIENTS,
+        least_width: int = 1,
+        layers: Callable[[], Mapping[str, str | None]] = dict,
+    ) -> None:
+        self._layers = layers
         self._outputs, self._name, self._least_width = outputs, name, least_width
         self._rows: dict[str, int] = {}
         self._layouts: dict[tuple[str, ...], _MapRows] = {}
@@ -43,6 +53,8 @@ class LayerHistory:
         self._restart(None)
 
     def _restart(self, step: int | None) -> None:
+        for layer in () if step is None else self._layers():
+            self._rows.setdefault(layer, len(self._rows))
         self._grid = np.full((COLUMNS, len(self._rows)), NO_GRADIENT)
         self._first_step, self._last_step = step, step or 0
         self._waiting: list[tuple[int, Sequence[float]]] = []
@@ -94,6 +106,7 @@ class LayerHistory:
             index = {
                 "edition": self._edition,
                 "names": list(self._rows),
+                "untrained": {layer: why for layer, why in self._layers().items() if why},
                 "first_step": self._first_step,
                 "steps_per_column": self._width,
             }

@@ -7,7 +7,7 @@ import json
 import posixpath
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_guard.board import views
@@ -36,19 +36,21 @@ _TEMPLATE = """\
 """
 
 
-def page(directory: str) -> str:
+def page(directory: str, runs: Sequence[Mapping[str, Any]] = ()) -> str:
     """Return a page that shows a directory's latest run, and needs no network and no other file.
 
     What could not be read is named at the top of the page.
 
     Args:
         directory: One run's log directory, as a path or an fsspec URL.
+        runs: For a table of several runs, the `views.row` of each.
 
     Raises:
         FileNotFoundError: No guarded run has left anything there.
         ValueError: A later release of lightning_guard wrote it.
     """
     data, files = _data(directory), assets()
+    data["runs"] = runs
     modules = json.dumps({"imports": _modules(files)})
     scripts = f"data: {_digest(modules)} {_digest(_START)}"
     return _TEMPLATE.format(

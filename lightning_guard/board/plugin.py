@@ -10,6 +10,7 @@ from tensorboard import errors, plugin_util
 from tensorboard.backend.http_util import Respond
 from tensorboard.plugins.base_plugin import FrontendMetadata, TBContext, TBPlugin
 from werkzeug import Request, Response
+from werkzeug.datastructures import Headers
 from werkzeug.http import generate_etag
 
 from lightning_guard.board import views
@@ -40,8 +41,8 @@ class GuardPlugin(TBPlugin):  # type: ignore[misc]
 
     def get_plugin_apps(self) -> dict[str, Any]:
         routes: dict[str, Callable[[Request], Response]] = {
-            "/runs": lambda request: _json(request, views.runs(self._source(request))),
-            "/unguarded": lambda request: _json(request, views.unguarded(self._source(request))),
+            f"/{listing.__name__}": partial(self._serve_listing, listing)
+            for listing in (views.runs, views.unguarded, views.verdicts)
         }
         for name, view in views.OF_A_RUN.items():
             routes[f"/{name}"] = partial(self._serve_view, view)
@@ -55,6 +56,9 @@ class GuardPlugin(TBPlugin):  # type: ignore[misc]
             self._context, plugin_util.context(environ), plugin_util.experiment_id(environ)
         )
 
+    def _serve_listing(self, listing: Callable[[EventSource], Any], request: Request) -> Response:
+        return _json(request, listing(self._source(request)))
+
     def _serve_view(self, view: Callable[[EventSource, str], Any], request: Request) -> Response:
         source, run = self._source(request), request.args.get("name", "")
         if not source.has_run(run):
@@ -65,6 +69,15 @@ class GuardPlugin(TBPlugin):  # type: ignore[misc]
             return Respond(request, str(error), "text/plain", code=422)
 
 
+class _Typed(Response):
+    """Werkzeug takes the type off a 304, and TensorBoard warns of each answer that has none."""
+
+    def get_wsgi_headers(self, environ: Any) -> Headers:
+        headers = super().get_wsgi_headers(environ)
+        headers["Content-Type"] = self.content_type
+        return headers
+
+
 def _file(path: str, text: str, request: Request) -> Response:
     return Respond(request, text, CONTENT_TYPES[splitext(path)[1]])
 
@@ -72,6 +85,6 @@ def _file(path: str, text: str, request: Request) -> Response:
 def _json(request: Request, content: Any) -> Response:
     """Answer with JSON, or with "not modified", so that polling an idle run transfers nothing."""
     body = json.dumps(json_safe(content), allow_nan=False).encode()
-    response = Respond(request, body, "application/json")
+    response = _Typed.force_type(Respond(request, body, "application/json"))
     response.set_etag(generate_etag(body), weak=True)
     return response.make_conditional(request)

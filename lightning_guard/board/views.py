@@ -1,20 +1,20 @@
 """What the tab shows of a run, as JSON."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import datetime
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
-from lightning_guard.board import heat_map_tiles
+from lightning_guard.board import charts, heat_map_tiles
 from lightning_guard.board.event_reader import EventSource, Reader, Record
 from lightning_guard.board.heat_map_tiles import GRADIENTS, UPDATES
 from lightning_guard.findings import store
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.run_status import RunStatus
-from lightning_guard.findings.run_verdict import judge
-
-SCALARS = ("guard/anomaly/gradient_norm_max", "guard/anomaly/unclipped_norm_max", "guard/clipping/")
+from lightning_guard.findings.run_verdict import RunVerdict, judge
 
 
 def runs(source: EventSource) -> list[str]:
@@ -28,21 +28,45 @@ def unguarded(source: EventSource) -> list[str]:
     return sorted(set(source.all_runs()) - set(source.start_times()))
 
 
+def verdicts(source: EventSource) -> list[Record]:
+    """Return a row of the table of runs for each directory."""
+    rows, names = [], runs(source)
+    records = source.records_by_run(
+        names, lambda name: name.partition("/")[0] in ("run", "findings")
+    )
+    for run in names:
+        with suppress(store.NewerFormatError):  # choosing that run says so
+            latest, _, verdict = _judged(source, run, records[run])
+            rows.append(row(run, latest, verdict))
+    return rows
+
+
+def row(name: str, status: RunStatus, verdict: RunVerdict) -> Record:
+    return {"name": name, "global_step": status.global_step, "verdict": asdict(verdict)}
+
+
 def overview(source: Reader, run: str) -> Record:
     """Return all but the heat maps. `earlier` marks what a previous run left in the directory."""
     records = source.records(run, lambda name: name.partition("/")[0] not in (GRADIENTS, UPDATES))
-    latest = RunStatus.from_record(records["run"])
-    logged = [record for name, record in records.items() if name.startswith("findings/")]
-    placed = _findings(source, run, logged)
-    verdict = judge(latest, (finding for finding, _ in placed), source.log_files(run))
-    began = datetime.fromisoformat((latest.follows or latest).time)
+    latest, placed, verdict = _judged(source, run, records)
+    training = latest.follows or latest
+    began = datetime.fromisoformat(training.time)
+    fits = sorted(_under("loss", records), key=itemgetter("began"))
+    own, earlier = (
+        [f for f in fits if (f["run_id"] in latest.run_ids) == x] for x in (True, False)
+    )
+    ratio = charts.step_ratio(fits[-1] if fits else None)
+    logged = charts.in_global_steps(source.scalars(run), ratio)
     return {
-        "began": latest.time,
+        "began": training.time,
+        "global_step": training.global_step,
+        "step_ratio": ratio,
         "verdict": asdict(verdict),
         "findings": [_dated(store.to_record(f) | {"step": step}, latest) for f, step in placed],
-        "anomaly": _dated(records.get("anomaly"), latest),
-        "memory": _dated(records.get("memory"), latest),
-        "scalars": _scalars(source, run, began.timestamp()),
+        **{name: _dated(records.get(name), latest) for name in ("anomaly", "learning", "memory")},
+        "loss": charts.loss(own, earlier, logged, began.timestamp()),
+        "scalars": charts.norms(logged, began.timestamp()),
+        "pace": charts.pace(logged, began.timestamp()),
     }
 
 
@@ -65,27 +89,27 @@ def _dated(record: Record | None, latest: RunStatus) -> Record | None:
     return record and record | {"earlier": record["run_id"] not in latest.run_ids}
 
 
+def _under(folder: str, records: dict[str, Record]) -> list[Record]:
+    return [record for name, record in records.items() if name.startswith(f"{folder}/")]
+
+
+def _judged(
+    source: Reader, run: str, records: dict[str, Record]
+) -> tuple[RunStatus, list[tuple[Finding, int]], RunVerdict]:
+    latest = RunStatus.from_record(records["run"])
+    placed = _findings(source, run, _under("findings", records))
+    return latest, placed, judge(latest, (finding for finding, _ in placed), source.log_files(run))
+
+
 def _findings(source: Reader, run: str, logged: list[Record]) -> list[tuple[Finding, int]]:
     """Merge the events with the findings file, where ranks without a writer leave theirs."""
     placed = [(store.from_record(record), record["step"]) for record in logged]
     for content in source.stored_files(run, store.FINDINGS_FILE):
         stored = store.parse_lines(content, f"{run}/{store.FINDINGS_FILE}")
-        placed += [(finding, finding.global_step or 0) for finding in stored]
+        placed += [(finding, 0) for finding in stored]
     distinct: dict[tuple[Any, ...], tuple[Finding, int]] = {}
     for finding, step in sorted(placed, key=lambda pair: pair[0].time):
         key = finding.time, finding.rank, finding.cause, finding.summary
+        step = step if finding.global_step is None else finding.global_step
         distinct.setdefault(key, (finding, step))
     return list(distinct.values())
-
-
-def _scalars(source: Reader, run: str, began: float) -> Record:
-    """Return the latest run's points or, where it has logged none, the directory's."""
-    read = source.scalars(run, SCALARS)
-    earlier = all(point.wall_time < began for points in read.values() for point in points)
-    series = {
-        tag.rpartition("/")[2]: [
-            [p.step, p.value] for p in points if earlier or p.wall_time >= began
-        ]
-        for tag, points in sorted(read.items())
-    }
-    return {"series": series, "earlier": earlier and bool(read)}

@@ -42,7 +42,7 @@ def report(log_dir: str, *, as_json: bool, html: str | None = None, fail_on: str
     try:
         return _report(log_dir, as_json, html, fail_on)
     except (OSError, ValueError, ImportError) as error:  # fsspec's drivers are optional packages
-        _complain(f"error: {error}")
+        _remark(f"error: {error}")
         return 2
 
 
@@ -51,20 +51,18 @@ def _report(log_dir: str, as_json: bool, html: str | None, fail_on: str) -> int:
     stored = sorted(map(read_run, guarded), key=lambda each: each.began)
     for run in stored:
         for message in run.unreadable:
-            _complain(message)
+            _remark(message)
         if run.is_lost:
             raise ValueError(f"nothing in {run.directory}/{store.FINDINGS_FILE} could be read.")
     runs = [_Judged.of(run, run.status, fail_on) for run in stored if run.status]
     if not runs:
         raise FileNotFoundError(f"{log_dir} holds no findings and no guarded run.")
     if directory := _begun_after(runs[-1].run.began, others):
-        _complain(f"A later run, in {directory}, had no Guard and was not checked.")
+        _remark(f"A later run, in {directory}, had no Guard and was not checked.")
     failed = [each for each in runs if each.has_failed]
     shown = (failed or runs)[-1]
     if html:
-        from lightning_guard.board.page import page  # TensorBoard's protos are slow to import
-
-        Path(html).write_text(page(shown.run.directory), encoding="utf-8")
+        _save_page(html, shown, runs)
     if as_json:
         findings = [store.to_record(finding) for each in runs for finding in each.run.findings]
         print(json.dumps(findings, indent=2))
@@ -73,6 +71,16 @@ def _report(log_dir: str, as_json: bool, html: str | None, fail_on: str) -> int:
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding))
     return int(bool(failed))
+
+
+def _save_page(path: str, shown: _Judged, runs: list[_Judged]) -> None:
+    from lightning_guard.board.page import page  # TensorBoard's protos are slow to import
+    from lightning_guard.board.views import row
+
+    rows = [row(run.directory, run.status, verdict) for run, verdict, _ in runs if run.status]
+    Path(path).write_text(page(shown.run.directory, rows[::-1]), encoding="utf-8")
+    others = f", and the verdicts on all {len(runs)} runs" * (len(runs) > 1)
+    _remark(f"Wrote {path}, with the run in {shown.run.directory}{others}.")
 
 
 def _search(log_dir: str) -> tuple[list[str], list[str]]:
@@ -140,5 +148,6 @@ def _shown(finding: Finding) -> str:
     return render_line(finding) if is_routine else render(finding)
 
 
-def _complain(message: str) -> None:
+def _remark(message: str) -> None:
+    """Print to stderr, so that the output of `--json` stays JSON."""
     print(f"lightning-guard: {printable(message)}", file=sys.stderr)

@@ -64,6 +64,7 @@ class _HostCall:
         findings_before: How many the run had when it began.
         questions: For each check, a function that says whether it has seen enough to pass.
         judged: Their last answers.
+        tell_ending: Takes whether the call is over, and words its `RunStatus.ending`.
         users: How many parts have entered it and not left.
     """
 
@@ -76,6 +77,8 @@ class _HostCall:
     global_step: int = 0
     questions: dict[str, Callable[[], Standing]] = field(default_factory=dict)
     judged: dict[str, Standing] = field(default_factory=dict)
+    tell_ending: Callable[[bool], str] | None = None
+    ending: str = ""
     users: int = 0
 
 
@@ -129,6 +132,14 @@ class Run:
         """Count a check as in use. It is asked now and then whether it has seen enough."""
         self.coverage(check).ignores = list(ignores)
         self._call.questions[check] = standing
+
+    def follow_ending(self, tell: Callable[[bool], str]) -> None:
+        self._call.tell_ending = tell
+
+    @property
+    def has_ending(self) -> bool:
+        """Whether the verdict says how the loss has ended, so that no remark has to."""
+        return bool(self._call.ending)
 
     def pulse(self) -> None:
         """Now and then, show that the run is alive and take in what other ranks have found."""
@@ -244,7 +255,7 @@ class Run:
                 self._status.logs = self._host.log_files()
             self._publish()
         finally:
-            call.questions.clear()  # they hold the user's objects
+            call.questions, call.tell_ending = {}, None  # they hold the user's objects
             self.mailbox.close()
         has_news = len(self._findings) > call.findings_before or call.state != "finished"
         if call.guarding and (call.is_training or has_news):
@@ -295,6 +306,8 @@ class Run:
             return
         status, call = self._status, self._call
         call.global_step = self._host.global_step
+        if call.tell_ending:
+            call.ending = call.tell_ending(call.state != "live")
         call.judged |= {check: standing() for check, standing in call.questions.items()}
         # An evaluation makes good neither a training that was too short, nor one that failed.
         training = self._training or call
@@ -303,7 +316,7 @@ class Run:
             coverage.has_judged, coverage.remark, coverage.cannot_judge = standing
         shown = training if training.state in ("stopped", "died") else call
         status.state, status.error, status.global_step = shown.state, shown.error, shown.global_step
-        status.heard, status.checks = utc_now(), self._coverages
+        status.heard, status.checks, status.ending = utc_now(), self._coverages, training.ending
         self._outputs.store_status(status, is_own_folder=self._host.has_loggers)
 
 

@@ -42,6 +42,7 @@ class RunStatus:
     Attributes:
         time: When the run began; `heard` is when it last wrote this.
         error: The exception that ended it.
+        ending: A sentence on skips, rollbacks or divergence and the loss after them, if it had any.
         silent_ranks: How many other ranks had not said at the end what they found.
         machine: Where `pid` means the run's process.
         logs: The logger's files when the run ended, as `log_files` names them.
@@ -61,6 +62,7 @@ class RunStatus:
     pid: int | None = None
     logs: list[str] | None = None
     follows: "RunStatus | None" = None
+    ending: str = ""
 
     @property
     def run_ids(self) -> set[str | None]:
@@ -116,7 +118,7 @@ def _coverages(records: dict[str, Any]) -> dict[str, Coverage]:
 
 _OPTIONAL: dict[str, Any] = {
     "state": lambda state: state if state in get_args(State) else "unknown",
-    **dict.fromkeys(("error", "heard", "machine"), str),
+    **dict.fromkeys(("error", "heard", "machine", "ending"), str),
     **dict.fromkeys(("global_step", "silent_ranks", "pid"), int),
     "has_trained": bool,
     "checks": _coverages,

@@ -37,6 +37,7 @@ class RunVerdict:
 
     Attributes:
         title: The gist, in a few words.
+        ending: How the loss came out of any skips, rollbacks or divergence. `course` has it too.
         course: Sentences on how the run is doing or how it ended, and on what is not covered.
         checks: Those that were in use, as far as is known.
         withdrawn: The `time` of each finding that no longer holds.
@@ -48,6 +49,7 @@ class RunVerdict:
     course: list[str]
     checks: dict[str, CheckVerdict]
     withdrawn: list[str]
+    ending: str = ""
 
     def in_words(self, stored_in: str | None = None) -> str:
         """Return it all in one line. Checks that passed are not listed beside a death."""
@@ -68,7 +70,8 @@ class RunVerdict:
     def in_brief(self) -> str:
         """Return the findings' causes, and how the run has ended or is doing."""
         is_repeated = self.course[0].startswith(self.title)
-        return self.course[0] if is_repeated else f"{self._gist(None)} {self.course[0]}"
+        gist = "" if is_repeated else self._gist(None)
+        return " ".join(filter(None, [gist, self.course[0], self.ending]))
 
     def _gist(self, stored_in: str | None) -> str:
         found = [
@@ -103,11 +106,12 @@ def judge(status: RunStatus, findings: Iterable[Finding], logs: Iterable[str] = 
         state, course = later if earlier == "finished" else earlier, before + after
     else:
         state, course = _course(status, "The run")
-    gaps = _gaps(runs, logs)
+    gaps, ending = _gaps(runs, logs), runs[0].ending
+    course += [ending] if ending else []
     remarks = [each.remark for each in (runs[0].checks or {}).values() if each.remark]
     remarks += [f"{counted(len(withdrawn), 'finding')} no longer held."] if withdrawn else []
     tone, title = _gist(state, checks, standing, has_gaps=bool(gaps))
-    return RunVerdict(state, tone, title, course + gaps + remarks, checks, withdrawn)
+    return RunVerdict(state, tone, title, course + gaps + remarks, checks, withdrawn, ending)
 
 
 def _with_exception(status: RunStatus, findings: list[Finding]) -> RunStatus:

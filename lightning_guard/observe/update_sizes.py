@@ -3,9 +3,10 @@
 import numpy as np
 
 from lightning_guard.board.heat_map_tiles import UPDATES
-from lightning_guard.board.heat_map_writer import LayerHistory, layer_of
+from lightning_guard.board.heat_map_writer import layer_of
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.schedule import ROUTINE_EVERY
+from lightning_guard.observe.layer_map import layer_map
 from lightning_guard.observe.update_sample import UpdateSample
 
 
@@ -14,8 +15,7 @@ class UpdateSizes:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        has_board = host.outputs.has_board
-        self._map = LayerHistory(host.outputs, UPDATES, ROUTINE_EVERY) if has_board else None
+        self._map = layer_map(host, UPDATES, ROUTINE_EVERY)
 
     def add(self, sample: UpdateSample) -> None:
         host = self._host
@@ -30,7 +30,8 @@ class UpdateSizes:
             change, weight = (np.bincount(layers, sizes * np.square(p).sum(1)) for p in parts)
             relative = np.where(change == 0, 0, np.sqrt(change / weight))
         if self._map is not None:
-            self._map.add(host.logger_step, list(rows), relative.tolist())
+            # A sample is read one update after it was taken.
+            self._map.add(max(host.logger_step - 1, 0), list(rows), relative.tolist())
         if np.isfinite(median := np.median(relative)):
             host.log({"guard/update/relative_size_median": float(median)})
 

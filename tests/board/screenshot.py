@@ -1,4 +1,4 @@
-"""Run the TensorBoard tour and save the README's picture of the Guard tab.
+"""Run the TensorBoard tour and save the docs' pictures of the Guard tab.
 
 python -m tests.board.screenshot
 """
@@ -14,6 +14,7 @@ from tests.board import serving
 ROOT = Path(__file__).parents[2]
 TOUR = ROOT / "examples" / "tensorboard_tour.py"
 PICTURES = {"Light": "guard-tab.png", "Dark": "guard-tab-dark.png"}
+NARROW = "guard-tab-narrow.png"
 
 
 def main():
@@ -34,6 +35,11 @@ def main():
                 page.mouse.click(700, 10)  # takes the focus ring off the menu's button
                 page.wait_for_timeout(1000)  # and lets its ripple fade
                 page.screenshot(path=ROOT / "docs" / "images" / name)
+            serving.choose_theme(page, "Light")
+            page.set_viewport_size({"width": 390, "height": 900})
+            page.wait_for_timeout(1000)  # the charts are drawn again
+            serving.fit_window(page, tab)
+            tab.frame_element().screenshot(path=ROOT / "docs" / "images" / NARROW)
 
 
 if __name__ == "__main__":

@@ -41,8 +41,8 @@ def eventually(condition):
 
 
 class Board:
-    def __init__(self, url):
-        self.url = url
+    def __init__(self, url, log):
+        self.url, self.log = url, log
 
     def open(self, route, headers=(), **query):
         opener = build_opener(ProxyHandler({}))
@@ -77,7 +77,7 @@ def tensorboard(*flags, prelude="pass"):
             return re.search(r"at (http://127\.0\.0\.1:\d+/\S*) ", log.read_text())
 
         try:
-            yield Board(eventually(address)[1])
+            yield Board(eventually(address)[1], log)
         finally:
             with suppress(psutil.NoSuchProcess):
                 for process in [*server.children(), server]:

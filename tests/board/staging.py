@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import TensorBoardLogger
+from torch import nn
+from torch.nn import functional as F
 
 from lightning_guard import Finding, Guard
 from lightning_guard.board.heat_map_tiles import UPDATES
@@ -123,7 +125,8 @@ def stack(outputs, trainer):
     facts = {"Measurements": "All of them."}
     evidence = {"table": table, "facts": facts}
     outputs.store(finding(outputs, check="gradient", cause="sum_reduction", evidence=evidence))
-    outputs.store(finding(outputs, check="update", severity="warning", cause="not_moving"))
+    fields = {"check": "update", "severity": "warning", "global_step": 200}
+    outputs.store(finding(outputs, cause="not_moving", **fields))
 
 
 class Spiking(L.LightningModule):
@@ -150,11 +153,11 @@ class Spiking(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1e-6)
 
 
-def guarded(root, name, *callbacks, **options):
+def guarded(root, name, *callbacks, guard=None, **options):
     """Return a Trainer whose anomaly check and clipping write to the run directory `name`."""
     logger = TensorBoardLogger(root, name="", version=name)
-    guard = Guard(gradient=False, memory=False)
-    return quiet_trainer(guard, *callbacks, logger=logger, log_every_n_steps=10, **options)
+    guard = guard or Guard(gradient=False, memory=False)
+    return quiet_trainer(guard, *callbacks, logger=logger, **{"log_every_n_steps": 10} | options)
 
 
 def memory():
@@ -171,3 +174,34 @@ def memory():
         "limit_bytes": 8 * GB,
         "forecast": {"bytes_per_second": 10**6, "seconds_to_limit": 4000, "finishes_first": False},
     }
+
+
+class Unsteady(L.LightningModule):
+    """Its steps are 60 times too long from each of `leaps` until a rollback."""
+
+    def __init__(self, leaps=(), bad_step=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 1))
+        self.leaps, self.bad_step = leaps, bad_step
+
+    def loss(self, x):
+        return F.mse_loss(self.net(x), x[:, :1] + 0.1 * (99 * x[:, 1:2]).sin())
+
+    def training_step(self, batch, batch_idx):
+        due = sum(self.global_step >= step for step in self.leaps)
+        leap = 60 if due > self.trainer.callbacks[0].anomaly.rollbacks else 1
+        loss = self.loss(batch * math.nan if self.global_step == self.bad_step else batch)
+        return loss.detach() + leap * (loss - loss.detach())
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch))
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.randn(640, 8), 16)
+
+    def val_dataloader(self):
+        return torch.utils.data.DataLoader(torch.randn(32, 8), 32)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.net.parameters(), lr=0.02)

@@ -2,7 +2,6 @@
 
 import re
 import runpy
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -14,29 +13,12 @@ from torch.utils.data import DataLoader
 from lightning_guard import GradientMeanCheck, Guard, GuardWarning, read_findings
 from lightning_guard.findings import store
 from tests.board import serving, staging
+from tests.board.looking import WIDE, choose_run, hover, watching
 from tests.board.screenshot import TOUR
 from tests.board.staging import MARKUP, Spiking, Staged, guarded, stage
 from tests.support import quiet_trainer
 
-expect.set_options(timeout=30_000)
-WIDE = {"width": 1440, "height": 1800}
 LONG_NAMES = [f"a_sweep_over_{'many_options_' * 5}/lr={lr}&warm up=5%/version_0" for lr in (1, 2)]
-
-
-@contextmanager
-def watching(browser, board, keys=""):
-    """Open the tab, and fail on any script error or any request that leaves the server."""
-    page = browser.new_page(viewport=WIDE)
-    problems, requested, messages = [], [], []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("request", lambda request: requested.append(request.url))
-    page.on("console", lambda message: messages.append(message))
-    yield serving.open_tab(page, board, keys)
-    page.close()
-    assert not problems
-    ours = [m for m in messages if "lightning_guard/static" in m.location["url"]]
-    assert not [message.text for message in ours if message.type == "error"]
-    assert not [url for url in requested if not url.startswith((board.url, "data:", "blob:"))]
 
 
 def one_error_at_step_five(outputs, trainer):
@@ -122,17 +104,6 @@ def tour(tab, logs):
     return {finding.cause: finding for finding in read_findings(logs / "version_0")}
 
 
-def choose_run(tab, name):
-    tab.select_option("#runs", name)
-    expect(tab.locator(".verdict")).to_be_visible()  # until then the last run's panels are hidden
-
-
-def hover(element, across, down):
-    element.scroll_into_view_if_needed()
-    box = element.bounding_box()
-    element.page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"])
-
-
 def ends(tab, panel, series):
     """Return the heights on the screen of a line's top and bottom; lower numbers are higher."""
     line = tab.locator(f"{panel} [data-series='{series}']")
@@ -145,15 +116,15 @@ def test_the_tour_opens_on_its_nan_with_line_samples_path_and_fix(tab, tour):
     expect(tab.locator(".tile.error, .tile.warning")).to_have_count(3)
     tab.locator(".tile", has_text="Anomalies").click()
     expect(tab.locator(".culprit")).to_have_text(f"{nan.line}log_power = power.log()")
-    expect(tab.locator(".facts")).to_contain_text("Guard(anomaly=AnomalyLocator(ignore=[")
+    expect(tab.locator(".facts")).to_contain_text(nan.evidence["silence"])
     expect(tab.locator(".fix")).to_contain_text(nan.hint.replace("`", ""))
-    expect(tab.locator(".facts")).to_contain_text(f"{nan.samples[-1]} of the batch")
+    expect(tab.locator(".facts")).to_contain_text(f"At position {nan.samples[-1]} in the batch")
     hops = [hop["op"] for hop in nan.evidence["path"]]
     expect(tab.locator(".path strong")).to_have_text([*hops, "the loss"])
     assert hops[0] == "log"
 
 
-def test_the_timeline_and_the_list_choose_a_finding(tab, tour):
+def test_the_markers_and_the_list_choose_a_finding(tab, tour):
     tab.locator(".marker[data-findings*=sum_reduction]").click()
     expect(tab.locator(".culprit")).to_contain_text('reduction="sum"')
     expect(tab.locator("#list [aria-pressed=true]")).to_contain_text("A sum, not a mean")
@@ -221,7 +192,7 @@ def test_an_unclipped_run_shows_its_norm_alone(tab):
 def test_panels_without_data_say_how_to_get_some(tab):
     choose_run(tab, "nothing")
     advice = ["No findings", "AnomalyLocator", "gradient_clip_val", "UpdateCheck"]
-    advice += ["MeanCheck", "MemoryTracker"]
+    advice += ["No pace yet", "MeanCheck", "MemoryTracker"]
     expect(tab.locator("main .empty")).to_contain_text(advice)
     expect(tab.locator(".tile.idle")).to_have_count(7)
 
@@ -244,8 +215,10 @@ def test_one_spike_among_a_hundred_million_cells_is_found(tab):
 
 def test_the_forecast_ends_on_the_limit(tab):
     choose_run(tab, "large")
-    outlook = "4 GB of 8 GB in use, growing by 60 MB a minute. That reaches the limit in 67 min."
-    expect(tab.locator("#memory .takeaway")).to_have_text(outlook)
+    expect(tab.locator("#memory .takeaway")).to_have_text(
+        "At step 97,500, 20 min into the run: 4 GB of 8 GB in use, growing by 60 MB a minute. "
+        "The limit was then 67 min away."
+    )
     limit = float(tab.get_attribute("#memory .limit", "y1"))
     assert ends(tab, "#memory", "forecast")[0] == pytest.approx(limit, abs=0.1)
 
@@ -327,7 +300,7 @@ def test_a_long_name_is_whole_and_no_word_of_a_table_breaks(tab, width):
     choose_run(tab, LONG_NAMES[1])
     expect(tab.locator("#run-name")).to_have_text(LONG_NAMES[1])
     expect(tab.locator("#run-name")).to_be_in_viewport(ratio=1)
-    expect(tab.locator("td").nth(2)).to_have_text("12,346")
+    expect(tab.locator(".facts td").nth(2)).to_have_text("12,346")
     broken_words = r"""cells => cells.flatMap(({firstChild: text}) =>
         [...text.data.matchAll(/\S+/g)].filter(({0: word, index}) => {
             const range = new Range();
@@ -335,7 +308,7 @@ def test_a_long_name_is_whole_and_no_word_of_a_table_breaks(tab, width):
             range.setEnd(text, index + word.length);
             return range.getClientRects().length > 1;
         }).map(([word]) => word))"""
-    assert tab.locator("th, td, .facts dt").evaluate_all(broken_words) == []
+    assert tab.locator(".facts :is(th, td, dt)").evaluate_all(broken_words) == []
     tab.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
 
 
@@ -414,10 +387,19 @@ def test_the_keyboard_reaches_a_finding_and_keeps_its_place(tab, logs, control):
             break
     tab.page.keyboard.press("Space")
     expect(tab.locator("#detail h3")).to_have_text("A sum, not a mean")
-    older = replace(stored[0], check="anomaly", cause=f"new_{len(stored)}", time="2000-01-01")
+    older = replace(stored[0], cause=f"new_{len(stored)}", time="2000-01-01", global_step=100)
     store.append_finding(logs / "growing", older)
     expect(tab.locator("#list button")).to_have_count(len(stored) + 1)
     expect(target).to_be_focused()
+
+
+def test_a_tile_shortens_a_files_name_and_keeps_the_line(tab, tour):
+    tab.page.set_viewport_size({"width": 360, "height": 1800})
+    name, line = tab.locator(".tile", has_text="Anomalies").locator("code").all()
+    expect(line).to_have_text(f":{tour['domain'].line}")
+    is_cut = "part => part.scrollWidth > part.clientWidth"
+    assert (name.evaluate(is_cut), line.evaluate(is_cut)) == (True, False)
+    expect(line).to_be_in_viewport(ratio=1)
 
 
 def test_a_tile_brings_its_detail_into_view(tab, tour):

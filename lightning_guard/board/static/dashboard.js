@@ -9,15 +9,17 @@ import { drawDetail } from "./panels/detail.js";
 import { drawGradient, findingToChart } from "./panels/gradient.js";
 import { drawGradientNorms, drawUpdateSizes } from "./panels/layers.js";
 import { drawList, markChosen, scrollToChosen } from "./panels/list.js";
+import { drawLoss } from "./panels/loss.js";
 import { drawMemory } from "./panels/memory.js";
+import { drawProgress } from "./panels/progress.js";
 import { drawStatus } from "./panels/status.js";
-import { drawTimeline, stepRange } from "./panels/timeline.js";
+import { extent } from "./scales.js";
 
 const choice = recalled();
 const state = { views: null, shown: null };
 const panels = {
   status: new Panel("status", (_, ...data) => drawStatus(...data, reveal)),
-  timeline: new Panel("timeline", (...data) => marked(drawTimeline(...data, visit))),
+  loss: new Panel("loss", (...data) => drawLoss(...data, visit).map(marked)),
   list: new Panel("list", (_, findings) => marked(drawList(findings, choose))),
   detail: new Panel("detail", (_, ...data) => drawDetail(...data)),
   heatMap: new Panel("heat-map", drawGradientNorms),
@@ -25,6 +27,7 @@ const panels = {
   updates: new Panel("updates", drawUpdateSizes),
   gradient: new Panel("gradient", drawGradient),
   memory: new Panel("memory", drawMemory),
+  progress: new Panel("progress", drawProgress),
 };
 const earlier = html("input", { type: "checkbox", onchange: toggleEarlier });
 const earlierLabel = html("label", { id: "earlier" }, earlier, "Include earlier runs");
@@ -32,6 +35,7 @@ const filters = { layers: filterBox(), updates: filterBox() };
 const row = (kind, ...parts) => html("div", { class: kind }, parts);
 
 export const cards = {
+  loss: card("Loss", null, panels.loss.element),
   norms: card(
     "Gradient norms",
     filters.layers,
@@ -40,20 +44,17 @@ export const cards = {
   updates: card("Update size over weight size", filters.updates, panels.updates.element),
   gradient: card("Gradient mean", null, panels.gradient.element),
   memory: card("Memory", null, panels.memory.element),
+  progress: card("Progress", null, panels.progress.element),
 };
 
 export const dashboard = html(
   "main",
   { class: "waiting" },
   panels.status.element,
-  card(
-    "Findings",
-    earlierLabel,
-    panels.timeline.element,
-    row("browser", panels.list.element, panels.detail.element),
-  ),
+  cards.loss,
+  card("Findings", earlierLabel, row("browser", panels.list.element, panels.detail.element)),
   cards.norms,
-  cards.updates,
+  row("norms", cards.updates, cards.progress),
   row("pair", cards.gradient, cards.memory),
 );
 
@@ -99,16 +100,30 @@ function show() {
   }
   dashboard.classList.toggle("no-findings", !findings.length);
 
-  panels.status.show(data, layers && { earlier: layers.earlier, last_step: layers.last_step });
-  panels.timeline.show(findings, stepRange(findings, data, layers ?? updates));
+  const own = data.findings.filter((finding) => !finding.earlier);
+  const range = stepRange(data, layers ?? updates, own);
+  const run = { end: range[1], ratio: data.step_ratio };
+  const learning = data.learning?.earlier ? null : data.learning;
+  panels.status.show(data, run.end);
+  const withEarlier = extent([...range, ...findings.map(({ step }) => step)]);
+  panels.loss.show(data.loss, learning, findings, withEarlier);
   panels.list.show(findings);
   panels.detail.show(shown, data.anomaly?.repeats?.[shown?.time]);
-  panels.heatMap.show(layers, choice.filter);
-  panels.clipping.show(data.scalars);
-  panels.updates.show(updates, choice.filter);
+  panels.heatMap.show(layers, choice.filter, run);
+  panels.clipping.show(data.scalars, run.end);
+  panels.updates.show(updates, choice.filter, run);
   panels.gradient.show(findingToChart(data.findings, shown));
-  panels.memory.show(data.memory);
+  panels.memory.show(data.memory, data.memory?.earlier ? "unknown" : data.verdict.state);
+  panels.progress.show(data.pace, data.began, own.filter(({ check }) => check === "progress"));
   marked(dashboard);
+}
+
+/** Return the first and the last step of the latest run of which anything is known. */
+function stepRange({ global_step, step_ratio, pace, memory }, map, findings) {
+  const known = [global_step, pace[0]?.[1], pace.at(-1)?.[1], ...findings.map(({ step }) => step)];
+  if (map && !map.earlier) known.push(map.first_step * step_ratio, map.last_step * step_ratio);
+  else if (memory && !memory.earlier) known.push(memory.steps[0], memory.steps.at(-1));
+  return extent(known).map(Math.round);
 }
 
 // Marking in place, rather than drawing again, keeps the list's scroll.

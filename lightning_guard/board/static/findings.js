@@ -1,7 +1,7 @@
 // What several panels need to know about findings.
 
 import { code, html } from "./dom.js";
-import { visible } from "./format.js";
+import { visible, whole } from "./format.js";
 
 export { CHECKS } from "./checks.js"; // `assets.py` writes it from the registry
 const WEIGHTS = { note: 0, warning: 1, error: 2 };
@@ -32,7 +32,7 @@ const HEADLINES = new Map([
   ["input_mismatch", "Validation inputs on another scale"],
   ["ordered_labels", "Batches sorted by class"],
   ["stale_metric", "A metric is not reset"],
-  ["stalled", "The run stands still"],
+  ["stalled", "Stall"],
   ["bad_resume", "State was lost in the resume"],
 ]);
 
@@ -69,6 +69,15 @@ export function icon(state) {
 export function headline(finding) {
   const words = finding.cause.replaceAll("_", " ");
   return HEADLINES.get(finding.cause) ?? words.charAt(0).toUpperCase() + words.slice(1);
+}
+
+export function stepOf(finding) {
+  return `global step ${whole(finding.step)}`;
+}
+
+/** How a run came out of its trouble says more than a count of warnings, unless it has failed. */
+export function runHeadline({ title, tone, ending }) {
+  return tone === "error" || !ending ? title : ending;
 }
 
 /** Our sentences put code between backticks. */

@@ -61,8 +61,3 @@ export function visible(text) {
   const escape = (character) => `\\u${character.codePointAt(0).toString(16).padStart(4, "0")}`;
   return String(text).replace(/[\0-\x08\x0b-\x1f\x7f\u202a-\u202e\u2066-\u2069]/g, escape);
 }
-
-export function listed(items, most = 48) {
-  const shown = items.slice(0, most).join(", ");
-  return items.length > most ? `${shown} and ${whole(items.length - most)} more` : shown;
-}

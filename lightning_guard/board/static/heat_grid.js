@@ -1,6 +1,11 @@
 // The heat map's numbers: decoding, pooling rows to fit the screen, and colours.
 
 export const NO_GRADIENT = -1;
+/** What fills the row of a layer that has no value at all, by the reason for that. */
+export const UNTRAINED = new Map([
+  ["in no optimizer", { value: -2, kind: "unoptimized", rgb: [214, 95, 166] }],
+  ["frozen", { value: -3, kind: "frozen", rgb: [176, 205, 232] }],
+]);
 export const RAMP = [
   [68, 1, 84], [70, 50, 126], [54, 92, 141], [39, 127, 142],
   [31, 161, 135], [74, 193, 109], [160, 218, 57], [253, 231, 37],
@@ -9,7 +14,7 @@ const NON_FINITE = [255, 59, 48];
 const ZERO = [140, 146, 156];
 
 /** Cells are little-endian bfloat16, the upper half of a float32, column after column. */
-export function decode({ cells, names }) {
+export function decode({ cells, names, untrained }) {
   const text = atob(cells);
   const bits = new Uint32Array(text.length / 2);
   for (let index = 0; index < bits.length; index++) {
@@ -17,7 +22,15 @@ export function decode({ cells, names }) {
   }
   const values = new Float32Array(bits.buffer);
   const at = (column, row) => values[column * names.length + row];
-  return { columns: values.length / names.length, at };
+  const columns = values.length / names.length;
+  const rowOf = (row) => Array.from({ length: columns }, (_, column) => at(column, row));
+  const reasons = new Map(Object.entries(untrained));
+  names.forEach((name, row) => {
+    const filling = UNTRAINED.get(reasons.get(name));
+    if (!filling || rowOf(row).some((value) => value !== NO_GRADIENT)) return;
+    for (let at = row; at < values.length; at += names.length) values[at] = filling.value;
+  });
+  return { columns, at, rowOf };
 }
 
 /** Share the rows out over at most `most` bands. Each cell is its band's worst row and value. */
@@ -46,9 +59,15 @@ export function colourRange(values) {
   return high > 4 * low ? [low, high] : [low / 2, high * 2];
 }
 
+/** Return the entry of `UNTRAINED` that a cell's value stands for, if any. */
+export function untrainedAs(value) {
+  return value < NO_GRADIENT ? [...UNTRAINED].find(([, each]) => each.value === value) : undefined;
+}
+
 /** Return red, green, blue and alpha. */
 export function colour(value, [low, high]) {
   if (value === NO_GRADIENT) return [0, 0, 0, 0];
+  if (value < 0) return [...untrainedAs(value)[1].rgb, 255];
   if (!Number.isFinite(value)) return [...NON_FINITE, 255];
   if (value === 0) return [...ZERO, 255];
   const share = Math.min(Math.max(Math.log(value / low) / Math.log(high / low), 0), 1);

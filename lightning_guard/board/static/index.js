@@ -5,6 +5,7 @@ import { get } from "./api.js";
 import { dashboard, followAddress, showRun } from "./dashboard.js";
 import { code, emptyState, html, replace } from "./dom.js";
 import { RunMenu } from "./run_menu.js";
+import { RunTable } from "./run_table.js";
 import { followTheme } from "./theme.js";
 import { tooltip } from "./tooltip.js";
 
@@ -12,10 +13,7 @@ const REFRESH_MILLISECONDS = 3000;
 const VIEWS = ["run", "layers", "updates"];
 
 const state = { run: recall("run"), guarded: [], unguarded: [], requests: 0 };
-const menu = new RunMenu((run) => {
-  remember({ run, finding: "" });
-  changeRun(run);
-});
+const [menu, table] = [new RunMenu(chooseRun), new RunTable(chooseRun)];
 const problem = html("p", { id: "problem", role: "alert", hidden: "" });
 const welcome = html("div", { id: "welcome", class: "card", hidden: "" });
 
@@ -23,7 +21,8 @@ export function render() {
   followTheme();
   const href = new URL("style.css", import.meta.url);
   document.head.append(html("link", { rel: "stylesheet", href, onload: poll }));
-  document.body.append(problem, menu.element, welcome, dashboard, tooltip);
+  document.body.append(problem, table.element, menu.element, welcome, dashboard, tooltip);
+  table.element.addEventListener("toggle", refresh);
   onNavigation(() => changeRun(recall("run")));
 }
 
@@ -31,6 +30,11 @@ async function poll() {
   const isWatched = !document.hidden && window.innerHeight > 0;
   if (isWatched) await refresh();
   setTimeout(poll, isWatched ? REFRESH_MILLISECONDS : REFRESH_MILLISECONDS / 10);
+}
+
+function chooseRun(run) {
+  remember({ run, finding: "" });
+  changeRun(run);
 }
 
 function changeRun(run) {
@@ -53,6 +57,7 @@ async function refresh() {
     if (isOutdated()) return;
     problem.hidden = true;
     showRun(views.length ? Object.fromEntries(views) : null);
+    if (table.isOpen) table.show(await get("verdicts"), state.run);
   } catch (error) {
     if (isOutdated()) return;
     replace(problem, error.message);
@@ -65,6 +70,7 @@ function listRuns(guarded, unguarded) {
   if (!state.run && guarded.length) remember({ run: (state.run = guarded[0]) });
   Object.assign(state, { guarded, unguarded });
   menu.show(state.run, guarded, unguarded);
+  table.showCount(guarded.length);
   dashboard.hidden = !guarded.includes(state.run);
   welcome.hidden = !dashboard.hidden;
   const [title, ...advice] = absence();

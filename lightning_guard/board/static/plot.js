@@ -5,10 +5,10 @@ import { html, svg } from "./dom.js";
 const TICK_SPACING = { x: 70, y: 34 };
 
 export class Plot {
-  constructor({ width, height, x, y = null, xTitle, label, left = 58, right = 16 }) {
+  constructor({ width, height, x, y = null, xTitle, label, left = 58, right = 16, top = 8 }) {
     this.left = left;
     this.right = Math.max(width - right, left + 1);
-    this.top = 8;
+    this.top = top;
     this.bottom = height - 24;
     this.width = this.right - this.left;
     this.height = this.bottom - this.top;
@@ -50,7 +50,7 @@ export class Plot {
 }
 
 export function figure(title, legend, ...content) {
-  const caption = html("figcaption", {}, html("h3", {}, title), legend);
+  const caption = html("figcaption", {}, title && html("h3", {}, title), legend);
   return html("figure", {}, caption, content);
 }
 

@@ -8,6 +8,7 @@ from lightning_guard.checks.anomaly.detect.spikes import SpikeDetector
 from lightning_guard.checks.anomaly.fault import Fault
 
 MOST_ROWS = 10_000
+_MOST_SKIPS = 1000
 _UNLOCATED = {"spike": "spike, not located", "removed": "NaN or Inf that was removed, not located"}
 
 
@@ -16,7 +17,12 @@ RowsByPhase = dict[str, set[int | str]]
 
 @dataclass
 class RunCounts:
-    """One run's part of the counts, without what it has taken over from a checkpoint."""
+    """One run's part of the counts, without what it has taken over from a checkpoint.
+
+    Attributes:
+        skips: The global steps of the first skipped batches.
+        rollbacks: For each, the global step at which it was made and the one that it went back to.
+    """
 
     run_id: str = ""
     is_resumed: bool = False
@@ -24,7 +30,8 @@ class RunCounts:
     labels: dict[str, str] = field(default_factory=dict)
     rows: RowsByPhase = field(default_factory=dict)
     skipped_batches: int = 0
-    rollbacks: int = 0
+    skips: list[int] = field(default_factory=list)
+    rollbacks: list[tuple[int, int]] = field(default_factory=list)
 
 
 class FaultCounts:
@@ -48,13 +55,15 @@ class FaultCounts:
         """Say whether this run has met a fault, or the one that it resumes."""
         return key in (self.faults if self.own.is_resumed else self.own.faults)
 
-    def count_skip(self) -> None:
+    def count_skip(self, step: int) -> None:
         self.skipped_batches += 1
         self.own.skipped_batches += 1
+        if len(self.own.skips) < _MOST_SKIPS:
+            self.own.skips.append(step)
 
-    def count_rollback(self) -> None:
+    def count_rollback(self, step: int, back_to: int) -> None:
         self.rollbacks += 1
-        self.own.rollbacks += 1
+        self.own.rollbacks.append((step, back_to))
 
     def count_unlocated(self, kind: str) -> None:
         """Count a fault that was not rerun, since others of its kind have been."""

@@ -2,10 +2,13 @@
 
 import math
 
-from lightning_guard.board.heat_map_writer import LayerHistory
+from lightning_guard.board.heat_map_tiles import GRADIENTS
+from lightning_guard.board.loss_writer import LossChart
 from lightning_guard.checks.anomaly.detect.step_scan import Scan
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts
 from lightning_guard.engine.host import Host
+from lightning_guard.findings.fields import utc_now
+from lightning_guard.observe.layer_map import layer_map
 
 _FAILURE = "could not log the gradient norms"
 
@@ -16,12 +19,18 @@ class AnomalyMetrics:
     def __init__(self, host: Host, counts: FaultCounts) -> None:
         self._host, self._counts = host, counts
         self.is_active = host.has_loggers and host.rank == 0
-        self._layers = LayerHistory(host.outputs) if host.outputs.has_board else None
+        self._layers = layer_map(host, GRADIENTS)
+        self._losses, self._series = LossChart(host.outputs, host.global_step), 0
+        self._start = {
+            "began": utc_now(),
+            "resumed_at": host.global_step if host.is_resumed else None,
+        }
         self._has_logged = False
         self._count, self._sum, self._max = 0, 0.0, 0.0
         self._unclipped_max: float | None = None
 
-    def add(self, scan: Scan, step: int | None = None) -> None:
+    def add(self, scan: Scan, step: int | None = None, series: int | None = None) -> None:
+        """`series` tells the losses of several optimizers apart. By default it is the last one."""
         if not self.is_active:
             return
         if math.isfinite(norm := scan.gradient_norm):
@@ -36,6 +45,9 @@ class AnomalyMetrics:
             try:
                 step = self._host.logger_step if step is None else step
                 self._layers.add(step, scan.names, scan.unclipped or scan.norms)
+                self._series = self._series if series is None else series
+                if scan.losses:
+                    self._losses.add(self._series, step, scan.losses[-1])
             except Exception as error:
                 self._host.outputs.tolerate(_FAILURE, error)
 
@@ -51,6 +63,8 @@ class AnomalyMetrics:
         if is_due and not host.is_accumulating:
             self._log()
             self._count, self._sum, self._max, self._unclipped_max = 0, 0.0, 0.0, None
+            if self._losses.is_due:
+                self.draw()
 
     def flush(self) -> None:
         """Bring the loggers and the Guard tab up to date.
@@ -60,11 +74,19 @@ class AnomalyMetrics:
         if self.is_active:
             with self._host.outputs.tolerating(_FAILURE):
                 self._log()
-                if self._layers is not None:
-                    self._layers.write()
-            repeats = {fault["time"]: fault["count"] for fault in self._counts.faults.values()}
-            skipped = self._counts.own.skipped_batches
-            self._host.outputs.record("anomaly", {"repeats": repeats, "skipped_batches": skipped})
+            self.draw()
+
+    def draw(self) -> None:
+        """Bring the Guard tab alone up to date."""
+        if self._layers is None:
+            return
+        host, own = self._host, self._counts.own
+        with host.outputs.tolerating(_FAILURE):
+            self._layers.write()
+            marks = {"skips": own.skips, "rollbacks": own.rollbacks}
+            self._losses.write(global_step=host.global_step, **self._start, **marks)
+        repeats = {fault["time"]: fault["count"] for fault in self._counts.faults.values()}
+        host.outputs.record("anomaly", {"repeats": repeats, "skipped_batches": own.skipped_batches})
 
     def _log(self) -> None:
         scalars: dict[str, float] = {

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from lightning_guard.checks.anomaly.detect.step_scan import StepScanner
 from lightning_guard.checks.anomaly.detect.training import TrainingDetector
 from lightning_guard.checks.anomaly.detect.weight_scan import WeightScanner
 from lightning_guard.checks.anomaly.diagnoser import Diagnoser
+from lightning_guard.checks.anomaly.ending import ending
 from lightning_guard.checks.anomaly.explain.between_steps import dated_back
 from lightning_guard.checks.anomaly.explain.explainer import Explainer, RerunLimits
 from lightning_guard.checks.anomaly.explain.observer import logged_name
@@ -286,6 +288,8 @@ class AnomalyMonitor(Monitor):
             error is not None and self._held
         ):  # the other ranks may be gone, so these stay untested
             self._has_judged = False
+        if error is not None and self._training:
+            self._training.metrics.draw()
 
     def _start_training(self) -> None:
         host, runner, counts = self.host, self.runner, self._reporter.counts
@@ -297,6 +301,7 @@ class AnomalyMonitor(Monitor):
         recovery = Recovery(runner, state, counts, self._rollbacks)
         response = Response(state, diagnoser, self._policy, recovery, self._reporter)
         self._training = TrainingDetector(self._recorder, self._rows, response)
+        host.run.follow_ending(partial(ending, state, counts.own))
         runner.cleanup.enter_context(host.checkpoints_guarded(self))
         if recovery.is_due(host.global_step):
             recovery.keep()

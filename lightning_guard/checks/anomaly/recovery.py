@@ -1,6 +1,7 @@
 """Get a run back to a good state: by a rollback, or by a checkpoint to resume from."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch.optim import Optimizer
@@ -8,6 +9,7 @@ from torch.optim import Optimizer
 from lightning_guard.checks.anomaly.detect.batch_state import TrainingState
 from lightning_guard.checks.anomaly.fault import Fault
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts
+from lightning_guard.checks.anomaly.hints import hint_for
 from lightning_guard.checks.anomaly.policy import Action
 from lightning_guard.compat.limits import free_memory
 from lightning_guard.engine.runner import Runner
@@ -21,6 +23,8 @@ LEAST_UPDATES_APART, MOST_UPDATES_APART = 25, 500
 BYTES_PER_UPDATE = 4e6
 """A larger state is copied less often, so that copying takes about 2 ms an update."""
 SHARE_OF_MEMORY = 0.5
+_HINT = "To avoid this, lower the learning rate, warm up for longer or set gradient_clip_val."
+"""Replaces the usual hint on divergence, which recommends a rollback."""
 
 
 class Rollbacks(NamedTuple):
@@ -83,6 +87,7 @@ class Recovery:
             self._backoff.before_update(optimizer)
 
     def roll_back(self, fault: Fault) -> tuple[Fault, Action]:
+        fault = replace(fault, hint=(fault.hint or "").replace(hint_for("divergence"), _HINT))
         if self._made >= self._rollbacks.most:
             why = f"None is left: `max_rollbacks` is {self._made}."
             return fault.with_outcome("error", "Rollback", why), "raise"
@@ -90,7 +95,7 @@ class Recovery:
             why = "No earlier state that would mend this is kept."
             return fault.with_outcome("error", "Rollback", why), "raise"
         self._made += 1
-        self._counts.count_rollback()
+        self._counts.count_rollback(fault.position["global_step"] or 0, step)
         what = f"the run goes on with the weights and the optimizer of global step {step}"
         fault = fault.with_outcome("warning", "Rollback", f"Number {self._made}: {what}.")
         if fault.cause == "divergence" and self._rollbacks.backoff != 1:

@@ -57,7 +57,7 @@ class FaultReporter:
         if self._runner.host.rank or not (new and (new > self._reports or own.skipped_batches)):
             return
         batches = "batch" if total == 1 else "batches"
-        rollbacks = f", {own.rollbacks} rolled back" if own.rollbacks else ""
+        rollbacks = f", {len(own.rollbacks)} rolled back" if own.rollbacks else ""
         lines = [f"{total} anomalous {batches}, {own.skipped_batches} skipped{rollbacks}."]
         lines += [f"  {count} x {own.labels[key]}" for key, count in own.faults.items()]
         for phase, indices in in_order(own.rows).items():

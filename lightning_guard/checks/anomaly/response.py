@@ -129,7 +129,7 @@ class Response:
             else:
                 batch.recorded.restore_buffers()
             if action == "skip":
-                self.reporter.counts.count_skip()
+                self.reporter.counts.count_skip(batch.position["global_step"] or 0)
             # After an exception too, or they would spoil the next run of a notebook's cell.
             clear_gradients(host.optimizers)
             host.module.zero_grad()

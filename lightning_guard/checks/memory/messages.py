@@ -243,6 +243,8 @@ def _outlook(forecast: Forecast, verdict: MemoryVerdict) -> str:
         text += f" ({counted(round(forecast.epochs_to_limit or 0), 'epoch')})"
     if verdict.seconds_left is None:
         return f"{text}; when the run ends is not known."
+    if verdict.seconds_left <= 0:
+        return f"{text}, if training were to go on. It has reached its last step."
     text += f". It has {duration(verdict.seconds_left)} to go"
     if forecast.finishes_first is None:
         peak = f"the allocator's highest peak so far, which leaves {size(usage.doubt)} less"

@@ -66,6 +66,7 @@ class LossMonitor(BatchMonitor):
         self._is_sampled = self._is_listening = self._is_hand_written = False
         self._wants_tokens = False
         self._flows: TokenFlows | None = None
+        self._guess: float | None = None
 
     @property
     def has_judged(self) -> bool:
@@ -77,7 +78,7 @@ class LossMonitor(BatchMonitor):
 
     @property
     def remark(self) -> str:
-        sentences = [self.progress.in_words()]
+        sentences = [] if self.host.run.has_ending else [self.progress.in_words()]
         if why := self._why_unjudged:
             sentences.append(f"Whether the model learns was not judged: {why}.")
         if self.untraced:
@@ -221,7 +222,15 @@ class LossMonitor(BatchMonitor):
     def _conclude(self) -> None:
         self.progress.judge_fits()
         self._plan.note_result(self.counts.batches)
+        self._show_fit()
         self._observe()
+
+    def _show_fit(self) -> None:
+        """Hand the tab the level of guessing, and the comparison behind the verdict."""
+        if self.host.outputs.has_board and (fit := self.progress.main_fit):
+            self._guess, last = fit.guess or self._guess, fit.comparisons[-1]
+            record = {"guess": self._guess, "own": last.own, "other": last.other}
+            self.host.outputs.record("learning", record | {"global_step": self.host.global_step})
 
     def _observe(self) -> None:
         progress = self.progress

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from lightning_guard.checks.memory.growth.curve import MOST_POINTS, ChartPoint, MemoryChart
 from lightning_guard.checks.memory.sample.forks import Forks
 from lightning_guard.compat.os_counters import Pages
 from tests.checks.memory.programs import MB, Model, fit, keep, libc, loader, tab_records, unhurried
@@ -26,6 +27,15 @@ def curves(*args, **options):
 
 def growth(sizes):
     return (sizes[-1] - sizes[0]) / MB
+
+
+def test_thinning_keeps_the_peak():
+    chart = MemoryChart()
+    for n in range(5000):
+        chart.add(ChartPoint(n, n, "train", 999 if n == 1001 else n % 7, None, None))
+    sizes = chart.record()["processes"]["main"]
+    assert max(sizes) == 999
+    assert len(sizes) <= MOST_POINTS
 
 
 def leak_into_inherited_heap(workers):

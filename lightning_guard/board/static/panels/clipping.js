@@ -9,7 +9,7 @@ import { HEIGHT } from "./heat_map.js";
 
 const INKS = { before: ["orange", "violet"], after: ["blue", "green"] };
 
-export function drawClipping(width, scalars) {
+export function drawClipping(width, scalars, end) {
   const read = (tag) => (scalars.series[tag] ?? []).map(([step, norm]) => [step, toNumber(norm)]);
   const tags = Object.keys(scalars.series).filter((tag) => scalars.series[tag].length);
   // Optimizers after the first have a suffix such as "_optimizer_1".
@@ -42,7 +42,7 @@ export function drawClipping(width, scalars) {
     title: isClipped ? "Before and after clipping" : "Whole gradient",
     width,
     height: HEIGHT,
-    x: steps(...extent(points.map(([step]) => step))),
+    x: steps(...extent([scalars.earlier ? null : end, ...points.map(([step]) => step)])),
     y: logarithmic(points.map(([, norm]) => norm)),
     xTitle: "step",
     series,

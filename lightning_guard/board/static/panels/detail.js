@@ -1,8 +1,9 @@
 // One finding in full: what, when, the code, the bad value's path, the evidence and the fix.
 
 import { code, emptyState, html } from "../dom.js";
-import { CHECKS, headline, isAlarm, place, prose, tone } from "../findings.js";
-import { count, listed, number, visible, whole } from "../format.js";
+import { CHECKS, headline, isAlarm, place, prose, stepOf, tone } from "../findings.js";
+import { count, number, visible, whole } from "../format.js";
+import { longList } from "../long_list.js";
 
 export function drawDetail(finding, repeats) {
   if (!finding) {
@@ -20,11 +21,10 @@ export function drawDetail(finding, repeats) {
 }
 
 function when(finding, repeats) {
-  const { phase, epoch, batch_idx, global_step, rank, stage } = finding;
-  const counters = { epoch, batch: batch_idx, "global step": global_step, rank, stage };
-  const parts = Object.entries(counters)
-    .filter(([, value]) => value != null)
-    .map(([name, value]) => `${name} ${value}`);
+  const { phase, epoch, batch_idx, rank, stage } = finding;
+  const named = (counters) =>
+    Object.entries(counters).map(([name, value]) => value != null && `${name} ${value}`);
+  const parts = [...named({ epoch, batch: batch_idx }), stepOf(finding), ...named({ rank, stage })];
   const again = repeats > 1 && `seen ${count(repeats, "time")}`;
   const text = [phase, ...parts, again].filter(Boolean).join(" · ");
   return html("span", { class: "when", title: finding.time }, text);
@@ -58,20 +58,26 @@ function facts(finding) {
   const silence = evidence.silence ?? `${CHECKS[check]?.callback}(ignore=["${cause}"])`;
   const told = Object.entries(evidence.facts ?? {});
   const isTold = (text) => told.some(([, sentence]) => String(sentence).includes(text));
-  const indices = evidence.dataset_indices;
-  const positions = [
-    samples?.length && `${listed(samples)} of the batch`,
-    indices?.length && !isTold("of the dataset") && `${visible(listed(indices))} of the dataset`,
-  ];
+  const all = (label, items, most) => longList(`${finding.time} ${label}`, items, most);
+  const several = (items, one, more = `${one}s`) =>
+    [`${items.length > 1 ? more : one} `, all(one, items.map(visible), 12)];
+  const { dataset_indices: indices, parameters } = evidence;
+  // The report's own sentence on the rows says more, unless it had to cut their list short.
+  const hasRows = evidence.facts?.Rows && !/ and \d+ more/.test(evidence.facts.Rows);
   const ownRows = [
     ["Path", evidence.path?.length && path(evidence.path, evidence.reached)],
-    ["Samples", positions.filter(Boolean).join("; ")],
+    ["Samples", samples?.length && [several(samples, "At position"), " in the batch"]],
+    ["Rows", indices?.length && !hasRows && several(indices, "Dataset index", "Dataset indices")],
+    ["Parameters", parameters?.length > 1 && all("names", parameters.map(visible).map(code), 4)],
   ].filter(([, content]) => content);
   const rows = [
     ...ownRows,
     ...told
       .filter(([label]) => !ownRows.some(([own]) => own === label))
-      .map(([label, sentence]) => [visible(label), prose(sentence)]),
+      .map(([label, sentence]) => [
+        label === "Forecast" ? `Forecast at ${stepOf(finding)}` : visible(label),
+        prose(sentence),
+      ]),
     ["Bundle", evidence.bundle && !isTold(evidence.bundle) && code(visible(evidence.bundle))],
     ["Measured", evidence.table?.length && table(evidence.table)],
     ["Silence", isAlarm(finding) && code(visible(silence))],

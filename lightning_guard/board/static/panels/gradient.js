@@ -2,7 +2,7 @@
 
 import { lineChart, split } from "../chart.js";
 import { code, emptyState, html } from "../dom.js";
-import { gravest, prose } from "../findings.js";
+import { gravest, prose, stepOf } from "../findings.js";
 import { toNumber, whole } from "../format.js";
 import { takeaway } from "../panel.js";
 import { logarithmic, sizes } from "../scales.js";
@@ -59,7 +59,7 @@ export function drawGradient(width, finding) {
       series: [{ name: "gradient norm", kind: "violet", points: norm }],
     }),
   ];
-  const sentence = [`At step ${whole(finding.step)}: `, prose(finding.summary)];
+  const sentence = [`At ${stepOf(finding)}: `, prose(finding.summary)];
   return [html("div", { class: "charts" }, charts), takeaway(finding, sentence)];
 }
 

@@ -1,13 +1,9 @@
 // The two heat maps: gradient norms, and update size over weight size.
 
 import { code, emptyState } from "../dom.js";
-import { count, visible, whole } from "../format.js";
-import { NO_GRADIENT } from "../heat_grid.js";
 import { drawHeatMap } from "./heat_map.js";
 
-const MOST_NAMED = 6;
-
-export function drawGradientNorms(width, layers, filter) {
+export function drawGradientNorms(width, layers, filter, run) {
   if (!layers) {
     return emptyState(
       "No gradient norms yet",
@@ -15,11 +11,16 @@ export function drawGradientNorms(width, layers, filter) {
       " norm during training. The first arrive within seconds.",
     );
   }
-  const words = { label: "Gradient norm by layer and step", absent: "no gradient", zero: "zero" };
-  return drawHeatMap(width, layers, filter, words);
+  return drawHeatMap(width, layers, filter, run, {
+    label: "Gradient norm by layer and step",
+    absent: "no gradient",
+    zero: "zero",
+    neverAny: "with no gradient",
+    alwaysZero: "with a gradient of zero",
+  });
 }
 
-export function drawUpdateSizes(width, updates, filter) {
+export function drawUpdateSizes(width, updates, filter, run) {
   if (!updates) {
     return emptyState(
       "No update sizes yet",
@@ -27,28 +28,11 @@ export function drawUpdateSizes(width, updates, filter) {
       " moves each layer's weights.",
     );
   }
-  return drawHeatMap(width, updates, filter, {
+  return drawHeatMap(width, updates, filter, run, {
     label: "Update size over weight size, by layer and step",
     absent: "not measured",
     zero: "did not move",
-    remark: (grid, rows) => neverMoved(updates.names, grid, rows),
+    neverAny: "not measured",
+    alwaysZero: "never moved when measured",
   });
-}
-
-/** Read the rows themselves: on the screen, one that moved hides a neighbour that did not. */
-function neverMoved(names, grid, rows) {
-  const measured = (row) =>
-    Array.from({ length: grid.columns }, (_, column) => grid.at(column, row)).filter(
-      (value) => value !== NO_GRADIENT,
-    );
-  const still = rows.filter((row) => {
-    const values = measured(row);
-    return values.length > 0 && values.every((value) => value === 0);
-  });
-  if (!still.length) return null;
-  const named = still
-    .slice(0, MOST_NAMED)
-    .map((row, index) => [index > 0 && ", ", code(visible(names[row]))]);
-  const more = still.length > MOST_NAMED && ` and ${whole(still.length - MOST_NAMED)} more`;
-  return [`${count(still.length, "layer")} never moved when measured: `, named, more, ". "];
 }

@@ -1,8 +1,7 @@
 // Every finding in order of time, as buttons.
 
 import { html } from "../dom.js";
-import { CHECKS, headline, icon, identify, prose, tone } from "../findings.js";
-import { whole } from "../format.js";
+import { CHECKS, headline, icon, identify, prose, stepOf, tone } from "../findings.js";
 import { earlierBadge } from "../panel.js";
 
 export function drawList(findings, choose) {
@@ -13,7 +12,7 @@ export function drawList(findings, choose) {
       { "data-findings": identify(finding), onclick: () => choose(finding) },
       icon(tone(finding)),
       html("strong", {}, headline(finding), finding.earlier && earlierBadge()),
-      html("span", { class: "step" }, `step ${whole(finding.step)}`),
+      html("span", { class: "step" }, stepOf(finding)),
       html("span", { class: "about" }, `${title(finding)} · `, prose(finding.summary)),
     );
   return html("div", { class: "entries" }, findings.map(entry));

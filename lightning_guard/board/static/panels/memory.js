@@ -16,7 +16,8 @@ export function totals({ processes: { main, workers } }) {
   return main.map((amount, index) => (amount == null ? null : amount + (workers?.[index] ?? 0)));
 }
 
-export function drawMemory(width, memory) {
+/** `state` is the run's. One that has finished has no future to draw. */
+export function drawMemory(width, memory, state) {
   if (!memory?.seconds.length) {
     return emptyState(
       "No memory samples yet",
@@ -25,8 +26,8 @@ export function drawMemory(width, memory) {
     );
   }
   const [left, right] = split(width, 0.56);
-  const charts = [byProcess(left, memory), toLimit(right, memory)];
-  return [html("div", { class: "charts" }, charts), takeaway(memory, outlook(memory))];
+  const charts = [byProcess(left, memory), toLimit(right, memory, state !== "finished")];
+  return [html("div", { class: "charts" }, charts), takeaway(memory, outlook(memory, state))];
 }
 
 function byProcess(width, memory) {
@@ -53,12 +54,12 @@ function byProcess(width, memory) {
   });
 }
 
-function toLimit(width, memory) {
+function toLimit(width, memory, mayGoOn) {
   const total = overTime(memory, totals(memory));
   const [now, used] = total.findLast(([, amount]) => amount !== null) ?? [0, 0];
   const limit = memory.limit_bytes;
   const series = [{ name: "total", kind: "violet", points: total, dots: total.length === 1 }];
-  const remaining = limit ? secondsToLimit(memory) : null;
+  const remaining = limit && mayGoOn ? secondsToLimit(memory) : null;
   // Other programs can hold part of the limit, which this run then meets below the line.
   let ceiling = limit;
   if (remaining !== null) {
@@ -115,14 +116,19 @@ function markPhases(plot, { seconds, phases }) {
   });
 }
 
-function outlook(memory) {
+function outlook(memory, state) {
   const { forecast, limit_bytes: limit } = memory;
   const used = totals(memory).findLast((amount) => amount !== null) ?? 0;
-  const usage = `${bytes(used)}${limit ? ` of ${bytes(limit)}` : ""} in use`;
+  const [step, seconds] = [memory.steps.at(-1), memory.seconds.at(-1)];
+  const when = `At step ${whole(step)}, ${duration(seconds)} into the run`;
+  const usage = `${when}: ${bytes(used)}${limit ? ` of ${bytes(limit)}` : ""} in use`;
   if (!(forecast?.bytes_per_second > 0)) return `${usage}, with no growth forecast.`;
-  const growth = `${usage}, growing by ${bytes(60 * forecast.bytes_per_second)} a minute`;
+  const growth = `${usage}, growing by ${bytes(60 * forecast.bytes_per_second)} a minute.`;
   const remaining = secondsToLimit(memory);
-  if (remaining === null) return `${growth}.`;
-  const ending = forecast.finishes_first ? ", but the run should finish first" : "";
-  return `${growth}. That reaches the limit in ${duration(remaining)}${ending}.`;
+  if (remaining === null) return growth;
+  const ending = {
+    finished: ", and the run finished before that",
+    live: forecast.finishes_first && ", but the run should finish first",
+  }[state];
+  return `${growth} The limit was then ${duration(remaining)} away${ending || ""}.`;
 }

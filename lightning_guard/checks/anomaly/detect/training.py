@@ -289,7 +289,7 @@ class TrainingDetector:
         series = self._objective if self._is_automatic else self._series_of(optimizer)
         if result.trains_new and self.weights.updates:
             self.state.spikes.restart(series)
-        self.metrics.add(result)
+        self.metrics.add(result, series=series)
         if not result.all_finite and result.symptom:
             self._note_symptom(batch, result)
         elif self.state.window == "clean" and not batch.is_bad:

@@ -20,6 +20,10 @@ class ChartPoint(NamedTuple):
     device: int | None
     allocated: int | None = None
 
+    @property
+    def size(self) -> int:
+        return self.main + (self.workers or 0) + (self.device or 0)
+
 
 class _OthersPoint(NamedTuple):
     seconds: float
@@ -30,19 +34,23 @@ P = TypeVar("P", ChartPoint, _OthersPoint)
 
 
 class _Thinned(Generic[P]):
-    """Points from the start of the run to now, thinned as it goes on."""
+    """Points from the start of the run to now, thinned as it goes on. The highest one stays."""
 
     def __init__(self) -> None:
         self.points: list[P] = []
         self._gap = 0.0
+        self._peak: P | None = None
 
     def add(self, point: P) -> None:
         points = self.points
-        if len(points) > 1 and points[-1].seconds - points[-2].seconds < self._gap:
+        if self._peak is None or point.size >= self._peak.size:
+            self._peak = point
+        is_close = len(points) > 1 and points[-1].seconds - points[-2].seconds < self._gap
+        if is_close and points[-1] is not self._peak:
             points.pop()
         points.append(point)
         if len(points) > MOST_POINTS:
-            del points[1:-1:2]
+            points[1:-1] = [p for n, p in enumerate(points[1:-1]) if n % 2 or p is self._peak]
             self._gap = (point.seconds - points[0].seconds) / len(points)
 
 

@@ -1,0 +1,106 @@
+"""Reads event files directly, since TensorBoard keeps only a sample of a long run's scalars."""
+
+import struct
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import IO
+
+from fsspec.core import url_to_fs
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.data.provider import ScalarDatum
+
+from lightning_guard.findings.errors import GuardWarning
+from lightning_guard.findings.tensorboard_events import PLUGIN_NAME
+
+Scalars = dict[str, list[ScalarDatum]]
+# An event lies between its length with a checksum, and a checksum of its own.
+_HEADER, _FOOTER_BYTES = struct.Struct("<QI"), 4
+_CHARTED = ("guard/anomaly/gradient_norm_max", "guard/anomaly/unclipped_", "guard/clipping/")
+
+
+def is_charted(tag: str) -> bool:
+    """Say whether a scalar is one of our gradient norms, or may be a loss of the user's."""
+    return tag.startswith(_CHARTED) or "loss" in tag.lower()
+
+
+class EventFiles:
+    """The event files of one directory. Each `read` goes on where the last one has ended.
+
+    Attributes:
+        records: By name, the time, the step and the JSON of the latest record for the tab.
+    """
+
+    def __init__(self, location: str) -> None:
+        self._fs, self._path = url_to_fs(location)
+        self.records: dict[str, tuple[float, int, bytes]] = {}
+        self._scalars: Scalars = defaultdict(list)
+        self._offsets: dict[str, int] = {}
+        self._lock = threading.Lock()  # TensorBoard answers each request in a thread
+
+    def read(self) -> Scalars:
+        """Take in the new events, and return all the scalars that are charted."""
+        with self._lock:
+            self._fs.invalidate_cache()
+            sizes = {
+                name: self._fs.size(name)
+                for entry in self._fs.ls(self._path, detail=True)
+                if entry["type"] != "directory"
+                and "tfevents" in (name := entry["name"]).rpartition("/")[2]
+            }
+            if any(sizes.get(name, 0) < offset for name, offset in self._offsets.items()):
+                self.records, self._scalars, self._offsets = {}, defaultdict(list), {}
+            for name, size in sizes.items():
+                if size > self._offsets.get(name, 0):
+                    self._read_file(name, size)
+            return {tag: _without_rewound(points) for tag, points in self._scalars.items()}
+
+    def _read_file(self, path: str, size: int) -> None:
+        with self._fs.open(path, "rb") as file:
+            file.seek(self._offsets.get(path, 0))
+            for content in _contents(file, size):
+                self._offsets[path] = file.tell()
+                # Both kinds of our tags have "guard/", and most other events need no parsing.
+                if b"guard/" not in content and b"loss" not in content[:256].lower():
+                    continue
+                try:
+                    event = Event.FromString(content)
+                except Exception:  # protobuf's own class, which is TensorBoard's to import
+                    warn_of_damage(f"an event of {path}")
+                else:
+                    self._keep(event)
+
+    def _keep(self, event: Event) -> None:
+        for value in event.summary.value:
+            owner, _, name = value.tag.partition("/")
+            if value.HasField("simple_value") and is_charted(value.tag):
+                point = ScalarDatum(
+                    step=event.step, wall_time=event.wall_time, value=value.simple_value
+                )
+                self._scalars[value.tag].append(point)
+            elif owner == PLUGIN_NAME and event.wall_time >= self.records.get(name, (0,))[0]:
+                self.records[name] = event.wall_time, event.step, b"".join(value.tensor.string_val)
+
+
+def warn_of_damage(what: str) -> None:
+    warnings.warn(f"Skipped {what}: it is damaged.", GuardWarning, stacklevel=2)
+
+
+def _contents(file: IO[bytes], size: int) -> Iterator[bytes]:
+    """Yield each whole event. TensorBoard's own reader checks sums in Python, which takes long."""
+    while len(header := file.read(_HEADER.size)) == _HEADER.size:
+        length, _ = _HEADER.unpack(header)
+        if file.tell() + length + _FOOTER_BYTES > size:  # the run is writing, or was killed
+            return
+        yield file.read(length + _FOOTER_BYTES)[:length]
+
+
+def _without_rewound(points: list[ScalarDatum]) -> list[ScalarDatum]:
+    """As in TensorBoard, a point erases those that were logged earlier at its step or beyond."""
+    kept: list[ScalarDatum] = []
+    for point in sorted(points, key=lambda point: point.wall_time):
+        while kept and kept[-1].step >= point.step:
+            kept.pop()
+        kept.append(point)
+    return kept
