@@ -24,7 +24,6 @@ BYTES_PER_UPDATE = 4e6
 """A larger state is copied less often, so that copying takes about 2 ms an update."""
 SHARE_OF_MEMORY = 0.5
 _HINT = "To avoid this, lower the learning rate, warm up for longer or set gradient_clip_val."
-"""Replaces the usual hint on divergence, which recommends a rollback."""
 
 
 class Rollbacks(NamedTuple):
@@ -86,8 +85,13 @@ class Recovery:
         if self._backoff is not None:
             self._backoff.before_update(optimizer)
 
+    def with_advice(self, fault: Fault) -> Fault:
+        """Do not recommend rollbacks to a run that has them switched on."""
+        if not (self._rollbacks.is_on and fault.hint):
+            return fault
+        return replace(fault, hint=fault.hint.replace(hint_for("divergence"), _HINT))
+
     def roll_back(self, fault: Fault) -> tuple[Fault, Action]:
-        fault = replace(fault, hint=(fault.hint or "").replace(hint_for("divergence"), _HINT))
         if self._made >= self._rollbacks.most:
             why = f"None is left: `max_rollbacks` is {self._made}."
             return fault.with_outcome("error", "Rollback", why), "raise"

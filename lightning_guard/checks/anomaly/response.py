@@ -57,6 +57,7 @@ class Response:
         state = self.state
         if not self.policy.ignores(fault.cause):
             fault = dated_back(fault, state.scanner.sound_at.get(fault.place or ""), state.host)
+            fault = self.recovery.with_advice(fault)
             if action == "rollback":
                 fault, action = self.recovery.roll_back(fault)
             if action == "raise":

@@ -80,9 +80,10 @@ class Progress:
     def in_words(self) -> str:
         if len(self.losses) < 2:
             return ""
-        # A long run's last stretch is flat, so more of it can be averaged.
-        count = min(max(len(self.losses) // 8, 1) | 1, 3 * _SMOOTHING)
-        last, fit = median(loss for _, loss in self.losses[-count:]), self.main_fit
+        # A median over more than the last tenth would lag behind a loss that is still falling.
+        since = 0.9 * self.losses[-1][0] + 0.1 * self.losses[0][0]
+        latest = [loss for step, loss in self.losses[-3 * _SMOOTHING :] if step >= since]
+        last, fit = median(latest or [self.level]), self.main_fit
         verb = "fell" if last < self.first else "went"
         guess = f"; guessing gives {_figure(fit.guess)}" if fit and fit.guess else ""
         return f"The loss {verb} from {_figure(self.first)} to {_figure(last)}{guess}."

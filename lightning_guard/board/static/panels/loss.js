@@ -82,8 +82,8 @@ function describeFit(learning, guess) {
   if (!learning) return null;
   const [own, other] = [learning.own, learning.other].map((value) => number(toNumber(value)));
   return [
-    `At step ${whole(learning.global_step)} the predictions had a loss of ${own} with their own `,
-    `targets, and ${other} with other samples' targets. `,
+    `At step ${whole(learning.global_step)} the predictions had a mean loss of ${own} with their `,
+    `own targets, and ${other} with other samples' targets. `,
     guess !== null && `Guessing gives ${number(guess)}. `,
   ];
 }

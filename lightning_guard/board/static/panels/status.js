@@ -67,7 +67,8 @@ function checkTile(name, verdict, findings, [calm, ...extra], choose) {
   const worst = gravest(alarms);
   if (worst) {
     const more = alarms.length > 1 && `${whole(alarms.length - 1)} more`;
-    const what = [headline(worst), more, ...extra].filter(Boolean).join(" · ");
+    const parts = [headline(worst), more, ...extra].filter(Boolean);
+    const what = parts.join(" · ").replace(/(\d) /g, "$1\u00a0"); // a count stays with its noun
     const where = place(worst) ?? worst.evidence.holder;
     return tile(name, tone(worst), [what, where && location(where)], () => choose(worst));
   }
