@@ -16,7 +16,10 @@ import pytest
 import torch
 
 from lightning_guard import GuardError, MemoryTracker, read_findings
+from lightning_guard.checks.memory.limits.forecast import forecasts
+from lightning_guard.checks.memory.messages import _outlook
 from lightning_guard.checks.memory.sample import schedule as watch
+from lightning_guard.checks.memory.verdict import MemoryVerdict
 from lightning_guard.compat import limits, os_counters
 from lightning_guard.compat.devices import DeviceMemory, device_memory
 from tests.checks.memory.programs import MB, Model, endless, fit, keep, loader, nothing
@@ -202,6 +205,15 @@ def test_device_counters_are_judged_against_the_devices_limit(isolate):
     assert (growth.evidence["limit_bytes"], growth.evidence["room_bytes"]) == (200 * MB, 120 * MB)
     assert (near.cause, near.evidence["process"]) == ("near_limit", "device")
     assert growth.summary in near.evidence["facts"].values()
+
+
+@pytest.mark.parametrize(("left", "words"), [(5, "finishes first."), (0, "reached its last step.")])
+def test_only_a_run_with_steps_left_is_told_that_it_finishes_first(left, words):
+    usage = limits.Usage("the limit", "memory", None, 1000 * MB, 100 * MB)
+    verdict = MemoryVerdict(
+        "native", "main", per_second={"memory": MB}, usages=[usage], seconds_left=left
+    )
+    assert _outlook(forecasts(verdict, [])[0], verdict).endswith(words)
 
 
 def device_with_a_peak(before_backward, in_backward, old_peak=0):
