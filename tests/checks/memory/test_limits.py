@@ -211,7 +211,7 @@ def test_device_counters_are_judged_against_the_devices_limit(isolate):
 def test_only_a_run_with_steps_left_is_told_that_it_finishes_first(left, words):
     usage = limits.Usage("the limit", "memory", None, 1000 * MB, 100 * MB)
     verdict = MemoryVerdict(
-        "native", "main", per_second={"memory": MB}, usages=[usage], seconds_left=left
+        cause="native", process="main", per_second={"memory": MB}, usages=[usage], seconds_left=left
     )
     assert _outlook(forecasts(verdict, [])[0], verdict).endswith(words)
 
