@@ -42,6 +42,20 @@ from lightning_guard import Guard
 
 L.Trainer(callbacks=[Guard()], devices=1).fit(Model())
 """
+WITH_TRANSFORMERS = """
+import torch
+from transformers import Trainer, TrainingArguments
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(3, 1)
+    def forward(self, x):
+        return {"loss": self.net(x.log()).mean()}
+
+rows = [{"x": x} for x in torch.eye(4, 3)]
+Trainer(Model(), TrainingArguments("out", use_cpu=True), train_dataset=rows).train()
+"""
 
 
 def fails_on_the_log(*command, **variables):
@@ -90,5 +104,11 @@ def main():
     print(f"The copy in {package} works.")
 
 
+def check_transformers():
+    Path("model.py").write_text(WITH_TRANSFORMERS)
+    fails_on_the_log(BIN / "lightning-guard", "run", "model.py", HF_HUB_DISABLE_TELEMETRY="1")
+    print("It guards transformers' Trainer.")
+
+
 if __name__ == "__main__":
-    main()
+    check_transformers() if sys.argv[1:] == ["transformers"] else main()

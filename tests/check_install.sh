@@ -14,3 +14,7 @@ trap 'rm -rf "$scratch"' EXIT
 cp "$tests/check_install.py" "$scratch"
 cd "$scratch"
 env -u PYTHONPATH venv/bin/python check_install.py
+# Only now, since everything before must work without them.
+venv/bin/python -m pip install --quiet --no-compile \
+    $(grep -E '^(accelerate|transformers)==' "$tests/../requirements-dev.txt")
+env -u PYTHONPATH venv/bin/python check_install.py transformers

@@ -75,3 +75,12 @@ def isolate(clean_interpreter, tmp_path):
         return clean_interpreter.submit(in_fork, tmp_path, function, args, kwargs).result()
 
     return call
+
+
+@pytest.fixture
+def fresh_accelerator():
+    """Accelerate keeps its settings for the whole process."""
+    state = pytest.importorskip("accelerate.state")
+    yield
+    state.AcceleratorState._reset_state(reset_partial_state=True)
+    state.GradientState._reset_state()

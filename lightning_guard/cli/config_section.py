@@ -25,7 +25,8 @@ class SectionError(argparse.ArgumentTypeError, ValueError):
 
 
 def add_guard_arguments(parser: ArgumentParser) -> None:
-    parser.add_class_arguments(Guard, "guard", skip=set(PARTS), instantiate=False)
+    # A preset is given with `--config`, where its place among the other files and flags counts.
+    parser.add_class_arguments(Guard, "guard", skip={*PARTS, "preset"}, instantiate=False)
     for name, kind in PARTS.items():
         key = f"guard.{name}"
         title = (inspect.getdoc(kind) or key).partition("\n\n")[0].rstrip(".")

@@ -4,6 +4,7 @@ An error here would break them all, so nothing more is imported unless the varia
 """
 
 import os
+from functools import partial, wraps
 from typing import Any
 
 from lightning_guard.hosts.imports import import_undisturbed
@@ -20,6 +21,19 @@ def for_fabric() -> list[Any]:
     if setting():
         _variable().say_that_fabric_is_unguarded()
     return []
+
+
+def for_transformers(trainer_class: Any) -> None:
+    """Make `train` ask for a Guard. Only `lightning-guard run` leads here."""
+    train = trainer_class.train
+
+    @wraps(train)
+    def guarded_train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if value := setting():
+            return _variable().train_guarded(value, trainer, partial(train, trainer), args, kwargs)
+        return train(trainer, *args, **kwargs)
+
+    trainer_class.train = guarded_train
 
 
 def setting() -> str | None:

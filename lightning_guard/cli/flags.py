@@ -4,7 +4,7 @@ import os
 import shlex
 from pathlib import Path
 
-from lightning_guard.cli.presets import presets
+from lightning_guard.hosts.presets import presets
 
 CONFIG = "--config="
 _ON = ("1", "true", "yes", "on")

@@ -10,9 +10,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 from lightning_guard.cli.config_section import add_guard_arguments, guard_arguments
-from lightning_guard.cli.presets import presets
 from lightning_guard.cli.repeated_keys import refuse_repeated_keys
 from lightning_guard.compat.patching import replaced
+from lightning_guard.hosts.presets import presets
 from lightning_guard.hosts.trainer.guard import TWO_GUARDS, Guard
 
 if TYPE_CHECKING:

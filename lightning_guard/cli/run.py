@@ -5,11 +5,16 @@ import shlex
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 from lightning_guard.cli.entry_points import VARIABLE, setting
 from lightning_guard.cli.flags import CONFIG, flags_of_variable, leading_flags
 
 USAGE = "lightning-guard run [-c CONFIG] [--guard.* flags] (SCRIPT | -m MODULE) [its arguments]"
+_LAUNCHERS = {
+    "torchrun": "torch.distributed.run",
+    "accelerate": "accelerate.commands.accelerate_cli",
+}
 
 
 def run(words: list[str]) -> int:
@@ -19,6 +24,8 @@ def run(words: list[str]) -> int:
         flags, command = leading_flags(words)
         if command[:1] in (["-h"], ["--help"]):
             return _help()
+        if command and not os.path.exists(command[0]) and command[0] in _LAUNCHERS:
+            command[:1] = ["-m", _LAUNCHERS[command[0]]]
         folder = _first_import_path(command)
         flags = flags_of_variable(setting() or "1") + flags
         if flags:
@@ -27,6 +34,8 @@ def run(words: list[str]) -> int:
         print(f"usage: {USAGE}\nlightning-guard run: error: {error}", file=sys.stderr)
         return 2
     environment[VARIABLE] = shlex.join(flags or [f"{CONFIG}everyday"])
+    paths = [str(Path(__file__).with_name("startup")), environment.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return _become([sys.executable, *command], environment)
 
 

@@ -10,8 +10,8 @@ from jsonargparse import ArgumentParser
 
 from lightning_guard.cli.config_section import add_guard_arguments, guard_arguments
 from lightning_guard.cli.flags import CONFIG
-from lightning_guard.cli.presets import presets
 from lightning_guard.cli.repeated_keys import refuse_repeated_keys
+from lightning_guard.hosts.presets import presets
 from lightning_guard.hosts.trainer.guard import Guard
 
 _OPTIONS = tuple(inspect.signature(Guard).parameters)

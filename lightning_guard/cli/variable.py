@@ -3,19 +3,31 @@
 import os
 import shlex
 from functools import cache, partial
+from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_guard.cli.entry_points import VARIABLE
 from lightning_guard.cli.flags import CONFIG, flags_of_variable, holds_flags
 from lightning_guard.cli.settings import read_settings
+from lightning_guard.compat.patching import Method, replaced
 from lightning_guard.findings import terminal
 from lightning_guard.findings.render import listed
 from lightning_guard.hosts.trainer.stand_in import StandInGuard, add_to_new_trainer
+from lightning_guard.hosts.transformers.watch import WATCHED
 
 
 def trainer_callbacks(value: str) -> list[StandInGuard]:
     return add_to_new_trainer(partial(_guard, value))
+
+
+def train_guarded(value: str, trainer: Any, train: Method, args: Any, kwargs: Any) -> Any:
+    """Call the `train` of transformers' Trainer, with a Guard unless the code has given it one."""
+    if trainer in WATCHED:
+        _say_once("This Trainer keeps its own Guard, and gets nothing from `lightning-guard run`.")
+        return train(*args, **kwargs)
+    with replaced(trainer, "train", train), _guard(value).watch(trainer):
+        return trainer.train(*args, **kwargs)
 
 
 def say_that_fabric_is_unguarded() -> None:

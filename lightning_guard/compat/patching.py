@@ -1,4 +1,4 @@
-"""Changes to single objects that are undone on exit. Classes are never patched."""
+"""Changes to an attribute of one object or module, which are undone on exit."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -18,6 +18,7 @@ class Check(CheckState):
         rules: The package that holds its rules. Without one, its monitors diagnose by themselves.
     """
 
+    causes: ClassVar[tuple[str, ...]]
     rules: ClassVar[str | None] = None
 
     def _start(self, host: Host, dispatcher: Dispatcher) -> Runner:

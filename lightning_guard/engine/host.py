@@ -59,10 +59,12 @@ class Host(ABC):
         is_exact: The batches and ranks of an update are weighted by their steps' counts.
         is_manual: The user's code runs backward and the optimizers, in the step or around it.
         edits_gradients: Code of the user's runs between a backward pass and the update.
+        only_clips: That code is known to do no more than clip them by their norm.
         exposes_gradients: It sends `gradients_exposed` after each backward pass.
         evaluates_together: No rank evaluates without the others.
         may_validate: Training may pause for validation.
         overfits_on_purpose: A few batches are trained on over and over, to debug the model.
+        hints: By cause, the fix in this host's own terms, where a rule gives it in Lightning's.
         weigh_next_loss: If the loop may multiply a step's loss by a factor on its way to backward,
             a function that tells a listener what each pass multiplies the next one by.
         objective: Tells the steps apart in a loop that has several, such as a GAN's two.
@@ -100,7 +102,8 @@ class Host(ABC):
     edits_gradients: bool
     exposes_gradients = False
     evaluates_together = may_validate = True
-    overfits_on_purpose = False
+    overfits_on_purpose = only_clips = False
+    hints: Mapping[str, str] = {}
     weigh_next_loss: Callable[[Callable[[Tensor], None]], None] | None = None
     objective = drawn_batches = 0
     reached: list[Optimizer] | None = None

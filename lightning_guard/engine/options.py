@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from difflib import get_close_matches
 from inspect import iscoroutinefunction
 from pkgutil import resolve_name
 from typing import Any, TypeVar, get_args
@@ -11,15 +12,18 @@ Number = TypeVar("Number", bound=float)
 
 
 def one_of(name: str, value: T, choices: Any) -> T:
-    """Return `value` if the `Literal` type `choices` admits it."""
-    if value not in get_args(choices):
-        valid = ", ".join(map(repr, get_args(choices)))
-        raise ValueError(f"`{name}` must be one of {valid}; got {value!r}.")
+    """Return `value` if it is among the `choices`, which may be a `Literal` type."""
+    if value not in (valid := get_args(choices) or tuple(choices)):
+        near = " or ".join(map(repr, get_close_matches(str(value), valid)))
+        advice = f" Did you mean {near}?" if near else ""
+        raise ValueError(
+            f"`{name}` must be one of {', '.join(map(repr, valid))}; got {value!r}.{advice}"
+        )
     return value
 
 
 def some_of(name: str, values: Iterable[str] | str, choices: Any) -> tuple[str, ...]:
-    """Return values of the `Literal` type `choices` as a tuple. A lone string is one value."""
+    """Return some of the `choices` as a tuple. A lone string is one value."""
     if isinstance(values, str) or not isinstance(values, Iterable):
         values = [values]
     return tuple(one_of(name, value, choices) for value in values)

@@ -19,7 +19,6 @@ from lightning_guard.engine.signals import HandlerRaised
 from lightning_guard.findings import terminal
 from lightning_guard.findings.errors import GuardError, disown, is_ours, warn, warn_of
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.render import silencer
 
 
 class Reported(NamedTuple):
@@ -193,11 +192,10 @@ class Runner:
             return None
         name, evidence = self.check.check, self.check.default_evidence
         if diagnosis.severity != "note":
-            causes = [*self.check.ignore, diagnosis.cause]
-            evidence = {
-                **evidence,
-                "silence": silencer(name, causes, self.host.run.silencing(name)),
-            }
+            silence = self.host.run.silencer(name, self.check.ignore, diagnosis.cause)
+            evidence = {**evidence, "silence": silence}
+        if diagnosis.cause in self.host.hints:
+            diagnosis = replace(diagnosis, hint=self.host.hints[diagnosis.cause])
         finding, is_writer = diagnosis.to_finding(name), self.host.rank == 0 or not shared
         finding = self._keep(replace(finding, evidence={**evidence, **finding.evidence}), is_writer)
         if is_writer:

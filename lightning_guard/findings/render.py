@@ -92,15 +92,14 @@ def silencer(check: str, causes: Sequence[str], silencing: Silencing = "callback
     """Return what makes a check ignore the last of these causes as well as the others.
 
     >>> silencer("memory", ["native"], "code")
-    'Guard(memory=MemoryTracker(ignore=["native"]))'
+    'Guard(ignore=["native"])'
     """
-    callback = f"{CHECKS[check].callback}(ignore={json.dumps(list(causes))})"
-    in_file = f"guard: {{{check}: {{ignore: [{', '.join(causes)}]}}}}"
+    argument, in_file = f"ignore={json.dumps(list(causes))}", f"ignore: [{', '.join(causes)}]"
     return {
-        "callback": callback,
-        "code": f"Guard({check}={callback})",
-        "flag": f"--guard.{check}.ignore+={causes[-1]}",
-        "file": f"{in_file} in a YAML file, with LIGHTNING_GUARD set to its path",
+        "callback": f"{CHECKS[check].callback}({argument})",
+        "code": f"Guard({argument})",
+        "flag": f"--guard.ignore+={causes[-1]}",
+        "file": f"guard: {{{in_file}}} in a YAML file, with LIGHTNING_GUARD set to its path",
     }[silencing]
 
 

@@ -10,9 +10,8 @@ _IN_FABRIC = (
     "watch:`, and compute the loss with `loss = watch.step(loss_of, batch)`."
 )
 _IN_TRANSFORMERS = (
-    "{name} is a callback for Lightning's Trainer, and not for transformers'. Train the model in a "
-    "LightningModule, or in a loop of your own: `with Guard().watch(model, optimizer) as watch:` "
-    "and `loss = watch.step(loss_of, batch)`."
+    "{name} is a callback for Lightning's Trainer, and not for transformers'. Take it out of "
+    "`callbacks`, and train in its block: `with Guard().watch(trainer): trainer.train()`."
 )
 
 

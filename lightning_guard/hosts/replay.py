@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any, cast
 
@@ -20,6 +21,8 @@ from lightning_guard.hosts.loop.step import LoopStep, StepModes, precision_of
 from lightning_guard.hosts.trainer.namespaces import NAMESPACES, lightning_classes
 from lightning_guard.hosts.trainer.private import set_progress
 from lightning_guard.hosts.trainer.step import TrainerStep
+from lightning_guard.hosts.transformers.host import is_transformers_trainer
+from lightning_guard.hosts.transformers.loss import mean_loss
 
 _NEEDS_FUNCTION = (
     "A Trainer's bundle needs its LightningModule. One from a loop needs the function that "
@@ -41,7 +44,7 @@ def replay(
 
     Args:
         bundle: The path or URL in `finding.evidence["bundle"]`.
-        module: The same model, perhaps with a fix.
+        module: The same model, perhaps with a fix, or the transformers Trainer that holds it.
         loss_of: What `watch.step` was given, for a bundle from a loop. It must use `module`.
         rebuild_batch: Turns the stored batch into your own type. Custom mappings and objects
             arrive as dicts whose items are also attributes.
@@ -55,6 +58,8 @@ def replay(
     """
     content = read_bundle(bundle)
     original = from_record(content["finding"])
+    if is_transformers_trainer(module):
+        module, loss_of = cast(Any, module).model, partial(mean_loss, module)
     if loss_of is not None:
         step = _loop_step(content, parts := Parts.of_model(module), loss_of)
         with loaded(content, parts.module, parts.device), torch.enable_grad():

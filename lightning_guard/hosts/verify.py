@@ -110,6 +110,8 @@ def verify_gradients(
         raise carrier.error from None
     if check.step_error is not None:
         raise check.step_error
+    if verdict.how_to_check:
+        verdict.hint = f"Try again {verdict.how_to_check}."
     return GradientReport(verdict.to_finding("gradient"))
 
 

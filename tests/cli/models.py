@@ -90,7 +90,6 @@ def config(name, **content):
 
 def settings(callback):
     """Return the constructor arguments that a Guard or a part holds."""
-    values = {
-        name: getattr(callback, name) for name in inspect.signature(type(callback)).parameters
-    }
+    names = inspect.signature(type(callback)).parameters.keys() - {"preset"}
+    values = {name: getattr(callback, name) for name in names}
     return {k: settings(v) if isinstance(v, L.Callback) else v for k, v in values.items()}

@@ -51,6 +51,18 @@ def test_the_script_sees_what_it_would_under_python(target):
     assert json.loads(ours.stdout) == json.loads(plain.stdout)
 
 
+def test_the_environments_own_sitecustomize_still_runs(tmp_path):
+    Path("sitecustomize.py").write_text("print('mine')")
+    Path("show.py").write_text("import sys; print(sys.path, sys.modules['sitecustomize'].__file__)")
+    ours, plain = (
+        subprocess.check_output(
+            [*launcher, "show.py"], env=os.environ | {"PYTHONPATH": str(tmp_path)}
+        )
+        for launcher in (COMMAND, [sys.executable])
+    )
+    assert ours == b"mine\n" + plain  # the command itself is a Python program too
+
+
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGUSR1, 3), (signal.SIGTERM, -15)])
 def test_a_signal_reaches_the_script(number, status):
     Path("wait.py").write_text(
@@ -80,7 +92,7 @@ def test_the_variable_a_file_and_flags_reach_every_rank(monkeypatch):
     process.join()
     assert process.exitcode == 0
     assert [Path(f"outputs/rank{n}").read_text() for n in (0, 1)] == ["(1, 3, None)"] * 2
-    assert Path("outputs/told").read_text() == "--guard.anomaly.ignore+=bad_input\n"
+    assert Path("outputs/told").read_text() == "--guard.ignore+=bad_input\n"
 
 
 @pytest.mark.parametrize(

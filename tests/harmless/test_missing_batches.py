@@ -1,16 +1,13 @@
 """Not every batch runs the step, and not every call of `step` is an update."""
 
-from contextlib import suppress
-
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_guard import AnomalyLocator, ExactAccumulation, Guard, GuardError, UpdateCheck
+from lightning_guard import AnomalyLocator, ExactAccumulation, Guard, UpdateCheck
 from tests.checks.anomaly.programs import Model, make_loader, plain_loss
 from tests.harmless.test_ranks import on_two_ranks
-from tests.hosts.loop import programs as loops
-from tests.support import alarms, assert_identical, in_fork, quiet_trainer
+from tests.support import alarms, assert_identical, quiet_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*yielded None")
 
@@ -54,23 +51,3 @@ def test_exact_accumulation_gives_the_mean_of_the_batches_that_came(gap):
     batches = filter(None, list(with_a_gap(gap))[4:8])
     plain_loss(module, *map(torch.cat, zip(*batches, strict=True))).backward()
     torch.testing.assert_close(gradients[1], module.net[0].weight.grad)
-
-
-def test_accelerates_accumulation_is_quiet_and_counts_real_updates():
-    accelerate = pytest.importorskip("accelerate")
-
-    def run(bad_rows):
-        accelerator = accelerate.Accelerator(gradient_accumulation_steps=4, cpu=True)
-        guard, model = Guard(), loops.network()
-        parts = model, torch.optim.Adam(model.parameters()), loops.loader(80, bad_rows)
-        model, optimizer, batches = accelerator.prepare(*parts)
-        with suppress(GuardError), guard.watch(model, optimizer) as watch:
-            for batch in watch.loader(batches):
-                with accelerator.accumulate(model):
-                    accelerator.backward(watch.step(loops.regression(model), batch))
-                    optimizer.step()
-                    optimizer.zero_grad()
-        return [(finding.cause, finding.global_step) for finding in guard.findings]
-
-    assert in_fork(run, []) == [("verified", 0)]
-    assert in_fork(run, [9 * loops.BATCH])[-1] == ("domain", 2)

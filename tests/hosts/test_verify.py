@@ -239,3 +239,38 @@ def test_a_sparse_sketch_sums_duplicates():
     first, second = (Sketcher(["table"])({"table": g}) for g in (gradient, gradient.coalesce()))
     assert first.any()
     assert first == pytest.approx(second, abs=1e-5)
+
+
+def test_it_does_not_advise_calling_itself():
+    numbers = iter(range(100))
+    report = verify_gradients(
+        nn.Linear(2, 1), torch.rand(4, 2), lambda model, x: model(x).mean() * next(numbers)
+    )
+    assert report.finding.cause == "not_checked"
+    assert "verify_gradients" not in str(report)
+
+
+def test_a_step_that_reads_a_config_is_checked():
+    config = pytest.importorskip("omegaconf").OmegaConf.create({"base": 0.1, "weight": "${base}"})
+    assert verify_gradients(
+        nn.Linear(2, 1), torch.rand(4, 2), lambda model, x: model(x).square().mean() * config.weight
+    )
+
+
+def test_a_step_gets_a_copy_of_a_tokenizer(tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
+
+    def reading(model, x):
+        tokenizer.add_tokens(["c"])
+        return model(x).square().mean() * tokenizer.token_to_id("b")
+
+    def saving(model, x):
+        tokenizer.save(str(tmp_path / "tokenizer.json"))
+        return model(x).square().mean()
+
+    assert verify_gradients(nn.Linear(2, 1), torch.rand(4, 2), reading)
+    assert (
+        verify_gradients(nn.Linear(2, 1), torch.rand(4, 2), saving).finding.cause == "not_checked"
+    )
+    assert (tokenizer.get_vocab_size(), list(tmp_path.iterdir())) == (2, [])

@@ -1,7 +1,7 @@
 """The anomaly check's causes and options."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, cast
+from typing import Any, Literal, cast, get_args
 
 from lightning_guard.checks.anomaly.explain.explainer import RerunLimits
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts, in_order
@@ -60,6 +60,7 @@ class AnomalyOptions(Check):
     """
 
     check = "anomaly"
+    causes = get_args(AnomalyCause)
     max_rollbacks, lr_backoff = 5, 0.5  # for a callback that was pickled without them
 
     def __init__(

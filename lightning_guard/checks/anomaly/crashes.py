@@ -51,7 +51,7 @@ class Crashes:
     def note(self, error: BaseException, record: StepRecord | None, loader_idx: int | None) -> None:
         """A step has raised. Without a record, it needs no further finding."""
         # A loop's iterator is gone by the time that the exception has left the loop.
-        rows = self._explainer.rows.bookmark() if self._host.loader_lag == 0 else None
+        rows = self._explainer.rows.bookmark()
         self._raised = _Raised(id(error), record, loader_idx, rows)
 
     def forget(self) -> None:

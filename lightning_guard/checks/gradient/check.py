@@ -1,7 +1,7 @@
 """The gradient check's options."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from lightning_guard.checks.gradient.batch_check import Settings
 from lightning_guard.checks.gradient.compare.batch_sizes import NoiseEstimate
@@ -38,6 +38,7 @@ class GradientOptions(Check):
     """
 
     check = "gradient"
+    causes = get_args(GradientCause)
 
     def __init__(
         self,

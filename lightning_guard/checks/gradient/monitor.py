@@ -222,7 +222,10 @@ class GradientMonitor(Monitor):
         batches, loss = self.ranks.first((len(update.batches), self._plain_loss))
         if batches > 1:
             scale = self.host.scaler.get_scale() if self.host.scaler else 1
-            self._test(_UPDATE, lambda: update.undivided(loss, batches, scale, outside))
+            self._test(
+                _UPDATE,
+                lambda: update.undivided(loss, batches, scale, outside, self.host.only_clips),
+            )
             return
         self._was_single = True
         if not self._replicated:  # nothing is averaged

@@ -39,9 +39,10 @@ _HINTS: dict[str, str] = {
         "loss as it is."
     ),
     "uneven_weighting": (
-        'Add `ExactAccumulation()` to the callbacks, and return `{"loss": loss, "count": n}` with '
-        "the count that the loss is the mean over. In manual optimization or your own loop, sum "
-        'the loss and divide by one count for the whole update, with `ignore=["sum_reduction"]`.'
+        "Pass `Guard(exact_accumulation=True)` or add `ExactAccumulation()` to the callbacks. The "
+        'step must return `{"loss": loss, "count": n}`, with the count that the loss is the mean '
+        "over. In manual optimization or your own loop, sum the loss and divide by one count for "
+        'the whole update, with `ignore=["sum_reduction"]`.'
     ),
     "sample_mixing": (
         "Check this op's dimensions and its operands' shapes; batch statistics written by hand "
@@ -72,7 +73,6 @@ USE_A_SPLITTER = (
     "Pass `split_batch`, a function from a batch and a list of positions to a batch of those "
     "samples."
 )
-_VERIFY = "Call `verify_gradients(model, batch, loss_fn)` on the loss itself instead."
 
 
 @dataclass
@@ -88,6 +88,7 @@ class GradientVerdict(Diagnosis):
         is_single: The batch has one sample.
         also_tested: What a pass covers beyond its batch; `left_out` is what it does not.
         on_cpu: How the comparison with the CPU went, for a pass.
+        how_to_check: What to change so that `verify_gradients` can give a verdict.
     """
 
     kind: Literal["by_position", "scaled", "mixed", "made_up", "paired"] | None = None
@@ -103,6 +104,7 @@ class GradientVerdict(Diagnosis):
     also_tested: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     on_cpu: str = ""
+    how_to_check: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -150,10 +152,21 @@ class GradientVerdict(Diagnosis):
 
 
 def unchecked(
-    why: str, hint: str = _VERIFY, *, may_retry: bool = False, site: Site | None = None
+    why: str,
+    hint: str | None = None,
+    *,
+    how: str = "with a `loss_fn` that does nothing but compute the loss",
+    may_retry: bool = False,
+    site: Site | None = None,
 ) -> GradientVerdict:
+    """Return a note. Without a `hint`, it says `how` the user can have the gradient checked."""
     summary = f"The gradient was not checked: {why.rstrip('.')}."
-    return GradientVerdict("not_checked", summary, hint, site=site, may_retry=may_retry)
+    if hint is not None:
+        return GradientVerdict("not_checked", summary, hint, site=site, may_retry=may_retry)
+    hint = f"Call `verify_gradients` {how}."
+    return GradientVerdict(
+        "not_checked", summary, hint, site=site, may_retry=may_retry, how_to_check=how
+    )
 
 
 def coupled(how: str, site: Site | None) -> GradientVerdict:

@@ -1,7 +1,7 @@
 """The learning check's causes, options and monitors."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 from lightning_guard.engine.check import Check
 from lightning_guard.engine.check_state import Reaction
@@ -24,6 +24,7 @@ LearningCause = Literal[
     "input_mismatch",
     "ordered_labels",
     "stale_metric",
+    "resolved",
 ]
 
 
@@ -40,6 +41,7 @@ class LearningOptions(Check):
     """
 
     check, rules = "learning", f"{__package__}.rules"
+    causes = get_args(LearningCause)
 
     def __init__(
         self, *, on_finding: Reaction = "warn", ignore: Sequence[LearningCause] = ()

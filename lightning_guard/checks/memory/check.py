@@ -1,6 +1,7 @@
 """The memory check's causes and options."""
 
 from collections.abc import Iterator, Sequence
+from typing import get_args
 
 from lightning_guard.checks.memory.monitor import MemoryHistory, MemoryMonitor
 from lightning_guard.checks.memory.verdict import MemoryCause
@@ -23,6 +24,7 @@ class MemoryOptions(Check):
     """
 
     check = "memory"
+    causes = get_args(MemoryCause)
 
     def __init__(
         self, *, on_finding: Reaction = "warn", ignore: Sequence[MemoryCause] = ()

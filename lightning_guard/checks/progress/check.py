@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Literal
+from typing import Literal, get_args
 
 from lightning_guard.checks.progress.stacks import WorkerStacks
 from lightning_guard.checks.progress.watchdog import Watchdog
@@ -12,7 +12,7 @@ from lightning_guard.engine.options import at_least, some_of
 from lightning_guard.engine.runner import Runner
 from lightning_guard.observe.worker_start import WorkerStarts
 
-ProgressCause = Literal["stalled", "slow_loader"]
+ProgressCause = Literal["stalled", "slow_loader", "resolved"]
 
 
 class ProgressOptions(Check):
@@ -28,6 +28,7 @@ class ProgressOptions(Check):
     """
 
     check = "progress"
+    causes = get_args(ProgressCause)
 
     def __init__(
         self, *, stall_seconds: float = 300.0, ignore: Sequence[ProgressCause] = ()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from lightning_guard.compat.compiled import CompiledCode
 from lightning_guard.engine.check import Check
@@ -50,6 +50,7 @@ class UpdateOptions(Check):
     """
 
     check, rules = "update", f"{__package__}.rules"
+    causes = get_args(UpdateCause)
     default_evidence = ParameterSet().evidence()
     _resume_record: dict[str, Any] | None
 

@@ -80,8 +80,10 @@ class RowFinder:
             )
 
     def bookmark(self) -> Bookmark:
-        taps = (tap for tap, _ in self._taps.values())
-        return Bookmark(self._host.phase, {tap: tap.latest_batch() for tap in taps})
+        lag, taps = self._host.loader_lag, (tap for tap, _ in self._taps.values())
+        return Bookmark(
+            self._host.phase, {} if lag is None else {tap: tap.latest_batch(lag) for tap in taps}
+        )
 
     def as_at(self, bookmark: Bookmark | None) -> AbstractContextManager[None]:
         """Take an earlier batch for the current one."""

@@ -19,7 +19,6 @@ from lightning_guard.engine.rerun.native_calls import (
 from lightning_guard.engine.state.parts import copy_size, form_of, is_large, save
 from lightning_guard.engine.state.saved import (
     Attributes,
-    ClassAttributes,
     Elements,
     Globals,
     Length,
@@ -30,6 +29,7 @@ from lightning_guard.engine.state.stand_ins import is_iterator, refuse_use, stan
 from lightning_guard.engine.state.threads import OtherThreads, assigned_by
 from lightning_guard.engine.state.walk import Link, Walk, mentioned_in, nearby
 
+_HOLDING_METHODS = (type, staticmethod, classmethod)
 MOST_OBJECTS = 200_000
 """Comparing this many after every probe takes several seconds in all."""
 
@@ -170,7 +170,9 @@ class MutableState:
         is_layer = issubclass(type(value), nn.Module) and value is not self._root
         if self._strict and (self.threads.reaches if is_layer else self.threads.shares)(value):
             refuse(f"the step reaches `{link.place}`, which another thread uses")
-        is_member = link.holder is not None and type(link.holder) is not ClassAttributes
+        is_member = link.holder is not None and not issubclass(
+            type(link.holder.owner), _HOLDING_METHODS
+        )
         if form_of(type(value)).is_opaque or (is_member and is_foreign_function(value)):
             if self._strict or callable(value) or is_iterator(value) or is_a_sink(value):
                 self._unsaved.append(link)
@@ -221,6 +223,12 @@ class MutableState:
         if issubclass(type(value), Tensor):
             if value.grad_fn is not None:
                 self._hooks.callback(value.grad_fn.register_prehook(refuse_backward).remove)
+        elif function := _having_as_default(link):
+            defaults = function.__defaults__ or ()
+            self._hooks.callback(setattr, function, "__defaults__", defaults)
+            function.__defaults__ = tuple(
+                self._stand_in(link) if x is value else x for x in defaults
+            )
         elif holder is None or not holder.put(link.key, self._stand_in(link)):
             if self._strict or is_iterator(value):
                 refuse_use(value, link.place)
@@ -234,3 +242,13 @@ class MutableState:
         if self._strict or is_iterator(value):
             return stand_in_for(value, link.place)
         return muted_sink(value) if is_a_sink(value) else value
+
+
+def _having_as_default(link: Link) -> FunctionType | None:
+    """Find the function that has a default such as `file=sys.stdout`."""
+    holder = link.parent
+    function = holder.parent.value if holder and holder.parent else None
+    is_default = type(function) is FunctionType and any(
+        x is link.value for x in function.__defaults__ or ()
+    )
+    return function if is_default else None

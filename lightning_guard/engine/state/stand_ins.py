@@ -1,15 +1,19 @@
 """What a rerun gets in place of loggers, open files, iterators and the like."""
 
+import copy
+import inspect
 import io
 import itertools
 import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any, NoReturn
 
 from lightning_guard.compat.patching import do_nothing, replaced
 from lightning_guard.engine.refusals import current, refuse
+from lightning_guard.engine.rerun.dropped_effects import is_path
 
 _WRITING = frozenset({"write", "writelines", "flush"})
 _HARMLESS = frozenset({"name", "mode", "closed", "encoding", "isatty", "writable"})
@@ -49,7 +53,17 @@ def stand_in_for(value: Any, place: str) -> Any:
     if type(value) is itertools.count and sys.version_info < (3, 14):
         return itertools.count(*value.__reduce__()[1])
 
+    twin = cache(partial(copy.deepcopy, value))  # is made only if the step uses the object
+
+    def call_on_twin(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if any(map(is_path, (*args, *kwargs.values()))):
+            refuse_use(value, place)
+        return method(*args, **kwargs)
+
     def answer(name: str) -> Any:
+        if _can_be_copied(type(value)):
+            member = getattr(twin(), name)
+            return partial(call_on_twin, member) if inspect.isroutine(member) else member
         if isinstance(value, io.IOBase) and name in _HARMLESS:
             return getattr(value, name)
         if isinstance(value, io.IOBase) and name in _WRITING and not value.readable():
@@ -57,6 +71,12 @@ def stand_in_for(value: Any, place: str) -> Any:
         refuse_use(value, place)
 
     return Tripwire(value, answer)
+
+
+def _can_be_copied(kind: type) -> bool:
+    """Native code that can load its own state, as a tokenizer can, holds data and no resource."""
+    loads_state = inspect.ismethoddescriptor(getattr(kind, "__setstate__", None))
+    return loads_state and not hasattr(kind, "__next__")
 
 
 def refuse_use(value: Any, place: str) -> NoReturn:

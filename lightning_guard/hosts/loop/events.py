@@ -28,13 +28,14 @@ from lightning_guard.hosts.loop.gradients import Gradients
 from lightning_guard.hosts.loop.host import LoopHost, Stop
 from lightning_guard.hosts.loop.parts import real_optimizer
 from lightning_guard.hosts.loop.passes import Passes
-from lightning_guard.hosts.loop.step import LoopStep, loss_in
+from lightning_guard.hosts.loop.step import LoopStep
 from lightning_guard.hosts.loop.uncompiled import uncompiled
 
 _MOST_OBJECTIVES = 8
 _NO_LOSS = (
     "The function given to `watch.step` must return the loss as one number in a tensor, a tuple "
-    'that begins with it, a dict that has it under "loss", or None to leave the batch out; got {}.'
+    'in which it comes first or is the only such number, a dict that has it under "loss", or None '
+    "to leave the batch out; got {}."
 )
 _AS_IT_IS = nullcontext()
 _CAPTURED = (
@@ -94,6 +95,10 @@ class LoopEvents:
             # In `scaler.scale(watch.step(...))` the first `scale` is looked up before we are here.
             for name in ("scale", FIRST_SCALING):
                 cleanup.enter_context(wrapped(scaler, name, self._scale_unannounced))
+
+    @property
+    def is_in_step(self) -> bool:
+        return self._is_in_step
 
     def run(self, step: LoopStep, batch: Any) -> Any:
         """Run a real step."""
@@ -167,7 +172,7 @@ class LoopEvents:
         if host.is_stopping:
             raise Stop(host)
         is_new = self.passes.start_training_batch(batch)
-        host.step, host.objective = step, self._number_of(step.function)
+        host.step, host.objective = step, self._number_of(step.code)
         self._batch, self._is_in_batch = batch, True
         # A check that counts the loader's batches must not count one twice.
         with _AS_IT_IS if is_new else replaced(host, "loaders_in_use", {"train": []}):
@@ -189,7 +194,7 @@ class LoopEvents:
                 self._send("step_ended", step, output)
                 self._send("evaluation_batch_ended", batch, 0)
             return
-        self._untested_loss = loss = _checked_loss(output)
+        self._untested_loss = loss = _checked_loss(step, output)
         self._awaits_backward = True
         listener, host.loss_listener = host.loss_listener, None
         if listener is not None and loss is not None and loss.grad_fn is not None:
@@ -321,10 +326,7 @@ class LoopEvents:
             raise ValueError(_OTHER_SCALER)
         return scale(*args, **kwargs)
 
-    def _number_of(self, function: Callable[..., Any]) -> int:
-        """A lambda that is made anew for each batch keeps its code."""
-        inner = getattr(function, "func", function)
-        key = getattr(inner, "__code__", type(inner))
+    def _number_of(self, key: object) -> int:
         if key not in self._objectives and len(self._objectives) < _MOST_OBJECTIVES:
             self._objectives[key] = len(self._objectives)
         return self._objectives.get(key, _MOST_OBJECTIVES)
@@ -335,8 +337,8 @@ class LoopEvents:
         return torch.autocast(self._device_type, enabled=False) if is_on else _AS_IT_IS
 
 
-def _checked_loss(output: Any) -> Tensor | None:
-    loss = loss_in(output)
+def _checked_loss(step: LoopStep, output: Any) -> Tensor | None:
+    loss = step.loss_in(output)
     if loss is not None and loss.numel() != 1:
         raise TypeError(_NO_LOSS.format(f"a tensor of shape {list(loss.shape)}"))
     if loss is None and not (output is None or isinstance(output, (int, float))):

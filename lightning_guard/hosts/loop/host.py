@@ -24,9 +24,19 @@ from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.outputs import Outputs
 from lightning_guard.hosts.loop.parts import Parts
 from lightning_guard.hosts.loop.private import fabric_classes
-from lightning_guard.hosts.loop.spread import Place, parallelism_of
+from lightning_guard.hosts.loop.spread import Place, has_uneven_inputs, parallelism_of
 from lightning_guard.hosts.scalar_queue import ScalarQueue
 from lightning_guard.hosts.trackers import Trackers
+
+DEEPSPEED = (
+    "Nothing was checked: DeepSpeed runs the backward pass and the update inside its own engine.",
+    "Train for a few hundred steps without DeepSpeed to have the run checked.",
+)
+_UNEVEN_INPUTS = (
+    "The loop was not watched: under DDP's `join`, a rank that has run out of batches would not "
+    "answer the others.",
+    "Give all ranks the same number of batches.",
+)
 
 
 class Plan(NamedTuple):
@@ -53,10 +63,11 @@ class LoopHost(Host):
     Attributes:
         step: The latest training step.
         loss_listener: Wants the weight of the next step's loss.
+        steps_on_every_batch: It may draw batches ahead, but uses each once and in their order.
     """
 
     is_manual = edits_gradients = exposes_gradients = has_loggers = True
-    is_exact = is_rehearsing = is_trial = saves_checkpoints = False
+    is_exact = is_rehearsing = is_trial = saves_checkpoints = steps_on_every_batch = False
     accumulation, log_every = 1, 50
     first_phase: Phase = "train"
 
@@ -89,6 +100,13 @@ class LoopHost(Host):
         self._trackers = Trackers(self.outputs)
         with self.outputs.tolerating(f"could not write TensorBoard's events to {log_dir}"):
             self._open_own_logger()
+
+    @property
+    def obstacle(self) -> tuple[str, str] | None:
+        """Why no check can follow this loop, and what to do about it."""
+        if self.parts.strategy is None and self.parts.has_module("DeepSpeedEngine"):
+            return DEEPSPEED
+        return _UNEVEN_INPUTS if any(map(has_uneven_inputs, self.parts.replicas)) else None
 
     def close(self) -> None:
         if self._own_logger and self._own_logger in self._loggers:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_guard.compat.dataloader import WorkersIterator, workers_of
+from lightning_guard.hosts.loop.accelerate import accelerates_scaler
 from lightning_guard.hosts.loop.private import fabric_classes, strategy_of, without_fabric
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ class Parts:
         replicas: Every DDP wrapper in the process, since a step may reach any of them.
         other_scalers: Those that the user has not handed over.
         has_workers: Some DataLoader has started several.
+        loss_places: Where in its tuple each function of the loop returns the loss.
     """
 
     module: nn.Module
@@ -46,6 +48,7 @@ class Parts:
     replicas: list[DistributedDataParallel] = field(default_factory=list)
     other_scalers: list[GradScaler] = field(default_factory=list)
     has_workers: bool = False
+    loss_places: dict[object, int] = field(default_factory=dict)
 
     @classmethod
     def of_model(cls, model: Models) -> "Parts":
@@ -61,8 +64,9 @@ class Parts:
     @classmethod
     def checked(cls, model: Models, optimizer: Any, fabric: Any, scaler: Any) -> "Parts":
         parts = cls.of_model(model)
-        optimizers = map(real_optimizer, _each(optimizer, Optimizer, _OPTIMIZER))
-        parts.optimizers = list(dict.fromkeys(optimizers))
+        given = _each(optimizer, Optimizer, _OPTIMIZER)
+        parts.optimizers = list(dict.fromkeys(map(real_optimizer, given)))
+        scaler = scaler or accelerates_scaler(given[0])
         if scaler is not None and not isinstance(scaler, GradScaler):
             raise TypeError(f"`scaler` must be a torch.amp.GradScaler; got {scaler!r}.")
         if fabric is not None:
@@ -78,6 +82,9 @@ class Parts:
     @property
     def device(self) -> torch.device:
         return next((each.device for each in self.module.parameters()), torch.device("cpu"))
+
+    def has_module(self, class_name: str) -> bool:
+        return any(type(each).__name__ == class_name for each in self.module.modules())
 
     def look_around(self) -> None:
         """Find what nothing leads to from a model or an optimizer, in one pass over the heap."""

@@ -1,11 +1,12 @@
 """A loop's epochs and evaluations, as far as its steps and the loaders that it hands over tell."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.findings.fields import Phase
+from lightning_guard.hosts.loop.accelerate import batches_read_ahead, without_accelerate
 from lightning_guard.hosts.loop.host import LoopHost
 from lightning_guard.hosts.loop.private import without_fabric
 
@@ -19,11 +20,17 @@ class _Pass:
         is_in_step: Each batch has got a step before the next was drawn.
     """
 
+    loader: Any
     latest: Any = None
     drawn: int = 0
     used: int = 0
     is_in_step: bool = True
     is_over: bool = False
+
+    @property
+    def lag(self) -> int:
+        """How many batches the DataLoader has yielded since that of the latest step."""
+        return self.drawn - self.used + batches_read_ahead(self.loader)
 
 
 class Passes:
@@ -49,12 +56,14 @@ class Passes:
 
         The checks wait at the end of a training batch and of an evaluation.
         """
-        return self._host.world_size > 1
+        return not self._host.evaluates_together
 
-    def follow(self, loader: Any, phase: Phase) -> Iterator[Any]:
-        """Begin a pass over a loader, and return its iterator."""
-        host, bare = self._host, without_fabric(loader)
-        self._passes[phase] = own = _Pass()
+    def follow(
+        self, loader: Any, phase: Phase, batches: Iterable[Any] | None = None, skipped: int = 0
+    ) -> Iterator[Any]:
+        """Begin a pass over a loader, and return its iterator, which may be given as `batches`."""
+        host, bare = self._host, without_accelerate(without_fabric(loader))
+        self._passes[phase] = own = _Pass(loader, drawn=skipped, used=skipped)
         is_settled = (phase == "train" or not self.may_be_alone) and self._settle()
         host.loader_lag = None  # the earlier pass's rows are lost
         self.end_evaluation()
@@ -70,7 +79,7 @@ class Passes:
             self._catch_up()
         was, host.phase = host.phase, phase  # the taps file an iterator under the phase
         try:
-            return self._draw(iter(loader), own, phase)
+            return self._draw(iter(loader if batches is None else batches), own, phase)
         finally:
             host.phase = was
 
@@ -81,9 +90,9 @@ class Passes:
         if own is not self._epoch or not self._has_trained:
             self._catch_up()
         host.total_batch_idx += 1
-        host.batch_idx = host.total_batch_idx if own is None else own.drawn - 1
         is_new = own is None or own.used < own.drawn
         self._tie(batch, own)
+        host.batch_idx = host.total_batch_idx if own is None else own.used - 1
         return is_new
 
     def start_evaluation_batch(self, batch: Any) -> int:
@@ -117,7 +126,7 @@ class Passes:
             own.drawn += 1
             host.drawn_batches += 1
             if own is self._stepped and host.loader_lag is not None:
-                host.loader_lag += 1
+                host.loader_lag = own.lag
             yield own.latest
         own.latest, own.is_over = None, True
         if own is not self._passes[phase]:
@@ -131,11 +140,16 @@ class Passes:
     def _tie(self, batch: Any, own: _Pass | None) -> None:
         """Find out whether a step's batch is the loader's latest, or no rows will be named."""
         host, self._stepped = self._host, own
-        if own is None or own.is_over or self._has_rivals:
+        if own is None:
             host.loader_lag = None
-            return
-        is_latest = own.is_in_step or _share_a_tensor(batch, own.latest)
-        host.loader_lag, own.used = 0 if is_latest else None, own.drawn
+        elif host.steps_on_every_batch:
+            own.used = min(own.used + 1, own.drawn)
+            host.loader_lag = own.lag
+        else:
+            is_unclear = own.is_over or self._has_rivals
+            is_latest = not is_unclear and (own.is_in_step or _share_a_tensor(batch, own.latest))
+            own.used = own.drawn
+            host.loader_lag = own.lag if is_latest else None
 
     def _catch_up(self) -> None:
         """Begin training, and the epoch of the latest pass."""

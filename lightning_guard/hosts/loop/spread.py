@@ -49,8 +49,7 @@ def parallelism_of(parts: Parts, place: Place) -> Parallelism:
     }
     unaveraged = {name for name, parameter in named.items() if parameter not in averaged}
     is_replicated = len(unaveraged) < len(named)
-    kinds = {type(each).__name__ for each in parts.module.modules()}
-    engines = ["FSDP1"] * ("FullyShardedDataParallel" in kinds)
+    engines = ["FSDP1"] * parts.has_module("FullyShardedDataParallel")
     sampling = getattr(parts.strategy, "distributed_sampler_kwargs", None) or {}
     return Parallelism(
         is_replicated=is_replicated,

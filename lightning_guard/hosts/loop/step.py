@@ -1,6 +1,6 @@
 """Call the user's loss function again, under the conditions that it was called in."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +19,7 @@ from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.state.stand_ins import muted, muted_logger
 from lightning_guard.engine.step import Observer, Step, loss_of
 from lightning_guard.hosts.isolation import logging_muted, twin_parameters
+from lightning_guard.hosts.loop.accelerate import accelerates_autocast, without_accelerates_autocast
 from lightning_guard.hosts.loop.parts import Parts
 from lightning_guard.hosts.loop.private import LOGGERS, as_fabrics_backward
 
@@ -52,6 +53,12 @@ class LoopStep(Step):
     may_ignore_batch = True
 
     @property
+    def code(self) -> object:
+        """Identifies the function. A lambda that is made anew for each batch keeps its code."""
+        inner = getattr(self.function, "func", self.function)
+        return getattr(inner, "__code__", type(inner))
+
+    @property
     def is_sharded(self) -> bool:
         return self.host is not None and self.host.parallelism.is_sharded
 
@@ -72,7 +79,7 @@ class LoopStep(Step):
             output = self.function(batch, *self.others)
         if not self.is_training:
             return observer.on_output(output)
-        loss = loss_in(output)
+        loss = self.loss_in(output)
         factor = None if loss is None else observer.on_loss(loss)
         observer.on_output(loss)
         if loss is not None and factor is not None:
@@ -81,6 +88,16 @@ class LoopStep(Step):
             observer.on_gradients()
             observer.on_update(None)
         return None
+
+    def loss_in(self, output: Any) -> Tensor | None:
+        """Return the loss from a tensor, a mapping with "loss" or a tuple."""
+        if not (isinstance(output, (tuple, list)) and output):
+            return loss_of(output)
+        # In a probe on one sample, the logits may be one number too.
+        places, key = self.parts.loss_places, (self.code, len(output))
+        if key not in places and (place := _place_of_loss(output)) is not None:
+            places[key] = place
+        return loss_of(output[places.get(key, 0)])
 
     def last_drawn_batch(self) -> None:
         return None
@@ -116,11 +133,12 @@ class LoopStep(Step):
         with (
             replaced(self, "conditions", self.conditions._replace(autocast=None)),
             replaced(precision, "forward_context", nullcontext) if is_mixed else nullcontext(),
+            without_accelerates_autocast(self.module),
         ):
             yield
 
     def setting(self) -> dict[str, Any]:
-        dtype = self.conditions.autocast
+        dtype = self.conditions.autocast or accelerates_autocast(self.module)
         return {
             "precision": precision_of(self.parts),
             "trainer": {},
@@ -134,9 +152,14 @@ def precision_of(parts: Parts) -> str:
     return parts.strategy.precision.precision if parts.strategy else "32-true"
 
 
-def loss_in(output: Any) -> Tensor | None:
-    """Return the loss from a tensor, a mapping with "loss" or a tuple that begins with it."""
-    return loss_of(output[0] if isinstance(output, (tuple, list)) and output else output)
+def _place_of_loss(members: Sequence[Any]) -> int | None:
+    """The loss comes first, or else it is the only number that has a gradient."""
+    losses = [
+        (place, loss) for place, each in enumerate(members) if (loss := loss_of(each)) is not None
+    ]
+    numbers = [(place, loss) for place, loss in losses if loss.numel() == 1 and loss.requires_grad]
+    numbers = [each for each in numbers if each[1].ndim == 0] or numbers
+    return numbers[0][0] if len(numbers) == 1 or (numbers and numbers[0][0] == 0) else None
 
 
 def _run_inner(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:

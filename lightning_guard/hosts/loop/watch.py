@@ -19,7 +19,7 @@ from lightning_guard.findings.errors import GuardWarning, warn
 from lightning_guard.hosts.loop.events import LoopEvents
 from lightning_guard.hosts.loop.host import LoopHost, Plan, Stop
 from lightning_guard.hosts.loop.parts import Parts
-from lightning_guard.hosts.loop.spread import has_uneven_inputs, meet
+from lightning_guard.hosts.loop.spread import meet
 from lightning_guard.hosts.loop.step import LoopStep, StepModes
 from lightning_guard.hosts.loop.uncompiled import uncompiled
 
@@ -33,11 +33,6 @@ _NO_STEP = (
     "Guard has checked nothing, because the loop never called `watch.step`. Compute the loss "
     "with `loss = watch.step(loss_of, batch)`."
 )
-_UNEVEN_INPUTS = (
-    "The loop was not watched: under DDP's `join`, a rank that has run out of batches would not "
-    "answer the others.",
-    "Give all ranks the same number of batches.",
-)
 _UNSEEN_WORKERS = (
     "A DataLoader has workers, and whether they repeat each other was not checked.",
     "Hand the loader over: `for batch in watch.loader(loader)`.",
@@ -50,6 +45,8 @@ class Watch:
     The checks start with the first step or the first pass over a loader. With several ranks, all
     must enter the block, and make the same number of training steps.
     """
+
+    _no_step = _NO_STEP
 
     def __init__(
         self,
@@ -96,7 +93,7 @@ class Watch:
             if events is not None:
                 events.end()
         if host is None or (events is not None and not events.has_run_a_step):
-            warn(_NO_STEP, GuardWarning)
+            warn(self._no_step, GuardWarning)
         return is_stop
 
     def step(self, loss_of: Callable[..., T], batch: Any, *others: Any) -> T:
@@ -105,8 +102,8 @@ class Watch:
         Under `torch.no_grad()` this is `evaluate`.
 
         Args:
-            loss_of: Runs the model and returns the loss: alone, first in a tuple, or under "loss"
-                in a dict. It may be called again, on parts of the batch, and that leaves no trace.
+            loss_of: Runs the model and returns the loss: alone, in a tuple, or under "loss" in a
+                dict. It may be called again, on parts of the batch, and that leaves no trace.
             batch: Everything that has a row for each sample.
         """
         name = "training_step" if torch.is_grad_enabled() else "validation_step"
@@ -157,13 +154,16 @@ class Watch:
             self._start(has_loader=True)
         return self._events.passes.follow(loader, phase) if self._events else iter(loader)
 
+    def _new_host(self) -> LoopHost:
+        return LoopHost(self._parts, self._log_dir, self._plan, self._place)
+
     @torch.inference_mode(False)
     def _start(self, *, has_loader: bool) -> LoopHost:
         if self._state != "entered":
             raise RuntimeError(_NOT_ENTERED)
         parts, cleanup = self._parts, self._cleanup
         parts.look_around()
-        self._host = host = LoopHost(parts, self._log_dir, self._plan, self._place)
+        self._host = host = self._new_host()
         cleanup.callback(host.close)
         host.run.announce()
         cleanup.enter_context(host.run.call(self._guarding))
@@ -172,9 +172,9 @@ class Watch:
         for check in self._checks:
             runners[check.check] = check._start(host, dispatcher)
             cleanup.push(partial(_close, runners[check.check]))
-        if any(map(has_uneven_inputs, parts.replicas)):
+        if obstacle := host.obstacle:
             for runner in runners.values():
-                runner.not_checked(*_UNEVEN_INPUTS)
+                runner.not_checked(*obstacle)
             return host
         if parts.has_workers and not has_loader and "update" in runners:
             runners["update"].not_checked(*_UNSEEN_WORKERS)

@@ -4,9 +4,10 @@ import copy
 import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import wraps
-from typing import Any, TypeVar
+from inspect import signature
+from typing import Any, TypeVar, overload
 
 from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule, Trainer
@@ -19,11 +20,13 @@ from lightning_guard.engine.run import Guarding
 from lightning_guard.findings import terminal
 from lightning_guard.findings.errors import GuardWarning, warn
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.render import Silencing
+from lightning_guard.findings.render import Silencing, listed
 from lightning_guard.hosts.loop.host import Plan
 from lightning_guard.hosts.loop.parts import Models, Parts
 from lightning_guard.hosts.loop.watch import Watch
 from lightning_guard.hosts.precision.attach import guarded_clipping
+from lightning_guard.hosts.presets import presets, read_preset
+from lightning_guard.hosts.trainer import callbacks
 from lightning_guard.hosts.trainer.accumulation import exact_accumulation
 from lightning_guard.hosts.trainer.callbacks import (
     AnomalyLocator,
@@ -37,10 +40,13 @@ from lightning_guard.hosts.trainer.callbacks import (
 from lightning_guard.hosts.trainer.hooks import EventCallback, own_attributes
 from lightning_guard.hosts.trainer.host import TrainerHost
 from lightning_guard.hosts.trainer.namespaces import Callback
+from lightning_guard.hosts.transformers.host import is_transformers_trainer
+from lightning_guard.hosts.transformers.watch import watching
 from lightning_guard.registry import CHECKS
 
 Part = TypeVar("Part", bound=CheckCallback)
 
+Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 TWO_GUARDS = (
     "The Trainer has two Guard callbacks; keep one. GuardCLI and the lightning-guard command add "
     "their own, so with them use `--guard.*` flags or a `guard:` section and remove Guard from "
@@ -49,6 +55,7 @@ TWO_GUARDS = (
 
 _STORED_AS_BUILTINS = {"update": UpdateCheck, "learning": LearningCheck, "progress": ProgressCheck}
 """A program's allow-list for `torch.load` may be older than these classes, as a pickle may be."""
+_CAUSES = sorted({c for each in CHECKS.values() for c in getattr(callbacks, each.callback).causes})
 _NOTIFY_LEFT_OUT = (
     "A Guard was pickled without its `notify`, which pickle cannot store. Pass a module's own "
     "function or its import path, so that spawned processes can call it."
@@ -58,15 +65,18 @@ _NOTIFY_LEFT_OUT = (
 class Guard(EventCallback):
     """Finds the cause of NaNs, wrong gradients, runs that do not learn and growing memory.
 
+    Each check is True, False, a mapping of its options, or an instance of its class.
+
     Args:
-        anomaly: Locate NaN, Inf and spikes: True, False or a configured `AnomalyLocator`.
-        gradient: Verify that the gradient is the batch's mean: True, False or a configured
-            `GradientMeanCheck`.
-        update: Find weights that silently do not learn: True, False or a configured `UpdateCheck`.
-        learning: Test that the model learns the right thing: True, False or a configured
-            `LearningCheck`.
-        progress: Say where a run hangs: True, False or a configured `ProgressCheck`.
-        memory: Explain growing memory: True, False or a configured `MemoryTracker`.
+        preset: The name of the settings to start from, such as "recover". A mapping changes only
+            the options that it names, while an instance brings all of its own.
+        ignore: Causes of any check that are neither reported nor acted on.
+        anomaly: Locate NaN, Inf and spikes, with an `AnomalyLocator`.
+        gradient: Verify that the gradient is the batch's mean, with a `GradientMeanCheck`.
+        update: Find weights that silently do not learn, with an `UpdateCheck`.
+        learning: Test that the model learns the right thing, with a `LearningCheck`.
+        progress: Say where a run hangs, with a `ProgressCheck`.
+        memory: Explain growing memory, with a `MemoryTracker`.
         clipping: Make `gradient_clip_val` work on sparse gradients and with fused optimizers,
             under whichever precision the Trainer has.
         exact_accumulation: Weight accumulated batches and ranks by their counts, as
@@ -75,9 +85,9 @@ class Guard(EventCallback):
             rank zero and before anything is raised.
 
     Example:
-        >>> guard = Guard(anomaly=AnomalyLocator(on_finding="skip"), memory=False)
-        >>> guard.anomaly.on_finding, guard.memory
-        ('skip', None)
+        >>> guard = Guard(preset="recover", anomaly={"max_rollbacks": 2}, memory=False)
+        >>> guard.anomaly.on_finding, guard.anomaly.max_rollbacks, guard.memory
+        ('rollback', 2, None)
     """
 
     silencing: Silencing = "code"
@@ -86,27 +96,34 @@ class Guard(EventCallback):
     def __init__(
         self,
         *,
-        anomaly: bool | AnomalyLocator = True,
-        gradient: bool | GradientMeanCheck = True,
-        update: bool | UpdateCheck = True,
-        learning: bool | LearningCheck = True,
-        progress: bool | ProgressCheck = True,
-        memory: bool | MemoryTracker = True,
+        preset: str | None = None,
+        ignore: Sequence[str] | str = (),
+        anomaly: bool | AnomalyLocator | Mapping[str, Any] = True,
+        gradient: bool | GradientMeanCheck | Mapping[str, Any] = True,
+        update: bool | UpdateCheck | Mapping[str, Any] = True,
+        learning: bool | LearningCheck | Mapping[str, Any] = True,
+        progress: bool | ProgressCheck | Mapping[str, Any] = True,
+        memory: bool | MemoryTracker | Mapping[str, Any] = True,
         clipping: bool = True,
         exact_accumulation: bool = False,
         notify: str | Callable[[Finding], object] | None = None,
     ) -> None:
-        self.anomaly = _part("anomaly", anomaly, AnomalyLocator)
-        self.gradient = _part("gradient", gradient, GradientMeanCheck)
-        self.update = _part("update", update, UpdateCheck)
-        self.learning = _part("learning", learning, LearningCheck)
-        self.progress = _part("progress", progress, ProgressCheck)
-        self.memory = _part("memory", memory, MemoryTracker)
+        start = {} if preset is None else _preset(preset)
+        self.anomaly = _part(AnomalyLocator, anomaly, start)
+        self.gradient = _part(GradientMeanCheck, gradient, start)
+        self.update = _part(UpdateCheck, update, start)
+        self.learning = _part(LearningCheck, learning, start)
+        self.progress = _part(ProgressCheck, progress, start)
+        self.memory = _part(MemoryTracker, memory, start)
         self.clipping = options.flag("clipping", clipping)
         self.exact_accumulation = options.flag("exact_accumulation", exact_accumulation)
         options.function("notify", notify)
         self.notify = notify
+        self.ignore = options.some_of("ignore", ignore, _CAUSES)
         self._reset()
+        for part in self._parts:
+            own = (cause for cause in self.ignore if cause in part.causes)
+            part.ignore = tuple(dict.fromkeys((*part.ignore, *own)))
 
     def __copy__(self) -> "Guard":
         twin = object.__new__(type(self))
@@ -135,7 +152,7 @@ class Guard(EventCallback):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"exact_accumulation": False, "notify": None} | state)
+        vars(self).update({"exact_accumulation": False, "notify": None, "ignore": ()} | state)
         for name, kind in _STORED_AS_BUILTINS.items():
             if isinstance(saved := state.get(name, {}), dict):
                 setattr(self, name, part := kind())
@@ -154,35 +171,69 @@ class Guard(EventCallback):
         found = (finding for part in self._parts for finding in part.findings)
         return sorted(found, key=lambda finding: finding.time)
 
+    @overload
+    def watch(
+        self, trainer: Any, /, *, log_dir: str | os.PathLike[str] | None = None
+    ) -> AbstractContextManager[None]: ...
+
+    @overload
     def watch(
         self,
         model: Models,
-        optimizer: Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer],
+        optimizer: Optimizers,
         *,
         fabric: Fabric | None = None,
         scaler: GradScaler | None = None,
-        log_dir: str | os.PathLike[str] = ".",
+        log_dir: str | os.PathLike[str] | None = None,
         planned_steps: int | None = None,
         planned_epochs: int | None = None,
-    ) -> Watch:
-        """Return a context in which the checks watch a loop of your own, with or without Fabric.
+    ) -> Watch: ...
+
+    def watch(
+        self,
+        model: Any,
+        optimizer: Optimizers | None = None,
+        *,
+        fabric: Fabric | None = None,
+        scaler: GradScaler | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
+        planned_steps: int | None = None,
+        planned_epochs: int | None = None,
+    ) -> Watch | AbstractContextManager[None]:
+        """Return a context in which the checks watch a loop of your own, or transformers' Trainer.
 
         Args:
-            model: As the loop calls it, wrapped or not. Several go in a list or a dict.
+            model: As the loop calls it, wrapped or not. Several go in a list or a dict. A Trainer
+                takes its place, and needs no other argument.
             optimizer: Likewise.
             fabric: The one that has set up the model. Its loggers get the scalars and the tab.
             scaler: The loop's own `GradScaler`.
             log_dir: Where findings and bundles go, and the tab's events unless Fabric has a
-                `TensorBoardLogger`.
+                `TensorBoardLogger`. The default is ".", or a Trainer's `output_dir`.
             planned_steps: How many optimizer steps the loop is to make, for the forecast of memory
                 and to tell a schedule's end from a rate that has died. Nothing is stopped by it.
             planned_epochs: Likewise, in passes over `watch.loader`.
         """
         if self.exact_accumulation:
-            raise ValueError("`exact_accumulation` needs a Trainer; a loop divides its own loss.")
+            raise ValueError(
+                "`exact_accumulation` needs Lightning's Trainer; a loop divides its own loss."
+            )
+        if is_transformers_trainer(model):
+            if any(
+                x is not None for x in (optimizer, fabric, scaler, planned_steps, planned_epochs)
+            ):
+                raise TypeError("With a Trainer, `watch` takes no other argument than `log_dir`.")
+            return watching(
+                model,
+                self._parts,
+                self._guarding(),
+                None if log_dir is None else os.fspath(log_dir),
+            )
         parts = Parts.checked(model, optimizer, fabric, scaler)
         plan = Plan.checked(planned_steps, planned_epochs)
-        return Watch(self._parts, self._guarding(), parts, log_dir, plan)
+        return Watch(
+            self._parts, self._guarding(), parts, "." if log_dir is None else log_dir, plan
+        )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._refuse_twins(trainer)
@@ -254,14 +305,32 @@ class Guard(EventCallback):
 
     def _guarding(self) -> Guarding:
         checks = [part.check for part in self._parts]
-        return Guarding(checks, self.silencing, options.function("notify", self.notify))
+        return Guarding(
+            checks, self.silencing, options.function("notify", self.notify), self.ignore
+        )
 
 
-def _part(name: str, choice: bool | Part, kind: type[Part]) -> Part | None:
+def _preset(name: str) -> dict[str, Any]:
+    config = read_preset(options.one_of("preset", name, presets()))
+    if unused := list(config.get("trainer", ())):
+        warn(
+            f"A Guard cannot set the Trainer's {listed(unused)}, as the preset {name!r} does on a "
+            "command line.",
+            GuardWarning,
+        )
+    return config["guard"]
+
+
+def _part(kind: type[Part], choice: Any, preset: Mapping[str, Any]) -> Part | None:
     if isinstance(choice, kind):
         return choice
-    if not isinstance(choice, bool):
+    if not isinstance(choice, (bool, Mapping)):
         raise TypeError(
-            f"`{name}` must be True, False or an instance of {kind.__name__}; got {choice!r}."
+            f"`{kind.check}` must be True, False, a mapping of options or an instance of "
+            f"{kind.__name__}; got {choice!r}."
         )
-    return kind() if choice else None  # type: ignore[call-arg]
+    given = {"enabled": choice} if isinstance(choice, bool) else dict(choice)
+    for name in given:
+        options.one_of(f"{kind.check}'s option", name, [*signature(kind).parameters, "enabled"])
+    is_enabled = options.flag("enabled", given.pop("enabled", True))
+    return kind(**preset.get(kind.check, {}) | given) if is_enabled else None

@@ -181,6 +181,13 @@ class TrainerHost(Host):
     def show(self, finding: Finding) -> None:
         self._trackers.show(finding, self._trainer().loggers)
 
+    def position(self, batch_idx: int | None = None) -> Position:
+        position = super().position(batch_idx)
+        begun = self._trainer().fit_loop.epoch_progress.current.ready
+        if self.phase == "train" and 0 < begun <= self.epoch:  # the last epoch is over
+            position["epoch"] = begun - 1
+        return position
+
     def training_position(self) -> Position:
         # From the counters, since the Trainer's properties would take a dozen calls.
         loop = (fit_loop := self._trainer().fit_loop).epoch_loop

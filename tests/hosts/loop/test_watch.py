@@ -8,7 +8,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_guard import AnomalyLocator, Guard, GuardWarning, read_findings
+from lightning_guard import AnomalyLocator, Guard, GuardError, GuardWarning, read_findings
 from lightning_guard.checks.anomaly.detect.step_scan import StepScanner
 from lightning_guard.findings.errors import DegradedWarning
 from lightning_guard.registry import CHECKS
@@ -142,7 +142,7 @@ def test_what_fabric_has_set_up_needs_fabric(model, optimizer):
 
 
 def test_exact_accumulation_is_refused(model, optimizer):
-    with pytest.raises(ValueError, match="needs a Trainer"):
+    with pytest.raises(ValueError, match="needs Lightning's Trainer"):
         Guard(exact_accumulation=True).watch(model, optimizer)
 
 
@@ -201,6 +201,26 @@ def test_a_callback_of_fabric_says_what_to_do_instead(model, optimizer, kind):
         fabric.setup_optimizers(optimizer).step()
 
 
-def test_a_callback_of_transformers_says_what_to_do_instead():
-    with pytest.raises(TypeError, match="not for transformers"):
-        Guard().on_init_end("args", "state", "control", model=None)  # as its Trainer's `__init__`
+def test_the_loss_may_come_after_the_logits():
+    model, guard = network(), Guard()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def loss_of(batch):
+        logits = model(batch[0].log()).squeeze()  # one number too, in a batch of one sample
+        return logits, (logits - batch[1].squeeze()).square().mean()
+
+    first, second = loader(2, bad_rows=[6])
+    with pytest.raises(GuardError) as raised, guard.watch(model, optimizer) as watch:  # noqa: PT012
+        for batch in (first, second):
+            watch.step(loss_of, batch)[1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert guard.findings[0].cause == "verified"
+    assert raised.value.finding.samples == [2]
+
+
+def test_a_tuple_in_which_two_members_could_be_the_loss_is_refused():
+    model = network()
+    watch = Guard().watch(model, torch.optim.SGD(model.parameters()))
+    with watch, pytest.raises(TypeError, match="only such number"):
+        watch.step(lambda x: (y := model(x), y.mean(), y.std()), torch.rand(4, 3))

@@ -141,7 +141,7 @@ class CountsAcrossBatches:
         if self._host.is_exact:
             what = "This line divides by another count than the one that your step returns"
             hint = 'Return `{"loss": loss, "count": n}` with the count that this line divides by.'
-        fact = f"{counts} in the batches of one update. Unlike counts warn from {NOTICEABLE:.0%}."
+        fact = f"{counts} in the batches of one update."
         verdict = GradientVerdict(
             "uneven_weighting",
             f"{what}, so the gradient misses that of the combined batch by {error:.1%} of its "

@@ -74,10 +74,17 @@ class RealUpdate:
         raise Unexplained
 
     def undivided(
-        self, loss: PlainLoss | None, batches: int, scale: float, outside: Weighting
+        self,
+        loss: PlainLoss | None,
+        batches: int,
+        scale: float,
+        outside: Weighting,
+        only_clips: bool,
     ) -> GradientVerdict | None:
         """Compare before a manual step's update. A GradScaler's `scale` may be out by then."""
         actual, expected, _ = self._sketches()
+        if only_clips:
+            actual = actual * np.linalg.norm(expected) / (np.linalg.norm(actual) or 1)
         shares = (1, 1 / batches)
         matching = [
             s for s in shares if any(_matches(actual * n, s * expected) for n in (1, scale))

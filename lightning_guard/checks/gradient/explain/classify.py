@@ -47,7 +47,7 @@ def explain(sweep: BatchSizeSweep, size: int) -> GradientVerdict:
         return unchecked(
             f"at batch size {size} it is not the mean of its parts, but the trace that tells a "
             f"fault from a design failed ({error})",
-            "Call `verify_gradients` with smaller inputs.",
+            how="with smaller inputs",
         )
     if coupling:
         verdict = _coupled(coupling, sweep.prober)

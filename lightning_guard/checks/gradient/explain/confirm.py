@@ -42,7 +42,7 @@ def confirmed(sweep: BatchSizeSweep, verdict: GradientVerdict) -> GradientVerdic
 
 def unconfirmed(size: int | None) -> GradientVerdict:
     why = f"one experiment failed at batch size {size}, but a second did not confirm it"
-    return unchecked(why, "Call `verify_gradients` on other batches, in float32.")
+    return unchecked(why, how="on other batches, in float32")
 
 
 def differs_again(sweep: BatchSizeSweep, size: int, conditions: Conditions) -> bool:
@@ -58,7 +58,7 @@ def _doubt_from_noise(sweep: BatchSizeSweep, verdict: GradientVerdict) -> Gradie
     if verdict.cause != "sum_reduction" and noise.draws_by_sample(sweep):
         return unchecked(
             "it is repeatable and finite, but each sample moves a sequence on that the step reads",
-            "Call `verify_gradients` with that sequence, such as quasi-random noise, switched off.",
+            how="with that sequence, such as quasi-random noise, switched off",
         )
     # No trace shows where Python's draws go, nor what a kernel makes of a seed.
     op = verdict.site.op if verdict.site else ""

@@ -217,7 +217,7 @@ def _first_bad_size(sweep: BatchSizeSweep) -> int | None:
 def _passing(sweep: BatchSizeSweep) -> GradientVerdict:
     if sweep.tolerance > _LOOSEST_USEFUL_TOLERANCE:
         why = f"it is repeatable and finite, but rounding alone moves it by {sweep.tolerance:.0%}"
-        return unchecked(why, "Call `verify_gradients` on the model in float32 or float64.")
+        return unchecked(why, how="on the model in float32 or float64")
     traits, sizes = sweep.prober.traits, [size for size in sweep.sizes if size >= sweep.smallest]
     mean = "a count-weighted mean" if sweep.is_weighted else "the mean"
     span = f"sizes {sizes[0]} to {sizes[-1]}" if sizes[1:] else f"size {sizes[0]}"

@@ -26,7 +26,7 @@ _RANKINGS = ("topk", "sort", "arg", "kthvalue")
 def too_noisy() -> GradientVerdict:
     return unchecked(
         "it is repeatable and finite, but the step draws noise that cannot be held still",
-        "Draw the noise with torch, or call `verify_gradients` with the noise switched off.",
+        how="with the noise switched off, or drawn by torch",
     )
 
 
@@ -42,7 +42,7 @@ def biased_by_noise(sweep: BatchSizeSweep) -> GradientVerdict | None:
     return unchecked(
         "it is repeatable and finite, but the step's draws depend on the batch's size, as when "
         "they pick or order samples, and holding them still would bias the result",
-        "Call `verify_gradients` with that sampling switched off.",
+        how="with that sampling switched off",
         site=site,
     )
 

@@ -1,0 +1,52 @@
+"""What Accelerate's `prepare` does to a model, an optimizer and a loader."""
+
+import sys
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.amp import GradScaler
+
+from lightning_guard.compat.patching import replaced
+
+_PLAIN_FORWARD = "_original_forward"
+"""Is set on a model whose `forward` has been wrapped in autocast."""
+
+
+def without_accelerate(loader: Any) -> Any:
+    """Return the DataLoader that a prepared one goes through, or else the loader itself."""
+    return loader.base_dataloader if _is(loader, "data_loader", "DataLoaderShard") else loader
+
+
+def batches_read_ahead(loader: Any) -> int:
+    """A prepared loader keeps one batch back, so that it knows which one is the last."""
+    return int(without_accelerate(loader) is not loader and not loader.end_of_dataloader)
+
+
+def accelerates_scaler(optimizer: Any) -> GradScaler | None:
+    return optimizer.scaler if _is(optimizer, "optimizer", "AcceleratedOptimizer") else None
+
+
+def accelerates_autocast(model: nn.Module) -> torch.dtype | None:
+    """Return the dtype in which a prepared model's forward pass runs, if it is mixed."""
+    if not any(_PLAIN_FORWARD in vars(each) for each in model.modules()):
+        return None
+    is_half = (
+        sys.modules["accelerate.state"].AcceleratorState._shared_state.get("_mixed_precision")
+        == "fp16"
+    )
+    return torch.float16 if is_half else torch.bfloat16
+
+
+def without_accelerates_autocast(model: nn.Module) -> AbstractContextManager[Any]:
+    stack = ExitStack()
+    for each in model.modules():
+        if _PLAIN_FORWARD in vars(each):
+            stack.enter_context(replaced(each, "forward", vars(each)[_PLAIN_FORWARD]))
+    return stack
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    """A prepared loader claims another `__class__`, which `isinstance` would believe too."""
+    return issubclass(type(value), getattr(sys.modules.get(f"accelerate.{module}"), name, ()))

@@ -1,0 +1,1 @@
+"""transformers' Trainer as a loop that we watch. Nothing here imports transformers."""

@@ -1,0 +1,62 @@
+"""What a check may know of transformers' Trainer, beyond what it knows of any loop."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from lightning_guard.hosts.loop.host import DEEPSPEED, LoopHost, Plan
+from lightning_guard.hosts.loop.parts import Parts
+from lightning_guard.hosts.loop.spread import Place
+
+_DIVIDE = "In `compute_loss`, add up the losses and divide the sum by `num_items_in_batch`."
+
+
+class TransformersHost(LoopHost):
+    """Is made when training begins, after a checkpoint has been loaded."""
+
+    steps_on_every_batch = only_clips = True
+    hints: Mapping[str, str] = {
+        "wrong_scale": (
+            f"{_DIVIDE} To return a mean instead, set `trainer.model_accepts_loss_kwargs = "
+            "False`, so that the Trainer divides it by the number of batches."
+        ),
+        "uneven_weighting": (
+            f"{_DIVIDE} The Trainer passes that count if `trainer.model_accepts_loss_kwargs` is "
+            "true, or if it has a `compute_loss_func`."
+        ),
+    }
+
+    def __init__(self, trainer: Any, parts: Parts, log_dir: str, plan: Plan, place: Place) -> None:
+        super().__init__(parts, log_dir, plan, place)
+        self._trainer, state = trainer, trainer.state
+        self.global_step = self.logger_step = state.global_step
+        self.epoch, self.is_resumed = int(state.epoch or 0), state.global_step > 0
+        self.evaluates_together, self.may_validate = True, trainer.eval_dataset is not None
+
+    @property
+    def obstacle(self) -> tuple[str, str] | None:
+        return DEEPSPEED if self._trainer.is_deepspeed_enabled else super().obstacle
+
+    def users_objects(self) -> Iterator[tuple[str, Any]]:
+        yield from super().users_objects()
+        yield "trainer", self._trainer
+
+    @contextmanager
+    def stopping(self) -> Iterator[None]:
+        self._trainer.control.should_training_stop = True
+        yield
+
+    def end_evaluation(self) -> None:
+        """The Trainer cannot leave one early, and stops when it has ended."""
+
+
+def is_transformers_trainer(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
+
+
+def log_dir_of(trainer: Any) -> str:
+    """Bundles hold training data, and a push to the Hub leaves out what begins with `_`."""
+    args = trainer.args
+    return os.path.join(args.output_dir, "_guard") if args.push_to_hub else args.output_dir
