@@ -13,7 +13,7 @@ COSTS := overhead short_fit rollback loop_overhead long_run diagnosis update_cos
 ACCURACY := scorecard loop_cases spikes generated_programs
 
 .PHONY: demo lint bench bench-rollback hardware screenshot causes
-.PHONY: test test-wheel test-git test-real test-versions test-oldest test-newest
+.PHONY: survey test test-wheel test-git test-real test-versions test-oldest test-newest
 
 # An old pip takes twice as long.
 $(READY): pyproject.toml requirements-dev.txt
@@ -68,6 +68,9 @@ causes: $(READY)
 # Pretrained models and other libraries' code. The environment takes about 6 GB.
 test-real: .venv-real/.ready
 	.venv-real/bin/python -m pytest -m real_models tests/real tests/checks/gradient/test_pretrained.py
+
+survey: .venv-real/.ready
+	.venv-real/bin/python -m tests.real.survey
 
 .venv-real/.ready: pyproject.toml requirements-real.txt
 	$(PYTHON) -m venv $(@D)

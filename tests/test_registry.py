@@ -17,7 +17,7 @@ def test_a_registered_check_is_public_and_part_of_the_guard(name):
 
 
 def test_the_guard_has_no_check_that_is_not_registered():
-    others = {"clipping", "exact_accumulation", "notify"}
+    others = {"preset", "ignore", "clipping", "exact_accumulation", "notify"}
     assert set(inspect.signature(Guard).parameters) == {*CHECKS, *others}
 
 

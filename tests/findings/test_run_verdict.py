@@ -388,7 +388,7 @@ def test_a_warning_is_printed_once_and_still_reaches_the_filters(capsys, action)
         (lambda check: check, 'AnomalyLocator(ignore=["spike", "bad_input"])'),
         (
             lambda check: quick(anomaly=check),
-            'Guard(anomaly=AnomalyLocator(ignore=["spike", "bad_input"]))',
+            'Guard(ignore=["bad_input"])',
         ),
     ],
 )

@@ -10,8 +10,6 @@ from lightning_guard.hosts.loop.host import DEEPSPEED, LoopHost, Plan
 from lightning_guard.hosts.loop.parts import Parts
 from lightning_guard.hosts.loop.spread import Place
 
-_DIVIDE = "In `compute_loss`, add up the losses and divide the sum by `num_items_in_batch`."
-
 
 class TransformersHost(LoopHost):
     """Is made when training begins, after a checkpoint has been loaded."""
@@ -19,12 +17,13 @@ class TransformersHost(LoopHost):
     steps_on_every_batch = only_clips = True
     hints: Mapping[str, str] = {
         "wrong_scale": (
-            f"{_DIVIDE} To return a mean instead, set `trainer.model_accepts_loss_kwargs = "
-            "False`, so that the Trainer divides it by the number of batches."
+            "Set `trainer.model_accepts_loss_kwargs = False`, so that the Trainer divides a mean "
+            "loss by the number of batches. Or add up the losses and divide by "
+            "`num_items_in_batch`."
         ),
         "uneven_weighting": (
-            f"{_DIVIDE} The Trainer passes that count if `trainer.model_accepts_loss_kwargs` is "
-            "true, or if it has a `compute_loss_func`."
+            "Give the Trainer a `compute_loss_func` that adds up the losses and divides the sum "
+            "by its `num_items_in_batch`."
         ),
     }
 

@@ -1,10 +1,15 @@
 """Growth that stops is withdrawn, and the forecast follows the growth that goes on."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from lightning_guard.checks.memory.growth.detector import _is_beyond_doubt
+from lightning_guard.checks.memory.growth.series import Slope
+from lightning_guard.checks.memory.growth.trend import RESIDENT, Rise
+from lightning_guard.compat.os_counters import Heap
 from tests.checks.memory.programs import (
     MB,
     Model,
@@ -158,3 +163,10 @@ def test_the_forecast_ends_with_the_growth(isolate):
     at_the_finding, at_the_end, _ = isolate(unhurried, forecasts, stops=True)
     assert at_the_finding["bytes_per_second"] > 0
     assert at_the_end is None
+
+
+@pytest.mark.parametrize(("held", "is_reported"), [((0, 0, 0, 0), True), ((0, 34, 68, 68), False)])
+def test_growth_that_objects_have_held_is_not_counted_as_fragmentation(held, is_reported):
+    readings = [SimpleNamespace(heap=Heap(n * MB, 0), shared=0, objects=0) for n in held]
+    rise = Rise(RESIDENT, readings, Slope(34 * MB, 1), span=3, floor=RESIDENT.floor, ripe=True)
+    assert _is_beyond_doubt(rise, "fragmentation") == is_reported

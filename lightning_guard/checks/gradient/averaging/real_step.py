@@ -104,7 +104,7 @@ class RealUpdate:
             f"nothing, so the update is {batches} times their mean.",
             f"Run backward on `loss / {batches}`, as in `manual_backward(loss / {batches})`; only "
             "the Trainer's automatic optimization divides for you.",
-            site=next((factor.site for term in loss.terms for factor in term), None),
+            site=next((f.site for term in loss.terms for f in term if f.is_count), None),
         )
 
     def _sketches(self) -> Sketch:
