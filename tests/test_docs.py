@@ -90,7 +90,9 @@ def test_links_files_and_make_targets_exist(page):
         assert linked.exists(), target
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
-            assert anchor in [heading.lower().replace(" ", "-").replace("'", "") for heading in headings]
+            assert anchor in [
+                heading.lower().replace(" ", "-").replace("'", "") for heading in headings
+            ]
     for path in re.findall(r"\b(?:examples|benchmarks|configs)/\w+\.\w+", text):
         assert (ROOT / path).exists(), path
     makefile = (ROOT / "Makefile").read_text()

@@ -1,9 +1,31 @@
-"""Read the variables of a running function."""
+"""Read the stacks of threads, and the variables of a running function."""
 
+import gc
+import os
 import sys
+import threading
 from inspect import CO_OPTIMIZED
 from types import FrameType
 from typing import Any
+
+_LOCKS: dict[int, Any] = {}
+"""By process, since a forked child may inherit a lock that is held."""
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Return each thread's innermost frame.
+
+    On Python 3.11, a garbage collection inside this call can hand the GIL to a thread that makes
+    the same call, and both then wait for ever.
+    """
+    with _LOCKS.setdefault(os.getpid(), threading.RLock()):
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames()
+        finally:
+            if was_on:
+                gc.enable()
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class Host(ABC):
         evaluates_together: No rank evaluates without the others.
         may_validate: Training may pause for validation.
         overfits_on_purpose: A few batches are trained on over and over, to debug the model.
-        hints: By cause, the fix in this host's own terms, where a rule gives it in Lightning's.
+        hints: By reason or cause, a fix in this host's terms that replaces the rule's.
         weigh_next_loss: If the loop may multiply a step's loss by a factor on its way to backward,
             a function that tells a listener what each pass multiplies the next one by.
         objective: Tells the steps apart in a loop that has several, such as a GAN's two.
@@ -74,6 +74,7 @@ class Host(ABC):
         first_phase: "train" in a run that trains, even while it validates.
         batch_idx: Of the latest training batch in its epoch; `total_batch_idx` is in the run.
         is_accumulating: This training batch ends without an update.
+        is_window_cut_short: A library, and not the user's code, forces an update after this batch.
         is_rehearsing: A few evaluation batches run before training, to see that they do.
         is_trial: The whole run is only a few batches long, for the same purpose.
         is_stopping: The loop has been asked to stop.
@@ -102,7 +103,7 @@ class Host(ABC):
     edits_gradients: bool
     exposes_gradients = False
     evaluates_together = may_validate = True
-    overfits_on_purpose = only_clips = False
+    overfits_on_purpose = only_clips = is_window_cut_short = False
     hints: Mapping[str, str] = {}
     weigh_next_loss: Callable[[Callable[[Tensor], None]], None] | None = None
     objective = drawn_batches = 0

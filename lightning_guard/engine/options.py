@@ -14,7 +14,7 @@ Number = TypeVar("Number", bound=float)
 def one_of(name: str, value: T, choices: Any) -> T:
     """Return `value` if it is among the `choices`, which may be a `Literal` type."""
     if value not in (valid := get_args(choices) or tuple(choices)):
-        near = " or ".join(map(repr, get_close_matches(str(value), valid)))
+        near = " or ".join(map(repr, get_close_matches(str(value), map(str, valid))))
         advice = f" Did you mean {near}?" if near else ""
         raise ValueError(
             f"`{name}` must be one of {', '.join(map(repr, valid))}; got {value!r}.{advice}"

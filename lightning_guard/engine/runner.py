@@ -194,8 +194,8 @@ class Runner:
         if diagnosis.severity != "note":
             silence = self.host.run.silencer(name, self.check.ignore, diagnosis.cause)
             evidence = {**evidence, "silence": silence}
-        if diagnosis.cause in self.host.hints:
-            diagnosis = replace(diagnosis, hint=self.host.hints[diagnosis.cause])
+        if hint := self.host.hints.get(diagnosis.reason or diagnosis.cause):
+            diagnosis = replace(diagnosis, hint=hint)
         finding, is_writer = diagnosis.to_finding(name), self.host.rank == 0 or not shared
         finding = self._keep(replace(finding, evidence={**evidence, **finding.evidence}), is_writer)
         if is_writer:

@@ -27,3 +27,5 @@ class Misplaced:
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError(_IN_TRANSFORMERS.format(name=type(self).__name__))
+
+    on_train_begin = on_init_end  # after `add_callback`

@@ -14,11 +14,12 @@ import tempfile
 import warnings
 from collections import Counter
 
-import timm
+import pytest
 import torch
-import transformers
 
 from lightning_guard import Guard, GuardError
+
+transformers = pytest.importorskip("transformers")
 
 WORDS, LENGTH, ROWS = 128, 16, 64
 TASKS = {
@@ -48,6 +49,8 @@ SMALL = {
 
 class ImageClassifier(torch.nn.Module):
     def __init__(self, name):
+        import timm  # the suite collects this file too, without having it
+
         super().__init__()
         self.net = timm.create_model(name, num_classes=4)
 

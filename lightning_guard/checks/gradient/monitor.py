@@ -240,6 +240,10 @@ class GradientMonitor(Monitor):
         alarm, host = windows.end_update(), self.host
         if len(host.optimizers) > 1 or self._last_objective:  # passes are not batches then
             self._windows = None
+        elif alarm and host.is_window_cut_short:
+            note = replace(alarm, cause="short_window", severity="note", position=host.position())
+            if self.runner.is_new(note):
+                self._report(note)
         elif alarm:
             self._report(replace(alarm, position=host.position(host.batch_idx)))
         elif windows.length > 1 and self._was_single and not self._has_accumulated:
@@ -308,9 +312,9 @@ class GradientMonitor(Monitor):
         waiting, self._unconfirmed = self._unconfirmed, []
         for verdict in waiting:
             note = unchecked(
-                "the step's loss is no plain mean over the update's samples, which the loop may "
-                "make good by a factor of its own",
-                "Apply that factor in the function that you give to `watch.step`.",
+                "the step's loss is no plain mean over the update's samples, but the loop "
+                "multiplies it by a factor that may correct this",
+                "Apply that factor where the step computes its loss.",
             )
             is_true = weighting.confirms(verdict.cause)
             self._report(verdict if is_true else replace(note, position=verdict.position))

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from lightning_guard.compat.dataloader import WORKER_LOOP
+from lightning_guard.compat.frames import current_frames
 from lightning_guard.compat.workers import awaited_worker, dump_stacks_on
 from lightning_guard.engine.ops.code_owner import code_owner, is_within
 from lightning_guard.engine.ops.source_location import Site, parse_stack, site_in
@@ -58,7 +58,7 @@ class Whereabouts(NamedTuple):
 
 def frames_of(thread: int) -> Iterator[FrameType]:
     """Yield a thread's frames, the innermost first."""
-    frame = sys._current_frames().get(thread)
+    frame = current_frames().get(thread)
     while frame is not None:
         yield frame
         frame = frame.f_back

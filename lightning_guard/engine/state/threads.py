@@ -1,7 +1,6 @@
 """What the process's other threads can get at. A rerun must neither change nor rewind that."""
 
 import dis
-import sys
 import threading
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -10,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_guard.compat.frames import locals_of
+from lightning_guard.compat.frames import current_frames, locals_of
 from lightning_guard.compat.tensors import child_registry
 from lightning_guard.engine.ops.code_owner import code_owner
 from lightning_guard.engine.state.parts import form_of, is_rewound, save
@@ -28,7 +27,7 @@ class OtherThreads:
         self._objects: dict[int, Any] = {}
         self._assigned: dict[int, set[str]] = {}
         self._rebound: set[int] = set()
-        for thread, frame in sys._current_frames().items():
+        for thread, frame in current_frames().items():
             frames = list(_stack(frame))
             is_ours = any(code_owner(f.f_globals.get("__name__")) == "ours" for f in frames)
             if thread != threading.get_ident() and not is_ours:

@@ -24,6 +24,11 @@ def batches_read_ahead(loader: Any) -> int:
     return int(without_accelerate(loader) is not loader and not loader.end_of_dataloader)
 
 
+def is_accelerates_last(loader: Any) -> bool:
+    """`accumulate` updates after a prepared loader's last batch, however few it has gathered."""
+    return _is(loader, "data_loader", "DataLoaderStateMixin") and loader.end_of_dataloader
+
+
 def accelerates_scaler(optimizer: Any) -> GradScaler | None:
     return optimizer.scaler if _is(optimizer, "optimizer", "AcceleratedOptimizer") else None
 

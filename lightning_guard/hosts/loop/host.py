@@ -63,11 +63,12 @@ class LoopHost(Host):
     Attributes:
         step: The latest training step.
         loss_listener: Wants the weight of the next step's loss.
-        steps_on_every_batch: It may draw batches ahead, but uses each once and in their order.
+        batches_ahead: How many batches the loop has drawn after the step's, if it tells.
     """
 
     is_manual = edits_gradients = exposes_gradients = has_loggers = True
-    is_exact = is_rehearsing = is_trial = saves_checkpoints = steps_on_every_batch = False
+    is_exact = is_rehearsing = is_trial = saves_checkpoints = False
+    batches_ahead: int | None = None
     accumulation, log_every = 1, 50
     first_phase: Phase = "train"
 

@@ -6,7 +6,11 @@ from typing import Any
 
 from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.findings.fields import Phase
-from lightning_guard.hosts.loop.accelerate import batches_read_ahead, without_accelerate
+from lightning_guard.hosts.loop.accelerate import (
+    batches_read_ahead,
+    is_accelerates_last,
+    without_accelerate,
+)
 from lightning_guard.hosts.loop.host import LoopHost
 from lightning_guard.hosts.loop.private import without_fabric
 
@@ -62,7 +66,7 @@ class Passes:
         self, loader: Any, phase: Phase, batches: Iterable[Any] | None = None, skipped: int = 0
     ) -> Iterator[Any]:
         """Begin a pass over a loader, and return its iterator, which may be given as `batches`."""
-        host, bare = self._host, without_accelerate(without_fabric(loader))
+        host = self._host
         self._passes[phase] = own = _Pass(loader, drawn=skipped, used=skipped)
         is_settled = (phase == "train" or not self.may_be_alone) and self._settle()
         host.loader_lag = None  # the earlier pass's rows are lost
@@ -71,16 +75,21 @@ class Passes:
             self._end_epoch()
         elif is_settled:
             self._leave_training()
-        if host.loaders(phase) is not bare:
-            host.loaders_in_use[phase], was, host.phase = bare, host.phase, phase
-            self._send("loader_opened", bare)
-            host.phase = was
+        self.open(loader, phase)
         if is_settled and phase == "train":
             self._catch_up()
         was, host.phase = host.phase, phase  # the taps file an iterator under the phase
         try:
             return self._draw(iter(loader if batches is None else batches), own, phase)
         finally:
+            host.phase = was
+
+    def open(self, loader: Any, phase: Phase) -> None:
+        """Show the checks a loader, before it makes an iterator."""
+        host, bare = self._host, without_accelerate(without_fabric(loader))
+        if host.loaders(phase) is not bare:
+            host.loaders_in_use[phase], was, host.phase = bare, host.phase, phase
+            self._send("loader_opened", bare)
             host.phase = was
 
     def start_training_batch(self, batch: Any) -> bool:
@@ -90,10 +99,11 @@ class Passes:
         if own is not self._epoch or not self._has_trained:
             self._catch_up()
         host.total_batch_idx += 1
-        is_new = own is None or own.used < own.drawn
+        used = own.used if own else 0
         self._tie(batch, own)
+        host.is_window_cut_short = own is not None and is_accelerates_last(own.loader)
         host.batch_idx = host.total_batch_idx if own is None else own.used - 1
-        return is_new
+        return own is None or own.used > used
 
     def start_evaluation_batch(self, batch: Any) -> int:
         """Return the batch's number in its evaluation."""
@@ -142,8 +152,8 @@ class Passes:
         host, self._stepped = self._host, own
         if own is None:
             host.loader_lag = None
-        elif host.steps_on_every_batch:
-            own.used = min(own.used + 1, own.drawn)
+        elif host.batches_ahead is not None:
+            own.used = own.drawn - host.batches_ahead
             host.loader_lag = own.lag
         else:
             is_unclear = own.is_over or self._has_rivals

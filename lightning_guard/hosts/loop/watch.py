@@ -46,7 +46,7 @@ class Watch:
     must enter the block, and make the same number of training steps.
     """
 
-    _no_step = _NO_STEP
+    _expects_steps = True
 
     def __init__(
         self,
@@ -62,6 +62,7 @@ class Watch:
         self._state: Literal["new", "entered", "over"] = "new"
         self._host: LoopHost | None = None
         self._events: LoopEvents | None = None
+        self._runners: dict[str, Runner] = {}
 
     def __enter__(self) -> "Watch":
         if self._state != "new":
@@ -92,8 +93,10 @@ class Watch:
         with self._cleanup:
             if events is not None:
                 events.end()
-        if host is None or (events is not None and not events.has_run_a_step):
-            warn(self._no_step, GuardWarning)
+        if self._expects_steps and (
+            host is None or (events is not None and not events.has_run_a_step)
+        ):
+            warn(_NO_STEP, GuardWarning)
         return is_stop
 
     def step(self, loss_of: Callable[..., T], batch: Any, *others: Any) -> T:
@@ -168,7 +171,8 @@ class Watch:
         host.run.announce()
         cleanup.enter_context(host.run.call(self._guarding))
         cleanup.callback(host.scalars.send)
-        dispatcher, runners = Dispatcher(host.run), {}
+        dispatcher, runners = Dispatcher(host.run), self._runners
+        cleanup.callback(runners.clear)
         for check in self._checks:
             runners[check.check] = check._start(host, dispatcher)
             cleanup.push(partial(_close, runners[check.check]))

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,18 +14,7 @@ from lightning_guard.hosts.loop.spread import Place
 class TransformersHost(LoopHost):
     """Is made when training begins, after a checkpoint has been loaded."""
 
-    steps_on_every_batch = only_clips = True
-    hints: Mapping[str, str] = {
-        "wrong_scale": (
-            "Set `trainer.model_accepts_loss_kwargs = False`, so that the Trainer divides a mean "
-            "loss by the number of batches. Or add up the losses and divide by "
-            "`num_items_in_batch`."
-        ),
-        "uneven_weighting": (
-            "Give the Trainer a `compute_loss_func` that adds up the losses and divides the sum "
-            "by its `num_items_in_batch`."
-        ),
-    }
+    only_clips = True
 
     def __init__(self, trainer: Any, parts: Parts, log_dir: str, plan: Plan, place: Place) -> None:
         super().__init__(parts, log_dir, plan, place)
@@ -33,6 +22,7 @@ class TransformersHost(LoopHost):
         self.global_step = self.logger_step = state.global_step
         self.epoch, self.is_resumed = int(state.epoch or 0), state.global_step > 0
         self.evaluates_together, self.may_validate = True, trainer.eval_dataset is not None
+        self.hints = _hints(trainer)
 
     @property
     def obstacle(self) -> tuple[str, str] | None:
@@ -59,3 +49,20 @@ def log_dir_of(trainer: Any) -> str:
     """Bundles hold training data, and a push to the Hub leaves out what begins with `_`."""
     args = trainer.args
     return os.path.join(args.output_dir, "_guard") if args.push_to_hub else args.output_dir
+
+
+def _hints(trainer: Any) -> dict[str, str]:
+    divide = "add up the losses and divide the sum by `num_items_in_batch`."
+    hints = {
+        "wrong_scale": (
+            "Set `trainer.model_accepts_loss_kwargs = False`, so that the Trainer divides a mean "
+            f"loss by the number of batches. Or {divide}"
+        ),
+        "uneven_weighting": f"Give the Trainer a `compute_loss_func`, and there {divide}",
+        "missing_state": "Resume from a checkpoint that was saved with `save_only_model=False`.",
+    }
+    if trainer.compute_loss_func is not None:
+        hints["wrong_scale"] = hints["uneven_weighting"] = f"In `compute_loss_func`, {divide}"
+    if trainer.args.world_size > 1 and not trainer.args.average_tokens_across_devices:
+        hints["uneven_weighting"] += " Set `average_tokens_across_devices=True`."
+    return hints

@@ -7,76 +7,103 @@ it is.
 """
 
 import copy
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_guard.compat.patching import Method, replaced
+from lightning_guard.compat.patching import Method, do_nothing, replaced
 from lightning_guard.engine.refusals import current
+
+COUNT = "num_items_in_batch"
 
 
 class BatchLoss:
     """Calls `compute_loss` for one batch, or in a rerun for a part of it.
 
-    Attributes:
-        factor: Turns the result of `compute_loss` into a mean. `None` if it is one already.
+    Args:
+        options: The keyword arguments of the real call.
     """
 
-    def __init__(self, trainer: Any, batch: Any, count: Any) -> None:
-        self._trainer, self._count = trainer, count
-        self._own_count: Any = None if count is None else own_count(trainer, batch)
-        self._result: Tensor | None = None
-        self.factor: Tensor | None = None
+    def __init__(self, trainer: Any, batch: Any, options: dict[str, Any]) -> None:
+        self._trainer, self._options = trainer, options
+        self._count: Any = options.get(COUNT)
+        self._own_count: Any = None if self._count is None else own_count(trainer, batch)
+        self._factor: Tensor | None = None
+        self._result: Any = None
 
     def scale_to_mean(self) -> None:
-        args = self._trainer.args
-        # The loss has been multiplied by this, to undo the average over the devices.
-        devices = max(args.world_size, args.n_gpu) if args.average_tokens_across_devices else 1
-        self.factor = (self._count / (self._own_count * devices)).float().mean()
+        """Call this if the loss is divided by the count."""
+        self._factor = (
+            (self._count / (self._own_count * devices_counted(self._trainer))).float().mean()
+        )
 
     def __call__(self, compute_loss: Method, model: Any, batch: Any) -> Tensor:
-        count = self._count
-        if current.is_running and count is not None:
-            count = count * (own_count(self._trainer, batch) / self._own_count)
-        # `compute_loss` may take the labels out of the batch.
-        with metrics_of_this_rank(self._trainer):
-            result = compute_loss(model, copy.copy(batch), num_items_in_batch=count)
-        result = result.mean() if self._trainer.args.n_gpu > 1 else result
+        options = self._options
+        if current.is_running and self._count is not None:
+            options = options | {
+                COUNT: self._count * (own_count(self._trainer, batch) / self._own_count)
+            }
+        with unlogged(self._trainer):
+            # `compute_loss` may take the labels out of the batch.
+            result = compute_loss(model, copy.copy(batch), **options)
+        loss, *outputs = result if options.get("return_outputs") else [result]
+        # A hook on a copy leaves the gradients of any other use of the model's loss alone.
+        loss = (
+            loss.mean()
+            if self._trainer.args.n_gpu > 1
+            else loss
+            if self._factor is None
+            else loss.clone()
+        )
         if not current.is_running:
-            self._result = result
-        return result if self.factor is None else result * self.factor
+            self._result = loss, *outputs
+        return loss if self._factor is None else loss * self._factor
 
-    def for_trainer(self, mean: Tensor) -> Tensor:
+    def for_trainer(self, mean: Tensor) -> Any:
         """Return the result of `compute_loss`, with a backward pass that leads through `mean`.
 
         The checks follow the gradient at `mean`. Scaling there and back would round, so the value
         and the gradient are both replaced by the exact ones.
         """
-        result, self._result = self._result, None
-        assert result is not None
-        if self.factor is None or not result.requires_grad:
-            return result
-        loss = (mean / self.factor).to(result.dtype)
-        with torch.no_grad():
-            loss.copy_(result)
-        gradients: list[Tensor] = []
-        loss.register_hook(gradients.append)
-        result.register_hook(lambda _: gradients.pop())
-        return loss
+        (exact, *outputs), self._result = self._result, None
+        loss = exact
+        if self._factor is not None and exact.requires_grad:
+            loss = (mean / self._factor).to(exact.dtype)
+            with torch.no_grad():
+                loss.copy_(exact)
+            gradients: list[Tensor] = []
+            loss.register_hook(gradients.append)
+            exact.register_hook(lambda _: gradients.pop())
+        return (loss, *outputs) if outputs else loss
 
 
-def metrics_of_this_rank(trainer: Any) -> AbstractContextManager[None]:
-    """Let a rerun, whose metrics are dropped, go ahead without the other ranks."""
-    if not current.is_running:
-        return nullcontext()
-    return replaced(trainer.accelerator, "gather_for_metrics", lambda data, *_, **__: data)
+def unlogged(trainer: Any) -> AbstractContextManager[Any]:
+    """In a rerun, log nothing, and gather no metrics from the other ranks."""
+    stack = ExitStack()
+    if current.is_running:
+        stack.enter_context(replaced(trainer, "log", do_nothing))
+        stack.enter_context(
+            replaced(trainer.accelerator, "gather_for_metrics", lambda data, *_, **__: data)
+        )
+    return stack
+
+
+def alone(trainer: Any) -> AbstractContextManager[None]:
+    """Make the Trainer count the labels of this rank only."""
+    return replaced(trainer.args, "average_tokens_across_devices", False)
+
+
+def devices_counted(trainer: Any) -> int:
+    """The Trainer multiplies the loss by this, to undo the average over the devices."""
+    args = trainer.args
+    return max(args.world_size, args.n_gpu) if args.average_tokens_across_devices else 1
 
 
 def own_count(trainer: Any, batch: Any) -> Any:
     """Count the labels of one batch as the Trainer would, without asking the other ranks."""
-    with replaced(trainer.args, "average_tokens_across_devices", False):
+    with alone(trainer):
         _, count = type(trainer).get_batch_samples(trainer, iter([batch]), 1, trainer.args.device)
     return None if count is None else torch.as_tensor(count).clamp(min=1)
 
@@ -84,5 +111,5 @@ def own_count(trainer: Any, batch: Any) -> Any:
 def mean_loss(trainer: Any, batch: Any) -> Tensor:
     """Return a batch's loss as if it made an update alone, for a replay."""
     count = own_count(trainer, batch)
-    with replaced(trainer.args, "average_tokens_across_devices", False):
+    with alone(trainer):
         return trainer.compute_loss(trainer.model, copy.copy(batch), num_items_in_batch=count)

@@ -2,9 +2,9 @@
 
 import copy
 import json
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from inspect import getgeneratorlocals, isgenerator
 from operator import length_hint
@@ -21,15 +21,30 @@ from lightning_guard.engine.refusals import CannotRerun, current
 from lightning_guard.engine.rerun.sandbox import lone_sandbox
 from lightning_guard.engine.run import Guarding
 from lightning_guard.hosts.loop.host import LoopHost, Plan
-from lightning_guard.hosts.loop.parts import Parts
+from lightning_guard.hosts.loop.parts import Parts, real_optimizer
 from lightning_guard.hosts.loop.watch import Watch
 from lightning_guard.hosts.transformers.host import TransformersHost, log_dir_of
-from lightning_guard.hosts.transformers.loss import BatchLoss, metrics_of_this_rank
+from lightning_guard.hosts.transformers.loss import (
+    COUNT,
+    BatchLoss,
+    alone,
+    devices_counted,
+    unlogged,
+)
+from lightning_guard.hosts.transformers.scale import examine_scale
 
 WATCHED: "WeakSet[Any]" = WeakSet()
 """The Trainers that are inside the block of a `watch`."""
 
 _STATE_FILE = "guard_state.json"
+_NO_LOSS = (
+    "A training step was not checked, because it did not call `compute_loss`.",
+    "Compute the loss in `compute_loss`.",
+)
+_NEW_OPTIMIZER = (
+    "The Trainer's optimizer has been replaced, and the new one's updates are not checked.",
+    "Call `train` again after replacing it.",
+)
 
 
 @contextmanager
@@ -65,7 +80,7 @@ def watching(
 class TransformersWatch(Watch):
     """Makes the calls that a user's own loop would make, from within the Trainer's methods."""
 
-    _no_step = "Guard has checked no step, because the Trainer never called `compute_loss`."
+    _expects_steps = False  # a run that is resumed at its end makes none
 
     def __init__(
         self, trainer: Any, checks: Sequence[Check], guarding: Guarding, log_dir: str | None
@@ -80,25 +95,24 @@ class TransformersWatch(Watch):
         super().__init__(checks, guarding, parts, log_dir or log_dir_of(trainer), plan)
         self._trainer = trainer
         self._epoch: tuple[Iterator[Any], Iterator[Any]] | None = None
+        self._window: list[int] = []
         self._divides_by_count: bool | None = None
 
     def __enter__(self) -> "TransformersWatch":
         super().__enter__()
         self._start(has_loader=True)
         trainer = self._trainer
-        for owner, name, wrapper in (
-            (
+        if self._events is not None:
+            self._events.passes.open(trainer.callback_handler.train_dataloader, "train")
+            for owner, name, wrapper in (
                 (trainer, "get_batch_samples", self._draw),
+                (trainer, "training_step", self._training_step),
                 (trainer, "compute_loss", self._compute_loss),
                 (trainer, "evaluation_loop", self._evaluate),
                 (trainer, "prediction_step", self._predict),
                 (trainer.callback_handler, "on_save", self._save_state),
-            )
-            if self._events
-            else ()
-        ):
-            self._cleanup.enter_context(wrapped(owner, name, wrapper))
-        self._cleanup.callback(setattr, self, "_epoch", None)
+            ):
+                self._cleanup.enter_context(wrapped(owner, name, wrapper))
         return self
 
     def _new_host(self) -> LoopHost:
@@ -116,38 +130,61 @@ class TransformersWatch(Watch):
             rest = getgeneratorlocals(batches).get("self", whole) if isgenerator(batches) else whole
             skipped = max(length_hint(whole) - length_hint(rest), 0)
             self._epoch = batches, self._events.passes.follow(rest, "train", batches, skipped)
-        return draw(self._epoch[1], *args, **kwargs)
+        window, count = draw(self._epoch[1], *args, **kwargs)
+        self._window = list(map(id, window))
+        return window, count
+
+    def _training_step(
+        self, call: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A subclass may compute several losses for one batch, or leave a batch out."""
+        host, later = self._host, self._window[::-1]
+        assert host is not None
+        if real_optimizer(self._trainer.optimizer) not in host.optimizers:
+            self._note(_NEW_OPTIMIZER)
+        ahead = later.index(id(inputs)) if id(inputs) in later else None
+        with replaced(host, "batches_ahead", ahead):
+            loss = call(model, inputs, *args, **kwargs)
+        if host.total_batch_idx < 0 and any(p.grad is not None for p in host.module.parameters()):
+            self._note(_NO_LOSS)
+        return loss
 
     def _compute_loss(
         self, call: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        is_plain_call = not args and kwargs.keys() == {"num_items_in_batch"}
-        if self._is_nested or not (is_plain_call and torch.is_grad_enabled()):
+        if self._is_nested or not torch.is_grad_enabled():
             return call(model, inputs, *args, **kwargs)
-        count, args = kwargs["num_items_in_batch"], self._trainer.args
-        loss = BatchLoss(self._trainer, inputs, count)
-        is_shared = args.gradient_accumulation_steps * max(args.world_size, args.n_gpu) > 1
-        if count is not None and is_shared:
+        trainer, options = (
+            self._trainer,
+            dict(zip(("return_outputs", COUNT), args, strict=False)) | kwargs,
+        )
+        loss = BatchLoss(trainer, inputs, options)
+        is_shared = trainer.args.gradient_accumulation_steps * devices_counted(trainer) > 1
+        if is_shared and options.get(COUNT) is not None:
             if self._divides_by_count is None:
-                self._divides_by_count = self._follows_count(call, model, inputs, count)
+                self._divides_by_count = self._examine_scale(
+                    partial(call, model), inputs, options[COUNT]
+                )
             if self._divides_by_count:
                 loss.scale_to_mean()
         return loss.for_trainer(self.step(partial(loss, call, model), inputs))
 
-    def _follows_count(self, call: Method, model: Any, inputs: Any, count: Tensor) -> bool:
-        """Try two counts. A loss that ignores them is a mean, which nothing divides."""
-        step, host, losses = self._step("training_step", partial(call, model), ()), self._host, []
+    def _examine_scale(self, compute_loss: Method, batch: Any, count: Tensor) -> bool:
+        step, host = self._step("training_step", compute_loss, ()), self._host
         assert host is not None
+        divides, fault = True, None  # as the Trainer assumes
         with (
             suppress(CannotRerun),
-            lone_sandbox(step, host.device, inputs, host.world_size) as sandbox,
+            lone_sandbox(step, host.device, batch, host.world_size) as sandbox,
         ):
-            for each in (count, 2 * count):
-                with sandbox.attempt(), torch.no_grad(), metrics_of_this_rank(self._trainer):
-                    losses.append(
-                        float(call(model, copy.copy(inputs), num_items_in_batch=each).mean())
-                    )
-        return not (len(losses) == 2 and losses[0] and math.isclose(*losses, rel_tol=0.01))
+            divides, fault = examine_scale(self._trainer, sandbox, compute_loss, batch, count)
+        if fault and (runner := self._runners.get("gradient")):
+            runner.react(runner.report(replace(fault, position=host.position())))
+        return divides
+
+    def _note(self, note: tuple[str, str]) -> None:
+        for name in sorted(self._runners.keys() & ("anomaly", "update")):
+            self._runners[name].not_checked(*note)
 
     def _evaluate(self, call: Method, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         return call(self.loader(dataloader, "validation"), *args, **kwargs)
@@ -159,10 +196,9 @@ class TransformersWatch(Watch):
 
         def loss_of(batch: Any) -> Tensor | None:
             """Logits may hold `-inf` on purpose, so only the loss is tested."""
-            alone = replaced(self._trainer.args, "average_tokens_across_devices", False)
             with (
-                alone if current.is_running else nullcontext(),
-                metrics_of_this_rank(self._trainer),
+                alone(self._trainer) if current.is_running else nullcontext(),
+                unlogged(self._trainer),
             ):
                 results.append(call(model, copy.copy(batch), *args, **kwargs))
             return results[-1][0] if not current.is_running else results.pop()[0]

@@ -153,7 +153,8 @@ class LossMonitor(BatchMonitor):
         number, seen, self._seen = self.counts.batches, self._seen, None
         self._unread += [seen] if seen else []
         if not self._unread and number > EARLY_BATCHES[-1]:
-            self.pause(min(number // 8, _LONGEST_GAP, self._next_comparison() - number) - 1)
+            gap = math.inf if self.obstacle else self._plan.batches_until_next(number)
+            self.pause(min(number // 8, _LONGEST_GAP, gap) - 1)
 
     def training_ended(self) -> None:
         self._read(most_unread=0)

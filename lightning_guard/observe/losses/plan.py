@@ -40,6 +40,11 @@ class ComparisonPlan:
                 self.has_begun_window, self._left = True, WINDOW
         return 0 if self._left else self._next
 
+    def batches_until_next(self, batch: int) -> float:
+        """Return in how many batches the next comparison may come, at the earliest."""
+        to_window = _EARLIEST_WINDOW - self._host.global_step
+        return min(self.next_batch() - batch, to_window if to_window > 0 else math.inf)
+
     def begin_final_window(self) -> None:
         self.has_begun_window = self._is_final_window = True
         self._left, self._extra = WINDOW, LONGEST_WINDOW - WINDOW

@@ -65,3 +65,9 @@ def test_a_bundle_keeps_the_precision():
     model = network()
     assert replay(guard.findings[-1].evidence["bundle"], model, regression(model)).line == LOG_LINE
     assert torch.load(guard.findings[-1].evidence["bundle"])["loop"]["autocast"] == torch.bfloat16
+
+
+def test_the_short_last_update_of_an_epoch_is_a_note():
+    train(guard := Guard(), loader(10))
+    assert [finding.cause for finding in guard.findings] == ["verified", "short_window"]
+    assert not alarms(guard.findings)

@@ -41,7 +41,7 @@ def summed(model):
         (divided, 1, "verified", "Also tested: the gradient of a real update"),
         (regression, 0.4, "verified", "Left out: the gradient of a real update"),
         (summed, 1 / WINDOW, "sum_reduction", "a sum over the batch"),
-        (summed, 1 / 12, "not_checked", "a factor of its own"),
+        (summed, 1 / 12, "not_checked", "a factor that may correct"),
     ],
 )
 def test_a_factor_outside_the_step_counts(loss_of, weight, cause, words):

@@ -298,3 +298,64 @@ def test_run_guards_an_unedited_script_under_a_launcher():
     assert result.returncode == 1, result.stderr
     (finding,) = alarms(read_findings("out"))
     assert (finding.cause, finding.evidence["dataset_indices"]) == ("domain", [13])
+
+
+class TwoLosses(transformers.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss, _ = self.compute_loss(model, inputs, True)
+        self.accelerator.backward(loss / 6)
+        return super().training_step(model, inputs, num_items_in_batch)
+
+
+class Skipping(transformers.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        if not hasattr(self, "has_skipped"):
+            self.has_skipped = True
+            return torch.zeros(())
+        return super().training_step(model, inputs, num_items_in_batch)
+
+
+class OwnLoader(transformers.Trainer):
+    def get_train_dataloader(self):
+        return torch.utils.data.DataLoader(self.train_dataset, 4)
+
+
+@pytest.mark.parametrize("kind", [TwoLosses, Skipping, OwnLoader])
+def test_a_subclass_gets_the_right_row(kind):
+    trainer = trainer_for(
+        Regressor(), table(bad_rows=[21]), kind=kind, gradient_accumulation_steps=3
+    )
+    with pytest.raises(GuardError) as raised:
+        train(trainer)
+    assert raised.value.finding.evidence["dataset_indices"] == [21]
+
+
+def test_what_cannot_be_followed_gets_a_note():
+    class OwnStep(transformers.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            self.accelerator.backward(loss := model(**inputs)["loss"])
+            return loss.detach()
+
+    class Replace(transformers.TrainerCallback):
+        def on_epoch_end(self, *args, model, **kwargs):
+            trainer.optimizer = torch.optim.SGD(model.parameters(), lr=0)
+
+    trainer = trainer_for(Regressor(), table(), eval_rows=table(8, seed=1), kind=OwnStep)
+    assert "did not call `compute_loss`" in train(trainer)[0].summary
+    trainer = trainer_for(Regressor(), table(), callbacks=[Replace()], num_train_epochs=2)
+    assert "has been replaced" in train(trainer)[0].summary
+
+
+def test_a_loss_that_is_divided_twice_is_found():
+    trainer = trainer_for(language_model(), texts(8), gradient_accumulation_steps=2)
+    trainer.loss_is_scaled_for_ga = False
+    assert [each.evidence["reason"] for each in alarms(train(trainer))] == ["divided_twice"]
+
+
+def test_a_mean_that_is_multiplied_by_the_ranks_is_found():
+    class Accepting(Regressor):
+        def forward(self, features, labels, **kwargs):
+            return super().forward(features, labels)
+
+    (_, findings), _ = on_two_ranks(on_a_rank, lambda: trainer_for(Accepting(), table(16)), Guard())
+    assert [each.evidence["reason"] for each in alarms(findings)] == ["multiplied_by_devices"]

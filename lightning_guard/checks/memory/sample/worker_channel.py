@@ -6,7 +6,6 @@ are the user's. Spawned workers import this file, so it must not import Lightnin
 
 import gc
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -26,7 +25,7 @@ from lightning_guard.checks.memory.holders.diff import Census, Grower, Reach
 from lightning_guard.checks.memory.holders.thorough import SearchPlan, search
 from lightning_guard.compat import os_counters
 from lightning_guard.compat.dataloader import WORKER_LOOP
-from lightning_guard.compat.frames import locals_of
+from lightning_guard.compat.frames import current_frames, locals_of
 from lightning_guard.compat.os_counters import Footprint, Heap
 from lightning_guard.engine.ops.code_owner import code_owner
 
@@ -137,7 +136,7 @@ class StartChannel:
 
     def _roots(self) -> Iterator[tuple[str, Any, Tier]]:
         yield f"{self._name}.dataset", getattr(get_worker_info(), "dataset", None), Tier.DATA
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        frame = current_frames().get(threading.main_thread().ident or 0)
         function, variable = WORKER_LOOP
         while frame is not None and frame.f_code.co_name != function:
             frame = frame.f_back
