@@ -24,7 +24,9 @@ FIRST_STEP = 100
 TICK = 0.0031  # seconds; not round, so that it does not keep time with a step
 # A sample belongs to the first part whose module or function is among our innermost frames.
 PARTS = {
-    "Update check": "checks.update.",
+    "Learning check": ("checks.learning.", "observe.losses.", "observe.call_listener"),
+    "Shapes of batches": "observe.batch_history",
+    "Update check": ("checks.update.", "observe."),
     "Memory tracker": "checks.memory.",
     "Gradient check": "checks.gradient.",
     "Scan of the weights": "checks.anomaly.detect.weight_scan:",
@@ -46,8 +48,9 @@ def places(frame):
 def part_of(stack):
     # Our wrappers stand around the whole step, so only frames inside Lightning's last one count.
     inner = list(itertools.takewhile(lambda place: not place.startswith("lightning."), stack))
+    ours = [place for place in inner if place.startswith("lightning_guard.")]
     for part, prefix in PARTS.items():
-        if any(place.startswith(f"lightning_guard.{prefix}") for place in inner):
+        if any(place.removeprefix("lightning_guard.").startswith(prefix) for place in ours):
             return part
     is_hook = any(place.endswith(":_call_callback_hooks") for place in stack)
     return CALLBACKS if is_hook else TRAINING

@@ -97,7 +97,7 @@ def test_a_long_run_is_judged_after_its_warm_up(monkeypatch):
     )
     with pytest.raises(GuardError) as caught:
         fit(model, loader(*unrelated()), check=LearningCheck(on_finding="raise"), max_steps=10**6)
-    assert 360 <= caught.value.finding.global_step < 400
+    assert 360 - 16 <= caught.value.finding.global_step < 400  # the rate is read every 16 steps
 
 
 def test_a_run_that_loses_what_it_had_learned():
