@@ -154,10 +154,8 @@ class TransformersWatch(Watch):
     ) -> Any:
         if self._is_nested or not torch.is_grad_enabled():
             return call(model, inputs, *args, **kwargs)
-        trainer, options = (
-            self._trainer,
-            dict(zip(("return_outputs", COUNT), args, strict=False)) | kwargs,
-        )
+        trainer = self._trainer
+        options = dict(zip(("return_outputs", COUNT), args, strict=False)) | kwargs
         loss = BatchLoss(trainer, inputs, options)
         is_shared = trainer.args.gradient_accumulation_steps * devices_counted(trainer) > 1
         if is_shared and options.get(COUNT) is not None:
@@ -170,6 +168,8 @@ class TransformersWatch(Watch):
         return loss.for_trainer(self.step(partial(loss, call, model), inputs))
 
     def _examine_scale(self, compute_loss: Method, batch: Any, count: Tensor) -> bool:
+        if (runner := self._runners.get("gradient")) is None:  # the user may want no reruns
+            return True
         step, host = self._step("training_step", compute_loss, ()), self._host
         assert host is not None
         divides, fault = True, None  # as the Trainer assumes
@@ -178,7 +178,7 @@ class TransformersWatch(Watch):
             lone_sandbox(step, host.device, batch, host.world_size) as sandbox,
         ):
             divides, fault = examine_scale(self._trainer, sandbox, compute_loss, batch, count)
-        if fault and (runner := self._runners.get("gradient")):
+        if fault:
             runner.react(runner.report(replace(fault, position=host.position())))
         return divides
 
