@@ -13,13 +13,13 @@ import pytest
 import torch
 import yaml
 from lightning.pytorch.cli import LightningCLI
-from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lightning_guard import Guard, GuardCLI, read_findings, replay
 from lightning_guard.cli.main import main
 from lightning_guard.findings.store import to_record
 from lightning_guard.findings.stored_run import read_run
 from tests.board.serving import eventually, tensorboard
+from tests.formats.configs import fit_from
 from tests.formats.recovering_run import LEAP, RATE, STEPS, Recovering, loader
 from tests.support import quiet_trainer
 
@@ -110,11 +110,7 @@ def test_the_tabs_events():
 @pytest.mark.parametrize(("cli", "name"), [(GuardCLI, "guard_cli"), (LightningCLI, "stock_cli")])
 def test_a_saved_config(cli, name, monkeypatch):
     config = FOLDER / f"{name}.yaml"
-    saved_by = config.read_text().splitlines()[0].removeprefix("# lightning.pytorch==")
-    pytest.importorskip("lightning", saved_by)  # an older one refuses Lightning's later options
-    monkeypatch.setattr(sys, "argv", ["train.py", "fit", "--config", str(config)])
-    trainer = cli(BoringModel).trainer
-    [guard] = [callback for callback in trainer.callbacks if isinstance(callback, Guard)]
+    trainer, guard = fit_from(config, cli, monkeypatch)
     assert trainer.global_step == 1
     stored = yaml.safe_load(config.read_text())
     stored = stored.get("guard") or stored["trainer"]["callbacks"][0]["init_args"]

@@ -5,7 +5,6 @@ The release that brought a version wrote its files, as `write_samples` does. Nev
 
 import random
 import shutil
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,12 +12,12 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.cli import LightningCLI
-from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lightning_guard import AnomalyLocator, Guard, GuardCLI, read_findings, replay
 from lightning_guard.findings.stored_run import read_run
 from tests.board.serving import eventually, tensorboard
 from tests.checks.anomaly.programs import Model, log_loss, make_loader, plain_loss
+from tests.formats.configs import fit_from
 from tests.support import quiet_trainer
 
 VERSIONS = sorted(Path(__file__).parent.glob("v*"))
@@ -100,9 +99,5 @@ def test_the_tabs_events(folder):
 @pytest.mark.parametrize(("cli", "name"), [(GuardCLI, "guard_cli"), (LightningCLI, "stock_cli")])
 def test_a_saved_config(folder, cli, name, monkeypatch):
     config = folder / f"{name}.yaml"
-    saved_by = config.read_text().splitlines()[0].removeprefix("# lightning.pytorch==")
-    pytest.importorskip("lightning", saved_by)  # an older one refuses Lightning's later options
-    monkeypatch.setattr(sys, "argv", ["train.py", "fit", "--config", str(config)])
-    trainer = cli(BoringModel).trainer
-    [guard] = [callback for callback in trainer.callbacks if isinstance(callback, Guard)]
+    trainer, guard = fit_from(config, cli, monkeypatch)
     assert (trainer.global_step, guard.anomaly.on_finding) == (1, "skip")

@@ -161,12 +161,10 @@ def unchecked(
 ) -> GradientVerdict:
     """Return a note. Without a `hint`, it says `how` the user can have the gradient checked."""
     summary = f"The gradient was not checked: {why.rstrip('.')}."
-    if hint is not None:
-        return GradientVerdict("not_checked", summary, hint, site=site, may_retry=may_retry)
-    hint = f"Call `verify_gradients` {how}."
-    return GradientVerdict(
-        "not_checked", summary, hint, site=site, may_retry=may_retry, how_to_check=how
-    )
+    verdict = GradientVerdict("not_checked", summary, hint, site=site, may_retry=may_retry)
+    if hint is None:
+        verdict.hint, verdict.how_to_check = f"Call `verify_gradients` {how}.", how
+    return verdict
 
 
 def coupled(how: str, site: Site | None) -> GradientVerdict:
