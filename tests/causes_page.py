@@ -23,9 +23,8 @@ INTRODUCTION = """\
 # Causes and fixes
 
 Every report begins with a check and a cause, such as `update/no_gradient`, and
-`Guard(ignore=["no_gradient"])` silences that cause. Each row below quotes the start of one fix that
-the cause's reports give. Many causes have several, and your report has the one that fits your op or
-your situation. A note only says what was tested, what could not be, or that a fault has stopped.
+`Guard(ignore=["no_gradient"])` silences that cause. Each row quotes the start of one fix; your
+report has the one that fits your case. Notes, such as `not_checked`, need no fix and are left out.
 `make causes` generates this page from the code.
 """
 PAGES = {
@@ -159,10 +158,11 @@ def page():
         fixes = worded_in_calls(check) | HINT_TABLES.get(check, {})
         lines += [f"## [{entry.callback}]({PAGES[check]}.md)", "", "| Cause | Fix |", "|---|---|"]
         for cause in getattr(lightning_guard, entry.callback).causes:
-            if cause not in NOTES and fixes.get(cause, UNKNOWN) == UNKNOWN:
+            if cause in NOTES:
+                continue
+            if fixes.get(cause, UNKNOWN) == UNKNOWN:
                 raise LookupError(f"No fix was found in the code for {check}/{cause}.")
-            fix = "A note." if cause in NOTES else opening(cause, fixes[cause])
-            lines.append(f"| `{cause}` | {fix} |")
+            lines.append(f"| `{cause}` | {opening(cause, fixes[cause])} |")
         lines.append("")
     return "\n".join(lines)
 
