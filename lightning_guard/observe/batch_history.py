@@ -3,22 +3,21 @@
 import operator
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import ExitStack
 from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_guard.compat.compiled import CompiledCode
 from lightning_guard.compat.devices import is_capturing
 from lightning_guard.engine.batches.tree import tensor_leaves
-from lightning_guard.engine.monitor import Monitor
+from lightning_guard.engine.monitor import BatchMonitor, Monitor
 from lightning_guard.engine.ops.function_mode import FunctionCall
 from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.step import Step
-from lightning_guard.observe.call_listener import CallListener
-from lightning_guard.observe.losses.calls import is_plain
+from lightning_guard.observe.call_listener import Around, CallHook
+from lightning_guard.observe.elements import is_plain
 
 BatchShapes = dict[str, tuple[int, ...]]
 _INDEXED = {
@@ -91,7 +90,7 @@ def _by_place(shapes: list[tuple[int, ...]]) -> BatchShapes:
     return {f"batch[{n}]": shape for n, shape in enumerate(shapes)}
 
 
-class IndexBounds(Monitor):
+class IndexBounds(BatchMonitor):
     """Listens to the second training step for the tensors of its batch that serve as indices.
 
     After a device-side assert nothing can run on the device, so they must be known beforehand.
@@ -100,52 +99,57 @@ class IndexBounds(Monitor):
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner)
         self.found: list[IndexBound] = []
-        self._compiled, self._during_step = CompiledCode(), ExitStack()
-        self._calls: tuple[_IndexCalls, dict[str, Tensor]] | None = None
+        self._compiled, self._members = CompiledCode(), dict[str, Tensor]()
+        self._calls: deque[_Indexing] = deque(maxlen=16)
 
     def step_started(self, step: Step, batch: Any) -> None:
         if not step.is_training or is_capturing(self.host.device):
             return
         if self.counts.batches == 1:
-            self._during_step.enter_context(self._compiled.noticing())
+            self.during_batch.enter_context(self._compiled.noticing())
         elif (members := _integers(batch)) and not self._compiled.has_run:
-            self._calls = _IndexCalls(self.host.module), members
-            self._during_step.enter_context(self._calls[0].listening())
+            self._members, hook = members, CallHook(self.host.module, self._note_call, _INDEXED)
+            self.during_batch.enter_context(hook.listening())
 
     def step_raised(self, step: Step, error: BaseException) -> None:
-        self._during_step.close()
+        self.close()
 
     def step_ended(self, step: Step, output: Any) -> None:
-        self._during_step.close()
-        if self._calls:
-            calls, members = self._calls
-            self.found = [
-                x for op, arguments in calls.seen for x in _bounds(op, arguments, members)
-            ]
+        self.during_batch.close()
+        self.found = [bound for call in self._calls for bound in call.bounds(self._members)]
         if self.counts.batches > 1:
             self.runner.remove(self)
 
     def close(self) -> None:
-        self._during_step.close()
-        self._calls = None
+        super().close()
+        self._calls.clear()
+        self._members = {}
 
-
-class _IndexCalls(CallListener):
-    def __init__(self, root: nn.Module) -> None:
-        super().__init__(root, _INDEXED)
-        self.seen: deque[tuple[str, _Indexing]] = deque(maxlen=16)
-
-    def before(self, call: FunctionCall) -> None:
+    def _note_call(self, call: FunctionCall, _: Any) -> Around:
         second = "weight" if call.name == "embedding" else "target"
         arguments = {"input": call.argument(0, "input"), second: call.argument(1, second)}
         if found := _indexing(call.name, call.kwargs | arguments):
-            self.seen.append((call.name, found))
+            self._calls.append(found)
+        yield call
 
 
 class _Indexing(NamedTuple):
+    """A call that takes indices below `size`."""
+
+    op: str
     indices: Tensor
     size: int
     ignored: int | None
+
+    def bounds(self, members: dict[str, Tensor]) -> Iterator[IndexBound]:
+        """Match by values, since the step may have cut, cast or shifted a tensor of the batch."""
+        used = set(self.indices.cpu().unique().tolist()) - {self.ignored}
+        for place, member in members.items():
+            held = set(member.cpu().unique().tolist()) - {self.ignored}
+            is_alike = len(used & held) > _SAME_VALUES * len(used | held)
+            is_as_large = self.indices.numel() <= member.numel() <= 2 * self.indices.numel()
+            if is_alike and is_as_large and all(0 <= each < self.size for each in held - used):
+                yield IndexBound(place, self.op, self.size, self.ignored)
 
 
 def bounds_in(error: BaseException, batch: Any) -> list[IndexBound]:
@@ -155,18 +159,16 @@ def bounds_in(error: BaseException, batch: Any) -> list[IndexBound]:
     if name not in _INDEXED or frame.f_globals is not vars(F):
         return []
     found = _indexing(name, frame.f_locals)
-    return list(_bounds(name, found, _integers(batch))) if found else []
+    return list(found.bounds(_integers(batch))) if found else []
 
 
 def _indexing(op: str, arguments: dict[str, Any]) -> _Indexing | None:
     name, other, axis = _INDEXED[op]
     indices, table = arguments.get(name), arguments.get(other)
-    if (
-        not (is_plain(indices) and isinstance(table, Tensor) and table.ndim > axis)
-        or indices.is_floating_point()
-    ):
+    are_indices = is_plain(indices) and not indices.is_floating_point()
+    if not (are_indices and isinstance(table, Tensor) and table.ndim > axis):
         return None
-    return _Indexing(indices.detach(), table.shape[axis], arguments.get("ignore_index"))
+    return _Indexing(op, arguments[name].detach(), table.shape[axis], arguments.get("ignore_index"))
 
 
 def _integers(batch: Any) -> dict[str, Tensor]:
@@ -175,14 +177,3 @@ def _integers(batch: Any) -> dict[str, Tensor]:
         for place, each in tensor_leaves(batch).items()
         if is_plain(each) and not each.is_floating_point() and each.numel() <= _MOST_ELEMENTS
     }
-
-
-def _bounds(op: str, call: _Indexing, members: dict[str, Tensor]) -> Iterator[IndexBound]:
-    """Match by values, since the step may have cut, cast or shifted a tensor of the batch."""
-    used = set(call.indices.cpu().unique().tolist()) - {call.ignored}
-    for place, member in members.items():
-        held = set(member.cpu().unique().tolist()) - {call.ignored}
-        is_alike = len(used & held) > _SAME_VALUES * len(used | held)
-        is_as_large = call.indices.numel() <= member.numel() <= 2 * call.indices.numel()
-        if is_alike and is_as_large and all(0 <= each < call.size for each in held - used):
-            yield IndexBound(place, op, call.size, call.ignored)

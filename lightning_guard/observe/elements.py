@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_guard.compat.devices import widest_dtype
-from lightning_guard.compat.tensors import local_part, stored_indices, stored_values
+from lightning_guard.compat.tensors import is_readable, local_part, stored_indices, stored_values
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.engine.tensors.norms import measure, stacked
@@ -27,6 +27,13 @@ def is_trainable(parameter: Tensor) -> bool:
     """Leave out what cannot be sampled too: tensors that are not made yet, or are sparse."""
     is_dense = parameter.layout is torch.strided
     return parameter.requires_grad and is_dense and not (is_lazy(parameter) or parameter.is_meta)
+
+
+def is_plain(value: Any) -> TypeGuard[Tensor]:
+    """Leave out sparse, nested and sharded tensors, and those that `vmap` has wrapped."""
+    if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_nested:
+        return False
+    return local_part(value) is value and not value.is_complex() and is_readable(value)
 
 
 def sample(tensor: Tensor, places: Tensor | None = None) -> Tensor:

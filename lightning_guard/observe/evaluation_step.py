@@ -2,10 +2,9 @@
 
 import inspect
 import math
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,48 +13,97 @@ from lightning_guard.compat.compiled import CompiledCode
 from lightning_guard.compat.devices import RandomState
 from lightning_guard.compat.dispatch import argument_defaults, ops_named, tensors_in
 from lightning_guard.compat.tensors import buffer_registry, local_part
-from lightning_guard.engine.monitor import Monitor
+from lightning_guard.engine.host import Host
+from lightning_guard.engine.monitor import BatchMonitor
 from lightning_guard.engine.ops.function_mode import FunctionCall
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.schedule import is_power_of_two
 from lightning_guard.engine.step import Step
-from lightning_guard.findings.fields import Phase
-from lightning_guard.observe.call_listener import CallListener
+from lightning_guard.observe.call_listener import Around, CallListener, rerunning
 from lightning_guard.observe.parameters import ParameterIndex
 
 
-class EvaluationStep(NamedTuple):
+class EvaluationStep(CallListener):
     """What one step of validation or testing did.
 
+    Calls with gradients on are left out: they belong to some training, such as an inner loop.
+
     Attributes:
-        dropout: The calls that applied dropout.
+        dropout: The calls that have a dropout argument or name, and drew random numbers.
         is_repeated: The first of them was given the same values more than once.
-        changed_statistics: The modules whose running mean changed, each with the call that was
-            handed it. There is none if that was compiled, or had gradients on.
-        obstacle: Why dropout could not be seen, if it could not.
+        failure: Why dropout could not be seen, if it could not.
     """
 
-    model: ParameterIndex
-    phase: Phase
-    is_compiled: bool
-    dropout: list[Site]
-    is_repeated: bool
-    changed_statistics: dict[str, Site | None]
-    obstacle: str | None
+    def __init__(self, host: Host, model: ParameterIndex, *, is_compiled: bool) -> None:
+        super().__init__(host.module)
+        self.model, self.phase, self.is_compiled = model, host.phase, is_compiled
+        self.dropout: list[Site] = []
+        self.is_repeated = False
+        self._first_input: Tensor | None = None
+        self._random_state = RandomState.capture(host.device, only_torch=True)
+        self._means = {
+            name: (mean, local_part(mean).clone())
+            for name, module in host.module.named_modules()
+            if (mean := buffer_registry(module).get("running_mean")) is not None
+            if not nn.parameter.is_lazy(mean)
+        }
+        self._readers: dict[int, Site | None] = {id(mean): None for mean, _ in self._means.values()}
+
+    @property
+    def has_drawn(self) -> bool:
+        return _has_drawn_since(self._random_state)
+
+    @property
+    def changed_statistics(self) -> dict[str, Site | None]:
+        """The modules whose running mean has changed, each with the call that was handed it.
+
+        There is no call if it was compiled, or had gradients on.
+        """
+        return {
+            name: self._readers[id(mean)]
+            for name, (mean, before) in self._means.items()
+            if not local_part(mean).allclose(before, rtol=0, atol=0, equal_nan=True)
+        }
+
+    def around(self, call: FunctionCall) -> Around:
+        if torch.is_grad_enabled():
+            return
+        for tensor in tensors_in([*call.args, *call.kwargs.values()]):
+            if id(tensor) in self._readers and not call.is_attribute:
+                self._readers[id(tensor)] = self.site(call.name)
+        function = call.function if inspect.isfunction(call.function) else None
+        if _mentions_dropout(call.name, function):
+            before = RandomState.capture(self._random_state.device, only_torch=True)
+            yield call
+            if _has_drawn_since(before):
+                self.dropout.append(site := self.site(call.name))
+                if site == self.dropout[0] and not self.is_repeated and call.args:
+                    self._compare(call.args[0])
+
+    def _compare(self, given: Any) -> None:
+        """Monte Carlo dropout makes several passes, in a loop or over copies of the batch."""
+        if type(given) is not Tensor or not given.ndim or given.is_nested:
+            return
+        if self._first_input is None:
+            self._first_input = given.clone()
+            counts = given.flatten(1).unique(dim=0, return_counts=True)[1] if given.ndim > 1 else []
+            self.is_repeated = len(counts) > 1 and bool(min(counts) == max(counts) > 1)
+        else:
+            self.is_repeated = self._first_input.equal(given)
 
 
-class EvaluationMonitor(Monitor):
+class EvaluationMonitor(BatchMonitor):
     """Observes one `EvaluationStep` for each loader, in evaluations 1, 2, 4, 8 and so on."""
 
     def __init__(self, runner: Runner, model: ParameterIndex, compiled: CompiledCode) -> None:
         super().__init__(runner)
-        self._model, self._compiled, self._during_step = model, compiled, ExitStack()
+        self._model, self._compiled = model, compiled
         self._evaluations = self._loader_idx = 0
         self._seen_loaders: set[int] = set()
         self._has_stepped = self._has_rerun = self._has_observed = False
-        self._finish: Callable[[], EvaluationStep] | None = None
+        self._running: tuple[EvaluationStep, Any] | None = None  # with its batch
 
     @property
     def has_judged(self) -> bool:
@@ -77,102 +125,31 @@ class EvaluationMonitor(Monitor):
             return
         if self.counts.batches or self._has_stepped:
             self._seen_loaders.add(self._loader_idx)
-            self._finish = self._begin(step, batch)
+            seen = EvaluationStep(self.host, self._model, is_compiled=self._compiled.has_run)
+            self._running = seen, batch
+            if not seen.is_compiled:
+                self.during_batch.enter_context(seen.listening())
         else:  # the run's first step only shows whether it is compiled
-            self._during_step.enter_context(self._compiled.noticing())
+            self.during_batch.enter_context(self._compiled.noticing())
+
+    def step_raised(self, step: Step, error: BaseException) -> None:
+        self.during_batch.close()  # the loop may catch the error, and go on
+        self._running = None
 
     def step_ended(self, step: Step, output: Any) -> None:
-        self._during_step.close()
-        finish, self._finish, self._has_stepped = self._finish, None, True
-        if finish:
-            self._has_observed = True
-            self.runner.observe(finish())
-
-    def close(self) -> None:
-        self._during_step.close()
-
-    def _begin(self, step: Step, batch: Any) -> Callable[[], EvaluationStep]:
-        """Start listening, and return a function for when the step has ended."""
-        host, is_compiled = self.host, self._compiled.has_run
-        means = {
-            name: mean
-            for name, module in host.module.named_modules()
-            if (mean := buffer_registry(module).get("running_mean")) is not None
-            if not nn.parameter.is_lazy(mean)
-        }
-        before = {name: local_part(mean).clone() for name, mean in means.items()}
-        calls = _EvaluationCalls(host.module, host.device, list(means.values()))
-        random_state = RandomState.capture(host.device, only_torch=True)
-        if not is_compiled:
-            self._during_step.enter_context(calls.listening())
-
-        def finish() -> EvaluationStep:
-            obstacle = None
-            if is_compiled and not self._has_rerun and _has_drawn_since(random_state):
-                self._has_rerun = True
-                try:
-                    with torch.no_grad():
-                        calls.listen_to_rerun(host, step, batch)
-                except CannotRerun as refusal:
-                    obstacle = str(refusal)
-            if calls.failure:
-                obstacle = f"following the step raised {calls.failure!r}"
-            changed = {
-                name: calls.readers.get(id(mean))
-                for name, mean in means.items()
-                if not local_part(mean).allclose(before[name], rtol=0, atol=0, equal_nan=True)
-            }
-            seen = calls.dropout, calls.is_repeated, changed
-            return EvaluationStep(self._model, host.phase, is_compiled, *seen, obstacle)
-
-        return finish
-
-
-class _EvaluationCalls(CallListener):
-    """Finds dropout, and the calls that are handed running statistics.
-
-    Calls with gradients on are left out: they belong to some training, such as an inner loop.
-
-    Attributes:
-        dropout: The calls that apply dropout, by their own account, and have drawn.
-        is_repeated: The first of them has been given the same values more than once.
-        readers: By the `id` of a running statistic, the call that was handed it.
-    """
-
-    def __init__(self, root: nn.Module, device: torch.device, statistics: list[Tensor]) -> None:
-        super().__init__(root)
-        self.dropout: list[Site] = []
-        self.is_repeated = False
-        self._first_input: Tensor | None = None
-        self.readers: dict[int, Site] = {}
-        self._device, self._statistics = device, set(map(id, statistics))
-
-    def before(self, call: FunctionCall) -> RandomState | None:
-        if torch.is_grad_enabled():
-            return None
-        for tensor in tensors_in([*call.args, *call.kwargs.values()]):
-            if id(tensor) in self._statistics and not call.is_attribute:
-                self.readers[id(tensor)] = self.site(call.name)
-        function = call.function if inspect.isfunction(call.function) else None
-        is_candidate = _mentions_dropout(call.name, function)
-        return RandomState.capture(self._device, only_torch=True) if is_candidate else None
-
-    def after(self, call: FunctionCall, noted: RandomState, result: Any) -> None:
-        if _has_drawn_since(noted):
-            self.dropout.append(site := self.site(call.name))
-            if site == self.dropout[0] and not self.is_repeated and call.args:
-                self._compare(call.args[0])
-
-    def _compare(self, given: Any) -> None:
-        """Monte Carlo dropout makes several passes, in a loop or over copies of the batch."""
-        if type(given) is not Tensor or not given.ndim or given.is_nested:
+        self.during_batch.close()
+        running, self._running, self._has_stepped = self._running, None, True
+        if running is None:
             return
-        if self._first_input is None:
-            self._first_input = given.clone()
-            counts = given.flatten(1).unique(dim=0, return_counts=True)[1] if given.ndim > 1 else []
-            self.is_repeated = len(counts) > 1 and bool(min(counts) == max(counts) > 1)
-        else:
-            self.is_repeated = self._first_input.equal(given)
+        (seen, batch), self._has_observed = running, True
+        if seen.is_compiled and not self._has_rerun and seen.has_drawn:
+            self._has_rerun = True
+            try:
+                with torch.no_grad(), rerunning(self.host, step, batch) as rerun:
+                    rerun.run(seen)
+            except CannotRerun as refusal:
+                seen.failure = seen.failure or str(refusal)
+        self.runner.observe(seen)
 
 
 def _has_drawn_since(state: RandomState) -> bool:

@@ -17,7 +17,7 @@ from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.sandbox import lone_sandbox
 from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.step import Step, loss_of
-from lightning_guard.observe.losses.calls import is_plain
+from lightning_guard.observe.elements import is_plain
 
 _LOSSES_KEPT, _LOSSES_AFTER, _LONGEST_GAP = 12, 3, 32
 

@@ -1,9 +1,8 @@
 """Find the line that edits gradients which still carry a GradScaler's scale."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_guard.compat.dispatch import tensors_in
@@ -13,7 +12,8 @@ from lightning_guard.engine.monitor import BatchMonitor
 from lightning_guard.engine.ops.function_mode import FunctionCall
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.runner import Runner
-from lightning_guard.observe.call_listener import CallListener
+from lightning_guard.observe.call_listener import Around, CallHook
+from lightning_guard.observe.elements import gradients_of
 from lightning_guard.observe.parameters import ParameterIndex
 from lightning_guard.observe.update_sample import UpdateSample
 
@@ -37,42 +37,30 @@ class ClippingTrace(BatchMonitor):
     def __init__(self, runner: Runner, optimizer: Optimizer, found: ShrunkGradient) -> None:
         super().__init__(runner)
         self._optimizer, self._found, self._has_updated = optimizer, found, False
-        self._edits = _ScaledEdits(self.host.module, found.sample.parameters.values())
+        self._scaled: set[int] = set()  # the storages of the gradients, until they are unscaled
 
     def batch_started(self, batch: Any, batch_idx: int) -> None:
         if not (self.host.is_accumulating or self._found.is_compiled):
-            self.during_batch.enter_context(self._edits.listening())
+            self.during_batch.enter_context(CallHook(self.host.module, self._note_edit).listening())
 
     def before_update(self, optimizer: Optimizer, is_final: bool) -> None:
         if optimizer is self._optimizer:
-            self._edits.scaled, self._has_updated = set(), True
+            self._scaled, self._has_updated = set(), True
 
     def batch_ended(self, batch: Any) -> None:
         self.during_batch.close()
         if self._has_updated or self._optimizer not in self.host.optimizers:
             self.runner.remove(self)
-            self.runner.observe(self._found._replace(site=self._edits.last))
+            self.runner.observe(self._found)
 
-
-class _ScaledEdits(CallListener):
-    """Notes the last edit of a gradient between a backward pass and the unscaling."""
-
-    def __init__(self, root: nn.Module, parameters: Iterable[Tensor]) -> None:
-        super().__init__(root)
-        self.last: Site | None = None
-        self.scaled: set[int] = set()
-        self._parameters = list(parameters)
-
-    def before(self, call: FunctionCall) -> bool | None:
+    def _note_edit(self, call: FunctionCall, site: Callable[[str], Site]) -> Around:
+        written = tensors_in(call.args[:1]) if self._scaled and call.is_in_place else []
         if call.runs_backward:
-            return True
-        written = tensors_in(call.args[:1]) if self.scaled and call.is_in_place else []
-        if not self.scaled.isdisjoint(map(storage_of, written)):
+            yield call
+            gradients = gradients_of(self._found.sample.parameters).values()
+            self._scaled = set(map(storage_of, gradients))
+        elif not self._scaled.isdisjoint(map(storage_of, written)):
             if call.name == UNSCALING_KERNEL:
-                self.scaled = set()
+                self._scaled = set()
             elif not call.name.endswith("zero"):
-                self.last = self.site(call.name.removeprefix("foreach_"))
-        return None
-
-    def after(self, call: FunctionCall, noted: bool, result: object) -> None:
-        self.scaled = {storage_of(p.grad) for p in self._parameters if p.grad is not None}
+                self._found = self._found._replace(site=site(call.name.removeprefix("foreach_")))

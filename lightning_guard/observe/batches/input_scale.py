@@ -9,17 +9,21 @@ import torch
 from torch import Tensor
 
 from lightning_guard.compat.devices import CPU, is_capturing
-from lightning_guard.engine.batches.tree import clone_batch, tensor_leaves, with_members
+from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.engine.monitor import Monitor
 from lightning_guard.engine.ops.function_mode import FunctionCall
 from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.engine.refusals import CannotRerun
-from lightning_guard.engine.rerun.sandbox import Sandbox, lone_sandbox
 from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.schedule import is_power_of_two
-from lightning_guard.engine.step import LossCollector, Step
-from lightning_guard.observe.call_listener import CallListener
-from lightning_guard.observe.losses.calls import is_plain
+from lightning_guard.engine.step import Step
+from lightning_guard.observe.call_listener import (
+    Around,
+    BatchRerun,
+    CallHook,
+    rerunning,
+)
+from lightning_guard.observe.elements import is_plain
 from lightning_guard.observe.losses.monitor import LossMonitor
 
 _TRAINING_BATCHES, _MOST_ELEMENTS = 8, 2**16
@@ -59,9 +63,8 @@ class ScaleMonitor(Monitor):
 
     def evaluation_started(self) -> None:
         self._evaluations += bool(self.counts.batches)
-        self._is_due = is_power_of_two(self._evaluations) and not self.runner.has_reported(
-            "input_mismatch"
-        )
+        is_known = self.runner.has_reported("input_mismatch")
+        self._is_due = is_power_of_two(self._evaluations) and not is_known
 
     def step_started(self, step: Step, batch: Any) -> None:
         if is_capturing(self.host.device):
@@ -82,60 +85,45 @@ class ScaleMonitor(Monitor):
             if place not in self._training:
                 continue
             moments = torch.stack([each.on_cpu() for each in self._training[place]])
-            training, own = _scale(moments), _scale(_moments(member)[None].cpu())
+            training, own = _scale(moments), _scale(_moments(member))
             # The ordinary samples must be far too, since a few outliers may be the task.
             sizes = member.reshape(len(member), -1).float().norm(dim=1)
             ordinary = member[sizes.argsort()[len(member) // 3 :][: len(member) // 3 + 1]]
-            if not (
-                _is_far(own, training) and _is_far(_scale(_moments(ordinary)[None].cpu()), training)
-            ):
+            if not (_is_far(own, training) and _is_far(_scale(_moments(ordinary)), training)):
                 continue
             rescaled = (member - own.mean) * (training.deviation / own.deviation) + training.mean
             # Beyond training's range a loss may fail an assertion, which ends the run on a GPU.
             rescaled = rescaled.clamp(float(moments[:, 2].min()), float(moments[:, 3].max()))
-            if losses := self._losses_of(step, batch, with_members(batch, {place: rescaled})):
+            if losses := self._losses_of(step, batch, {place: rescaled}):
                 self.runner.observe(InputScales(place, training, own, *losses))
 
-    def _losses_of(
-        self, step: Step, batch: Any, rescaled: Any
-    ) -> tuple[float, float, float] | None:
+    def _losses_of(self, step: Step, batch: Any, rescaled: dict[str, Tensor]) -> list[float]:
         """Use the loss that validation computes. If it has none, use the training step's."""
         host, progress = self.host, self._losses.progress
         if not (progress.losses and self._losses.step and self._losses.early):
-            return None
-        names = {call.site.op for call in self._losses.early.calls if "target" in call.copies}
+            return []
+        names = {call.site.op for call in self._losses.early.calls if "target" in call}
         # A batch that the training step was not written for may fail an assertion too.
         for each in (step, self._losses.step) if host.device == CPU else (step,):
-            with (
-                suppress(CannotRerun),
-                lone_sandbox(each, host.device, batch, host.world_size) as sandbox,
-            ):
-                loss, after = (_loss(sandbox, each, given, names) for given in (batch, rescaled))
-                if loss is not None and after is not None:
-                    return loss, after, progress.level
-        return None
+            with suppress(CannotRerun), rerunning(host, each, batch) as rerun:
+                before, after = _losses(rerun, names, {}), _losses(rerun, names, rescaled)
+                if before and after:
+                    return [sum(before), sum(after), progress.level]
+        return []
 
 
-class _LossValues(CallListener):
-    """Adds up the results of some loss functions."""
+def _losses(rerun: BatchRerun, names: set[str], changes: dict[str, Tensor]) -> list[float]:
+    """Return a training step's losses, or the results of the named functions in another step."""
+    if rerun.step.is_training:
+        return rerun.run(changes=changes)
+    values: list[float] = []
 
-    def __init__(self, step: Step, names: set[str]) -> None:
-        super().__init__(step.module, names)
-        self.values: list[Tensor] = []
+    def note_value(call: FunctionCall, _: Any) -> Around:
+        result = yield call
+        values.append(float(result.detach().float().mean()) * (-1 if call.name == "gather" else 1))
 
-    def before(self, call: FunctionCall) -> bool:
-        return True
-
-    def after(self, call: FunctionCall, noted: Any, result: Any) -> None:
-        self.values.append(result.detach().float().mean() * (-1 if call.name == "gather" else 1))
-
-
-def _loss(sandbox: Sandbox, step: Step, batch: Any, names: set[str]) -> float | None:
-    calls, returned = _LossValues(step, names), LossCollector(factor=None)
-    with sandbox.attempt(calls.listening(is_rerun=True)):
-        step.run(clone_batch(batch), returned)
-        values = returned.losses if step.is_training else calls.values
-        return sum(float(each.sum()) for each in values) if values else None
+    rerun.run(CallHook(rerun.step.module, note_value, names), changes=changes)
+    return values
 
 
 def _inputs(batch: Any) -> dict[str, Tensor]:
@@ -160,5 +148,6 @@ def _is_far(own: Scale, training: Scale) -> bool:
 
 
 def _scale(moments: Tensor) -> Scale:
-    variances, means = moments.T[:2]
+    """Take the moments of one batch, or a row of them for each of several."""
+    variances, means = moments.cpu().view(-1, 4).T[:2]
     return Scale(float(means.mean()), float((variances.mean() + means.var(correction=0)).sqrt()))

@@ -13,8 +13,9 @@ from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.engine.monitor import Monitor
 from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.engine.runner import Runner
-from lightning_guard.observe.losses.calls import is_plain
+from lightning_guard.observe.elements import is_plain
 from lightning_guard.observe.losses.monitor import LossMonitor
+from lightning_guard.observe.losses.steps import StepLosses
 
 _MOST_LABELS = 64
 """Of each batch."""
@@ -43,16 +44,11 @@ class LabelMonitor(Monitor):
             return
         if self._batches % _READS_PER_OBSERVATION == 0:
             self._observe()
-        for place, member in tensor_leaves(batch).items():
-            if (
-                is_plain(member)
-                and member.ndim
-                and member.numel() == len(member)
-                and not is_capturing(self.host.device)
-            ):
-                self._copies[place].append(
-                    QueuedCopy(member.detach().flatten()[:_MOST_LABELS].clone())
-                )
+        members = {} if is_capturing(self.host.device) else tensor_leaves(batch)
+        for place, member in members.items():
+            if is_plain(member) and member.ndim and member.numel() == len(member):
+                labels = member.detach().flatten()[:_MOST_LABELS]
+                self._copies[place].append(QueuedCopy(labels.clone()))
         self._batches += 1
 
     def batch_ended(self, batch: Any) -> None:
@@ -66,28 +62,26 @@ class LabelMonitor(Monitor):
         self._observe()
 
     def _observe(self) -> None:
-        places, seen = set(self._copies), self._losses.early
-        if seen is None:
-            return
+        seen = self._losses.early
+        places = set(self._copies if seen else ())
         while seen is not None:
-            targets = [
-                each.read("classes") if each.classes else each.read("target")
-                for each in seen.calls
-                if each.kind != "distance"
-            ]
-            members = {place: each.flatten().float() for place, each in seen.members.items()}
-            given = [each.flatten().float() for each in targets if each is not None]
-            places &= {place for place, each in members.items() if any(map(each.equal, given))}
+            places &= _places_of_labels(seen)
             seen = seen.earlier
         if len(places) == 1:  # of two that were equal so far, either may be the labels
-            copies = self._copies[place := places.pop()]
-            self.runner.observe(
-                LabelOrder(place, torch.cat([x.on_cpu() for x in copies]), len(copies))
-            )
+            [place] = places
+            copies = [each.on_cpu() for each in self._copies[place]]
+            self.runner.observe(LabelOrder(place, torch.cat(copies), len(copies)))
+
+
+def _places_of_labels(seen: StepLosses) -> set[str]:
+    """Return the places of the batch's tensors that a loss was given as its classes."""
+    calls = [call for call in seen.calls if call.kind != "distance" and "target" in call]
+    given = [call["classes" if "classes" in call else "target"].flatten().float() for call in calls]
+    members = {place: copy.on_cpu().flatten().float() for place, copy in seen.members.items()}
+    return {place for place, member in members.items() if any(map(member.equal, given))}
 
 
 def _is_sequential(loader: Any) -> bool:
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-    return isinstance(sampler, SequentialSampler) or (
-        isinstance(sampler, DistributedSampler) and not sampler.shuffle
-    )
+    is_unshuffled = isinstance(sampler, DistributedSampler) and not sampler.shuffle
+    return is_unshuffled or isinstance(sampler, SequentialSampler)

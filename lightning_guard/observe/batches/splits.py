@@ -19,7 +19,8 @@ from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.schedule import is_power_of_two
 from lightning_guard.engine.step import Step
 from lightning_guard.findings.fields import Phase
-from lightning_guard.observe.losses.calls import LossCall, is_plain
+from lightning_guard.observe.elements import is_plain
+from lightning_guard.observe.losses.calls import LossCall
 from lightning_guard.observe.losses.monitor import LossMonitor
 
 MOST_SAMPLES = 32_768
@@ -248,7 +249,6 @@ def _is_continuous(samples: Tensor) -> bool:
 
 def _masked_rows(call: LossCall) -> int:
     """Count the rows that have a label, and that a mask keeps out of the loss."""
-    if call.classes is None:
+    if "counted" not in call:
         return 0
-    classes, counted = call.classes
-    return int((~counted & (classes != call.options.get("ignore_index", -100))).sum())
+    return int((~call["counted"] & (call["classes"] != call.ignore_index)).sum())

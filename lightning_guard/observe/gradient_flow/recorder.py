@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ from lightning_guard.compat.tensors import (
 from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.engine.ops.code_owner import is_within
 from lightning_guard.engine.ops.function_mode import FunctionCall
-from lightning_guard.observe.call_listener import CallListener
+from lightning_guard.observe.call_listener import Around, CallListener
 from lightning_guard.observe.gradient_flow.contexts import CustomFunctions, NoGradBlocks
 from lightning_guard.observe.gradient_flow.graph import (
     BackwardCall,
@@ -38,11 +38,6 @@ _PRODUCTS = re.compile(r"[ri]?(mat)?mul|\w*(mm|mv|dot|linear)|conv\w+|einsum|out
 _TO_PYTHON = ("item", "float", "int", "complex", "tolist", "numpy", "array")
 _DRAWS = ("normal", "bernoulli", "poisson")
 """Their results stay in the graph, and autograd defines their derivatives as 0."""
-
-
-class _Inputs(NamedTuple):
-    call: FlowCall
-    values: list[tuple[FlowValue, bool]]
 
 
 class FlowRecorder(CallListener):
@@ -84,20 +79,20 @@ class FlowRecorder(CallListener):
         """Take what the step returned, which the host may still divide before backward."""
         self._returned_at = _made_at(tensor_leaves(output).values())
 
-    def before(self, call: FunctionCall) -> _Inputs | None:
+    def around(self, call: FunctionCall) -> Around:
         if call.name == "set_grad_enabled":
             self._no_grad.switched(call.args[0])
-            return None
+            return
         tensors = _tensors_read(call)
         followed = [(each, value) for each in tensors if (value := self._value_of(each))]
         if not followed and not call.runs_backward:
-            return None
+            return
         function = self._functions.enclosing()
         for tensor, value in followed:
             self._note_use(tensor, value, function)
         if call.runs_backward and call.name == "backward":
             self._note_pass(tensors_in(call.args[:1]))
-            return None
+            return
         in_graph = [tensor for tensor, _ in followed if tensor.requires_grad]
         is_product = len(in_graph) > 1 and _PRODUCTS.fullmatch(call.name)
         scalars = [each for each in call.args if type(each) in (int, float)]
@@ -113,11 +108,10 @@ class FlowRecorder(CallListener):
             is_layer=any(map(_is_trainable_matrix, tensors)),
             factors=list(map(_has_nonzero, in_graph)) if is_product else [],
         )
-        return _Inputs(noted, [(value, tensor.requires_grad) for tensor, value in followed])
-
-    def after(self, call: FunctionCall, noted: _Inputs, result: Any) -> None:
+        read = [(value, tensor.requires_grad) for tensor, value in followed]
+        result = yield call
         if call.name in _TO_PYTHON and not tensors_in(result):
-            escape = self._new(FlowValue(noted.call, noted.values))
+            escape = self._new(FlowValue(noted, read))
             self._unsettled.append((newest_node_number(), escape))
             return
         given = tensors_in(call.args)
@@ -127,10 +121,10 @@ class FlowRecorder(CallListener):
         for output in outputs:
             self.has_seen_use |= output.requires_grad
             loses_graph = not output.requires_grad or call.name in _DRAWS
-            inputs = [(value, had_graph and loses_graph) for value, had_graph in noted.values]
+            inputs = [(value, had_graph and loses_graph) for value, had_graph in read]
             if earlier := self._followed.get(output):
                 inputs.append((earlier, False))
-            self._followed[output] = value = self._new(FlowValue(noted.call, inputs))
+            self._followed[output] = value = self._new(FlowValue(noted, inputs))
             # A call with several results may return a view of an argument that we do not follow.
             if output._base is None or output._base in self._followed:
                 self._memories.add(output, value)

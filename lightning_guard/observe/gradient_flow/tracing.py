@@ -14,6 +14,7 @@ from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.sandbox import lone_sandbox
 from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.step import LossCollector, Step
+from lightning_guard.observe.call_listener import rerunning
 from lightning_guard.observe.gradient_flow.graph import BackwardCall
 from lightning_guard.observe.gradient_flow.paths import Connection, GradientPath, by_line, paths_to
 from lightning_guard.observe.gradient_flow.recorder import FlowRecorder
@@ -86,8 +87,8 @@ class GradientTrace(BatchMonitor):
             return
         self._reruns.compiled.update(self._unexplained)
         try:
-            with flow.hooks:
-                flow.listen_to_rerun(host, host.training_step(batch_idx), batch, self._note_update)
+            with flow.hooks, rerunning(host, host.training_step(batch_idx), batch) as rerun:
+                rerun.run(flow, observer=LossCollector(1.0, self._note_update))
         except CannotRerun as refusal:
             self._give_up(f"the model is compiled, and {refusal}")
 
@@ -106,7 +107,7 @@ class GradientTrace(BatchMonitor):
         if flow and flow.passes and host.is_accumulating and len(host.optimizers) == 1:
             self._note_update(None)  # the pass can be for no other optimizer
         if flow and flow.failure:
-            self._give_up(f"following the step raised {flow.failure!r}")
+            self._give_up(flow.failure)
         elif flow and self._has_updated:
             self._read(flow, self._last_pass)
         self._flow, self._batches = None, self._batches + (not host.is_accumulating)

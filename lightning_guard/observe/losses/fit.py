@@ -68,10 +68,8 @@ class Fit:
             scale = sum(abs(each.other) for each in pairs) / last or 1
             gains = [(each.other - each.own) / scale for each in pairs]
             mean = sum(gains) / last
-            self._gains[last] = (
-                mean,
-                math.dist(gains, [mean] * last) / math.sqrt(last * (last - 1) or 1),
-            )
+            error = math.dist(gains, [mean] * last) / math.sqrt(last * (last - 1) or 1)
+            self._gains[last] = mean, error
         return self._gains[last]
 
     def own(self, last: int = WINDOW) -> float:
@@ -87,20 +85,17 @@ class Fit:
             return False
         for last in (_FEWEST_TO_PASS, WINDOW // 3, WINDOW, LONGEST_WINDOW):
             gain, error = self.gain(last)
-            if (
-                gain - 3 * error > _SURE_GAIN
-                and sum(each.size for each in self._latest(last)) >= _FEWEST_NUMBERS
-                and self.own(last) < (self.guess or math.inf)
-            ):
+            is_enough = sum(each.size for each in self._latest(last)) >= _FEWEST_NUMBERS
+            is_sure = is_enough and gain - 3 * error > _SURE_GAIN
+            if is_sure and self.own(last) < (self.guess or math.inf):
                 return True
         return False
 
     @property
     def is_promising(self) -> bool:
         """Whether the latest comparison shows a gain that the four before it do not all show."""
-        gains = [
-            each.own < (1 - _SLIGHT_GAIN) * each.other for each in self._latest(_FEWEST_TO_PASS)
-        ]
+        pairs = self._latest(_FEWEST_TO_PASS)
+        gains = [each.own < (1 - _SLIGHT_GAIN) * each.other for each in pairs]
         return gains[-1] and not all(gains)
 
     @property
@@ -150,9 +145,8 @@ class Fit:
         if len(targets) < _TARGETS_PER_CLASS:
             return None
         best = targets.mean(0).expand_as(targets)
-        return float(
-            losses_of(call, best.logit(1e-6) if _takes_logits(call) else best, targets).mean()
-        )
+        prediction = best.logit(1e-6) if _takes_logits(call) else best
+        return float(_losses_of(call, prediction, targets).mean())
 
     def add(self, calls: list[LossCall], step_loss: float) -> None:
         """Add the calls that one step has made from one line."""
@@ -160,19 +154,19 @@ class Fit:
         comparisons = [each for each in map(self._compare, calls) if each]
         if comparisons and np.isfinite(comparisons).all():
             self.append(LossPair(*map(fmean, zip(*comparisons, strict=True))))
-        is_only_term = math.isclose(float(call.copies["value"].on_cpu()), step_loss, rel_tol=0.01)
+        is_only_term = math.isclose(float(call["value"]), step_loss, rel_tol=0.01)
         self.is_whole_loss = is_only_term and _is_plain_mean(call)
 
     def _compare(self, call: LossCall) -> LossPair | None:
-        weights, rows = call.copies["weight"].on_cpu(), call.copies["rows"].on_cpu()
-        prediction, target = call.prediction, call.copies["target"].on_cpu()
+        weights, rows = call["weight"], call["rows"]
+        prediction, target = call["prediction"], call["target"]
         lowest, highest = map(float, weights.aminmax())
         self.signs |= {sign for sign in (1, -1) if max(sign * lowest, sign * highest) > 0}
         is_kept = rows.diff(prepend=rows[:1] - 1) != 0
         if not target.is_floating_point():
-            is_kept &= target[:, 0] != call.options.get("ignore_index", -100)
+            is_kept &= target[:, 0] != call.ignore_index
         prediction, target, counts = _rows(is_kept, prediction, target, weights != 0)
-        own = losses_of(call, prediction, target)
+        own = _losses_of(call, prediction, target)
         counts = counts.any(1, keepdim=True) if own.shape[1] == 1 else counts.expand_as(own)
         # A loss that keeps only the hardest rows would make any model look bad.
         if not counts.all() and own[counts].mean() > own[~counts].mean():
@@ -196,14 +190,13 @@ class Fit:
             if earlier is None or earlier.shape != target.shape or earlier.equal(target):
                 return None
             others, other_shares = earlier, shares
-        other = losses_of(call, prediction, others)
+        other = _losses_of(call, prediction, others)
         checksum = (target.nan_to_num().sum(1) * torch.arange(1, len(target) + 1)).sum()
-        return LossPair(
-            _mean(own, shares), _mean(other, other_shares), float(checksum), int(counts.sum())
-        )
+        means = _mean(own, shares), _mean(other, other_shares)
+        return LossPair(*means, float(checksum), int(counts.sum()))
 
 
-def losses_of(call: LossCall, prediction: Tensor, target: Tensor) -> Tensor:
+def _losses_of(call: LossCall, prediction: Tensor, target: Tensor) -> Tensor:
     """Return a matrix of losses with a row for each prediction. A perfect one gets 0."""
     if call.kind == "distance":
         options = {key: call.options[key] for key in ("beta", "delta") if key in call.options}
@@ -211,9 +204,8 @@ def losses_of(call: LossCall, prediction: Tensor, target: Tensor) -> Tensor:
         return losses
     if call.kind == "binary":
         logits = prediction if _takes_logits(call) else prediction.logit(1e-7)
-        entropy = torch.special.entr(target.clamp(0, 1)) + torch.special.entr(
-            1 - target.clamp(0, 1)
-        )
+        chance = target.clamp(0, 1)
+        entropy = torch.special.entr(chance) + torch.special.entr(1 - chance)
         return F.binary_cross_entropy_with_logits(logits, target, reduction="none") - entropy
     logarithms = prediction.log_softmax(1)
     if not target.is_floating_point():
@@ -239,16 +231,16 @@ def _are_labels(target: Tensor) -> bool:
 
 
 def _is_weighted(call: LossCall) -> bool:
-    weights = call.copies["weight"].on_cpu()
+    weights = call["weight"]
     has_weights = call.options.get("weight") or call.options.get("pos_weight")
     return bool(has_weights) or len(set(weights.unique().tolist()) - {0}) > 1
 
 
 def _is_plain_mean(call: LossCall) -> bool:
-    """Say whether a call's result is the mean of what `losses_of` gives."""
+    """Say whether a call's result is the mean of what `_losses_of` gives."""
     if call.options.get("reduction") != "mean" or call.options.get("label_smoothing"):
         return False
-    if call.site.op == "nll_loss" and call.prediction.logsumexp(1).abs().max() > 0.05:
+    if call.site.op == "nll_loss" and call["prediction"].logsumexp(1).abs().max() > 0.05:
         return False
-    is_alike = call.kind == "distance" or _are_labels(call.copies["target"].on_cpu())
+    is_alike = call.kind == "distance" or _are_labels(call["target"])
     return is_alike and not _is_weighted(call)

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,17 +15,23 @@ from lightning_guard.engine.host import Host
 from lightning_guard.engine.monitor import BatchMonitor
 from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.engine.refusals import CannotRerun
-from lightning_guard.engine.rerun.sandbox import Sandbox, lone_sandbox
 from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.step import Step, loss_of
-from lightning_guard.observe.elements import ELEMENTS, arrived, is_trainable, request, sample
-from lightning_guard.observe.losses.calls import LossRecorder, is_plain
+from lightning_guard.observe.call_listener import BatchRerun, rerunning
+from lightning_guard.observe.elements import (
+    ELEMENTS,
+    arrived,
+    is_plain,
+    is_trainable,
+    request,
+    sample,
+)
 from lightning_guard.observe.losses.collapse import Collapse, find_collapse
 from lightning_guard.observe.losses.fit import Fit
 from lightning_guard.observe.losses.hand_written import LabelSwap
 from lightning_guard.observe.losses.plan import EARLY_BATCHES, ComparisonPlan
 from lightning_guard.observe.losses.progress import Progress
-from lightning_guard.observe.losses.steps import StepLosses, record_rerun
+from lightning_guard.observe.losses.steps import StepLosses
 from lightning_guard.observe.losses.tokens import TokenFlows, alignments, trace_tokens
 
 _LONGEST_GAP = 16
@@ -118,21 +123,16 @@ class LossMonitor(BatchMonitor):
             self.obstacle = self._rerun(self._swap_labels, step, batch) or self.obstacle
             self._conclude()
             return
-        recorder = LossRecorder(host.module, host.device, with_tokens=is_early)
-        self._seen = seen = StepLosses(recorder, is_early)
-        if is_early:
-            seen.keep_members(batch)
+        self._seen = seen = StepLosses(host, batch, is_early=is_early)
         self._is_listening = not self._compiled.has_run
-        if not self._is_listening and (
-            why := self._rerun(partial(record_rerun, seen), step, batch)
-        ):
+        if self._compiled.has_run and (why := self._rerun(seen.record, step, batch)):
             self._seen, self.obstacle = None, f"the model is compiled, and {why}"
 
     def step_started(self, step: Step, batch: Any) -> None:
         if step.is_training and self.counts.batches == 1:
             self.during_batch.enter_context(self._compiled.noticing())
         elif step.is_training and self._is_listening and self._seen:
-            self.during_batch.enter_context(self._seen.recorder.listening())
+            self.during_batch.enter_context(self._seen.listening())
 
     def before_backward(self, loss: Tensor) -> None:
         if self.step and self.step.updates_itself:
@@ -166,7 +166,7 @@ class LossMonitor(BatchMonitor):
             self._is_sampled = False
             self._losses.append((self.host.global_step, QueuedCopy(loss.detach().float().sum())))
             if self._is_listening and self._seen:
-                self._seen.follow(loss)
+                self._seen.on_loss(loss)
 
     def _next_comparison(self) -> float:
         return math.inf if self.obstacle else self._plan.next_batch()
@@ -182,8 +182,8 @@ class LossMonitor(BatchMonitor):
             self._add_calls(unread.popleft())
 
     def _add_calls(self, seen: StepLosses) -> None:
-        if seen.recorder.failure:
-            self.obstacle = f"following the step raised {seen.recorder.failure!r}"
+        if seen.failure:
+            self.obstacle = seen.failure
             return
         if seen.is_early:
             seen.earlier, self.early = self.early, seen
@@ -194,17 +194,16 @@ class LossMonitor(BatchMonitor):
             self._compare(seen)
 
     def _compare(self, seen: StepLosses) -> None:
-        calls = [call for call in seen.calls if "target" in call.copies]
-        if not math.isfinite(share := abs(seen.share_of(calls))):
+        calls = [call for call in seen.calls if "target" in call]
+        if not math.isfinite(share := seen.share_of(calls)):
             return
-        self._is_hand_written = share < _VISIBLE_SHARE and not seen.recorder.is_full
+        self._is_hand_written = share < _VISIBLE_SHARE and not seen.is_full
         by_line = defaultdict(list)
         for call in calls:
-            by_line[call.site, call.is_minimised].append(call)
+            is_minimised = bool((call["weight"] > 0).any())
+            by_line[call.site, is_minimised].append(call)
         for line, own in by_line.items():
-            self.progress.fits.setdefault(line, Fit(share=abs(seen.share_of(own)))).add(
-                own, seen.loss
-            )
+            self.progress.fits.setdefault(line, Fit(share=seen.share_of(own))).add(own, seen.loss)
         self._conclude()
         if self._is_hand_written:
             self._plan.note_hand_written()
@@ -244,28 +243,23 @@ class LossMonitor(BatchMonitor):
         if progress.losses and not self.runner.has_reported("wrong_loss_input"):
             self.runner.observe(progress)
 
-    def _rerun(
-        self, work: Callable[[Sandbox, Step, Any], None], step: Step, batch: Any
-    ) -> str | None:
+    def _rerun(self, work: Callable[[BatchRerun], None], step: Step, batch: Any) -> str | None:
         """Do some work in a sandbox, and return why it could not be done, if it could not."""
         try:
-            if engine := self.host.parallelism.opaque_engine:
-                raise CannotRerun(f"a step cannot be rerun under {engine}")
-            with lone_sandbox(step, self.host.device, batch, self.host.world_size) as sandbox:
-                work(sandbox, step, batch)
+            with rerunning(self.host, step, batch) as rerun:
+                work(rerun)
         except CannotRerun as refusal:
             return str(refusal)
         return None
 
-    def _trace_tokens(self, sandbox: Sandbox, step: Step, batch: Any) -> None:
-        seen = StepLosses(LossRecorder(step.module, self.host.device, with_tokens=True))
-        self._flows = trace_tokens(sandbox, step, batch, seen)
+    def _trace_tokens(self, rerun: BatchRerun) -> None:
+        self._flows = trace_tokens(rerun, StepLosses(self.host, None, is_early=True))
 
-    def _find_collapse(self, sandbox: Sandbox, step: Step, batch: Any) -> None:
-        self.progress.collapse = find_collapse(sandbox, step, batch)
+    def _find_collapse(self, rerun: BatchRerun) -> None:
+        self.progress.collapse = find_collapse(rerun)
 
-    def _swap_labels(self, sandbox: Sandbox, step: Step, batch: Any) -> None:
-        swap = LabelSwap(sandbox, step, batch)
+    def _swap_labels(self, rerun: BatchRerun) -> None:
+        swap = LabelSwap(rerun)
         self._labels = self._labels or swap.find_labels()
         if not self._labels:
             raise CannotRerun(_NO_LABELS)

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_guard.engine.batches.tree import clone_batch
 from lightning_guard.engine.ops.function_mode import FunctionCall
+from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.refusals import CannotRerun
-from lightning_guard.engine.rerun.sandbox import Sandbox
-from lightning_guard.engine.step import LossCollector, Step
-from lightning_guard.observe.call_listener import CallListener
-from lightning_guard.observe.losses.calls import Lookup, LossCall, LossRecorder, loss_arguments
-from lightning_guard.observe.losses.steps import StepLosses, record_rerun
+from lightning_guard.observe.call_listener import Around, BatchRerun, CallHook
+from lightning_guard.observe.losses.calls import LossCall, loss_arguments
+from lightning_guard.observe.losses.steps import Lookup, StepLosses
 
 _LONGEST_SHIFT, _FEWEST_TARGETS = 3, 20
 _MOST_CHANGED_SAMPLES = 4
@@ -55,11 +53,8 @@ class TokenFlow(NamedTuple):
 
     @property
     def predicts_next_token(self) -> bool:
-        return (
-            bool(self.past)
-            and not self.target
-            and (self.alignment.shift < 2 or bool(self.neighbour))
-        )
+        reads_last_token = self.alignment.shift < 2 or self.neighbour
+        return bool(self.past and reads_last_token and not self.target)
 
 
 class TokenFlows(NamedTuple):
@@ -71,12 +66,12 @@ class TokenFlows(NamedTuple):
 def alignments(seen: StepLosses) -> list[Alignment]:
     """Return each pair of a loss and an embedding that only one shift explains."""
     found = []
-    for call, lookup in product(seen.calls, seen.recorder.lookups):
+    for call, lookup in product(seen.calls, seen.lookups):
         given = lookup.tokens.on_cpu()
         matches = [
             Alignment(call, lookup, tokens, axis, shift, rows)
             for axis, tokens in ((1, given), (0, given.T))
-            for targets, rows in grids(call, seen.recorder, *tokens.shape)
+            for targets, rows in grids(call, seen, *tokens.shape)
             for shift in range(_LONGEST_SHIFT + 1)
             if _are_shifted(tokens, targets, rows >= 0, shift)
         ]
@@ -86,19 +81,16 @@ def alignments(seen: StepLosses) -> list[Alignment]:
 
 
 def grids(
-    call: LossCall, recorder: LossRecorder, samples: int, length: int
+    call: LossCall, seen: StepLosses, samples: int, length: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the ways to lay out a loss's classes by sample and position, each with its `rows`."""
-    if call.classes is None:
+    if "counted" not in call:
         return
-    classes, counted = call.classes
-    rows = torch.arange(len(classes)).where(counted, -1)
-    for matrix, mask in ((a.on_cpu(), b.on_cpu()) for a, b in recorder.selections):
+    classes, rows = call["classes"], torch.arange(call.rows).where(call["counted"], -1)
+    for matrix, mask in ((a.on_cpu(), b.on_cpu()) for a, b in seen.selections):
         if mask.shape == matrix.shape and matrix[mask].equal(classes):  # as in `targets[mask]`
-            classes, rows = (
-                matrix.flatten(),
-                torch.full(mask.shape, -1).masked_scatter(mask, rows).flatten(),
-            )
+            classes = matrix.flatten()
+            rows = torch.full(mask.shape, -1).masked_scatter(mask, rows).flatten()
             break
     width, rest = divmod(len(classes), samples)
     if not rest and width > 1 and 0 <= length - width <= _LONGEST_SHIFT:
@@ -114,25 +106,24 @@ def _are_shifted(tokens: Tensor, targets: Tensor, counted: Tensor, shift: int) -
     width = later.shape[1]
     are_equal = (later == targets[:, :width])[counted[:, :width]]
     # A model that corrects rare errors has nearly its inputs as its targets.
-    return len(are_equal) >= _FEWEST_TARGETS and are_equal.float().mean().item() >= (
-        0.99 if shift else 1
-    )
+    least_share = 0.99 if shift else 1
+    return len(are_equal) >= _FEWEST_TARGETS and are_equal.float().mean().item() >= least_share
 
 
-def trace_tokens(sandbox: Sandbox, step: Step, batch: Any, seen: StepLosses) -> TokenFlows | None:
+def trace_tokens(rerun: BatchRerun, seen: StepLosses) -> TokenFlows | None:
     """Return `None` if the predictions depend on no token yet, as after a zero initialisation."""
-    record_rerun(seen, sandbox, step, batch)
+    seen.record(rerun)
     found, flows = alignments(seen), []
     if len({each.call for each in found}) > 1 and len({each.shift for each in found}) > 1:
         return TokenFlows([])  # heads for several distances
     for alignment in found[:4]:
-        flows.append(flow := _flow(sandbox, step, batch, alignment))
+        flows.append(flow := _flow(rerun, alignment))
         if flow.predicts_next_token:
             return TokenFlows([])
     return TokenFlows(flows) if any(flow.past for flow in flows) else None
 
 
-def _flow(sandbox: Sandbox, step: Step, batch: Any, alignment: Alignment) -> TokenFlow:
+def _flow(rerun: BatchRerun, alignment: Alignment) -> TokenFlow:
     tokens, shift, rows = alignment.tokens, alignment.shift, alignment.rows
     length = tokens.shape[1]
     is_usable = rows[:, : length - max(shift, 1)] >= 0
@@ -153,12 +144,7 @@ def _flow(sandbox: Sandbox, step: Step, batch: Any, alignment: Alignment) -> Tok
             # One token for all, so that their effects add up. It is valid, because it was there.
             others[n, where] = tokens[tokens != tokens[n, place + shift]][0]
         given = others if alignment.time_axis else others.T
-        swap = _TokenSwap(step.module, alignment, given, rows[samples, places])
-        with sandbox.attempt(swap.listening(is_rerun=True)):
-            step.run(clone_batch(batch), LossCollector(factor=None))
-        if swap.predictions is None:
-            raise CannotRerun("the step makes other calls each time")
-        return swap.predictions
+        return _predictions(rerun, alignment, given, rows[samples, places])
 
     def effect(is_changed: Callable[[Tensor], Tensor], floor: float) -> float:
         moves = (predictions(is_changed) - plain).nan_to_num(0, 0, 0).square().mean(1).sqrt()
@@ -174,22 +160,21 @@ def _flow(sandbox: Sandbox, step: Step, batch: Any, alignment: Alignment) -> Tok
     return TokenFlow(alignment, past, target, neighbour)
 
 
-class _TokenSwap(CallListener):
-    """Hands an embedding other tokens, and keeps some rows of what a loss is then given."""
+def _predictions(rerun: BatchRerun, alignment: Alignment, tokens: Tensor, rows: Tensor) -> Tensor:
+    """Hand the embedding other tokens, and return some rows of what the loss is then given."""
+    lookup, loss, found = alignment.lookup, alignment.call, list[Tensor]()
 
-    def __init__(self, root: nn.Module, alignment: Alignment, tokens: Tensor, rows: Tensor) -> None:
-        super().__init__(root, {alignment.lookup.site.op, alignment.call.site.op})
-        self.predictions: Tensor | None = None
-        self._alignment, self._tokens, self._rows = alignment, tokens, rows
-
-    def run(self, call: FunctionCall) -> Any:
-        lookup, loss = self._alignment.lookup, self._alignment.call
-        given, site = call.argument(0, "input"), self.site(call.name)
+    def swap_tokens(call: FunctionCall, site_of: Callable[[str], Site]) -> Around:
+        given, site = call.argument(0, "input"), site_of(call.name)
         if site == lookup.site and given.cpu().equal(lookup.tokens.on_cpu()):
-            return call.on(self._tokens.to(given.device).contiguous())
-        if site == loss.site and self.predictions is None and (both := loss_arguments(call)):
+            yield call._replace(args=(tokens.to(given.device).contiguous(), *call.args[1:]))
+        elif site == loss.site and not found and (both := loss_arguments(call)):
             prediction, shape = both[0].detach(), both[0].shape[:-1]
             if shape.numel() == loss.rows:
-                places = torch.unravel_index(self._rows.to(given.device), shape)
-                self.predictions = prediction[places].float().cpu()
-        return call.run()
+                places = torch.unravel_index(rows.to(given.device), shape)
+                found.append(prediction[places].float().cpu())
+
+    rerun.run(CallHook(rerun.step.module, swap_tokens, {lookup.site.op, loss.site.op}))
+    if not found:
+        raise CannotRerun("the step makes other calls each time")
+    return found[0]

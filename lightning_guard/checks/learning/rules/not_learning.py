@@ -108,7 +108,7 @@ def _explain(seen: Progress, fit: Fit) -> tuple[str, str, str]:
             "Look at a batch as the model gets it. A cast to integers before scaling, or a "
             "reused buffer, makes all inputs alike.",
         )
-    if site and (fit.call is None or spread_of(fit.call.prediction) < _SAME):
+    if site and (fit.call is None or spread_of(fit.call["prediction"]) < _SAME):
         return (
             "collapsed",
             "All samples get the same prediction, because their differences vanish in "

@@ -35,8 +35,8 @@ def padding_in_loss(seen: StepLosses) -> Iterator[Diagnosis]:
 
 
 def _counted_padding(seen: StepLosses) -> Iterator[tuple[LossCall, str, int, float]]:
-    for (place, padding), call in product(_paddings(seen.members), seen.calls):
-        for targets, rows in grids(call, seen.recorder, *padding.shape):
+    for (place, padding), call in product(_paddings(seen), seen.calls):
+        for targets, rows in grids(call, seen, *padding.shape):
             counts, is_padded = rows >= 0, padding[:, : targets.shape[1]]
             values = targets[is_padded & counts]
             is_most = len(values) >= max(_FEWEST_PADDED, int(is_padded.sum()) / 2)
@@ -44,23 +44,19 @@ def _counted_padding(seen: StepLosses) -> Iterator[tuple[LossCall, str, int, flo
                 yield call, place, int(values[0]), len(values) / int(counts.sum())
 
 
-def _paddings(members: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+def _paddings(seen: StepLosses) -> Iterator[tuple[str, Tensor]]:
     """Yield each mask that switches once in a row, as the side where some tokens are constant."""
-    matrices = {place: each for place, each in members.items() if each.ndim == 2}
-    masks = {
-        place: each == 1 for place, each in matrices.items() if ((each == 0) | (each == 1)).all()
-    }
-    tokens = [
-        each
-        for place, each in matrices.items()
-        if place not in masks and not each.is_floating_point()
-    ]
+    masks, tokens = {}, []
+    for place, copy in seen.members.items():
+        if (member := copy.on_cpu()).ndim == 2 and ((member == 0) | (member == 1)).all():
+            masks[place] = member == 1
+        elif member.ndim == 2 and not member.is_floating_point():
+            tokens.append(member)
     for (place, mask), is_time_major in product(masks.items(), (False, True)):
         for side in (mask, ~mask):
             rows = side.T if is_time_major else side
-            is_constant = any(
-                each.shape == side.shape and len(each[side].unique()) == 1 for each in tokens
-            )
+            alike = (each for each in tokens if each.shape == side.shape)
+            is_constant = any(len(each[side].unique()) == 1 for each in alike)
             if is_constant and (rows.diff(dim=1).sum(1) <= 1).all():
                 # The first padded position may be an end token, and targets may be shifted by one.
                 wide = F.pad(rows, (1, 1), value=True)

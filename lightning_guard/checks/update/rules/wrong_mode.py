@@ -12,11 +12,11 @@ from lightning_guard.observe.parameters import nearest_weights
 
 @rule(on=EvaluationStep)
 def dropout(step: EvaluationStep) -> Iterator[Diagnosis]:
-    if step.obstacle:
-        summary = f"We cannot tell whether dropout is on in evaluation: {step.obstacle}."
-        hint, evidence = "Evaluate once without `torch.compile`.", {"obstacle": step.obstacle}
+    if step.failure:
+        summary = f"We cannot tell whether dropout is on in evaluation: {step.failure}."
+        hint, evidence = "Evaluate once without `torch.compile`.", {"obstacle": step.failure}
         yield Diagnosis("not_checked", summary, hint, "untraced_noise", evidence=evidence)
-    if step.obstacle or not step.dropout:
+    if step.failure or not step.dropout:
         return
     site, root = step.dropout[0], step.model.module
     layer = root.get_submodule(site.module or "")
@@ -50,8 +50,8 @@ def dropout(step: EvaluationStep) -> Iterator[Diagnosis]:
 
 @rule(on=EvaluationStep)
 def running_statistics(step: EvaluationStep) -> Iterator[Diagnosis]:
-    modules = list(step.changed_statistics)
-    site = next(iter(step.changed_statistics.values()), None)
+    changed = step.changed_statistics
+    modules, site = list(changed), next(iter(changed.values()), None)
     # An eager step that changes them with gradients on is training, as an inner loop does.
     if site or (modules and step.is_compiled):
         names = (name for each in modules for name in nearest_weights(step.model.module, each))
