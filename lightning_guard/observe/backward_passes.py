@@ -16,8 +16,8 @@ from lightning_guard.engine.monitor import BatchMonitor
 from lightning_guard.engine.refusals import current
 from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.step import Step
-from lightning_guard.observe.elements import PendingNorms, gradients_of
-from lightning_guard.observe.parameters import ParameterIndex
+from lightning_guard.observe.elements import PendingCopy, gradients_of, request_norms
+from lightning_guard.observe.parameters import ParameterIndex, ids_held_by
 
 _LOG_EVERY, _LONGEST_LOG = 64, 512
 _LOGGED_UPDATES, _FEW_UPDATES = 12, 3
@@ -111,7 +111,7 @@ class _OpenLog:
     def __init__(self, host: Host, parameters: Mapping[str, Tensor]) -> None:
         self.events: Events = []
         self._host, self._parameters = host, parameters
-        self._norms: dict[BackwardPass, PendingNorms] = {}
+        self._norms: dict[BackwardPass, PendingCopy] = {}
         self._seen: dict[str, weakref.ref[Tensor]] = {}
         self._versions: dict[str, int] = {}
         self._outlived_an_update: set[str] = set()
@@ -125,7 +125,7 @@ class _OpenLog:
         self._latest = BackwardPass(self._kept(gradients))
         self._outlived_an_update &= self._latest.kept
         doubtful = {name: gradients[name] for name in self._outlived_an_update}
-        self._norms[self._latest] = PendingNorms.of(self._host, doubtful)
+        self._norms[self._latest] = request_norms(self._host, doubtful)
         self.events.append(self._latest)
         self._remember(gradients)
 
@@ -141,7 +141,7 @@ class _OpenLog:
     def before_update(self, optimizer: Optimizer) -> None:
         if self._latest is not None:
             number = self._numbers.setdefault(optimizer, len(self._numbers))
-            own = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            own = ids_held_by([optimizer])
             self._outlived_an_update = kept = self._kept(gradients_of(self._parameters))
             self._latest.owners.add(number)
             names = [n for n, p in self._parameters.items() if id(p) in own and n in kept]

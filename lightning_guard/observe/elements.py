@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_guard.compat.devices import widest_dtype
@@ -79,32 +79,32 @@ def _places(shape: Sequence[int], device: torch.device) -> tuple[Tensor, ...]:
     return tuple(torch.from_numpy(each.copy()).to(device) for each in np.unravel_index(flat, shape))
 
 
-def request(host: Host, tensors: Sequence[Tensor]) -> QueuedCopy:
-    """Start bringing tensors of one shape to the CPU, as one vector."""
-    tensors = [each.float() if each.itemsize == 1 else each for each in tensors]  # float8
-    numbers = stacked(tensors, tensors[0].device if tensors else host.device)
-    is_wide = numbers.dtype == torch.float64
-    dtype = widest_dtype(host.device) if is_wide else torch.float32
-    return QueuedCopy(numbers.view(-1).to(host.device, dtype))
+class PendingCopy:
+    """Named tensors of one shape, on their way to the CPU in one copy."""
+
+    def __init__(self, host: Host, tensors: Mapping[Any, Tensor]) -> None:
+        self._names, self._copy = list(tensors), None
+        if values := [x.float() if x.itemsize == 1 else x for x in tensors.values()]:  # float8
+            numbers = stacked(values, values[0].device)
+            dtype = widest_dtype(host.device) if numbers.dtype == torch.float64 else torch.float32
+            self._copy = QueuedCopy(numbers.to(host.device, dtype))
+
+    def read(self) -> dict[Any, Any]:
+        """Return NumPy values by name, and wait for them if they have not arrived."""
+        values = self._copy.on_cpu().double().numpy() if self._copy else ()
+        return dict(zip(self._names, values, strict=True))
 
 
-def arrived(pending: QueuedCopy) -> Numbers:
-    return pending.on_cpu().double().numpy()
+def request_norms(host: Host, tensors: Mapping[str, Tensor]) -> PendingCopy:
+    return PendingCopy(host, dict(zip(*measure(tensors), strict=True)))
 
 
-class PendingNorms(NamedTuple):
-    """Norms on their way to the CPU."""
+def request_elements(host: Host, tensors: Mapping[str, Tensor]) -> PendingCopy:
+    return PendingCopy(host, {name: sample(tensor) for name, tensor in tensors.items()})
 
-    names: list[str]
-    pending: QueuedCopy | None
 
-    @classmethod
-    def of(cls, host: Host, tensors: Mapping[str, Tensor]) -> "PendingNorms":
-        names, norms = measure(tensors)
-        return cls(names, request(host, norms) if names else None)
-
-    def read(self) -> dict[str, float]:
-        return dict(zip(self.names, self.pending.read() if self.pending else (), strict=True))
+def trainable_parameters(module: nn.Module) -> dict[str, Tensor]:
+    return {name: each for name, each in module.named_parameters() if is_trainable(each)}
 
 
 def gradients_of(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:

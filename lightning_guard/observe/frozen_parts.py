@@ -2,17 +2,10 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_guard.engine.host import Host
-from lightning_guard.engine.readback import QueuedCopy
-from lightning_guard.observe.elements import (
-    ELEMENTS,
-    arrived,
-    is_trainable,
-    request,
-    sample,
-)
+from lightning_guard.observe.elements import PendingCopy, request_elements, trainable_parameters
 
 
 class FrozenParts:
@@ -20,13 +13,13 @@ class FrozenParts:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._first: tuple[list[str], QueuedCopy] | None = None
+        self._first: PendingCopy | None = None
 
-    def before_first_update(self) -> None:
-        """By now lazy parameters exist, and targets have been copied."""
+    def sample_first_weights(self) -> PendingCopy:
+        """Call this before the first update, when lazy parameters and copied networks exist."""
         if self._first is None:
-            named = {n: p for n, p in self._host.module.named_parameters() if is_trainable(p)}
-            self._first = list(named), request(self._host, list(map(sample, named.values())))
+            self._first = request_elements(self._host, trainable_parameters(self._host.module))
+        return self._first
 
     def undeclared(self, names: Collection[str]) -> list[str]:
         """Take the parameters that do not train, and return those that nothing excuses."""
@@ -54,20 +47,18 @@ class FrozenParts:
     def _has_modes(self, paths: Iterable[str]) -> bool:
         """A library may load a whole model in eval mode, which then says nothing."""
         modules = map(self._host.module.get_submodule, paths)
-        return any(module.training and _holds_weights(module) for module in modules)
+        weights = (p for each in modules if each.training for p in each.parameters(recurse=False))
+        return any(parameter.requires_grad for parameter in weights)
 
     def _is_copy(self, path: str, other: str, modules: dict[str, nn.Module]) -> bool:
         if type(modules[path]) is not type(modules[other]) or _are_in_one_stack(path, other):
             return False
         own, others = (dict(modules[each].named_parameters()) for each in (path, other))
-        if _shapes(own) != _shapes(others):
+        if [(n, p.shape) for n, p in own.items()] != [(n, p.shape) for n, p in others.items()]:
             return False
         if self._host.is_resumed:  # the copy is some steps old
             return True
-        self.before_first_update()
-        assert self._first is not None
-        names, samples = self._first
-        rows = dict(zip(names, arrived(samples).reshape(-1, ELEMENTS), strict=True))
+        rows = self.sample_first_weights().read()
         pairs = [(rows.get(f"{path}.{name}"), rows.get(f"{other}.{name}")) for name in own]
         known = [(a, b) for a, b in pairs if a is not None and b is not None]
         # Norm layers all begin with the same constants.
@@ -86,15 +77,5 @@ def _paths_above(name: str) -> Iterator[str]:
 
 def _are_in_one_stack(path: str, other: str) -> bool:
     """The layers of a stack are often made by copying the first."""
-    differing = [
-        pair for pair in zip(path.split("."), other.split("."), strict=False) if len(set(pair)) > 1
-    ]
-    return all(part.isdigit() for pair in differing for part in pair)
-
-
-def _holds_weights(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters(recurse=False))
-
-
-def _shapes(parameters: dict[str, Tensor] | dict[str, nn.Parameter]) -> Iterable[object]:
-    return [(name, parameter.shape) for name, parameter in parameters.items()]
+    pairs = zip(path.split("."), other.split("."), strict=False)
+    return all(a == b or (a.isdigit() and b.isdigit()) for a, b in pairs)

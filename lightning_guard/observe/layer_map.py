@@ -2,16 +2,14 @@
 
 from lightning_guard.board.heat_map_writer import LayerHistory, layer_of
 from lightning_guard.engine.host import Host
-from lightning_guard.observe.parameters import ParameterIndex
+from lightning_guard.observe.parameters import ParameterIndex, ids_held_by
 
 
 def layer_map(host: Host, name: str, least_width: int = 1) -> LayerHistory | None:
     """Return `None` if no TensorBoard would show it."""
 
     def layers() -> dict[str, str | None]:
-        groups = (group for optimizer in host.optimizers for group in optimizer.param_groups)
-        optimized = {id(parameter) for group in groups for parameter in group["params"]}
-        registered = dict(host.module.named_parameters())
+        optimized, registered = ids_held_by(host.optimizers), dict(host.module.named_parameters())
         reasons: dict[str, str | None] = {}
         for path, parameter in ParameterIndex(host).of_module().items():
             layer = layer_of(path)

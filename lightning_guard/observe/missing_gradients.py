@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_guard.engine.host import Host
-from lightning_guard.observe.elements import PendingNorms, checksum, gradients_of
+from lightning_guard.observe.elements import PendingCopy, checksum, gradients_of, request_norms
 from lightning_guard.observe.gradient_flow.paths import GradientPath
 from lightning_guard.observe.parameters import ParameterIndex
 from lightning_guard.observe.update_sample import UpdateSample
@@ -19,13 +20,11 @@ class WholeOptimizer(NamedTuple):
     """What a step did, in which none of an optimizer's parameters got a gradient.
 
     Attributes:
-        is_alone: No other optimizer gets any either.
         has_loss: The step gave a loss, or runs backward by itself.
         has_backward: A backward pass came before the update.
         is_loss_zero: That pass began with a loss of next to 0.
     """
 
-    is_alone: bool
     has_loss: bool
     has_backward: bool
     is_loss_zero: bool
@@ -40,6 +39,7 @@ class MissingGradients:
         have_learnt: Those that have had a gradient before, or may have had one before a resume.
         paths: The way from the loss to each traced parameter that the loss depends on.
         obstacles: For each parameter that could not be traced, the reason.
+        is_alone: No parameter of any optimizer gets a gradient.
         whole_optimizer: Is set if they are all that their optimizer holds.
     """
 
@@ -49,6 +49,7 @@ class MissingGradients:
     have_learnt: set[str]
     paths: dict[str, GradientPath] = field(default_factory=dict)
     obstacles: dict[str, str] = field(default_factory=dict)
+    is_alone: bool = False
     whole_optimizer: WholeOptimizer | None = None
     updates: int = 0
 
@@ -84,13 +85,13 @@ class GradientHistory:
         traced: What the latest trace has shown, until it is handed to the rules.
     """
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, optimizer: Optimizer, patience: int) -> None:
         self.missing: dict[str, _Absence] = {}
         self.have_learnt: set[str] = set()
         self.tested_until = 0
         self.traced: MissingGradients | None = None
-        self._host = host
-        self._tests: list[tuple[int, PendingNorms]] = []
+        self._host, self.optimizer, self.patience = host, optimizer, patience
+        self._tests: list[tuple[int, PendingCopy]] = []
 
     @property
     def learning(self) -> set[str]:
@@ -101,16 +102,13 @@ class GradientHistory:
 
     def test(self, update: int) -> None:
         if gradients := gradients_of(self.due(update)):
-            self._tests.append((update, PendingNorms.of(self._host, gradients)))
+            self._tests.append((update, request_norms(self._host, gradients)))
 
     def add(self, sample: UpdateSample, next_update: int) -> None:
-        learning = {
-            name for name, norm in zip(sample.names, sample.norms, strict=True) if norm != 0
-        }
+        norms = list(zip(sample.names, sample.norms, strict=True))
         while self._tests and self._tests[0][0] <= sample.update:
-            learning.update(
-                name for name, norm in self._tests.pop(0)[1].read().items() if norm != 0
-            )
+            norms += self._tests.pop(0)[1].read().items()
+        learning = {name for name, norm in norms if norm != 0}
         self.have_learnt |= learning
         self.tested_until, earlier, self.missing = sample.update, self.missing, {}
         for name, parameter in sample.parameters.items():
@@ -129,9 +127,9 @@ class GradientHistory:
         first = self.tested_until - updates + 1
         return [name for name, each in self.missing.items() if each.since <= first]
 
-    def take_traced(self, updates: int) -> MissingGradients | None:
-        """Return the latest trace, for the parameters that have had no gradient for so long."""
-        traced, lasting = self.traced, set(self.missing_for(updates))
+    def take_traced(self) -> MissingGradients | None:
+        """Return the latest trace, for the parameters that have had no gradient for `patience`."""
+        traced, lasting = self.traced, set(self.missing_for(self.patience))
         if traced is None or not (names := [name for name in traced.names if name in lasting]):
             return None
         length = self.tested_until + 1 - max(self.missing[name].since for name in names)

@@ -1,12 +1,13 @@
 """The parameters of a run, by name."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.parameter_set import ParameterSet
@@ -63,6 +64,14 @@ class ParameterIndex:
             for attribute, value in vars(owner).items()
             if attribute not in _REGISTRIES and next(_parameters_in(attribute, value), None)
         }
+
+
+def groups_of(optimizers: Iterable[Optimizer]) -> list[dict[str, Any]]:
+    return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+
+def ids_held_by(optimizers: Iterable[Optimizer]) -> set[int]:
+    return {id(parameter) for group in groups_of(optimizers) for parameter in group["params"]}
 
 
 def nearest_weights(root: nn.Module, path: str) -> list[str]:

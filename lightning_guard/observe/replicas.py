@@ -11,14 +11,7 @@ from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.schedule import is_power_of_two, is_sampled
 from lightning_guard.engine.tensors.norms import stacked
-from lightning_guard.observe.elements import (
-    ELEMENTS,
-    arrived,
-    checksum,
-    is_trainable,
-    request,
-    sample,
-)
+from lightning_guard.observe.elements import PendingCopy, checksum, is_trainable, request_elements
 from lightning_guard.observe.parameters import ParameterIndex
 
 
@@ -40,7 +33,7 @@ class ReplicaMonitor(Monitor):
     def __init__(self, runner: Runner, model: ParameterIndex) -> None:
         super().__init__(runner)
         self._model, self._mismatches = model, 0
-        self._unread: tuple[list[str], QueuedCopy, QueuedCopy] | None = None
+        self._unread: tuple[QueuedCopy, PendingCopy] | None = None
 
     def batch_ended(self, batch: Any) -> None:
         host = self.host
@@ -54,21 +47,21 @@ class ReplicaMonitor(Monitor):
             named, own = host.module.named_parameters(), parallelism.unaveraged
             shared = {name: p for name, p in named if name not in own and is_trainable(p)}
             sums = QueuedCopy(stacked([checksum(p) for p in shared.values()], host.device))
-            self._unread = list(shared), sums, request(host, list(map(sample, shared.values())))
+            self._unread = sums, request_elements(host, shared)
 
     def training_ended(self) -> None:
         if self._unread is None:
             return
-        (names, sums, samples), self._unread, ranks = self._unread, None, self.ranks
+        (sums, samples), self._unread, ranks = self._unread, None, self.ranks
         are_equal = ranks.are_equal(zlib.crc32(sums.on_cpu().numpy().tobytes()))
         self._mismatches = 0 if are_equal else self._mismatches + 1
         # Then ever less often, in case further weights follow.
         if self._mismatches < 2 or not is_power_of_two(self._mismatches):
             return
-        rows = arrived(samples).reshape(-1, ELEMENTS)
-        own = dict(zip(names, zip(sums.read(), rows, strict=True), strict=True))
+        rows = samples.read()
+        own = dict(zip(rows, zip(sums.read(), rows.values(), strict=True), strict=True))
         gaps = {
-            name: float(np.abs(own[name][1] - theirs).max() / (np.abs(theirs).max() or 1))
+            name: float(np.abs(rows[name] - theirs).max() / (np.abs(theirs).max() or 1))
             for name, (total, theirs) in ranks.first(own).items()
             if name in own and own[name][0] != total
         }

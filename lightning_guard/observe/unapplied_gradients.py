@@ -1,28 +1,23 @@
 """Parameters that get gradients, which no optimizer applies."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
 from lightning_guard.engine.monitor import Monitor
-from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.schedule import is_sampled, patience_at_the_end, updates_until_sample
 from lightning_guard.observe.elements import (
-    ELEMENTS,
-    Numbers,
-    PendingNorms,
-    arrived,
+    PendingCopy,
     gradients_of,
     is_trainable,
-    request,
-    sample,
+    request_elements,
+    request_norms,
 )
 from lightning_guard.observe.frozen_parts import FrozenParts
-from lightning_guard.observe.parameters import ParameterIndex
+from lightning_guard.observe.parameters import ParameterIndex, groups_of, ids_held_by
 
 _LONGEST_ACCUMULATION = 4096
 
@@ -55,7 +50,7 @@ class _Wait:
 
     since: int
     until: int
-    weights: Numbers
+    weights: bytes
     norm: float
 
 
@@ -74,7 +69,7 @@ class UnappliedGradientMonitor(Monitor):
         self._waits: dict[str, _Wait] = {}
         self._settled: set[str] = set()
         self._sampled_update = -1
-        self._unread: tuple[int, PendingNorms, QueuedCopy] | None = None
+        self._unread: tuple[int, PendingCopy, PendingCopy] | None = None
 
     def before_update(self, optimizer: Optimizer, is_final: bool) -> None:
         self._stepped.add(optimizer)
@@ -103,7 +98,7 @@ class UnappliedGradientMonitor(Monitor):
         self._judge(patience, patience)
 
     def _sample(self, now: int) -> None:
-        held = _held_by(self._stepped)
+        held = ids_held_by(self._stepped)
         loose = {
             name: parameter
             for name, parameter in self._model.everything().items()
@@ -113,31 +108,32 @@ class UnappliedGradientMonitor(Monitor):
         # From the first update on, updates are counted and no longer batches.
         self._waits = {name: wait for name, wait in self._waits.items() if now and name in loose}
         if gradients := gradients_of(loose):
-            norms = PendingNorms.of(self.host, gradients)
-            self._unread = now, norms, request(self.host, [sample(loose[n]) for n in norms.names])
+            weights = request_elements(self.host, {name: loose[name] for name in gradients})
+            self._unread = now, request_norms(self.host, gradients), weights
 
     def _read(self) -> None:
-        if self._unread is not None:
-            (now, norms, samples), self._unread = self._unread, None
-            rows = arrived(samples).reshape(-1, ELEMENTS)
-            for (name, norm), weights in zip(norms.read().items(), rows, strict=True):
-                wait = self._waits.get(name)
-                if wait and wait.weights.tobytes() != weights.tobytes():
-                    self._settled.add(name)
-                    del self._waits[name]
-                elif norm != 0 and not wait:
-                    self._waits[name] = _Wait(now, now, weights, norm)
-                elif wait and norm not in (0, wait.norm):  # an old gradient may just lie there
-                    wait.until, wait.norm = now, norm
+        if self._unread is None:
+            return
+        (now, norms, samples), self._unread = self._unread, None
+        weights = samples.read()
+        for name, norm in norms.read().items():
+            wait = self._waits.get(name)
+            if wait and wait.weights != weights[name].tobytes():
+                self._settled.add(name)
+                del self._waits[name]
+            elif norm != 0 and not wait:
+                self._waits[name] = _Wait(now, now, weights[name].tobytes(), norm)
+            elif wait and norm not in (0, wait.norm):  # an old gradient may just lie there
+                wait.until, wait.norm = now, norm
 
     def _judge(self, patience: float, patience_if_held: float) -> None:
         """Observe those that have waited long enough. An optimizer may only be slow to begin."""
         self._read()
         if not self._waits:
             return
-        model, named, held = self._model, self._model.of_module(), _held_by(self.host.optimizers)
+        model, optimizers = self._model, self.host.optimizers
+        named, held = model.of_module(), ids_held_by(optimizers)
         lengths = {n: wait.until - wait.since for n, wait in self._waits.items() if n in named}
-        groups = [group for each in self.host.optimizers for group in each.param_groups]
         for are_held, least in (False, patience), (True, patience_if_held):
             due = [n for n in lengths if (id(named[n]) in held) is are_held and lengths[n] >= least]
             if not due:
@@ -154,10 +150,6 @@ class UnappliedGradientMonitor(Monitor):
                 undeclared,
                 unregistered=len(undeclared - dict(model.module.named_parameters()).keys()),
                 stray_tensors=len(held - set(map(id, named.values()))),
-                empty_groups=sum(not group["params"] for group in groups),
+                empty_groups=sum(not group["params"] for group in groups_of(optimizers)),
             )
             self.runner.observe(observation)
-
-
-def _held_by(optimizers: Collection[Optimizer]) -> set[int]:
-    return {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}

@@ -1,8 +1,7 @@
 """One update, measured without a sync."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,19 +12,20 @@ from torch.optim import Optimizer
 from lightning_guard.compat.grad_scaler import is_unscaled, unscales_in_step
 from lightning_guard.compat.tensors import stored_values
 from lightning_guard.engine.host import Host
+from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.observe.elements import (
     ELEMENTS,
     Numbers,
-    PendingNorms,
-    arrived,
+    PendingCopy,
     gradients_of,
     is_trainable,
-    request,
+    request_norms,
     sample,
     touched_places,
 )
 
 GroupKey = tuple[int, torch.dtype]
+_ZEROS = np.zeros(ELEMENTS)
 
 
 class ParameterGroup(NamedTuple):
@@ -43,11 +43,14 @@ class ParameterGroup(NamedTuple):
     is_adaptive: bool
 
 
-@dataclass
 class UpdateSample:
     """What one update did. Each array has a row for each trainable parameter of the optimizer.
 
-    The gradients are given without a GradScaler's scale.
+    It is made before the update, closed after it, and read a step later. The gradients are given
+    without a GradScaler's scale.
+
+    Args:
+        after_backward: The gradients' norms before any hook of the user's saw them.
 
     Attributes:
         update: How many the optimizer had made before.
@@ -58,19 +61,31 @@ class UpdateSample:
         shrinkage: The gradient's norm after backward, over its norm now. Only under a GradScaler.
     """
 
-    update: int
-    epoch: int
-    progress: float | None
-    parameters: dict[str, Tensor]
-    groups: dict[GroupKey, ParameterGroup]
-    before: Numbers
-    after: Numbers
-    gradients: Numbers
-    norms: Numbers
-    with_gradient: set[str]
-    sparse_rows: list[int]
-    scale: float | None
-    shrinkage: float
+    def __init__(
+        self,
+        host: Host,
+        optimizer: Optimizer,
+        named: Mapping[str, Tensor],
+        update: int,
+        after_backward: PendingCopy | None,
+    ) -> None:
+        self.update, self.epoch, self.progress = update, host.epoch, host.progress
+        self.parameters, self.groups = _members(optimizer, named)
+        gradients = gradients_of(self.parameters)
+        self.with_gradient = set(gradients)
+        self._norms, self._after_backward = request_norms(host, gradients), after_backward
+        self._places = {
+            name: touched_places(self.parameters[name], gradient)
+            for name, gradient in gradients.items()
+            if gradient.layout is not torch.strided
+        }
+        self.sparse_rows = [row for row, name in enumerate(self.names) if name in self._places]
+        self._rows = self._weights("before", self.parameters)
+        self._rows |= {("gradient", n): self._sample_of(n, each) for n, each in gradients.items()}
+        self._scale, self._carries_scale = None, False
+        if (scaler := host.scaler) is not None and scaler.is_enabled():
+            self._scale = QueuedCopy(scaler.scale(torch.ones((), device=host.device)))
+            self._carries_scale = unscales_in_step(optimizer) and not is_unscaled(scaler, optimizer)
 
     @property
     def names(self) -> list[str]:
@@ -85,77 +100,32 @@ class UpdateSample:
         elements = self.gradients[rows]
         return float(np.linalg.norm(elements)) / math.sqrt(np.count_nonzero(elements) or 1)
 
+    def close(self, host: Host) -> None:
+        rows, self._rows = self._rows | self._weights("after", self.with_gradient), {}
+        self._elements = PendingCopy(host, rows)
 
-class PendingSample:
-    """An `UpdateSample` that is begun before an update, closed after it, and read a step later.
-
-    Args:
-        after_backward: The gradients' norms before any hook of the user's saw them.
-    """
-
-    def __init__(
-        self,
-        host: Host,
-        optimizer: Optimizer,
-        named: Mapping[str, Tensor],
-        update: int,
-        after_backward: PendingNorms | None,
-    ) -> None:
-        self._host, self._after_backward = host, after_backward
-        self._when = update, host.epoch, host.progress
-        self._parameters, self._groups = _members(optimizer, named)
-        gradients = gradients_of(self._parameters)
-        self._norms = PendingNorms.of(host, gradients)
-        self._places = {
-            name: touched_places(self._parameters[name], gradient)
-            for name, gradient in gradients.items()
-            if gradient.layout is not torch.strided
-        }
-        self._sampled = list(gradients)
-        self._rows = [sample(p, self._places.get(name)) for name, p in self._parameters.items()]
-        self._rows += [self._sample_of(name, gradient) for name, gradient in gradients.items()]
-        self._scale, self._carries_scale = None, False
-        if (scaler := host.scaler) is not None and scaler.is_enabled():
-            self._scale = request(host, [scaler.scale(torch.ones((), device=host.device))])
-            self._carries_scale = unscales_in_step(optimizer) and not is_unscaled(scaler, optimizer)
-
-    def close(self) -> None:
-        after = [sample(self._parameters[name], self._places.get(name)) for name in self._sampled]
-        self._samples, self._rows = request(self._host, self._rows + after), []
-
-    def read(self) -> UpdateSample:
-        rows = {name: row for row, name in enumerate(self._parameters)}
-        sampled, count = [rows[name] for name in self._sampled], len(rows)
-        samples = arrived(self._samples).reshape(-1, ELEMENTS)
-        before = samples[:count]
-        after, gradients = before.copy(), np.zeros_like(before)
-        gradients[sampled], after[sampled] = np.split(samples[count:], 2)
-        measured = self._norms.read()
-        norms = np.array([measured.get(name, 0.0) for name in rows])
-        scale = self._scale.read()[0] if self._scale else None
-        if scale and self._carries_scale:
-            gradients, norms = gradients / scale, norms / scale
-        shrinkage = 1.0
-        if scale and self._after_backward and (norm := math.hypot(*norms)):
+    def read(self) -> None:
+        """Fill in the arrays and the rates, which waits for the device if they have not arrived."""
+        elements, norms, names = self._elements.read(), self._norms.read(), self.names
+        self.scale = float(self._scale.on_cpu()) if self._scale else None
+        divisor = self.scale if self.scale and self._carries_scale else 1
+        self.before = _matrix([elements["before", name] for name in names])
+        self.after = _matrix([elements.get(("after", n), elements["before", n]) for n in names])
+        self.gradients = _matrix([elements.get(("gradient", n), _ZEROS) for n in names]) / divisor
+        self.norms = np.array([norms.get(name, 0.0) for name in names]) / divisor
+        self.shrinkage = 1.0
+        if self.scale and self._after_backward and self.norm:
             earlier = self._after_backward.read()
-            shrinkage = math.hypot(*(earlier.get(name, 0.0) for name in rows)) / scale / norm
-        groups = {
+            scaled_norm = math.hypot(*(earlier.get(name, 0.0) for name in names))
+            self.shrinkage = scaled_norm / self.scale / self.norm
+        self.groups = {
             key: group._replace(rate=_number(group.rate), base_rate=_number(group.base_rate))
-            for key, group in self._groups.items()
+            for key, group in self.groups.items()
         }
-        return UpdateSample(
-            *self._when,
-            parameters=self._parameters,
-            groups=groups,
-            before=before,
-            after=after,
-            gradients=gradients,
-            norms=norms,
-            with_gradient=set(self._sampled),
-            sparse_rows=[rows[name] for name in self._places],
-            scale=scale,
-            shrinkage=shrinkage,
-        )
+        del self._elements, self._norms, self._places
+
+    def _weights(self, when: str, names: Iterable[str]) -> dict[tuple[str, str], Tensor]:
+        return {(when, n): sample(self.parameters[n], self._places.get(n)) for n in names}
 
     def _sample_of(self, name: str, gradient: Tensor) -> Tensor:
         if name not in self._places:
@@ -180,6 +150,10 @@ def _members(
                 groups.setdefault((index, parameter.dtype), empty).rows.append(len(members))
                 members[name] = parameter
     return members, groups
+
+
+def _matrix(rows: list[Numbers]) -> Numbers:
+    return np.array(rows).reshape(-1, ELEMENTS)  # there may be no rows
 
 
 def _number(rate: Any) -> float | None:

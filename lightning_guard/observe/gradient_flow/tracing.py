@@ -48,24 +48,19 @@ class GradientTrace(BatchMonitor):
     """Fills in `found`, leaves it with the optimizer's history, and then removes itself.
 
     Args:
-        reruns: For a compiled step, which no trace can see into, these are eager reruns.
+        is_compiled: No listener can see into the step, so an eager rerun is traced instead.
     """
 
     def __init__(
         self,
         runner: Runner,
-        optimizer: Optimizer,
         history: GradientHistory,
         found: MissingGradients,
-        *,
-        patience: int,
-        is_alone: bool,
-        is_compiled: bool,
         reruns: Reruns,
+        is_compiled: bool,
     ) -> None:
         super().__init__(runner)
-        self._optimizer, self._history, self._found = optimizer, history, found
-        self._patience, self._is_alone = patience, is_alone
+        self._history, self._found = history, found
         self._is_compiled, self._reruns = is_compiled, reruns
         self._unexplained = {name: history.missing[name].parameter for name in found.names}
         self._escaped: dict[str, GradientPath] = {}  # only a rerun can confirm these
@@ -114,11 +109,11 @@ class GradientTrace(BatchMonitor):
         if not (self._unexplained or self._escaped) or self._batches >= _MOST_BATCHES:
             self.runner.remove(self)
             self._history.traced = self._found
-            if lasting := self._history.take_traced(self._patience):
+            if lasting := self._history.take_traced():
                 self.runner.observe(lasting)
 
     def _note_update(self, optimizer: Optimizer | None) -> None:
-        if self._flow and optimizer in (None, self._optimizer) and not self._has_updated:
+        if self._flow and optimizer in (None, self._history.optimizer) and not self._has_updated:
             self._has_updated, self._last_pass = True, next(reversed(self._flow.passes), None)
 
     def _read(self, flow: FlowRecorder, last_pass: BackwardCall | None) -> None:
@@ -129,12 +124,11 @@ class GradientTrace(BatchMonitor):
             for name, path in paths_to(flow, flow.escapes).items()
             if path.connection is Connection.CUT and name not in paths
         }
-        held = (p for group in self._optimizer.param_groups for p in group["params"])
+        held = (p for group in self._history.optimizer.param_groups for p in group["params"])
         is_whole = len(flow.sources) == sum(parameter.requires_grad for parameter in held)
         if is_whole and flow.has_seen_use and not self._escaped:
             is_zero = bool(last_pass and sum(map(float, last_pass.sizes)) < _NO_LOSS)
-            whole = WholeOptimizer(self._is_alone, self._has_loss, bool(last_pass), is_zero)
-            found.whole_optimizer = whole
+            found.whole_optimizer = WholeOptimizer(self._has_loss, bool(last_pass), is_zero)
         self._steps += 1
         is_last = self._is_compiled or self._steps == _MOST_STEPS
         for name in list(self._unexplained) if is_last else (*paths, *self._escaped):

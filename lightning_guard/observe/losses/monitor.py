@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lightning_guard.compat.compiled import CompiledCode
@@ -19,12 +18,10 @@ from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.step import Step, loss_of
 from lightning_guard.observe.call_listener import BatchRerun, rerunning
 from lightning_guard.observe.elements import (
-    ELEMENTS,
-    arrived,
+    PendingCopy,
     is_plain,
-    is_trainable,
-    request,
-    sample,
+    request_elements,
+    trainable_parameters,
 )
 from lightning_guard.observe.losses.collapse import Collapse, find_collapse
 from lightning_guard.observe.losses.fit import Fit
@@ -33,6 +30,7 @@ from lightning_guard.observe.losses.plan import EARLY_BATCHES, ComparisonPlan
 from lightning_guard.observe.losses.progress import Progress
 from lightning_guard.observe.losses.steps import StepLosses
 from lightning_guard.observe.losses.tokens import TokenFlows, alignments, trace_tokens
+from lightning_guard.observe.parameters import groups_of
 
 _LONGEST_GAP = 16
 _VISIBLE_SHARE = 0.5
@@ -65,7 +63,7 @@ class LossMonitor(BatchMonitor):
         self._seen: StepLosses | None = None
         self._losses: deque[tuple[int, QueuedCopy]] = deque()
         self._unread: deque[StepLosses] = deque()
-        self._weights: tuple[list[Tensor], QueuedCopy] | None = None
+        self._weights: tuple[dict[str, Tensor], PendingCopy] | None = None
         self._labels: list[str] | None = None
         self._plan = ComparisonPlan(self.host, self.progress)
         self._is_sampled = self._is_listening = self._is_hand_written = False
@@ -209,8 +207,7 @@ class LossMonitor(BatchMonitor):
             self._plan.note_hand_written()
 
     def _add_loss(self, step: int, loss: float) -> None:
-        groups = (group for optimizer in self.host.optimizers for group in optimizer.param_groups)
-        rates = (group.get("lr") for group in groups)
+        rates = (group.get("lr") for group in groups_of(self.host.optimizers))
         rate = max((each for each in rates if isinstance(each, float)), default=0.0)
         if self.progress.add_loss(step, loss, rate):
             self._plan.begin_final_window()
@@ -235,9 +232,9 @@ class LossMonitor(BatchMonitor):
     def _observe(self) -> None:
         progress = self.progress
         if progress.is_due and progress.is_failing and self._weights and self._weights[0]:
-            parameters, copy = self._weights
-            then = arrived(copy).reshape(-1, ELEMENTS)
-            now = arrived(request(self.host, list(map(sample, parameters)))).reshape(then.shape)
+            parameters, first = self._weights
+            copies = first, request_elements(self.host, parameters)
+            then, now = (np.array(list(each.read().values())) for each in copies)
             progress.weight_change = float(np.linalg.norm(now - then) / (np.linalg.norm(then) or 1))
         # A loss that is given the wrong values explains whatever follows.
         if progress.losses and not self.runner.has_reported("wrong_loss_input"):
@@ -267,11 +264,9 @@ class LossMonitor(BatchMonitor):
             self.progress.fits.setdefault(None, Fit()).append(comparison)
 
 
-def _sample_weights(host: Host) -> tuple[list[Tensor], QueuedCopy]:
-    matrices: list[Tensor] = [
-        each for each in host.module.parameters() if is_trainable(each) and each.ndim > 1
-    ]
-    chosen = matrices[:: len(matrices) // _MOST_WEIGHTS + 1] * (not host.parallelism.opaque_engine)
-    return chosen, request(host, list(map(sample, chosen))) if chosen else QueuedCopy(
-        torch.zeros(0)
-    )
+def _sample_weights(host: Host) -> tuple[dict[str, Tensor], PendingCopy]:
+    """Choose a few weight matrices, and copy some of their elements."""
+    matrices = [each for each in trainable_parameters(host.module).items() if each[1].ndim > 1]
+    step = len(matrices) // _MOST_WEIGHTS + 1
+    chosen = {} if host.parallelism.opaque_engine else dict(matrices[::step])
+    return chosen, request_elements(host, chosen)

@@ -127,12 +127,12 @@ def _of_whole_optimizer(seen: MissingGradients) -> Iterator[Diagnosis]:
     if step is None:
         return
     if not step.has_backward:
-        if step.is_alone and step.has_loss:  # a step that returns `None` is skipped on purpose
+        if seen.is_alone and step.has_loss:  # a step that returns `None` is skipped on purpose
             yield _diagnosis(seen, seen.names, "no_backward")
     elif reached := {n for n, path in paths.items() if path.connection is Connection.FLOWING}:
         if cleared := [name for name in seen.names if name in reached]:
             yield _diagnosis(seen, cleared, "cleared")
-    elif step.is_alone:
+    elif seen.is_alone:
         has_converged = step.is_loss_zero and not seen.have_learnt.isdisjoint(seen.names)
         is_declared = {path.connection for path in paths.values()} == {Connection.DECLARED}
         located = (path for path in paths.values() if path.site)
