@@ -70,7 +70,7 @@ def footprint(pid: int) -> Footprint:
 
 
 def pages(pid: int) -> Pages:
-    """Walk the page tables: 25 ms a GB."""
+    """Walk a process's page tables, which takes about 25 ms for each GB."""
     if HAS_PROC and os.path.exists("/proc/self/smaps_rollup"):
         text = read_file(f"/proc/{pid}/smaps_rollup")
         if not text:
@@ -134,25 +134,10 @@ def _kibibytes(text: bytes, name: bytes) -> int:
     return int(rest.split(None, 1)[0]) * 1024 if found else 0
 
 
-class _ResourceUsage(ctypes.Structure):
-    """`rusage_info_v0` of macOS's <sys/resource.h>."""
-
-    _fields_ = (
-        ("uuid", ctypes.c_uint8 * 16),
-        *(
-            (name, ctypes.c_uint64)
-            for names in (
-                ("user_time", "system_time", "pkg_idle_wkups", "interrupt_wkups", "pageins"),
-                ("wired_size", "resident_size", "phys_footprint", "start_time", "exit_time"),
-            )
-            for name in names
-        ),
-    )
-
-
 def _physical_footprint(pid: int) -> int | None:
-    read, usage = _proc_pid_rusage(), _ResourceUsage()
-    return usage.phys_footprint if read and read(pid, 0, ctypes.byref(usage)) == 0 else None
+    # macOS's `rusage_info_v0` is a 16-byte UUID and ten counters. `phys_footprint` is the eighth.
+    read, usage = _proc_pid_rusage(), (ctypes.c_uint64 * 12)()
+    return usage[2 + 7] if read and read(pid, 0, usage) == 0 else None
 
 
 @cache
@@ -161,14 +146,8 @@ def _proc_pid_rusage() -> Callable[..., int] | None:
 
 
 class _Mallinfo(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_size_t)
-        for names in (
-            ("arena", "ordblks", "smblks", "hblks", "hblkhd"),
-            ("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
-        )
-        for name in names
-    )
+    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _NAMES.split())
 
 
 @cache
