@@ -64,7 +64,7 @@ def is_ours(error: BaseException) -> bool:
 
 
 def who_raised(error: BaseException) -> str:
-    """Name the step, unless the error comes from a line of ours. Ops raise in torch's lines."""
+    """Return "lightning_guard" if the error's innermost frame is ours, or else "the step"."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
     return "lightning_guard" if modules[-1].startswith("lightning_guard.") else "the step"
 

@@ -14,7 +14,7 @@ from lightning_guard.findings.stored_run import log_files
 
 
 class Outputs:
-    """A failure to write costs one warning and never the run.
+    """Writes findings and records. A failure to write gives one warning, and the run goes on.
 
     Args:
         boards: Returns this rank's writers of TensorBoard events.
@@ -39,16 +39,14 @@ class Outputs:
         return sorted({name for folder in folders for name in log_files(folder)})
 
     def store_status(self, status: RunStatus, *, is_own_folder: bool) -> None:
-        """Replace the status. A folder of the user's gets one only if something is amiss."""
+        """Replace the status. Without a logger's folder, write it only if something is wrong."""
         self.record("run", record := status.to_record())
         self.flush()
         # An unwritable directory is worth a message only once a finding is lost.
         with suppress(Exception):
-            if (
-                is_own_folder
-                or status.state in ("died", "stopped")
-                or store.has_findings(self.log_dir)
-            ):
+            fs, root = store.locate(self.log_dir)
+            has_ended_early = status.state in ("died", "stopped")
+            if is_own_folder or has_ended_early or fs.exists(f"{root}/{store.FINDINGS_FILE}"):
                 store.replace_file(self.log_dir, store.RUN_FILE, json.dumps(record).encode())
 
     def store(self, finding: Finding) -> None:

@@ -9,14 +9,14 @@ from typing import Any, Literal, get_args
 
 import psutil
 
-from lightning_guard.findings.store import FORMAT_VERSION, NewerFormatError
+from lightning_guard.findings.store import FORMAT_VERSION, build, check_version
 
 State = Literal["live", "finished", "stopped", "died", "unknown"]
 
 
 @dataclass
 class Coverage:
-    """How far one check has come, and what it has kept quiet about.
+    """How much of a run one check has seen, and which faults it has not reported.
 
     Attributes:
         has_judged: It has seen enough to have caught a fault.
@@ -37,7 +37,7 @@ class Coverage:
 
 @dataclass
 class RunStatus:
-    """The first release stored `run_id` and `time` alone; the defaults stand for what it lacks.
+    """How far a run has come. The first release stored only `run_id` and `time`.
 
     Attributes:
         time: When the run began; `heard` is when it last wrote this.
@@ -79,13 +79,15 @@ class RunStatus:
 
     @classmethod
     def from_record(cls, record: dict[str, Any], what: str = "This run") -> "RunStatus":
-        """Raise `ValueError`, `TypeError`, `KeyError` or `AttributeError` for what is none."""
-        if record["version"] > FORMAT_VERSION:
-            raise NewerFormatError(what, record["version"], FORMAT_VERSION)
-        status = cls(str(record["run_id"]), record["time"])
-        for name, kind in _OPTIONAL.items():
-            if (value := record.get(name)) is not None:
-                setattr(status, name, kind(value))
+        """Raise `ValueError`, `TypeError`, `KeyError` or `AttributeError` if it is damaged."""
+        check_version(record, what)
+        state, checks, follows = (record.get(name) for name in ("state", "checks", "follows"))
+        parsed = {
+            "state": state if state in get_args(State) else "unknown",
+            "checks": checks and {name: build(Coverage, each) for name, each in checks.items()},
+            "follows": follows and cls.from_record(follows),
+        }
+        status = build(cls, record | parsed)
         for time in filter(None, (status.time, status.heard)):
             datetime.fromisoformat(time)
         return status
@@ -96,32 +98,3 @@ def this_machine() -> str:
     with suppress(OSError):
         return f"{platform.node()} {os.readlink('/proc/self/ns/pid')}"
     return platform.node()
-
-
-def _texts(values: list[Any]) -> list[str]:
-    return list(map(str, values))
-
-
-def _coverages(records: dict[str, Any]) -> dict[str, Coverage]:
-    return {
-        check: Coverage(
-            has_judged=bool(record["has_judged"]),
-            ignores=_texts(record["ignores"]),
-            ignored=_texts(record["ignored"]),
-            repeated=_texts(record["repeated"]),
-            remark=str(record.get("remark", "")),
-            cannot_judge=bool(record.get("cannot_judge")),
-        )
-        for check, record in records.items()
-    }
-
-
-_OPTIONAL: dict[str, Any] = {
-    "state": lambda state: state if state in get_args(State) else "unknown",
-    **dict.fromkeys(("error", "heard", "machine", "ending"), str),
-    **dict.fromkeys(("global_step", "silent_ranks", "pid"), int),
-    "has_trained": bool,
-    "checks": _coverages,
-    "logs": _texts,
-    "follows": RunStatus.from_record,
-}

@@ -33,14 +33,14 @@ class CheckVerdict:
 
 @dataclass(frozen=True)
 class RunVerdict:
-    """Its tone is "ok" only where every check in use has judged, and nothing stands against it.
+    """The verdict on a run. Its tone is "ok" only if every check in use has passed.
 
     Attributes:
-        title: The gist, in a few words.
-        ending: How the loss came out of any skips, rollbacks or divergence. `course` has it too.
+        title: A summary in a few words.
+        ending: The sentence of `course` on the loss after any skips, rollbacks or divergence.
         course: Sentences on how the run is doing or how it ended, and on what is not covered.
         checks: Those that were in use, as far as is known.
-        withdrawn: The `time` of each finding that no longer holds.
+        withdrawn: The `time` of each finding that has been withdrawn.
     """
 
     state: State
@@ -109,7 +109,9 @@ def judge(status: RunStatus, findings: Iterable[Finding], logs: Iterable[str] = 
     gaps, ending = _gaps(runs, logs), runs[0].ending
     course += [ending] if ending else []
     remarks = [each.remark for each in (runs[0].checks or {}).values() if each.remark]
-    remarks += [f"{counted(len(withdrawn), 'finding')} no longer held."] if withdrawn else []
+    if withdrawn:
+        were = "was" if len(withdrawn) == 1 else "were"
+        remarks.append(f"{counted(len(withdrawn), 'finding')} {were} reported and later withdrawn.")
     tone, title = _gist(state, checks, standing, has_gaps=bool(gaps))
     return RunVerdict(state, tone, title, course + gaps + remarks, checks, withdrawn, ending)
 

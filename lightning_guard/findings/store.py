@@ -5,9 +5,10 @@ import json
 import os
 import posixpath
 import warnings
-from dataclasses import asdict, fields
+from dataclasses import asdict
+from functools import cache
 from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 from urllib.parse import quote
 
 from fsspec import AbstractFileSystem
@@ -25,6 +26,9 @@ RUNS_FOLDER = "guard/runs"
 """Holds a log directory for each run, where the logger has one folder for all."""
 
 Location = str | os.PathLike[str]
+T = TypeVar("T")
+
+_field_types = cache(get_type_hints)
 
 
 class NewerFormatError(ValueError):
@@ -53,15 +57,21 @@ def read_findings(log_dir: Location) -> list[Finding]:
     Raises:
         ValueError: A later release of lightning_guard wrote the file.
     """
-    fs, root = url_to_fs(os.fspath(log_dir))
-    fs.invalidate_cache()
+    fs, root = locate(log_dir)
     paths = (
         [root] if root.endswith(".jsonl") else [f"{d}/{FINDINGS_FILE}" for d in log_dirs(fs, root)]
     )
     if not fs.exists(root):
         warnings.warn(f"No findings: {log_dir} does not exist.", GuardWarning, stacklevel=2)
-    files = [parse_lines(fs.cat_file(path), path) for path in paths if fs.exists(path)]
+    files = [read_lines(fs, path) for path in paths]
     return list(heapq.merge(*files, key=lambda finding: finding.time))
+
+
+def locate(log_dir: Location) -> tuple[AbstractFileSystem, str]:
+    """Return a directory's file system, without stale listings, and its path there."""
+    fs, root = url_to_fs(os.fspath(log_dir))
+    fs.invalidate_cache()
+    return fs, root
 
 
 def log_dirs(fs: AbstractFileSystem, root: str) -> list[str]:
@@ -81,6 +91,11 @@ def _runs_folder(fs: AbstractFileSystem, root: str) -> str:
     # MLflow keeps a bin in its file store, and reads every other folder there as an experiment.
     is_mlflows = fs.isdir(f"{root}/.trash")
     return f"{posixpath.dirname(root) if is_mlflows else root}/{RUNS_FOLDER}"
+
+
+def read_lines(fs: AbstractFileSystem, path: str) -> list[Finding]:
+    """Return the findings in a file, which need not exist."""
+    return parse_lines(fs.cat_file(path), path) if fs.isfile(path) else []
 
 
 def parse_lines(content: bytes, path: str) -> list[Finding]:
@@ -104,15 +119,8 @@ def to_record(finding: Finding) -> dict[str, Any]:
 
 
 def from_record(record: dict[str, Any], what: str = "A stored finding") -> Finding:
-    if type(record["version"]) is not int:
-        raise _WrongType("version", record["version"])
-    if record["version"] > FORMAT_VERSION:
-        raise NewerFormatError(what, record["version"], FORMAT_VERSION)
-    values = {name: record[name] for name in _FIELD_TYPES if name in record}
-    for name, value in values.items():
-        if not isinstance(value, _FIELD_TYPES[name]):
-            raise _WrongType(name, value)
-    finding = Finding(**values)
+    check_version(record, what)
+    finding = build(Finding, record)
     try:
         render(finding)
     except (AttributeError, LookupError, TypeError, ValueError):
@@ -120,14 +128,29 @@ def from_record(record: dict[str, Any], what: str = "A stored finding") -> Findi
     return finding
 
 
-def _classes_in(annotation: Any) -> tuple[type, ...]:
+def check_version(record: dict[str, Any], what: str) -> None:
+    if type(record["version"]) is not int:
+        raise _WrongType("version", record["version"])
+    if record["version"] > FORMAT_VERSION:
+        raise NewerFormatError(what, record["version"], FORMAT_VERSION)
+
+
+def build(kind: type[T], record: dict[str, Any]) -> T:
+    """Make a dataclass from a record. Unknown keys are skipped, and a wrong type is an error."""
+    types = _field_types(kind)  # type: ignore[arg-type]
+    for name, annotation in types.items():
+        if name in record and not _has_type(record[name], annotation):
+            raise _WrongType(name, record[name])
+    return kind(**{name: record[name] for name in types if name in record})
+
+
+def _has_type(value: object, annotation: Any) -> bool:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Union, UnionType):
-        return tuple(kind for argument in arguments for kind in _classes_in(argument))
-    return tuple(map(type, arguments)) if origin is Literal else (origin or annotation,)
-
-
-_FIELD_TYPES = {field.name: _classes_in(field.type) for field in fields(Finding)}
+        return any(_has_type(value, argument) for argument in arguments)
+    if origin is list:
+        return isinstance(value, list) and all(_has_type(item, *arguments) for item in value)
+    return isinstance(value, str if origin is Literal else origin or annotation)
 
 
 def to_line(finding: Finding) -> bytes:
@@ -138,7 +161,6 @@ def append_finding(log_dir: Location, finding: Finding) -> None:
     fs, path = prepare(log_dir, FINDINGS_FILE)
     if not isinstance(fs, LocalFileSystem):
         # Object stores cannot append, and some overwrite when asked to.
-        fs.invalidate_cache()
         earlier = fs.cat_file(path) if fs.exists(path) else b""
         fs.pipe_file(path, earlier + _separator(earlier) + to_line(finding))
         return
@@ -158,14 +180,9 @@ def replace_file(log_dir: Location, name: str, content: bytes) -> None:
         fs.pipe_file(path, content)
 
 
-def has_findings(log_dir: Location) -> bool:
-    fs, root = url_to_fs(os.fspath(log_dir))
-    return fs.exists(f"{root}/{FINDINGS_FILE}")
-
-
 def prepare(log_dir: Location, name: str) -> tuple[AbstractFileSystem, str]:
     """Return the file system and the path of a file in the log directory, whose folder exists."""
-    fs, root = url_to_fs(os.fspath(log_dir))
+    fs, root = locate(log_dir)
     path = f"{root}/{name}"
     fs.makedirs(path.rpartition("/")[0], exist_ok=True)
     return fs, path

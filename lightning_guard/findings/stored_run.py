@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from fsspec.core import url_to_fs
-
 from lightning_guard.findings import store
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.run_status import RunStatus
@@ -41,13 +39,10 @@ class StoredRun:
 
 def read_run(directory: str, logged: Iterable[RunStatus] = ()) -> StoredRun:
     """Read a path or an fsspec URL. `logged` are the statuses that its events hold."""
-    fs, root = url_to_fs(directory)
-    fs.invalidate_cache()
-    findings: list[Finding] = []
+    fs, root = store.locate(directory)
     with warnings.catch_warnings(record=True) as skipped:
         warnings.simplefilter("always")
-        if fs.isfile(path := f"{root}/{store.FINDINGS_FILE}"):
-            findings = store.parse_lines(fs.cat_file(path), path)
+        findings = store.read_lines(fs, f"{root}/{store.FINDINGS_FILE}")
     unreadable = [str(warning.message) for warning in skipped]
     is_lost = bool(unreadable) and not findings
     findings.sort(key=lambda finding: finding.time)
@@ -74,10 +69,9 @@ def read_run(directory: str, logged: Iterable[RunStatus] = ()) -> StoredRun:
 def log_files(directory: str) -> list[str]:
     """Name the files of TensorBoard's and the CSV logger, so that a later run changes the list.
 
-    The one starts a file for each run, and the other writes the same file again.
+    TensorBoard starts a new file for each run. The CSV logger reuses its file, so its size counts.
     """
-    fs, root = url_to_fs(directory)
-    fs.invalidate_cache()
+    fs, root = store.locate(directory)
     entries = fs.ls(root, detail=True) if fs.isdir(root) else []
     sizes = {posixpath.basename(each["name"]): each["size"] for each in entries}
     tables = [f"{name} of {size} bytes" for name, size in sizes.items() if name == "metrics.csv"]

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from io import StringIO
 from threading import Event, Thread
 from time import monotonic
@@ -64,7 +64,8 @@ def _print(text: Text) -> None:
         real, styled = Console(stderr=True, force_jupyter=False), StringIO()
         colours: Any = None if real.legacy_windows else real.color_system
         Console(file=styled, color_system=colours, force_jupyter=False, soft_wrap=True).print(text)
-        with _between_progress_bars():
+        tqdm = sys.modules.get("tqdm")
+        with tqdm.tqdm.external_write_mode(file=sys.stderr) if tqdm else nullcontext():
             _write(styled.getvalue(), real.encoding)
 
 
@@ -82,13 +83,3 @@ def _write(text: str, encoding: str) -> None:
     else:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
-
-
-@contextmanager
-def _between_progress_bars() -> Iterator[None]:
-    tqdm = sys.modules.get("tqdm")
-    if tqdm is None:
-        yield
-    else:
-        with tqdm.tqdm.external_write_mode(file=sys.stderr):
-            yield
