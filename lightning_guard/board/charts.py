@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from tensorboard.data.provider import ScalarDatum
 
-from lightning_guard.board.event_files import Scalars
-from lightning_guard.board.event_reader import MOST_POINTS, Record
+from lightning_guard.board.event_files import Record, Scalars
+from lightning_guard.board.event_reader import MOST_POINTS
 from lightning_guard.board.thinning import Point, with_extremes
 
 # Lightning files what validation logs `on_step` under a count of the validation batches.

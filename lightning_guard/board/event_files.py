@@ -1,11 +1,12 @@
 """Reads event files directly, since TensorBoard keeps only a sample of a long run's scalars."""
 
+import json
 import struct
 import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 from fsspec.core import url_to_fs
 from tensorboard.compat.proto.event_pb2 import Event
@@ -14,6 +15,7 @@ from tensorboard.data.provider import ScalarDatum
 from lightning_guard.findings.errors import GuardWarning
 from lightning_guard.findings.tensorboard_events import PLUGIN_NAME
 
+Record = dict[str, Any]
 Scalars = dict[str, list[ScalarDatum]]
 # An event lies between its length with a checksum, and a checksum of its own.
 _HEADER, _FOOTER_BYTES = struct.Struct("<QI"), 4
@@ -26,15 +28,11 @@ def is_charted(tag: str) -> bool:
 
 
 class EventFiles:
-    """The event files of one directory. Each `read` goes on where the last one has ended.
-
-    Attributes:
-        records: By name, the time, the step and the JSON of the latest record for the tab.
-    """
+    """The event files of one directory. Each `read` goes on where the last one has ended."""
 
     def __init__(self, location: str) -> None:
         self._fs, self._path = url_to_fs(location)
-        self.records: dict[str, tuple[float, int, bytes]] = {}
+        self._records: dict[str, tuple[float, int, bytes]] = {}  # time, step and JSON
         self._scalars: Scalars = defaultdict(list)
         self._offsets: dict[str, int] = {}
         self._lock = threading.Lock()  # TensorBoard answers each request in a thread
@@ -50,11 +48,21 @@ class EventFiles:
                 and "tfevents" in (name := entry["name"]).rpartition("/")[2]
             }
             if any(sizes.get(name, 0) < offset for name, offset in self._offsets.items()):
-                self.records, self._scalars, self._offsets = {}, defaultdict(list), {}
+                self._records, self._scalars, self._offsets = {}, defaultdict(list), {}
             for name, size in sizes.items():
                 if size > self._offsets.get(name, 0):
                     self._read_file(name, size)
             return {tag: _without_rewound(points) for tag, points in self._scalars.items()}
+
+    def records(self) -> dict[str, Record]:
+        """Return the latest record of each name that has been read, with its step."""
+        records = {}
+        for name, (_, step, text) in self._records.items():
+            try:
+                records[name] = json.loads(text) | {"step": step}
+            except ValueError:
+                _warn_of_damage(f"the event {name}")
+        return records
 
     def _read_file(self, path: str, size: int) -> None:
         with self._fs.open(path, "rb") as file:
@@ -67,7 +75,7 @@ class EventFiles:
                 try:
                     event = Event.FromString(content)
                 except Exception:  # protobuf's own class, which is TensorBoard's to import
-                    warn_of_damage(f"an event of {path}")
+                    _warn_of_damage(f"an event of {path}")
                 else:
                     self._keep(event)
 
@@ -79,11 +87,11 @@ class EventFiles:
                     step=event.step, wall_time=event.wall_time, value=value.simple_value
                 )
                 self._scalars[value.tag].append(point)
-            elif owner == PLUGIN_NAME and event.wall_time >= self.records.get(name, (0,))[0]:
-                self.records[name] = event.wall_time, event.step, b"".join(value.tensor.string_val)
+            elif owner == PLUGIN_NAME and event.wall_time >= self._records.get(name, (0,))[0]:
+                self._records[name] = event.wall_time, event.step, b"".join(value.tensor.string_val)
 
 
-def warn_of_damage(what: str) -> None:
+def _warn_of_damage(what: str) -> None:
     warnings.warn(f"Skipped {what}: it is damaged.", GuardWarning, stacklevel=2)
 
 

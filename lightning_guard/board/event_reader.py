@@ -6,38 +6,19 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
-from fsspec.core import url_to_fs
 from tensorboard.context import RequestContext
 from tensorboard.data.provider import RunTagFilter
 from tensorboard.plugins.base_plugin import TBContext
 
-from lightning_guard.board.event_files import EventFiles, Scalars, is_charted
-from lightning_guard.findings.stored_run import log_files
+from lightning_guard.board.event_files import EventFiles, Record, Scalars, is_charted
 from lightning_guard.findings.tensorboard_events import PLUGIN_NAME
 
-Record = dict[str, Any]
 MOST_POINTS = 1000
-_PREFIX = f"{PLUGIN_NAME}/"
 # `name:path` in `--logdir_spec`, as opposed to a URL, a drive letter or a path with a colon.
 _NAMED_PATH = re.compile(r"(?![A-Za-z]:\\)([^/:][^:]*):(?!//)(.*)")
 _files_of = lru_cache(maxsize=8)(EventFiles)
-
-
-class Reader(Protocol):
-    """What the views of one run need."""
-
-    def records(self, run: str, wanted: Callable[[str], bool]) -> dict[str, Record]: ...
-
-    def scalars(
-        self,
-        run: str,
-    ) -> Scalars: ...
-
-    def stored_files(self, run: str, name: str) -> Iterator[bytes]: ...
-
-    def log_files(self, run: str) -> list[str]: ...
 
 
 class EventSource:
@@ -54,34 +35,23 @@ class EventSource:
         )
         return [run.run_name for run in listed]
 
-    def start_times(self) -> dict[str, str]:
-        """Return, for each run directory with our data, when its latest run began."""
-        tag = f"{_PREFIX}run"
-        read = self._ask(self._context.data_provider.read_tensors, None, [tag], downsample=1)
-        points = ((run, point) for run in read for point in read[run].get(tag, ()))
-        return {run: str(json.loads(point.numpy.item()).get("time")) for run, point in points}
-
-    def has_run(self, run: str) -> bool:
-        listed = self._ask(self._context.data_provider.list_tensors, [run], None)
-        return f"{_PREFIX}run" in listed.get(run, {})
-
-    def records(self, run: str, wanted: Callable[[str], bool]) -> dict[str, Record]:
-        """Return the last record of each wanted name, with the step at which it was logged."""
-        return self.records_by_run([run], wanted).get(run, {})
-
-    def records_by_run(
-        self, runs: Collection[str], wanted: Callable[[str], bool]
+    def records(
+        self, runs: Collection[str] | None, wanted: Callable[[str], bool]
     ) -> dict[str, dict[str, Record]]:
-        """Ask for all runs at once, since the fast loader takes about 45 ms for any answer."""
+        """Return for some runs, or for all, the latest of each wanted record with its step.
+
+        The runs are asked for at once, since the fast loader takes about 45 ms for any answer.
+
+        Args:
+            wanted: Is given the part of a record's name before any slash.
+        """
         provider = self._context.data_provider
-        listed = {
-            tag for tags in self._ask(provider.list_tensors, runs, None).values() for tag in tags
-        }
-        if not (tags := [tag for tag in listed if wanted(tag.removeprefix(_PREFIX))]):
+        listed = set().union(*self._ask(provider.list_tensors, runs, None).values())
+        if not (tags := [tag for tag in listed if wanted(tag.split("/")[1])]):
             return {}
         return {
             run: {
-                tag.removeprefix(_PREFIX): json.loads(point.numpy.item()) | {"step": point.step}
+                tag.partition("/")[2]: json.loads(point.numpy.item()) | {"step": point.step}
                 for tag, points in series.items()
                 for point in points
             }
@@ -98,28 +68,13 @@ class EventSource:
         scalars: Scalars = read.get(run, {})
         # A full sample has `MOST_POINTS`, less those that a resumed run has erased.
         if any(len(points) > MOST_POINTS // 2 for points in scalars.values()):
-            for directory in self._directories(run):
-                with suppress(Exception):  # as in `stored_files`
+            for directory in self.directories(run):
+                with suppress(Exception):  # this process may be unable to open it
                     scalars = scalars | _files_of(directory).read()
         return scalars
 
-    def stored_files(self, run: str, name: str) -> Iterator[bytes]:
-        """Yield a file of the run's directory, if this process can read it."""
-        for directory in self._directories(run):
-            # Missing files, missing file system packages and refusals all mean the same here.
-            with suppress(Exception):
-                fs, root = url_to_fs(directory)
-                fs.invalidate_cache()
-                yield fs.cat_file(f"{root}/{name}")
-
-    def log_files(self, run: str) -> list[str]:
-        names = []
-        for directory in self._directories(run):
-            with suppress(Exception):
-                names += log_files(directory)
-        return names
-
-    def _directories(self, run: str) -> Iterator[str]:
+    def directories(self, run: str) -> Iterator[str]:
+        """Yield each path or URL that a run's name may stand for."""
         spec = getattr(self._context.flags, "logdir_spec", "")
         for root in spec.split(",") if spec else [self._context.logdir]:
             inside = run.replace(os.sep, "/")

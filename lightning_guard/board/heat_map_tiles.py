@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-GRADIENTS, UPDATES = "layers", "updates"
+HEAT_MAPS = GRADIENTS, UPDATES = "layers", "updates"
 """The maps' names: gradient norms, and update size over weight size."""
 COLUMNS = 256
 TILE_COLUMNS = 8

@@ -12,10 +12,14 @@ from typing import Any
 
 from lightning_guard.board import views
 from lightning_guard.board.assets import assets
-from lightning_guard.board.directory_reader import Directory
+from lightning_guard.board.event_files import EventFiles
+from lightning_guard.board.heat_map_tiles import HEAT_MAPS
+from lightning_guard.findings import store
 from lightning_guard.findings.errors import GuardWarning
 from lightning_guard.findings.fields import json_safe
 from lightning_guard.findings.render import printable
+from lightning_guard.findings.run_status import RunStatus
+from lightning_guard.findings.stored_run import read_run
 
 _IMPORT = re.compile(r'\bfrom "(\.\.?/[^"]+)"')
 _STYLE_IMPORT = re.compile(r'@import "([^"]+)";')
@@ -49,7 +53,7 @@ def page(directory: str, runs: Sequence[Mapping[str, Any]] = ()) -> str:
         FileNotFoundError: No guarded run has left anything there.
         ValueError: A later release of lightning_guard wrote it.
     """
-    data, files = _data(directory), assets()
+    data, files = page_data(directory), assets()
     data["runs"] = runs
     modules = json.dumps({"imports": _modules(files)})
     scripts = f"data: {_digest(modules)} {_digest(_START)}"
@@ -64,17 +68,23 @@ def page(directory: str, runs: Sequence[Mapping[str, Any]] = ()) -> str:
     )
 
 
-def _data(directory: str) -> dict[str, Any]:
+def page_data(directory: str) -> dict[str, Any]:
+    """Read what TensorBoard would serve to the tab straight from a run's directory."""
+    files, (_, path) = EventFiles(directory), store.locate(directory)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", GuardWarning)
-        reader = Directory(directory)
-        shown = {name: view(reader, reader.path) for name, view in views.OF_A_RUN.items()}
-    skipped = (str(each.message) for each in caught if each.category is GuardWarning)
+        scalars, logged = files.read(), files.records()
+        run = read_run(directory, [RunStatus.from_record(logged["run"])] if "run" in logged else [])
+        if run.status is None:
+            raise FileNotFoundError(f"{path} holds no findings and no guarded run.")
+        records = logged | {"run": run.status.to_record()}
+        overview = views.overview(records, scalars, [directory])
+    warned = (str(each.message) for each in caught if each.category is GuardWarning)
     return {
-        "directory": reader.path,
-        "has_events": reader.has_events,
-        "skipped": list(dict.fromkeys(skipped)),
-        "views": shown,
+        "directory": path,
+        "has_events": bool(logged),
+        "skipped": list(dict.fromkeys([*run.unreadable, *warned])),
+        "views": {"run": overview} | {name: views.heat_map(name, records) for name in HEAT_MAPS},
     }
 
 

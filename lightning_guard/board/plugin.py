@@ -16,6 +16,7 @@ from werkzeug.http import generate_etag
 from lightning_guard.board import views
 from lightning_guard.board.assets import CONTENT_TYPES, assets
 from lightning_guard.board.event_reader import EventSource
+from lightning_guard.board.heat_map_tiles import HEAT_MAPS
 from lightning_guard.findings.fields import json_safe
 from lightning_guard.findings.store import NewerFormatError
 from lightning_guard.findings.tensorboard_events import PLUGIN_NAME
@@ -44,8 +45,8 @@ class GuardPlugin(TBPlugin):  # type: ignore[misc]
             f"/{listing.__name__}": partial(self._serve_listing, listing)
             for listing in (views.runs, views.unguarded, views.verdicts)
         }
-        for name, view in views.OF_A_RUN.items():
-            routes[f"/{name}"] = partial(self._serve_view, view)
+        for name in ("run", *HEAT_MAPS):
+            routes[f"/{name}"] = partial(self._serve_view, name)
         for path, text in assets().items():
             routes[f"/static/{path}"] = partial(_file, path, text)
         return {route: Request.application(serve) for route, serve in routes.items()}
@@ -59,12 +60,18 @@ class GuardPlugin(TBPlugin):  # type: ignore[misc]
     def _serve_listing(self, listing: Callable[[EventSource], Any], request: Request) -> Response:
         return _json(request, listing(self._source(request)))
 
-    def _serve_view(self, view: Callable[[EventSource, str], Any], request: Request) -> Response:
+    def _serve_view(self, view: str, request: Request) -> Response:
+        def is_needed(name: str) -> bool:
+            return name in ("run", view) if view in HEAT_MAPS else name not in HEAT_MAPS
+
         source, run = self._source(request), request.args.get("name", "")
-        if not source.has_run(run):
+        if "run" not in (records := source.records([run], is_needed).get(run, {})):
             raise errors.NotFoundError(f"No run named {run!r} has data for the Guard tab.")
         try:
-            return _json(request, view(source, run))
+            if view in HEAT_MAPS:
+                return _json(request, views.heat_map(view, records))
+            overview = views.overview(records, source.scalars(run), source.directories(run))
+            return _json(request, overview)
         except NewerFormatError as error:
             return Respond(request, str(error), "text/plain", code=422)
 

@@ -18,8 +18,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_guard import AnomalyLocator, Finding, Guard, GuardError, GuardWarning, read_findings
-from lightning_guard.board import views
-from lightning_guard.board.directory_reader import Directory
+from lightning_guard.board.page import page_data
 from lightning_guard.checks.memory.monitor import MemoryMonitor
 from lightning_guard.cli.report import report
 from lightning_guard.findings import store
@@ -74,7 +73,7 @@ def stored(capsys):
         capsys.readouterr()
         report(RUN, as_json=False)
         text = " ".join(capsys.readouterr().out.split())
-        verdict = views.overview(Directory(RUN), RUN)["verdict"]
+        verdict = page_data(RUN)["views"]["run"]["verdict"]
         assert verdict["title"] in text
         assert ("No problems" in text) == (verdict["tone"] == "ok")
         return verdict, text
@@ -273,7 +272,7 @@ def test_a_withdrawn_finding_no_longer_counts():
     assert judge(marker, [leak]).title == "1 warning"
     assert (
         judge(marker, [leak, note]).in_words()
-        == "No problems found by 1 check. 1 finding no longer held."
+        == "No problems found by 1 check. 1 finding was reported and later withdrawn."
     )
 
 
