@@ -147,7 +147,7 @@ def test_values_that_do_not_combine_raise_on_every_rank(on_threads):
 @pytest.mark.parametrize("undecided", [None, 0, 9, 511])
 def test_a_rank_hears_the_memory_readings_of_its_own_machine_only(undecided):
     shares = [
-        RankReport(f"node {n // 8}", main=n, patience=600 - n, has_judged=n != undecided)
+        RankReport(f"node {n // 8}", rate=n, patience=600 - n, has_judged=n != undecided)
         for n in range(512)
     ]
     for rank, (heard, own) in enumerate(reports_for_each_rank(shares)):

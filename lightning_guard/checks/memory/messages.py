@@ -1,6 +1,9 @@
-"""A verdict of the memory check in words."""
+"""The memory check's verdicts and readings in words."""
 
-from collections.abc import Mapping, Sequence
+import re
+import sys
+import traceback
+from collections.abc import Sequence
 from typing import Any
 
 from lightning_guard.checks.memory.hints import hint_for
@@ -10,6 +13,7 @@ from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.checks.memory.verdict import MemoryVerdict
 from lightning_guard.compat.limits import Usage
 from lightning_guard.engine.diagnosis import Diagnosis
+from lightning_guard.findings.errors import GuardError, is_a_workers_death, is_out_of_memory
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.render import MOST_LISTED, counted, listed, render_table
 
@@ -38,6 +42,9 @@ _REASONS_WITHOUT_HOLDER = {
     "native": "no Python object that could be found accounts for it",
     "fragmentation": "malloc cannot return or reuse memory that has been freed",
 }
+_OTHER_LIMITS = re.compile(
+    r"(?i)too many open files|ancdata|shared memory|unable to (mmap|write to file </torch_)"
+)
 
 
 def describe(
@@ -131,15 +138,25 @@ def withdraw(finding: Finding, verdict: MemoryVerdict) -> Diagnosis:
     )
 
 
-def last_readings(
-    reading: Reading, usages: Sequence[Usage], table: Sequence[Mapping[str, Any]]
-) -> str:
-    """Return the note for an error that memory may have caused."""
-    steps = counted(sum(reading.when.steps.values()), "step")
+def add_last_readings(
+    error: BaseException, reading: Reading, usages: list[Usage], table: list[dict[str, Any]]
+) -> None:
+    """Add a note to an error, once, if a lack of memory may have caused it."""
+    text = "".join(traceback.format_exception_only(error))
+    is_related = is_a_workers_death(error) or is_out_of_memory(error) or _OTHER_LIMITS.search(text)
+    if not is_related or isinstance(error, GuardError) or "lightning_guard: the last" in text:
+        return
+    steps = counted(reading.when.steps.total(), "step")
     lines = [f"lightning_guard: the last memory readings, after {steps}:", _in_use(reading)]
     lines += [f"{usage.name}: {_left(usage)}" for usage in usages]
     lines += render_table(table).splitlines() if table else []
-    return "\n  ".join(lines)
+    note = "\n  ".join(lines)
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    elif isinstance(error, OSError) and error.strerror:
+        error.strerror += f"\n{note}"
+    else:
+        error.args = (f"{error}\n{note}",)
 
 
 def size(amount: float) -> str:
@@ -177,11 +194,10 @@ def _in_use(reading: Reading) -> str:
 
 
 def _reach(reach: Reach) -> dict[str, Any]:
-    partial = sorted(reach.partial.items(), key=lambda pair: pair[1])
     return {
         "objects": reach.objects,
         "unfinished": reach.unfinished[:MOST_LISTED],
-        "partial": dict(partial[:MOST_LISTED]),
+        "partial": dict(list(reach.partial.items())[:MOST_LISTED]),
     }
 
 
@@ -191,8 +207,7 @@ def _searched(reach: Reach, in_worker: bool) -> str:
     if reach.unfinished:
         text += f" It did not get to the end of {listed(reach.unfinished, 3)}."
     if reach.partial:
-        least = sorted(reach.partial.items(), key=lambda pair: pair[1])
-        parts = [f"{100 * share:.2g}% of {path}" for path, share in least]
+        parts = [f"{100 * share:.2g}% of {path}" for path, share in reach.partial.items()]
         text += f" It saw only {listed(parts, 2)}."
     return text
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from lightning_guard.checks.memory.growth.curve import ChartPoint, MemoryChart
-from lightning_guard.checks.memory.growth.trend import HELD, MB
+from lightning_guard.checks.memory.growth.trend import MB
 from lightning_guard.checks.memory.limits.forecast import RankReport, finishes_first
 from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.checks.memory.sample.schedule import Sampler
@@ -18,7 +18,7 @@ class MemoryMetrics:
     """Logs scalars every few seconds, and the curve less and less often.
 
     Attributes:
-        pressing: The standing findings whose forecast is that RAM runs out.
+        pressing: The keys of the findings, not withdrawn, whose forecast is that RAM runs out.
     """
 
     def __init__(self, sampler: Sampler) -> None:
@@ -28,7 +28,7 @@ class MemoryMetrics:
         self.sampler, self._curve = sampler, MemoryChart()
         self._noted: Reading | None = None
         self._workers: list[int] = []  # the most since the last scalars: they may have exited
-        self._waited = (sampler.pace.steps, sampler.pace.waited)
+        self._waited = (sampler.batches, sampler.waited)
         self._scalars_due = self._record_due = perf_counter() + SECONDS_APART
 
     def note(self, *, log: bool = False, record: bool = False) -> None:
@@ -40,7 +40,7 @@ class MemoryMetrics:
         is_new, self._noted = reading is not self._noted, reading
         with self.sampler.budget.spending():
             if is_new:
-                self._curve.add(_point(reading, host.global_step))
+                self._curve.add(ChartPoint.of(reading, host.global_step))
                 if len(reading.workers) >= len(self._workers):
                     self._workers = [worker.private for worker in reading.workers.values()]
             if is_new and (log or now >= self._scalars_due) and not host.is_rehearsing:
@@ -51,20 +51,15 @@ class MemoryMetrics:
                 outputs.record("memory", self._curve.record() | self._prospects(reading))
 
     def hear_from(self, neighbours: Sequence[RankReport]) -> None:
-        """Take in what the machine's other ranks have just told."""
+        """Take in the latest reports of the machine's other ranks."""
         self._neighbours = neighbours
-        if (reading := self.sampler.latest) and neighbours and all(n.main for n in neighbours):
-            self._curve.add_others(
-                reading.when.seconds,
-                len(neighbours),
-                main=sum(each.main for each in neighbours),
-                workers=sum(each.workers for each in neighbours),
-                allocated=sum(each.allocated for each in neighbours),
-            )
+        points = [each.point for each in neighbours if each.point]
+        if self.sampler.latest and 0 < len(points) == len(neighbours):
+            self._curve.add_others(self.sampler.latest.when.seconds, points)
 
     def _scalars(self, reading: Reading) -> dict[str, float]:
-        pace, device = self.sampler.pace, reading.device
-        (steps, waited), self._waited = self._waited, (pace.steps, pace.waited)
+        sampler, device = self.sampler, reading.device
+        (steps, waited), self._waited = self._waited, (sampler.batches, sampler.waited)
         workers, self._workers = self._workers, []
         sizes = {
             "main": reading.main,
@@ -75,24 +70,20 @@ class MemoryMetrics:
             "shared": reading.shared,
             "pinned": pinned_bytes(),
             "prefetch": sum(self.queued.values()),
-            "room": min(
-                (usage.room for usage in self.sampler.context.usages("memory")), default=None
-            ),
+            "room": min((usage.room for usage in sampler.context.usages("memory")), default=None),
             "device_allocated": device.allocated if device else None,
             "device_reserved": device.reserved if device else None,
         }
         scalars = {f"{name}_mb": size / MB for name, size in sizes.items() if size is not None}
         scalars |= {"open_files_count": reading.files, "workers_count": len(workers)}
-        if pace.steps > steps:
-            scalars["data_wait_ms"] = 1e3 * (pace.waited - waited) / (pace.steps - steps)
+        if sampler.batches > steps:
+            scalars["data_wait_ms"] = 1e3 * (sampler.waited - waited) / (sampler.batches - steps)
         return scalars
 
     def _prospects(self, reading: Reading) -> dict[str, object]:
-        """Return the nearest limit and, while a finding stands, the way there at today's rate."""
+        """Return the nearest limit and, while a finding stands, a forecast at the present rate."""
         pressures = self.sampler.context.pressures.values()
-        in_ram = (
-            each for each in pressures if each.usage.resource == "memory" and each.usage.scope
-        )
+        in_ram = (p for p in pressures if p.usage.resource == "memory" and p.usage.scope)
         pressure = min(in_ram, key=lambda each: each.usage.room, default=None)
         if pressure is None:
             return {"limit_bytes": None, "forecast": None}
@@ -100,7 +91,7 @@ class MemoryMetrics:
         per_second, per_step = reported.rate or (0.0, None)
         per_second += sum(each.rate for each in self._neighbours)
         if self.pressing.difference(reported.growing, *(each.growing for each in self._neighbours)):
-            per_second = per_second or pressure.per_second  # no trend stands behind that finding
+            per_second = per_second or pressure.per_second  # a `near_limit` has no trend
         forecast = None
         if self.pressing and per_second > 0:
             seconds_left = self.sampler.seconds_left(reading, per_step)
@@ -110,9 +101,3 @@ class MemoryMetrics:
                 "finishes_first": finishes_first(limit, per_second, seconds_left),
             }
         return {"limit_bytes": limit.size, "forecast": forecast}
-
-
-def _point(reading: Reading, step: int) -> ChartPoint:
-    when, device = reading.when, reading.device.allocated if reading.device else None
-    workers, allocated = reading.in_workers or None, HELD.level(reading) or None
-    return ChartPoint(when.seconds, step, when.phase, reading.main, workers, device, allocated)

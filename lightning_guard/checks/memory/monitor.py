@@ -2,7 +2,7 @@
 
 import math
 import socket
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from os import getpid
@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 from lightning_guard.checks.memory import messages
-from lightning_guard.checks.memory.growth.trend import HELD
+from lightning_guard.checks.memory.growth.curve import ChartPoint
 from lightning_guard.checks.memory.limits.forecast import (
     RankReport,
     forecasts,
@@ -21,10 +21,8 @@ from lightning_guard.checks.memory.limits.forecast import (
     reports_for_each_rank,
 )
 from lightning_guard.checks.memory.metrics import MemoryMetrics
-from lightning_guard.checks.memory.oom import add_note, lacks_readings
 from lightning_guard.checks.memory.sample.schedule import Sampler
 from lightning_guard.checks.memory.sample.surroundings import MemoryContext
-from lightning_guard.checks.memory.sample.workers import Loaders
 from lightning_guard.checks.memory.verdict import Key, MemoryVerdict
 from lightning_guard.engine.monitor import Monitor
 from lightning_guard.engine.runner import Reported, Runner
@@ -33,7 +31,7 @@ from lightning_guard.findings.finding import Finding
 
 CHECKPOINT = "guard/memory-stop.ckpt"
 _FIRST_AGREEMENT = 4
-# A loop that makes a new Trainer and a new tracker for each round is still one story.
+# A loop that makes a new Trainer and a new tracker for each round continues the same readings.
 _SAMPLERS: "WeakKeyDictionary[nn.Module, Sampler]" = WeakKeyDictionary()
 
 
@@ -51,7 +49,10 @@ class MemoryHistory:
 
 
 class MemoryMonitor(Monitor):
-    """Its ranks agree by an exchange of their own, since a forecast needs all their readings."""
+    """Drives a `Sampler` during one Trainer call, and reports its verdicts.
+
+    The ranks agree here, and not in the runner, because a forecast needs all their readings.
+    """
 
     def __init__(self, runner: Runner, history: MemoryHistory) -> None:
         super().__init__(runner)
@@ -62,27 +63,27 @@ class MemoryMonitor(Monitor):
         self._sampler = _SAMPLERS[host.module] = sampler = next(idle, None) or Sampler()
         is_same = earlier is not None and earlier.sampler is sampler
         self._metrics = history.metrics = earlier if earlier and is_same else MemoryMetrics(sampler)
-        self._pace, self._loaders = sampler.pace, Loaders()
+        context = MemoryContext(host)
+        self._loaders = context.loaders
         self._stops = runner.check.on_finding == "stop"
         if runner.check.on_finding != "warn":  # this run is just as close to the limit
             for key, (finding, _) in list(runner.reported.items()):
                 if finding and finding.cause == "near_limit":
                     del runner.reported[key]
-        # Counting down from -1 never reaches an agreement, which one process does not need.
         self._steps_agreed = _FIRST_AGREEMENT
-        self._steps_to_agreement = _FIRST_AGREEMENT if self.ranks.world_size > 1 else -1
+        self._steps_to_agreement = _FIRST_AGREEMENT if self.ranks.world_size > 1 else math.inf
         self._is_near_limit, self._logs_waits = False, host.has_loggers
         self._others_have_judged = self.ranks.world_size == 1
         runner.cleanup.callback(self._loaders.close)
         runner.cleanup.callback(sampler.end)
-        sampler.begin(MemoryContext(host, self._loaders), host.first_phase)
+        sampler.begin(context)
         self._unwanted = () if sampler.has_device else ("before_backward",)
 
     def handles(self, event: str) -> bool:
         return event not in self._unwanted and super().handles(event)
 
     def resumed(self, batches: int, updates: int) -> None:
-        self._pace.steps += batches
+        self._sampler.batches += batches
         self._steps_to_agreement -= batches
 
     @property
@@ -110,14 +111,13 @@ class MemoryMonitor(Monitor):
         self._sampler.begin_epoch("train")
 
     def batch_started(self, batch: Any, batch_idx: int) -> None:
-        pace = self._pace
-        pace.waited += perf_counter() - pace.idle_since
+        self._sampler.waited += perf_counter() - self._sampler.idle_since
 
     def evaluation_batch_started(self, batch_idx: int, loader_idx: int) -> None:
         self.batch_started(None, batch_idx)
 
     def before_backward(self, loss: Tensor) -> None:
-        if self._pace.steps + 1 >= self._pace.due:  # a reading is next
+        if self._sampler.batches + 1 >= self._sampler.due:  # a reading is next
             self._sampler.before_backward()
 
     def batch_ended(self, batch: Any) -> None:
@@ -126,9 +126,8 @@ class MemoryMonitor(Monitor):
         if is_urgent or self._steps_to_agreement == 0:
             self._agree()
         if not self._logs_waits:
-            pace, to_agreement = self._pace, self._steps_to_agreement
-            steps = min(pace.due - pace.steps, to_agreement if to_agreement > 0 else math.inf)
-            self.pause(steps - 1, pace.deadline - perf_counter())
+            steps = min(self._sampler.due - self._sampler.batches, self._steps_to_agreement)
+            self.pause(steps - 1, self._sampler.deadline - perf_counter())
 
     def evaluation_batch_ended(self, batch: Any, loader_idx: int) -> None:
         if self._count_step(batch, loader_idx):
@@ -152,30 +151,29 @@ class MemoryMonitor(Monitor):
             return
         with suppress(Exception):  # never bury the user's error under one of ours
             sampler = self._sampler
-            if sampler.latest and lacks_readings(error):
+            if sampler.latest:
                 usages, table = sampler.context.usages(), sampler.by_phase.table()
-                add_note(error, messages.last_readings(sampler.latest, usages, table))
+                messages.add_last_readings(error, sampler.latest, usages, table)
             self._metrics.note(record=True)
 
     @property
     def _warnings(self) -> list[Finding]:
-        """Those that have not been withdrawn."""
+        """The warnings that have not been withdrawn."""
         findings = (each.finding for each in self.runner.reported.values())
         return [finding for finding in findings if finding and finding.severity == "warning"]
 
     def _count_step(self, batch: Any, loader_idx: int) -> bool:
-        """Return whether there is a verdict, and no other rank to wait for."""
-        pace = self._pace
-        pace.steps += 1
-        pace.idle_since = now = perf_counter()
-        if pace.steps < pace.due and now < pace.deadline:
+        """Take any reading that is due. Return whether a single process now has a verdict."""
+        sampler = self._sampler
+        sampler.batches += 1
+        sampler.idle_since = now = perf_counter()
+        if sampler.batches < sampler.due and now < sampler.deadline:
             return False
-        self._sampler.attend()
-        self._metrics.queued[self.host.phase] = self._loaders.queued_bytes(
-            self.host, batch, loader_idx
-        )
+        sampler.attend()
+        queued = self._loaders.queued_bytes(self.host, batch, loader_idx)
+        self._metrics.queued[self.host.phase] = queued
         self._metrics.note()
-        return self._steps_to_agreement < 0 and bool(self._sampler.verdicts)
+        return self.ranks.world_size == 1 and bool(sampler.verdicts)
 
     def _agree(self) -> None:
         """Report the ranks' new verdicts and react to them."""
@@ -209,11 +207,7 @@ class MemoryMonitor(Monitor):
             self.runner.react(finding)
 
     def _announce(
-        self,
-        verdict: MemoryVerdict,
-        reports: Sequence[RankReport],
-        rank: int,
-        checkpoint: str | None,
+        self, verdict: MemoryVerdict, reports: list[RankReport], rank: int, checkpoint: str | None
     ) -> Finding | None:
         alike = [n for n, s in enumerate(reports) if verdict.key in (v.key for v in s.verdicts)]
         outlook = forecasts(verdict, neighbours(reports, rank))
@@ -242,9 +236,7 @@ class MemoryMonitor(Monitor):
         return RankReport(
             machine,
             verdicts,
-            main=latest.main,
-            workers=latest.in_workers,
-            allocated=HELD.level(latest),
+            point=ChartPoint.of(latest, self.host.global_step),
             scopes=frozenset(usage.scope for usage in sampler.context.usages()),
             paces=sampler.paces(),
             patience=sampler.limits.safe_steps,
@@ -254,7 +246,7 @@ class MemoryMonitor(Monitor):
         )
 
     def _is_news(self, verdict: MemoryVerdict) -> bool:
-        """Note a verdict, and say whether it is the first of its kind and not ignored."""
+        """Record a verdict, and say whether it is the first of its kind and not ignored."""
         gauge, reported = (verdict.process, verdict.measure), self.runner.reported
         is_vague = verdict.holder is None and verdict.cause != "near_limit"
         if verdict.key in reported or (is_vague and gauge in self._gauges.values()):

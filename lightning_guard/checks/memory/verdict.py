@@ -25,47 +25,55 @@ Key = tuple[str, str]
 """The same for two sightings of one problem."""
 
 
-@dataclass(kw_only=True)
+@dataclass
 class MemoryVerdict:
     """A cause with its figures. It is picklable, to travel between ranks.
 
+    `classify` chooses the cause and the holder, `rates` adds the rates, and the `Sampler` adds the
+    state of the run.
+
     Attributes:
-        per_epoch: Growth in bytes, files and workers, as far as each applies; `per_step` likewise.
-        per_second: How fast this rank uses up each kind of limit.
+        held: The growth between two censuses in holders that have no bound.
+        bounded: The growth between them in holders that will stop.
+        share: The part of `held` that is the named holder's. `others` have most of the rest.
         to_come: The bytes after which the growth stops by itself, if it does.
-        share: The part of the growth that is the holder's; `others` have most of the rest.
         is_unseen: The holder's objects are of unknown size, and nothing else grew.
-        bystander: Grew too, but by far too little; `largest` is the largest holder near a limit.
-        reach: Of the search that found no holder.
+        bystander: A container that grew too, but by far too little to be the holder.
+        largest: The largest holder of what is near its limit.
+        reach: How far the search got, if it found no holder.
         stopped: The key of the growth that a `resolved` verdict is about.
-        window: The trend and scale that showed it, for other ranks to add their growth over it.
+        per_epoch: The growth in bytes and in files, as far as each applies; `per_step` likewise.
+        per_second: How fast this rank uses up each kind of limit.
+        window: The readings that showed the growth. Other ranks add their growth over the same.
         usages: The limits that the forecast may refer to.
-        seconds_per_step: Of training, with its share of validation. `seconds_left`: of the run.
+        seconds_left: How long the run will go on.
     """
 
     cause: MemoryCause
-    process: Process
+    process: Process = "main"
     phase: Phase | None = None
     measure: Measure = "bytes"
     holder: Holding | None = None
-    per_epoch: dict[Measure, float] = field(default_factory=dict)
-    per_step: dict[Measure, float] = field(default_factory=dict)
-    per_second: dict[Resource, float] = field(default_factory=dict)
-    to_come: float | None = None
+    held: float = 0.0
+    bounded: float = 0.0
     share: float = 1.0
     others: Sequence[Holding] = ()
+    to_come: float | None = None
     is_unseen: bool = False
     bystander: Holding | None = None
     largest: Holding | None = None
     garbage_bytes: float = 0
     reach: Reach | None = None
     stopped: Key | None = None
-    window: str | None = None
+    per_epoch: dict[Measure, float] = field(default_factory=dict)
+    per_step: dict[Measure, float] = field(default_factory=dict)
+    per_second: dict[Resource, float] = field(default_factory=dict)
+    window: str = ""
     usages: list[Usage] = field(default_factory=list)
     seconds_per_step: float | None = None
     seconds_per_epoch: float | None = None
     seconds_left: float | None = None
-    position: Position = field(default_factory=lambda: Position())
+    position: Position | None = None
     reading: Reading | None = None
     table: list[dict[str, Any]] = field(default_factory=list)
 

@@ -8,7 +8,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_guard.checks.memory.growth.detector import _is_beyond_doubt
 from lightning_guard.checks.memory.growth.series import Slope
-from lightning_guard.checks.memory.growth.trend import RESIDENT, Rise
+from lightning_guard.checks.memory.growth.trend import Gauge, Rise, Trend
 from lightning_guard.compat.os_counters import Heap
 from tests.checks.memory.programs import (
     MB,
@@ -168,5 +168,8 @@ def test_the_forecast_ends_with_the_growth(isolate):
 @pytest.mark.parametrize(("held", "is_reported"), [((0, 0, 0, 0), True), ((0, 34, 68, 68), False)])
 def test_growth_that_objects_have_held_is_not_counted_as_fragmentation(held, is_reported):
     readings = [SimpleNamespace(heap=Heap(n * MB, 0), shared=0, objects=0) for n in held]
-    rise = Rise(RESIDENT, readings, Slope(34 * MB, 1), span=3, floor=RESIDENT.floor, ripe=True)
+    trend, slope = Trend("epoch", "train"), Slope(34 * MB, 1)
+    rise = Rise(
+        Gauge.RESIDENT, trend, 0, readings, slope, span=3, floor=Gauge.RESIDENT.floor, ripe=True
+    )
     assert _is_beyond_doubt(rise, "fragmentation") == is_reported

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Sequence
 from itertools import product
 
-from lightning_guard.checks.memory.growth.trend import GAUGES, Gauge, Trend
+from lightning_guard.checks.memory.growth.trend import Gauge, Trend
 from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.findings.fields import Phase
 
 
 class AllClear:
-    """One Trainer call.
+    """Says whether the check has passed in one Trainer call.
 
-    A trend of steps does not see what happens once an epoch or in validation. Until the trend of
-    epochs is ripe, a single rise in either is therefore a doubt.
+    A trend of steps does not see what happens once an epoch or in validation. Until there are
+    enough epochs for a trend of their own, a single rise in either therefore prevents a pass.
     """
 
     def __init__(self, phase: Phase) -> None:
@@ -52,4 +52,4 @@ class AllClear:
 
 def _risen(before: Sequence[Reading], after: Sequence[Reading]) -> set[Gauge]:
     pairs = list(product(before, after))
-    return {g for g in GAUGES if pairs and all(g.gain(*pair) >= g.floor for pair in pairs)}
+    return {g for g in Gauge if pairs and all(g.gain(*pair) >= g.floor for pair in pairs)}

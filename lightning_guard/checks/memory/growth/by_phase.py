@@ -4,22 +4,13 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_guard.checks.memory.growth.trend import (
-    DEVICE,
-    FILES,
-    GAUGES,
-    HELD,
-    MB,
-    PRIVATE,
-    RESIDENT,
-    Gauge,
-)
+from lightning_guard.checks.memory.growth.trend import MB, Gauge
 from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.findings.fields import Phase
 
 MOST_ROWS = 32
 ROWS_SHOWN = 8
-_MAIN = RESIDENT._replace(name="main", level=lambda reading: reading.main)
+_OPTIONAL = {"allocated_+MB": Gauge.HELD, "device_+MB": Gauge.DEVICE, "+files": Gauge.FILES}
 
 
 @dataclass
@@ -28,7 +19,8 @@ class _Row:
     phase: Phase | None
     last: Reading
     steps: int = 0
-    growth: Counter[str] = field(default_factory=Counter)
+    main: int = 0
+    growth: Counter[Gauge] = field(default_factory=Counter)
 
 
 class GrowthByPhase:
@@ -39,7 +31,7 @@ class GrowthByPhase:
         self._previous: Reading | None = None
 
     def add(self, reading: Reading, epoch: int, phase: Phase | None) -> None:
-        """Book the change since the last reading. No phase means between two Trainer calls."""
+        """Record the change since the last reading. No phase means between two Trainer calls."""
         previous, self._previous = self._previous, reading
         if previous is None:
             return
@@ -48,8 +40,9 @@ class GrowthByPhase:
         if row is None:
             self._rows.append(row := _Row(epoch, phase, reading))
         row.last = reading
-        row.steps += sum(reading.when.steps.values()) - sum(previous.when.steps.values())
-        row.growth.update({g.name: g.level(reading) - g.level(previous) for g in (*GAUGES, _MAIN)})
+        row.steps += reading.when.steps.total() - previous.when.steps.total()
+        row.main += reading.main - previous.main
+        row.growth.update({gauge: gauge.level(reading) - gauge.level(previous) for gauge in Gauge})
 
     def lose_track(self) -> None:
         """Say that a phase ended without a reading, so that the next change belongs to none."""
@@ -59,23 +52,23 @@ class GrowthByPhase:
         growth: Counter[Phase | None] = Counter()
         for row in self._rows:
             if row.last.when.seconds > since.when.seconds:
-                growth[row.phase] += row.growth[gauge.name]
+                growth[row.phase] += row.growth[gauge]
         return growth.most_common(1)[0][0] if growth else since.when.phase
 
     def table(self) -> list[dict[str, Any]]:
-        eventful = (r for r in self._rows if r.steps or abs(r.growth[_MAIN.name]) >= MB)
-        rows = list(eventful)[-ROWS_SHOWN:]
-        columns = {"main_+MB": (_MAIN, MB), "workers_+MB": (PRIVATE, MB)}
-        optional = {"allocated_+MB": (HELD, MB), "device_+MB": (DEVICE, MB), "+files": (FILES, 1)}
-        for name, (gauge, unit) in optional.items():
-            if any(round(row.growth[gauge.name] / unit) for row in rows):
+        rows = [row for row in self._rows if row.steps or abs(row.main) >= MB][-ROWS_SHOWN:]
+        columns = {"workers_+MB": (Gauge.PRIVATE, MB)}
+        for name, gauge in _OPTIONAL.items():
+            unit = 1 if gauge is Gauge.FILES else MB
+            if any(round(row.growth[gauge] / unit) for row in rows):
                 columns[name] = gauge, unit
         return [
             {
                 "epoch": row.epoch,
                 "phase": row.phase or "between calls",
                 "steps": row.steps,
-                **{name: round(row.growth[g.name] / unit) for name, (g, unit) in columns.items()},
+                "main_+MB": round(row.main / MB),
+                **{name: round(row.growth[g] / unit) for name, (g, unit) in columns.items()},
             }
             for row in rows
         ]

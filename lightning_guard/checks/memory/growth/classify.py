@@ -1,24 +1,14 @@
 """From two inspections of some processes, say what made a gauge rise between them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from lightning_guard.checks.memory.growth.trend import MB, PRIVATE, RESIDENT, Rise
-from lightning_guard.checks.memory.holders import capacity
-from lightning_guard.checks.memory.holders.capacity import Circumstances
-from lightning_guard.checks.memory.holders.diff import (
-    Grower,
-    Holding,
-    Measure,
-    Reach,
-    compare,
-    merged,
-)
-from lightning_guard.checks.memory.sample.worker_channel import Inspection
-from lightning_guard.checks.memory.verdict import MemoryCause
+from lightning_guard.checks.memory.growth.bound import Bound
+from lightning_guard.checks.memory.growth.trend import MB, Gauge, Rise
+from lightning_guard.checks.memory.holders.diff import Grower, Holding, Measure, compare, merged
+from lightning_guard.checks.memory.holders.inspection import Inspection, Inspections
+from lightning_guard.checks.memory.sample.process_tree import Reading
+from lightning_guard.checks.memory.verdict import MemoryCause, MemoryVerdict
 from lightning_guard.compat.autograd import SAVED_TENSORS_ARE_VISIBLE
-
-Inspections = Mapping[int, Inspection]
 
 LEAST_COPIED = 64 * MB
 """Less copy-on-write than this is lost among what every forked worker touches."""
@@ -34,28 +24,6 @@ _NEWLY_MADE = 0.3
 """A holder that had less than this share of its gain before was not growing then."""
 
 
-class Explanation(NamedTuple):
-    """A cause, or `None` where the growth is harmless.
-
-    Attributes:
-        held: The growth that holders without a bound account for.
-        bounded: The growth in holders that will stop.
-        share: The part of `held` that is the named holder's; `others` have the rest.
-        reach: Of the search that found no holder.
-    """
-
-    cause: MemoryCause | None
-    holder: Holding | None = None
-    held: float = 0.0
-    bounded: float = 0.0
-    to_come: float | None = None
-    unseen: bool = False
-    bystander: Holding | None = None
-    share: float = 1.0
-    others: Sequence[Holding] = ()
-    reach: Reach | None = None
-
-
 def growers_between(before: Inspections, after: Inspections) -> list[Grower]:
     pairs = ((before[pid].census, after[pid].census) for pid in after if pid in before)
     return merged([grower for pair in pairs for grower in compare(*pair)])
@@ -65,11 +33,11 @@ def explain(
     rise: Rise,
     grown: float,
     before: Inspections,
+    bound_of: Callable[[Grower], Bound],
     after: Inspections,
-    circumstances: Callable[[Grower], Circumstances],
     appraised: Sequence[Grower] = (),
-) -> Explanation:
-    """Explain `grown`, the part of a rise that lies between two inspections.
+) -> MemoryVerdict | None:
+    """Explain `grown`, the part of a rise between two inspections. `None` means it is harmless.
 
     Args:
         appraised: Better figures for some holders than the inspections have.
@@ -82,19 +50,14 @@ def explain(
     bounded = 0.0
     for grower in sorted(growers, key=lambda grower: -grower.gain[measure]):
         gain = grower.gain[measure]
-        # A leak was growing before the first census too; a thing that has just appeared was not.
-        is_new = (
-            grower is not unseen
-            and grower.before.total[measure] < _NEWLY_MADE * gain / grower.processes
-        )
-        if gain < _NOISE * grown or is_new:
+        # A leak was growing before the first census too, unlike an object that was just made.
+        had = grower.before.total[measure] * grower.processes
+        if gain < _NOISE * grown or (had < _NEWLY_MADE * gain and grower is not unseen):
             continue
-        given = circumstances(grower)
-        to_come = capacity.growth_to_come(grower, measure, given)
-        if capacity.fits(grower, to_come, given):
+        if (bound := bound_of(grower)).fits:
             bounded += gain
         else:
-            loose.append((grower, to_come))
+            loose.append((grower, bound.to_come))
     steady = [pair for pair in loose if not _is_a_jump(pair[0], measure, grown)]
     if sum(grower.gain[measure] for grower, _ in steady) >= _MOST * (grown - bounded):
         loose = steady
@@ -102,39 +65,43 @@ def explain(
     matters = held / grown * rise.amount >= _MOST * rise.floor or not bounded
     if loose and matters and held >= _ENOUGH_TO_BLAME * (grown - bounded):
         top, to_come = loose[0]
-        cause = _cause_of(top, measure)
-        share = top.gain[measure] / held
+        verdict = MemoryVerdict(_cause_of(top, measure), holder=top.after, to_come=to_come)
+        verdict.bounded, verdict.is_unseen = bounded, top is unseen
         if top.after.is_rough and grown > bounded:  # the gauge knows the rate better
-            held, share = grown - bounded, 1.0
-        others = [g.after for g, _ in loose[1:] if g.gain[measure] >= _WORTH_NAMING * held]
-        found = Explanation(cause, top.after, held, bounded, to_come, top is unseen)
-        return found._replace(share=share, others=others if share < 1 else ())
+            verdict.held = grown - bounded
+        else:
+            verdict.held, verdict.share = held, top.gain[measure] / held
+            large = (each for each, _ in loose[1:] if each.gain[measure] >= _WORTH_NAMING * held)
+            verdict.others = [each.after for each in large]
+        return verdict
     if bounded >= _MOST * grown:
-        return Explanation(None, bounded=bounded)
+        return None
+    cause = _cause_without_holder(rise, grown - bounded, before, after)
+    if cause == "copy_on_write":
+        holder, copied, to_come = copies(after, rise.last)
+        verdict = MemoryVerdict(cause, holder=holder, bounded=bounded, to_come=to_come)
+        return verdict if copied + to_come >= LEAST_COPIED else None
     lengthening = [grower for grower in growers if grower.new_items > 0]
-    bystander = max(lengthening, key=lambda grower: grower.new_items, default=None)
-    return _without_holder(rise, grown - bounded, before, after)._replace(
-        bounded=bounded, bystander=bystander.after if bystander else None
-    )
+    longest = max(lengthening, key=lambda grower: grower.new_items, default=None)
+    bystander = longest.after if longest else None
+    return cause and MemoryVerdict(cause, bounded=bounded, bystander=bystander)
 
 
-def copied_container(process: Inspection) -> Holding | None:
-    """Return the container of Python objects that a forked worker has the most to copy of."""
-    containers = (holding for holding in process.census.values() if holding.count)
-    largest = max(containers, key=lambda holding: holding.own["pages"], default=None)
-    return (
-        largest if process.copied and largest and largest.own["pages"] >= WORKER_OVERHEAD else None
-    )
-
-
-def copyable_bytes(process: Inspection) -> int:
-    return sum(holding.own["pages"] for holding in process.census.values())
-
-
-def copied_bytes(process: Inspection, private: int) -> int:
-    """Return the private bytes of a worker that are neither its own work nor its parent's."""
-    inherited = min(private - WORKER_OVERHEAD, process.copied) - process.allocated
-    return max(min(inherited, copyable_bytes(process)), 0)
+def copies(workers: Inspections, reading: Reading) -> tuple[Holding | None, int, int]:
+    """Return the container that forked workers copy most of, and the bytes copied and to come."""
+    containers: list[Holding] = []
+    copied = copyable = 0
+    for pid, worker in workers.items():
+        holdings = worker.census.values()
+        large = [each for each in holdings if each.count and each.own["pages"] >= WORKER_OVERHEAD]
+        if worker.copied and large:
+            containers += large
+            pages = sum(each.own["pages"] for each in holdings)
+            private = min(reading.workers[pid].private - WORKER_OVERHEAD, worker.copied)
+            copied += max(min(private - worker.allocated, pages), 0)
+            copyable += pages
+    holder = max(containers, key=lambda each: each.own["pages"], default=None)
+    return holder, copied, copyable - copied
 
 
 def _is_a_jump(grower: Grower, measure: Measure, grown: float) -> bool:
@@ -163,38 +130,27 @@ def _credit_unseen(growers: list[Grower], grown: float) -> Grower | None:
 def _cause_of(grower: Grower, measure: Measure) -> MemoryCause:
     if measure == "files":
         return "open_files"
-    in_graph = grower.gain["graph"] >= _MOST * (grower.gain["bytes"] + grower.gain["device"]) > 0
-    return "retained_graph" if in_graph else "retained_objects"
+    return "retained_graph" if grower.is_mostly_graph else "retained_objects"
 
 
-def _without_holder(
+def _cause_without_holder(
     rise: Rise, grown: float, before: Inspections, after: Inspections
-) -> Explanation:
-    gauge = rise.gauge
+) -> MemoryCause | None:
+    gauge, in_workers = rise.gauge, rise.gauge is Gauge.PRIVATE
     if gauge.measure in ("files", "workers"):
-        return Explanation("open_files" if gauge.measure == "files" else "retained_objects")
-    if gauge not in (RESIDENT, PRIVATE):
-        return Explanation("native")
+        return "open_files" if gauge.measure == "files" else "retained_objects"
+    if not (in_workers or gauge is Gauge.RESIDENT):
+        return "native"
 
     def grew(level: Callable[[Inspection], int]) -> bool:
         changes = (level(after[pid]) - level(before[pid]) for pid in after if pid in before)
         return sum(changes) >= _MOST * grown
 
     if grew(lambda process: process.heap.used if process.heap else 0):
-        return Explanation("native" if gauge is PRIVATE else None)  # or it is for HELD to judge
+        return "native" if in_workers else None  # in the main process, `HELD` measures this
     if grew(lambda process: process.footprint.resident + process.footprint.shared):
         if not grew(lambda process: process.footprint.mapped):
-            return Explanation(None)  # a preallocated buffer is filling
+            return None  # a preallocated buffer is filling
         in_holes = grew(lambda process: process.heap.free if process.heap else 0)
-        return Explanation("fragmentation" if in_holes else "native")
-    if gauge is PRIVATE and grew(lambda process: process.copied):
-        readers = {pid: process for pid, process in after.items() if copied_container(process)}
-        copyable = sum(map(copyable_bytes, readers.values()))
-        if copyable >= LEAST_COPIED:
-            workers = rise.readings[-1].workers
-            copied = sum(
-                copied_bytes(process, workers[pid].private) for pid, process in readers.items()
-            )
-            holder = copied_container(max(readers.values(), key=copyable_bytes))
-            return Explanation("copy_on_write", holder, to_come=copyable - copied)
-    return Explanation(None)
+        return "fragmentation" if in_holes else "native"
+    return "copy_on_write" if in_workers and grew(lambda process: process.copied) else None

@@ -1,9 +1,12 @@
 """A bounded record of a run's memory over time, for the TensorBoard tab."""
 
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_guard.checks.memory.growth.trend import Gauge
+from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.findings.fields import Phase
 
 MOST_POINTS = 300
@@ -20,28 +23,26 @@ class ChartPoint(NamedTuple):
     device: int | None
     allocated: int | None = None
 
+    @classmethod
+    def of(cls, reading: Reading, step: int) -> "ChartPoint":
+        when, device = reading.when, reading.device.allocated if reading.device else None
+        workers, allocated = reading.in_workers or None, Gauge.HELD.level(reading) or None
+        return cls(when.seconds, step, when.phase, reading.main, workers, device, allocated)
+
     @property
     def size(self) -> int:
         return self.main + (self.workers or 0) + (self.device or 0)
 
 
-class _OthersPoint(NamedTuple):
-    seconds: float
-    size: int
-
-
-P = TypeVar("P", ChartPoint, _OthersPoint)
-
-
-class _Thinned(Generic[P]):
+class _Thinned:
     """Points from the start of the run to now, thinned as it goes on. The highest one stays."""
 
     def __init__(self) -> None:
-        self.points: list[P] = []
+        self.points: list[ChartPoint] = []
         self._gap = 0.0
-        self._peak: P | None = None
+        self._peak: ChartPoint | None = None
 
-    def add(self, point: P) -> None:
+    def add(self, point: ChartPoint) -> None:
         points = self.points
         if self._peak is None or point.size >= self._peak.size:
             self._peak = point
@@ -62,19 +63,17 @@ class MemoryChart:
     """
 
     def __init__(self) -> None:
-        self._own = _Thinned[ChartPoint]()
-        self._others = {name: _Thinned[_OthersPoint]() for name in ("main", "workers", "allocated")}
-        self._ranks = 1
+        self._own, self._others, self._ranks = _Thinned(), _Thinned(), 1
 
     def add(self, point: ChartPoint) -> None:
         self._own.add(point)
 
-    def add_others(self, seconds: float, ranks: int, **sizes: int) -> None:
-        """Take in the sums over the other ranks."""
-        self._ranks = 1 + ranks
-        for name, size in sizes.items():
-            if size:  # between two epochs there may be no workers
-                self._others[name].add(_OthersPoint(seconds, size))
+    def add_others(self, seconds: float, points: Sequence[ChartPoint]) -> None:
+        """Take in the latest point of each other rank."""
+        names = ("main", "workers", "allocated")
+        sums: dict[str, Any] = {name: sum(getattr(p, name) or 0 for p in points) for name in names}
+        self._others.add(points[0]._replace(seconds=seconds, **sums))
+        self._ranks = 1 + len(points)
 
     def record(self) -> dict[str, Any]:
         points = self._own.points
@@ -91,10 +90,12 @@ class MemoryChart:
         }
 
     def _with_others(self, name: str) -> list[int | None]:
-        points, levels = self._own.points, self._others[name].points
+        points = self._own.points
         own = [getattr(point, name) for point in points]
-        if not levels:
+        # Between two epochs there may be no workers.
+        heard = [(p.seconds, size) for p in self._others.points if (size := getattr(p, name))]
+        if not heard:
             return own
-        times, sizes = zip(*levels, strict=True)
+        times, sizes = zip(*heard, strict=True)
         theirs = np.interp([point.seconds for point in points], times, sizes)
         return [size and size + round(more) for size, more in zip(own, theirs, strict=True)]

@@ -1,112 +1,85 @@
-"""What is known of a rise before its verdict, and what is tried before it is called `native`."""
+"""A rise that has no verdict yet, and the searches that come before it is called `native`."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 from lightning_guard.checks.memory.growth import classify
-from lightning_guard.checks.memory.growth.classify import Explanation, Inspections
-from lightning_guard.checks.memory.growth.trend import MB, Gauge, Rise
-from lightning_guard.checks.memory.holders.diff import PROFILER, Grower, Holding, Reach, merged
+from lightning_guard.checks.memory.growth.trend import MB, Rise
+from lightning_guard.checks.memory.holders.diff import Grower, Holding, merged
+from lightning_guard.checks.memory.holders.inspection import Inspections, SearchPlan
 from lightning_guard.checks.memory.holders.registries import registry_lengths
-from lightning_guard.checks.memory.holders.thorough import SearchPlan
 from lightning_guard.checks.memory.sample.process_tree import Reading
+from lightning_guard.checks.memory.verdict import MemoryVerdict
 from lightning_guard.findings.fields import Phase
 
 MOST_STAGES = 5
-
-
-@dataclass
-class SuspectedLeak:
-    """A first census, and what has been seen since.
-
-    Attributes:
-        amount: The growth that led to it.
-        lengths: Of the containers that modules keep; `None` if counting them was put off.
-        plan: That of the first census, if it was a thorough one.
-        peak: The highest level since.
-        by_phase: For each path, what it gained in each phase.
-    """
-
-    gauge: Gauge
-    scale: int
-    reading: Reading
-    inspections: Inspections
-    amount: float
-    latest: Inspections
-    lengths: Mapping[str, int] | None
-    plan: SearchPlan | None = None
-    peak: int = 0
-    stages: int = 0
-    by_phase: defaultdict[str, Counter[Phase | None]] = field(
-        default_factory=lambda: defaultdict(Counter)
-    )
-
-    @classmethod
-    def into(
-        cls, rise: Rise, scale: int, inspections: Inspections, *, is_first: bool
-    ) -> "SuspectedLeak":
-        """Go through all modules only if need be: beside a fork, that copies tens of megabytes."""
-        gauge = rise.gauge
-        lengths: Mapping[str, int] | None = None
-        if gauge.process == "worker" or gauge.measure == "files":
-            lengths = {}
-        elif not (is_first and _has_suspect(rise, inspections)):
-            lengths = registry_lengths()
-        return cls(gauge, scale, rise.readings[-1], inspections, rise.amount, inspections, lengths)
-
-    @property
-    def wants_a_stage(self) -> bool:
-        return not self.gauge.is_inside_workers and self.stages < MOST_STAGES
-
-    def has_been_freed(self, reading: Reading) -> bool:
-        """Say whether the level has fallen by as much as the trend's own readings had risen."""
-        first, level = self.gauge.level(self.reading), self.gauge.level(reading)
-        self.peak = max(self.peak, level)
-        return level < max(first - 0.6 * self.amount, self.peak - self.amount)
-
-    def end_stage(self, inspections: Inspections, phase: Phase | None) -> None:
-        for grower in classify.growers_between(self.latest, inspections):
-            self.by_phase[grower.after.path][phase] += grower.gain[self.gauge.measure]
-        self.latest, self.stages = inspections, self.stages + 1
-
-    def phases_of(self, path: str | None, grown: float) -> list[Phase | None]:
-        """Return the phases in which a holder gained a fair part of `grown`, the most first."""
-        gains = self.by_phase.get(path or "", Counter())
-        return [phase for phase, gain in gains.most_common() if gain >= grown / (4 * MOST_STAGES)]
-
-
-def _has_suspect(rise: Rise, inspections: Inspections) -> bool:
-    """Say whether some container is about as large as it would be if the rise were its own."""
-    holdings = (
-        each for process in inspections.values() for each in process.census.values() if each.count
-    )
-    return any(0.5 <= each.total[rise.gauge.measure] / rise.amount <= 4 for each in holdings)
-
-
 _LEAST_SIFTED = 32 * MB
 _WORTH_ANOTHER_LOOK = 0.3
 _WILD = 3
 """An estimate that is this many times the growth has counted something that is shared."""
 
 
-def needs_thorough_search(explanation: Explanation, grown: float) -> bool:
+class SuspectedLeak:
+    """A rise, the first census that it led to, and what each holder has gained in each phase since.
+
+    Attributes:
+        lengths: Those of the containers that modules keep, or `None` if counting was put off.
+        plan: That of the first census, if it was a thorough one.
+    """
+
+    def __init__(self, rise: Rise, inspections: Inspections, *, is_first: bool = False) -> None:
+        self.rise, self.inspections, self._latest = rise, inspections, inspections
+        self.plan: SearchPlan | None = None
+        self.lengths: Mapping[str, int] | None = {}
+        if rise.gauge.process != "worker" and rise.gauge.measure != "files":
+            # Beside a forked worker, going through all modules copies tens of megabytes.
+            self.lengths = None if is_first and self._has_likely_holder() else registry_lengths()
+        self._peak = self._stages = 0
+        self._by_phase: dict[str, Counter[Phase | None]] = defaultdict(Counter)
+
+    @property
+    def wants_a_stage(self) -> bool:
+        """Whether to take another census when the running phase ends."""
+        return not self.rise.gauge.is_inside_workers and self._stages < MOST_STAGES
+
+    def has_been_freed(self, reading: Reading) -> bool:
+        """Say whether the level has fallen by as much as the trend's own readings had risen."""
+        gauge, amount = self.rise.gauge, self.rise.amount
+        first, level = gauge.level(self.rise.last), gauge.level(reading)
+        self._peak = max(self._peak, level)
+        return level < max(first - 0.6 * amount, self._peak - amount)
+
+    def end_stage(self, inspections: Inspections, phase: Phase | None) -> None:
+        for grower in classify.growers_between(self._latest, inspections):
+            self._by_phase[grower.after.path][phase] += grower.gain[self.rise.gauge.measure]
+        self._latest, self._stages = inspections, self._stages + 1
+
+    def phases_of(self, holder: Holding | None, grown: float) -> list[Phase | None]:
+        """Return the phases in which a holder gained a fair part of `grown`, the most first."""
+        gains = self._by_phase[holder.path].most_common() if holder else []
+        return [phase for phase, gain in gains if gain >= grown / (4 * MOST_STAGES)]
+
+    def plan_search(self, rise: Rise, room: float) -> SearchPlan:
+        """Let the search cost forked processes at most half of what the growth has just cost."""
+        lengths = {**(self.lengths or {}), **{h.path: h.count or 0 for h in self._containers()}}
+        allowance = min(max(rise.amount / 2, _LEAST_SIFTED), room / 10) / len(self.inspections)
+        return SearchPlan(lengths, allowance if rise.last.workers else math.inf)
+
+    def _containers(self) -> list[Holding]:
+        return [h for each in self.inspections.values() for h in each.census.values() if h.count]
+
+    def _has_likely_holder(self) -> bool:
+        """Say whether some container is about as large as it would be if the rise were its own."""
+        sizes = (each.total[self.rise.gauge.measure] for each in self._containers())
+        return any(0.5 <= size / self.rise.amount <= 4 for size in sizes)
+
+
+def needs_thorough_search(verdict: MemoryVerdict | None, grown: float) -> bool:
     """Say whether a census has found nothing, or has scaled up an item that is not typical."""
-    holder = explanation.holder
-    is_wild = holder is not None and holder.sampled and explanation.held > 2 * grown
-    return explanation.cause == "native" or is_wild
-
-
-def plan_search(
-    rise: Rise, before: Inspections, in_modules: Mapping[str, int], room: float
-) -> SearchPlan:
-    """Let the search cost forked processes at most half of what the growth has just cost."""
-    holdings = (holding for process in before.values() for holding in process.census.values())
-    lengths = {**in_modules, **{each.path: each.count for each in holdings if each.count}}
-    if not rise.readings[-1].workers:
-        return SearchPlan(lengths, math.inf)
-    return SearchPlan(lengths, min(max(rise.amount / 2, _LEAST_SIFTED), room / 10) / len(before))
+    if verdict and verdict.holder:
+        return verdict.holder.sampled and verdict.held > 2 * grown
+    return verdict is not None and verdict.cause == "native"
 
 
 def appraised_growers(rise: Rise, grown: float, thorough: Inspections) -> list[Grower]:
@@ -115,7 +88,7 @@ def appraised_growers(rise: Rise, grown: float, thorough: Inspections) -> list[G
 
 
 def sees_more(rise: Rise, ordinary: Inspections, thorough: Inspections) -> bool:
-    """Say whether some container weighs so differently in a thorough census that it may be why."""
+    """Say whether a thorough census gives a container so different a size that it may leak."""
     measure = rise.gauge.measure
     for pid in ordinary.keys() & thorough.keys():
         for path, holding in thorough[pid].census.items():
@@ -127,16 +100,3 @@ def sees_more(rise: Rise, ordinary: Inspections, thorough: Inspections) -> bool:
             if is_opaque and abs(holding.own["opaque"] - known.own["opaque"]) > known.own["opaque"]:
                 return True
     return False
-
-
-def blame_profiler(rise: Rise, before: Inspections, after: Inspections) -> Explanation | None:
-    """Blame a profiler that was recording at both inspections. Only C++ knows how much it keeps."""
-    is_recording = all(process.is_profiled for process in (*before.values(), *after.values()))
-    if is_recording and rise.gauge.measure == "bytes":
-        return Explanation("retained_objects", Holding(PROFILER, None, "a record of every op"))
-    return None
-
-
-def least_reach(inspections: Inspections) -> Reach:
-    """Return that of the process in which the search saw least."""
-    return min((process.reach for process in inspections.values()), key=lambda each: each.objects)

@@ -1,4 +1,4 @@
-"""Weigh everything that some objects keep alive, and give each large thing a path.
+"""Measure everything that some objects keep alive, and give each large object a path.
 
 The walk is breadth-first, so an object counts once, under its shortest path. Globals and class
 attributes are found through the code that names them. Large containers are sampled.
@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from enum import IntEnum
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,12 +68,7 @@ _LONGEST_PATH = 300
 _MOST_SIFTED = 4_000_000
 _MOST_OUTLIERS = 256
 _HUBS = frozenset({"Trainer", "Logger", "RootLogger"})
-_KINDS = {
-    "Tensor": "tensor",
-    "ndarray": "array",
-    "str": "string",
-    containers.CACHE.__name__: "cache",
-}
+_KINDS = {Tensor: "tensor", np.ndarray: "array", str: "string", containers.CACHE: "cache"}
 _TIERS = {"user": Tier.USER_CODE, "library": Tier.LIBRARY_CODE}
 
 
@@ -98,8 +94,7 @@ def take_census(roots: Iterable[tuple[str, Any, Tier]], limits: SearchLimits = I
 
 
 def kind_name(value: object) -> str:
-    name = type(value).__name__
-    return _KINDS.get(name, name)
+    return _KINDS.get(type(value), type(value).__name__)
 
 
 class CensusWalk:
@@ -144,7 +139,7 @@ class CensusWalk:
         waiting = (visit for queue in self._queues for visit in queue)
         roots = dict.fromkeys(self._root_of(visit) for visit in waiting)
         objects = len(self.seen) + (self._sieve.objects if self._sieve else 0)
-        return Reach(objects, list(roots), self._partial)
+        return Reach(objects, list(roots), dict(sorted(self._partial.items(), key=itemgetter(1))))
 
     def _root_of(self, visit: _Visit) -> str:
         holding = visit.owner
@@ -241,9 +236,8 @@ class CensusWalk:
                 variables.update(variables.pop(registry, {}))
         capacity = containers.declared_capacity(variables) or (visit.capacity if edges else None)
         if kind is types.GeneratorType and "self" in variables:
-            capacity = capacity or containers.declared_capacity(
-                containers.attributes(variables["self"])
-            )
+            owners = containers.attributes(variables["self"])
+            capacity = capacity or containers.declared_capacity(owners)
         unbounded: list[Edge] = []
         for name in list(variables):
             is_bounded = not capacity or source_caps.heeds_capacity(value, name)
@@ -256,9 +250,8 @@ class CensusWalk:
             kind = type(visit.value)
             holding.count, holding.sampled = items.length, items.scale > 1
             holding.capacity, holding.hit_rate = items.capacity, items.hit_rate
-            if items.capacity is None and containers.MOST_NAMED < items.length <= (
-                visit.capacity or 0
-            ):
+            is_within = containers.MOST_NAMED < items.length <= (visit.capacity or 0)
+            if items.capacity is None and is_within:
                 holding.capacity = visit.capacity
             holding.keyed = kind is containers.CACHE or issubclass(kind, (dict, set))
             if items.edges and kind is not containers.CACHE:

@@ -7,7 +7,7 @@ import re
 import sys
 import types
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from itertools import islice, repeat
 from operator import is_, is_not
@@ -45,16 +45,27 @@ class Contents(NamedTuple):
 def contents(container: Any, base: type, most: int) -> Contents:
     """Return up to `most` items, touching no others: in a forked worker a touch copies a page."""
     size = base.__len__(container)  # type: ignore[attr-defined]
-    if issubclass(base, dict):
-        return _entries(container, base, size, most)
-    picked = _pick(container, base, size, most)
-    if base is list and _is_preallocated(picked, size):
-        filled, count = _occupied(partial(list.__iter__, container), size, most)
-        return Contents([(None, item) for item in filled], count, count / (len(filled) or 1), size)
-    named = size <= MOST_NAMED and base in (list, tuple)
-    edges: list[Edge] = [(f"[{n}]" if named else None, item) for n, item in enumerate(picked)]
+    picked, is_dict = _pick(container, base, size, most), issubclass(base, dict)
+    sample = [value for _, value in picked] if is_dict else picked
+    has_vacancies = sum(item is None for item in sample) > len(sample) / 8
+    if (is_dict or base is list) and has_vacancies and MOST_NAMED < size <= _LONGEST_SCAN:
+        return _preallocated(container, base, size, most)
+    edges: list[Edge] = []
+    for place, item in enumerate(picked):
+        if is_dict:
+            key, value = item
+            named = size <= most and (type(key) is str or (type(key) is int and size <= MOST_NAMED))
+            edges += [(None, key), (f"[{key!r:.60}]" if named else None, value)]
+        else:
+            named = size <= MOST_NAMED and base in (list, tuple)
+            edges.append((f"[{place}]" if named else None, item))
     capacity = container.maxlen if base is deque else None
     return Contents(edges, size, size / (len(picked) or 1), capacity)
+
+
+def values(container: Any, base: Any) -> Iterator[Any]:
+    """Iterate over a dict's values, or over any other container's items."""
+    return iter(base.values(container)) if issubclass(base, dict) else base.__iter__(container)
 
 
 def base_of(kind: type) -> Any:
@@ -158,41 +169,26 @@ _OWN_REFERENCES = _count_own_references()
 
 
 def _pick(container: Any, base: Any, size: int, most: int) -> list[Any]:
+    """Return a sample of the items, which for a dict are pairs."""
+    source, kind = container, base
+    if issubclass(base, dict):
+        kind = type(source := base.items(container))
     if size <= most or base in (set, frozenset):
-        return list(islice(base.__iter__(container), most))
-    if base is deque:  # indexing its middle is slow
-        return _ends(deque.__iter__(container), deque.__reversed__(container), most)
+        return list(islice(kind.__iter__(source), most))
+    if base not in (list, tuple):  # indexing its middle is slow or impossible
+        forward, backward = kind.__iter__(source), kind.__reversed__(source)
+        return [*islice(forward, most // 2), *islice(backward, most // 2)]
     # One from each stretch, at a random offset that no pattern in the items can match.
     offsets = random.Random(0)
     places = (int((n + offsets.random()) * size / most) for n in range(most))
     return [base.__getitem__(container, place) for place in places]
 
 
-def _entries(mapping: Any, base: Any, size: int, most: int) -> Contents:
-    entries = base.items(mapping)
-    pairs = list(entries) if size <= most else _ends(iter(entries), reversed(entries), most)
-    if _is_preallocated([value for _, value in pairs], size):
-        filled, count = _occupied(partial(base.values, mapping), size, most)
-        return Contents([(None, item) for item in filled], count, count / (len(filled) or 1), size)
-    edges: list[Edge] = []
-    for key, value in pairs:
-        named = size <= most and (type(key) is str or (type(key) is int and size <= MOST_NAMED))
-        edges += [(None, key), (f"[{key!r:.60}]" if named else None, value)]
-    return Contents(edges, size, size / (len(pairs) or 1))
-
-
-def _ends(forward: Iterable[Any], backward: Iterable[Any], most: int) -> list[Any]:
-    return [*islice(forward, most // 2), *islice(backward, most // 2)]
-
-
-def _is_preallocated(sample: list[Any], size: int) -> bool:
-    vacant = sum(item is None for item in sample)
-    return MOST_NAMED < size <= _LONGEST_SCAN and vacant > len(sample) / 8
-
-
-def _occupied(items: Any, size: int, most: int) -> tuple[list[Any], int]:
-    filled = list(islice(filter(partial(is_not, None), items()), most))
-    return filled, size - sum(map(is_, items(), repeat(None)))
+def _preallocated(container: Any, base: Any, size: int, most: int) -> Contents:
+    """Count the slots that are not `None` as the items, and all the slots as the capacity."""
+    filled = list(islice(filter(partial(is_not, None), values(container, base)), most))
+    count = size - sum(map(is_, values(container, base), repeat(None)))
+    return Contents([(None, item) for item in filled], count, count / (len(filled) or 1), size)
 
 
 @lru_cache(maxsize=512)

@@ -73,7 +73,7 @@ class Reach(NamedTuple):
 
     Attributes:
         unfinished: The starting points from which it did not get to the end.
-        partial: The share of the items that it saw, for each container of which it saw only some.
+        partial: For each container that it saw only part of, that share. The least comes first.
     """
 
     objects: int
@@ -93,6 +93,10 @@ class Grower:
     @property
     def new_items(self) -> int:
         return (self.after.count or 0) - (self.before.count or 0)
+
+    @property
+    def is_mostly_graph(self) -> bool:
+        return self.gain["graph"] >= 0.5 * (self.gain["bytes"] + self.gain["device"]) > 0
 
 
 def compare(before: Census, after: Census) -> list[Grower]:

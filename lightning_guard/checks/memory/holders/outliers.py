@@ -7,7 +7,7 @@ import mmap
 import types
 from collections.abc import Container, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -22,15 +22,8 @@ _SHARED = (type, types.ModuleType, types.FunctionType, types.CodeType)
 _SMALL = frozenset({int, float, bool, type(None)})
 
 
-class LargeItems(NamedTuple):
-    """Large things, each of which stands for `scale` like it."""
-
-    large: list[Any]
-    scale: float
-
-
 class Sieve:
-    """Goes through items without weighing them, which is far quicker.
+    """Goes through a container's items without adding up their sizes, which is far quicker.
 
     Args:
         objects: How many it may touch.
@@ -48,8 +41,11 @@ class Sieve:
     def page_bytes(self) -> int:
         return len(self._pages) * mmap.PAGESIZE
 
-    def sift(self, container: Any, base: Any) -> tuple[list[LargeItems], float]:
-        """Return the large things under some of the items, and what share of the items that is."""
+    def sift(self, container: Any, base: Any) -> tuple[list[tuple[list[Any], float]], float]:
+        """Return the large objects under some of the items, and what share of the items that is.
+
+        The objects come in groups, each with the number of like objects that one stands for.
+        """
         # Some of the allowance is for the containers that come later.
         objects = (self.objects + 3 * self._most_objects) / 4
         pages = (len(self._pages) + 3 * self._most_pages) / 4
@@ -58,12 +54,12 @@ class Sieve:
             # Items that are read in order grow at the front, too close together for a spread.
             half = (self.objects + objects) / 2, (len(self._pages) + pages) / 2
             large, start = self._scan(_in_order(container, base), *half, patience=_LONGEST_GAP)
-            groups.append(LargeItems(large, 1.0))
+            groups.append((large, 1.0))
             runs = _spread(container, base, start)
         else:
             runs = _in_order(container, base)
         large, done = self._scan(runs, objects, pages, patience=size)
-        groups.append(LargeItems(large, (size - start) / (done or 1)))
+        groups.append((large, (size - start) / (done or 1)))
         return groups, (start + done) / size
 
     def _scan(
@@ -78,11 +74,8 @@ class Sieve:
                 if large := self.large_under(run):
                     found |= large
                     last_find = done
-                if (
-                    self.objects > objects
-                    or len(self._pages) > pages
-                    or done - last_find > patience
-                ):
+                is_spent = self.objects > objects or len(self._pages) > pages
+                if is_spent or done - last_find > patience:
                     break
         return list(found.values()), done
 
@@ -113,7 +106,7 @@ def _may_be_large(value: Any, kind: type) -> bool:
 
 
 def _in_order(container: Any, base: Any) -> Iterator[list[Any]]:
-    items = iter(base.values(container)) if issubclass(base, dict) else base.__iter__(container)
+    items = containers.values(container, base)
     while run := list(itertools.islice(items, _RUN)):
         yield run
 

@@ -1,4 +1,4 @@
-"""Keep an eye on the limits during one Trainer call."""
+"""Read the limits during one Trainer call, and report one that is nearly reached."""
 
 import math
 from collections import deque
@@ -14,13 +14,19 @@ from lightning_guard.compat.devices import DeviceMemory
 from lightning_guard.compat.limits import Usage, find_limits
 from lightning_guard.compat.os_counters import UNREADABLE
 
+SECONDS_APART = 1.0
+_NOTICEABLE = 0.01
+"""A rise by this share of the room calls for a new reading of the limits."""
+_WORTH_NAMING = 0.02
+"""A holder of less than this share of what is used would mislead."""
+
 
 class StepPeak:
-    """Learns it from the allocator's peak counter, which is the user's and so is never reset.
+    """Estimates how much device memory a step takes at its peak.
 
-    The counter may stem from long ago, such as a search for the batch size. It speaks for the
-    present steps only when it moves, and under a leak they move it again and again. Until then the
-    best figure is what is allocated just before backward.
+    The allocator's peak counter is the user's, so we never reset it, and it may stem from long ago,
+    such as a search for the batch size. It describes the present steps only when it moves, which
+    under a leak it does again and again. Until then we use what is allocated just before backward.
     """
 
     def __init__(self) -> None:
@@ -52,13 +58,6 @@ class StepPeak:
         )
 
 
-SECONDS_APART = 1.0
-_NOTICEABLE = 0.01
-"""A rise by this share of the room calls for a new reading of the limits."""
-_WORTH_NAMING = 0.02
-"""A holder of less than this share of what is used would mislead."""
-
-
 class LimitReader:
     """Reads the limits, and gives a `near_limit` verdict once for each."""
 
@@ -66,16 +65,13 @@ class LimitReader:
         self.context = context
         self.step_peak = StepPeak()
         self._limits = find_limits()
-        self._near: set[object] = set()
         self._last: Reading | None = None
 
     @property
     def safe_steps(self) -> int:
         """Return how many steps may pass before the limits are read again."""
-        pressures = self.context.pressures
-        left = min(
-            (p.steps_left for k, p in pressures.items() if k not in self._near), default=math.inf
-        )
+        pressures = self.context.pressures.values()
+        left = min((p.steps_left for p in pressures if not p.is_reported), default=math.inf)
         return int(max(min(left / 8, STEPS_APART), 1))
 
     def update(self, reading: Reading, *, if_changed: bool) -> list[MemoryVerdict]:
@@ -89,16 +85,14 @@ class LimitReader:
         if (device := reading.device) and device.limit:
             usages["device"] = self.step_peak.usage(device, device.limit)
         verdicts = []
-        moment = reading.when.seconds, sum(reading.when.steps.values())
+        moment = reading.when.seconds, reading.when.steps.total()
         for key, usage in usages.items():
-            if key not in self.context.pressures:
-                self.context.pressures[key] = Pressure(usage, *moment)
-            pressure = self.context.pressures[key]
+            pressure = self.context.pressures.setdefault(key, Pressure(usage))
             pressure.update(usage, *moment)
             # Before the first step there is nothing to save, and no step to stop at.
             is_near = moment[1] and pressure.is_near(self._own_part(usage, reading))
-            if is_near and key not in self._near:
-                self._near.add(key)
+            if is_near and not pressure.is_reported:
+                pressure.is_reported = True
                 verdicts.append(self._verdict(pressure, reading))
         return verdicts
 
@@ -139,10 +133,8 @@ class LimitReader:
                 pid = max(reading.workers, key=lambda pid: reading.workers[pid].private)
                 inspections = self.context.loaders.inspect([pid])
             else:
-                inspections = self.context.inspect()
-            holdings = [
-                holding for process in inspections.values() for holding in process.census.values()
-            ]
+                inspections = self.context.inspect_main()
+            holdings = (held for each in inspections.values() for held in each.census.values())
             largest = max(holdings, key=lambda holding: holding.own[measure], default=None)
         if largest and largest.own[measure] < _WORTH_NAMING * usage.used:
             largest = None

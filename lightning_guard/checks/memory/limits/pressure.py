@@ -10,11 +10,11 @@ NEAR_AT_MOST = 4e9
 
 
 class Pressure:
-    """Follows one limit's use, to tell when the next rise might be the last."""
+    """Follows one limit's use, to tell when the next rise might exceed it."""
 
-    def __init__(self, usage: Usage, seconds: float, steps: int) -> None:
-        self.usage = usage
-        self._trail = deque([(seconds, steps, usage.used)], maxlen=16)
+    def __init__(self, usage: Usage) -> None:
+        self.usage, self.is_reported = usage, False
+        self._trail: deque[tuple[float, int, int]] = deque(maxlen=16)  # seconds, steps and use
         self._peak = usage.used
         self._jumps = deque([0, 0, 0], maxlen=3)  # the largest in each epoch; the last is running
 
@@ -22,7 +22,7 @@ class Pressure:
         self.usage = usage
         self._jumps[-1] = max(self._jumps[-1], usage.used - self._peak)
         self._peak = max(self._peak, usage.used)
-        if steps == self._trail[-1][1]:
+        if self._trail and steps == self._trail[-1][1]:
             self._trail.pop()
         self._trail.append((seconds, steps, usage.used))
 

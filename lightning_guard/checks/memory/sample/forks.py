@@ -1,4 +1,4 @@
-"""Book a page that a fork has stopped sharing to the process that wrote to it.
+"""Count a page that a fork has stopped sharing towards the process that wrote to it.
 
 When the main process writes to a shared page it gets a new one, and its resident size stays. The
 old page is left behind in the worker, where the kernel counts it as private.
@@ -19,6 +19,7 @@ class _Fork(NamedTuple):
 
     Attributes:
         born_with: Its resident bytes at the fork.
+        left_behind: The bytes that it keeps only because the main process wrote to them.
         copied: The inherited bytes that it may have written to itself.
         filled: What the main process had put into inherited heap by then.
         churn: The fewest bytes a step that it has faulted in and not kept, as for each batch.
@@ -35,7 +36,7 @@ class _Fork(NamedTuple):
 
 
 class Forks:
-    """A page is the worker's unless there is evidence that it is the main process's."""
+    """Counts a private page as the worker's, unless the main process seems to have written it."""
 
     def __init__(self) -> None:
         self._forks: dict[int, _Fork] = {}
@@ -61,7 +62,7 @@ class Forks:
             self._before, self._filled = heap and (own.resident, heap), 0
 
     def guess_inherited(self, pid: int, resident: int, faulted: int | None) -> int | None:
-        """Take a fork that has not been walked to have copied what the others have, if it can."""
+        """Assume that a worker that has not been walked has copied as much as the others have."""
         walked = [fork.copied for fork in self._forks.values() if fork.steps is not None]
         if pid not in self._forks or not walked or faulted is None:
             return None

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,14 +17,14 @@ from lightning_guard.compat.os_counters import UNREADABLE, Footprint, Heap, Page
 from lightning_guard.findings.fields import Phase
 
 PageWalk = Literal["no", "if_cheap", "on_credit"]
-"""Whether a reading may walk the workers' page tables, and even run up a small debt."""
+"""Whether a reading may walk the workers' page tables. "on_credit" may overdraw the budget."""
 
 SECONDS_PER_BYTE = 50e-12  # of a page walk, on a busy machine
 CREDIT_SECONDS = 0.08
 
 
 class CpuBudget:
-    """CPU seconds that may be spent: a start capital, and a share of the time that passes."""
+    """The CPU seconds that may be spent: an initial amount, plus a share of the elapsed time."""
 
     def __init__(self, capital: float, share: float) -> None:
         self._balance, self._share = capital, share
@@ -57,8 +58,18 @@ class Moment(NamedTuple):
 
     seconds: float
     phase: Phase
-    steps: Mapping[Phase, int]
-    epochs: Mapping[Phase, int]
+    steps: Counter[Phase]
+    epochs: Counter[Phase]
+
+    def since(self, then: "Moment") -> "Moment":
+        """Return the seconds, steps and epochs that have passed since an earlier moment."""
+        seconds = self.seconds - then.seconds
+        return Moment(seconds, self.phase, self.steps - then.steps, self.epochs - then.epochs)
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        """The time of a training step, including its share of validation."""
+        return self.seconds / self.steps["train"] if self.steps["train"] else None
 
 
 class WorkerReading(NamedTuple):
@@ -155,16 +166,13 @@ class Meter:
         self._walks = {pid: each for pid, each in self._walks.items() if pid in pids}
         self._forks.update(pids, own, heap)
         workers = {pid: each for pid, each in self._last.items() if pid in pids}
-        for family in sorted(
-            families, key=lambda pids: self._walks.get(pids[0], _Sharing(0)).taken
-        ):
+        for family in sorted(families, key=lambda f: self._walks.get(f[0], _Sharing(0)).taken):
             with suppress(*UNREADABLE):
-                self._update_walk(family, own, walk, may_copy, sum(when.steps.values()))
+                self._update_walk(family, own, walk, may_copy, when.steps.total())
             for pid in family:
                 with suppress(*UNREADABLE, KeyError):  # its last reading stands
-                    private = max(
-                        os_counters.footprint(pid).resident - self._walks[pid].inherited, 0
-                    )
+                    resident = os_counters.footprint(pid).resident
+                    private = max(resident - self._walks[pid].inherited, 0)
                     seen = workers[pid].first_seen if pid in workers else when
                     workers[pid] = WorkerReading(private, _files(pid), seen)
         self._last = workers
@@ -187,7 +195,7 @@ class Meter:
         if not (last.taken or may_copy):
             guessed = self._forks.guess_inherited(pid, resident, faulted)
             self._walks |= dict.fromkeys(family, last := _Sharing(guessed or last.inherited))
-        # The dearer the walk, the more pages must have been touched since the last one.
+        # The more a walk costs, the more pages must have been touched since the last one.
         least = max(0.04 * (resident - 5e8), 1e6)
         # A page is copied by whichever side of the fork writes to it.
         by_both = faulted and faulted + (os_counters.faulted_bytes(os.getpid()) or 0)

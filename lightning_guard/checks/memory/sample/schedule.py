@@ -1,17 +1,17 @@
-"""One rank's memory over time: when to take a reading, and who gets it."""
+"""Decide when one rank takes a reading, and pass each reading to the detectors."""
 
 import math
 import os
 from collections import Counter, defaultdict
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from time import perf_counter
 
 from lightning_guard.checks.memory.growth import rates
 from lightning_guard.checks.memory.growth.all_clear import AllClear
 from lightning_guard.checks.memory.growth.by_phase import GrowthByPhase
 from lightning_guard.checks.memory.growth.classify import LEAST_COPIED
-from lightning_guard.checks.memory.growth.detector import GrowthDetector, inspect_processes
+from lightning_guard.checks.memory.growth.detector import GrowthDetector
 from lightning_guard.checks.memory.growth.follow_up import ReportedGrowth
 from lightning_guard.checks.memory.growth.trend import MB, STEPS_APART, Trend, Unit
 from lightning_guard.checks.memory.limits.near import LimitReader
@@ -32,25 +32,24 @@ from lightning_guard.findings.fields import Phase, Position
 SECONDS_APART = 3.0
 STEPS_APART_IN_DOUBT = 7
 EPOCHS_ALWAYS_READ = 5
-BOUNDARIES_ALWAYS_READ = 6
-
-
-class Pace:
-    """All that an ordinary step touches."""
-
-    __slots__ = ("deadline", "due", "idle_since", "steps", "waited")
-
-    def __init__(self) -> None:
-        self.steps, self.waited, self.idle_since = 0, 0.0, 0.0
-        self.due = self.deadline = math.inf
+BOUNDARIES_READ = 6
+"""In each epoch, so many changes of phase get a reading whatever it costs."""
 
 
 class Sampler:
-    """Lasts across Trainer calls, and between them holds nothing of the user's."""
+    """Takes one rank's readings. It lasts across Trainer calls, but keeps none of their objects.
+
+    Attributes:
+        batches: How many have run, in all phases. An ordinary step only counts itself here.
+        due: The value of `batches` that calls for the next reading, unless `deadline` comes first.
+        waited: The seconds spent waiting for batches, the latest since `idle_since`.
+        verdicts: Those that the monitor has not collected yet.
+    """
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.pace = Pace()
+        self.batches, self.waited, self.idle_since = 0, 0.0, 0.0
+        self.due = self.deadline = math.inf
         self.budget = CpuBudget(0.05, 0.0005)
         self.by_phase = GrowthByPhase()
         self.reported = ReportedGrowth()
@@ -66,7 +65,7 @@ class Sampler:
         self._epoch_lengths: dict[Phase, int] = {}
         self._detectors: dict[tuple[Unit, Phase], GrowthDetector] = {}
         self._census_budgets: dict[Unit, CpuBudget] = defaultdict(lambda: CpuBudget(0.4, 0.0005))
-        self._attentive, self._boundaries = True, 0
+        self._attentive, self._boundaries = True, 0  # an attentive epoch gets extra readings
         self._first_step = self._last_read = 0
         self._copies_checked, self._copying_found = 0, False
         self._all_clear = AllClear("train")
@@ -80,8 +79,8 @@ class Sampler:
             if unit == "step" or phase == self._all_clear.phase
             for gauge in detector.doubts
         )
-        reported = (each.gauge for each in self.reported.growing.values())
-        return self.latest is not None and self._all_clear.holds(self.latest, doubts, reported)
+        latest, reported = self.latest, self.reported.gauges
+        return latest is not None and self._all_clear.holds(latest, doubts, reported)
 
     @property
     def has_device(self) -> bool:
@@ -100,11 +99,11 @@ class Sampler:
     def context(self) -> MemoryContext:
         return self.limits.context
 
-    def begin(self, context: MemoryContext, phase: Phase) -> None:
+    def begin(self, context: MemoryContext) -> None:
         """Start a Trainer call."""
-        self._limit_reader, self._first_step = LimitReader(context), self.pace.steps
+        self._limit_reader, self._first_step = LimitReader(context), self.batches
         self._attentive, self._boundaries = True, 0
-        self._all_clear = AllClear(phase)
+        self._all_clear = AllClear(phase := context.host.first_phase)
         self._detectors = {key: d for key, d in self._detectors.items() if key[0] == "epoch"}
         self.enter(phase)
         self.begin_epoch(phase)
@@ -114,23 +113,21 @@ class Sampler:
         self._count_steps()
         self._limit_reader = self._phase = None
         self.verdicts.clear()
-        self.pace.due = self.pace.deadline = math.inf
+        self.due = self.deadline = math.inf
 
     def enter(self, phase: Phase | None) -> None:
         """Close the running phase and open another; `None` is the time between Trainer calls."""
         self._count_steps()
         self.context.loaders.settle()
         self._boundaries += 1
-        if self._attentive and (
-            self._boundaries <= BOUNDARIES_ALWAYS_READ or self.budget.affords()
-        ):
+        if self._attentive and (self._boundaries <= BOUNDARIES_READ or self.budget.affords()):
             reading = self._read(phase or "train")
         else:
             reading = None
             self.by_phase.lose_track()
         if not self.context.host.is_rehearsing:
             self._all_clear.note_boundary(self._phase, phase, reading)
-        inspect = cache(self.context.inspect)
+        inspect = cache(self.context.inspect_main)
         with suppress(*UNREADABLE):
             for detector in self._detectors.values():
                 detector.end_phase(self._phase, inspect)
@@ -162,12 +159,12 @@ class Sampler:
         self._schedule()
 
     def attend(self) -> None:
-        """Take the reading that `pace` has called for."""
+        """Take the reading that has become due."""
         self._count_steps()
         if (phase := self._phase) is not None:
             done = self._steps[phase] - self._epoch_began[phase]
             is_point = done % STEPS_APART == 0 or (done == 1 and self._attentive)
-            exact = (is_point and done > 1) or self.pace.steps - self._first_step == 32
+            exact = (is_point and done > 1) or self.batches - self._first_step == 32
             if reading := self._read(phase, exact=exact, routine=True):
                 for detector in self._detectors.values():
                     detector.note_between(reading)
@@ -186,13 +183,12 @@ class Sampler:
         """Return how long training will go on, by default at its mean pace so far."""
         host, when = self.context.host, reading.when
         length = host.epoch_length("train") or self._epoch_lengths.get("train")
-        mean = when.seconds / max(when.steps.get("train", 0), 1)
-        return host.seconds_left(per_step or mean, length)
+        return host.seconds_left(per_step or when.seconds_per_step or when.seconds, length)
 
     def paces(self) -> dict[str, dict[Resource, float]]:
         """Return this rank's growth over each window, for a forecast that another rank makes."""
         return {
-            detector.window_name(scale): rates.paces(list(window))
+            detector.trend.window_name(scale): rates.paces(list(window))
             for detector in self._detectors.values()
             for scale, window in enumerate(detector.trend.windows)
         }
@@ -203,37 +199,35 @@ class Sampler:
 
     def _detector(self, unit: Unit, phase: Phase) -> GrowthDetector:
         if (unit, phase) not in self._detectors:
-            budget = self._census_budgets[unit]
-            self._detectors[unit, phase] = GrowthDetector(
-                Trend(unit, phase), self.by_phase, budget, self.reported
-            )
+            trend, budget = Trend(unit, phase), self._census_budgets[unit]
+            detector = GrowthDetector(trend, self.by_phase, budget, self.reported)
+            self._detectors[unit, phase] = detector
         return self._detectors[unit, phase]
 
     def _count_steps(self) -> None:
         if self._phase is not None:
-            self._steps[self._phase] += self.pace.steps - self._steps.total()
+            self._steps[self._phase] += self.batches - self._steps.total()
 
     def _schedule(self) -> None:
-        pace, phase = self.pace, self._phase
-        if phase is None:
+        if (phase := self._phase) is None:
             return
         done = self._steps[phase] - self._epoch_began.setdefault(phase, self._steps[phase])
         waits = [STEPS_APART - done % STEPS_APART]
-        waits.append(max(self._last_read + self.limits.safe_steps - pace.steps, 1))
-        if done == 0 and self._attentive and self._boundaries <= BOUNDARIES_ALWAYS_READ:
+        waits.append(max(self._last_read + self.limits.safe_steps - self.batches, 1))
+        if done == 0 and self._attentive and self._boundaries <= BOUNDARIES_READ:
             waits.append(1)
-        if (age := pace.steps - self._first_step) < 64:  # 1, 2, 4...: a fast leak leaves no time
+        if (age := self.batches - self._first_step) < 64:  # 1, 2, 4...: a leak may be fast
             waits.append(2 ** age.bit_length() - age)
         if self.verdicts and self.context.host.world_size == 1:
             waits.append(1)  # the next step hands them over
         detector = self._detectors.get(("step", phase))
         if detector and detector.suspects:
             waits.append(STEPS_APART_IN_DOUBT)
-        pace.due, pace.idle_since = pace.steps + min(waits), perf_counter()
-        pace.deadline = pace.idle_since + SECONDS_APART
+        self.due, self.idle_since = self.batches + min(waits), perf_counter()
+        self.deadline = self.idle_since + SECONDS_APART
 
     def _measure(self, phase: Phase, exact: bool) -> Reading | None:
-        when = Moment(perf_counter() - self._began, phase, dict(self._steps), dict(self._epochs))
+        when = Moment(perf_counter() - self._began, phase, self._steps.copy(), self._epochs.copy())
         device = device_memory(self.context.host.device)
         # Copy-on-write shows in nothing but a page walk.
         walk: PageWalk = "no" if not exact else "on_credit" if self._may_copy else "if_cheap"
@@ -242,7 +236,7 @@ class Sampler:
         return self._meter.read(when, loaders.families(), device, walk=walk, may_copy=may_copy)
 
     def _read(self, phase: Phase, *, exact: bool = False, routine: bool = False) -> Reading | None:
-        self._last_read = self.pace.steps
+        self._last_read = self.batches
         with self.budget.spending(apart_from=self._meter.page_walks):
             reading = self._measure(self._phase or phase, exact)
             if reading is None:
@@ -259,28 +253,23 @@ class Sampler:
         def reread() -> Reading:
             return self._measure(reading.when.phase, exact=False) or reading
 
-        trend = detector.trend
         with suppress(*UNREADABLE):
-            self._follow_up(trend, reading)
-            for verdict, follow_up in detector.consider(reading, self.context, reread):
-                if follow_up is None or self.reported.admit(verdict.key, follow_up, reading):
-                    self._add_verdict(verdict, reading)
-            self._all_clear.note_trend(trend)
+            self._follow_up(detector.trend, reading)
+            for verdict in detector.consider(reading, self.context, reread):
+                self._add_verdict(verdict, reading)
+            self._all_clear.note_trend(detector.trend)
         self._check_copies(reading)
 
     def _follow_up(self, trend: Trend, reading: Reading) -> None:
-        inspect = partial(inspect_processes, self.context, reading)
-        for key, stopped in self.reported.update(trend, reading, inspect):
+        for key, stopped in self.reported.update(trend, reading, self.context.inspect):
             gauge = stopped.gauge
             for detector in self._detectors.values():
                 detector.start_afresh(gauge, gauge.level(reading) + gauge.floor / 2)
-            verdict = MemoryVerdict(
-                cause="resolved", process=gauge.process, phase=self._phase, stopped=key
-            )
+            verdict = MemoryVerdict("resolved", gauge.process, self._phase, stopped=key)
             self._add_verdict(verdict, reading)
 
     def _clear_what_was_freed(self, by_epoch: Trend) -> None:
-        """What rose inside an epoch is harmless if the epoch ends where the one before did."""
+        """Stop doubting growth inside an epoch if the epoch ends at the level of the one before."""
         if len(ends := by_epoch.windows[0]) < 2:
             return
         for detector in (d for (unit, _), d in self._detectors.items() if unit == "step"):
@@ -295,8 +284,7 @@ class Sampler:
                 self._add_verdict(verdict, reading)
 
     def _add_verdict(self, verdict: MemoryVerdict, reading: Reading) -> None:
-        context = self.context
-        host = context.host
+        context, host = self.context, self.context.host
         is_training = host.phase == "train" and host.total_batch_idx >= 0
         verdict.position = host.position(host.batch_idx if is_training else None)
         if verdict.phase != verdict.position["phase"]:

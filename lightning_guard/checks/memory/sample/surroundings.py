@@ -6,15 +6,18 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_guard.checks.memory.holders.census import IN_MAIN, THOROUGH_IN_MAIN, CensusWalk, Tier
+from lightning_guard.checks.memory.growth.trend import Gauge
+from lightning_guard.checks.memory.holders.census import IN_MAIN, THOROUGH_IN_MAIN, Tier
 from lightning_guard.checks.memory.holders.diff import module_label
-from lightning_guard.checks.memory.holders.emptying import emptied_between_epochs
+from lightning_guard.checks.memory.holders.inspection import (
+    Inspections,
+    SearchPlan,
+    inspect_process,
+)
 from lightning_guard.checks.memory.holders.registries import registries
-from lightning_guard.checks.memory.holders.thorough import SearchPlan, search
 from lightning_guard.checks.memory.limits.pressure import Pressure
-from lightning_guard.checks.memory.sample.worker_channel import Inspection
+from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.checks.memory.sample.workers import Loaders
-from lightning_guard.compat import os_counters
 from lightning_guard.compat.devices import is_profiler_recording
 from lightning_guard.compat.frames import locals_of
 from lightning_guard.compat.limits import Resource, Usage
@@ -23,25 +26,24 @@ from lightning_guard.engine.ops.code_owner import code_owner
 
 
 class MemoryContext:
-    """One run: its objects and its limits."""
+    """The objects, the loaders and the limits of one Trainer call."""
 
-    def __init__(self, host: Host, loaders: Loaders) -> None:
-        self.host, self.loaders = host, loaders
+    def __init__(self, host: Host) -> None:
+        self.host, self.loaders = host, Loaders()
         self.pressures: dict[object, Pressure] = {}
 
-    def inspect(self, plan: SearchPlan | None = None) -> dict[int, Inspection]:
-        """Take a census of the main process; with a plan, a thorough one."""
-        pid = os.getpid()
-        footprint, heap = os_counters.footprint(pid), os_counters.heap()
-        if plan is None:
-            walk = CensusWalk(IN_MAIN)
-            inspection = Inspection(walk.take(self._roots()), walk.reach(), footprint, heap)
-        else:
-            found = search(self._roots(), THOROUGH_IN_MAIN, plan, registries())
-            inspection = Inspection(
-                found.census, found.reach, footprint, heap, appraised=found.appraised
-            )
-        return {pid: inspection._replace(is_profiled=is_profiler_recording())}
+    def inspect(
+        self, gauge: Gauge, reading: Reading, plan: SearchPlan | None = None
+    ) -> Inspections:
+        """Take a census of the processes that can hold what a gauge measures."""
+        if gauge.is_inside_workers:
+            return self.loaders.inspect(reading.workers, plan)
+        return self.inspect_main(plan)
+
+    def inspect_main(self, plan: SearchPlan | None = None) -> Inspections:
+        limits, in_modules = (THOROUGH_IN_MAIN, registries()) if plan else (IN_MAIN, {})
+        found = inspect_process(self._roots(), limits, plan, in_modules)
+        return {os.getpid(): found._replace(is_profiled=is_profiler_recording())}
 
     def usages(self, resource: Resource | None = None) -> list[Usage]:
         """Return the last reading of each limit, or of each on one resource."""
@@ -52,11 +54,6 @@ class MemoryContext:
         ranks = self.host.ranks_per_machine
         shares = (usage.room / (ranks if usage.scope else 1) for usage in self.usages(resource))
         return min(shares, default=math.inf)
-
-    def emptied(self) -> frozenset[str]:
-        return emptied_between_epochs(
-            [each for name, each in self.host.users_objects() if name != "datamodule"]
-        )
 
     def _roots(self) -> Iterator[tuple[str, Any, Tier]]:
         for name, value in (*self.host.users_objects(), *self.loaders.named()):

@@ -7,26 +7,19 @@ are the user's. Spawned workers import this file, so it must not import Lightnin
 import gc
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing import Pipe
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import get_worker_info
 
-from lightning_guard.checks.memory.holders.census import (
-    IN_WORKER,
-    THOROUGH_IN_WORKER,
-    CensusWalk,
-    Tier,
-)
-from lightning_guard.checks.memory.holders.diff import Census, Grower, Reach
-from lightning_guard.checks.memory.holders.thorough import SearchPlan, search
+from lightning_guard.checks.memory.holders.census import IN_WORKER, THOROUGH_IN_WORKER, Tier
+from lightning_guard.checks.memory.holders.inspection import Inspection, SearchPlan, inspect_process
 from lightning_guard.compat import os_counters
 from lightning_guard.compat.dataloader import WORKER_LOOP
 from lightning_guard.compat.frames import current_frames, locals_of
-from lightning_guard.compat.os_counters import Footprint, Heap
 from lightning_guard.engine.ops.code_owner import code_owner
 
 if TYPE_CHECKING:
@@ -35,28 +28,8 @@ if TYPE_CHECKING:
 PATIENCE_SECONDS = 5.0
 
 
-class Inspection(NamedTuple):
-    """One process from the inside.
-
-    Attributes:
-        copied: At most this many bytes are pages that a forked worker copied by touching them.
-        allocated: The bytes that a worker has allocated since it started, or copied for us.
-        appraised: What a thorough search has found to have lengthened.
-        is_profiled: A PyTorch profiler is recording.
-    """
-
-    census: Census
-    reach: Reach
-    footprint: Footprint
-    heap: Heap | None
-    copied: int = 0
-    allocated: int = 0
-    appraised: Sequence[Grower] = ()
-    is_profiled: bool = False
-
-
 class Channel:
-    """The main process's end of the line to one worker."""
+    """The main process's end of the pipe to one worker."""
 
     def __init__(self) -> None:
         self._line, self.far_end = Pipe()
@@ -95,7 +68,7 @@ class StartChannel:
         return vars(self) | {"_forked": False}
 
     def __call__(self, worker_id: int) -> None:
-        with suppress(Exception):  # no thread, no answers; the worker itself is unaffected
+        with suppress(Exception):  # without the thread the worker still loads data
             self._born = os_counters.footprint(os.getpid()), os_counters.heap()
             line = self._lines[worker_id]
             threading.Thread(target=self._serve, args=(line,), daemon=True).start()
@@ -116,23 +89,15 @@ class StartChannel:
                 line.send((question, inspection))
 
     def _inspect(self, plan: SearchPlan | None) -> Inspection:
-        footprint, heap = os_counters.footprint(os.getpid()), os_counters.heap()
-        allocated = footprint.resident - self._born[0].resident
-        if heap and self._born[1]:
-            allocated = max(allocated, heap.used - self._born[1].used)
         copied = (os_counters.faulted_bytes(os.getpid()) or 0) if self._forked else 0
-        allocated = max(allocated, 0) + self._sifted
-        if plan is None:
-            walk = CensusWalk(IN_WORKER)
-            return Inspection(
-                walk.take(self._roots()), walk.reach(), footprint, heap, copied, allocated
-            )
-        # No registries: to search all modules would copy tens of megabytes.
-        found = search(self._roots(), THOROUGH_IN_WORKER, plan, {})
-        self._sifted = max(self._sifted, found.page_bytes)
-        return Inspection(
-            found.census, found.reach, footprint, heap, copied, allocated, found.appraised
-        )
+        # No registries, because a search of all modules would copy tens of megabytes.
+        found = inspect_process(self._roots(), THOROUGH_IN_WORKER if plan else IN_WORKER, plan, {})
+        footprint, heap = self._born
+        allocated = max(found.footprint.resident - footprint.resident, 0)
+        if found.heap and heap:
+            allocated = max(allocated, found.heap.used - heap.used)
+        sifted, self._sifted = self._sifted, max(self._sifted, found.sifted)
+        return found._replace(copied=copied, allocated=allocated + sifted)
 
     def _roots(self) -> Iterator[tuple[str, Any, Tier]]:
         yield f"{self._name}.dataset", getattr(get_worker_info(), "dataset", None), Tier.DATA

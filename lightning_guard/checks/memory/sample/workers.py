@@ -13,11 +13,10 @@ from torch.utils.data import DataLoader
 
 from lightning_guard.checks.memory.holders.census import IN_WORKER, Tier, take_census
 from lightning_guard.checks.memory.holders.containers import attributes
-from lightning_guard.checks.memory.holders.thorough import SearchPlan
+from lightning_guard.checks.memory.holders.inspection import Inspections, SearchPlan
 from lightning_guard.checks.memory.sample.worker_channel import (
     PATIENCE_SECONDS,
     Channel,
-    Inspection,
     StartChannel,
 )
 from lightning_guard.compat.dataloader import around_new_iterators
@@ -71,7 +70,7 @@ class Loaders:
                 wrappers.enter_context(around_new_iterators(inner, start))
 
     def settle(self) -> None:
-        """Say that whatever loader comes next replaces those of its phase."""
+        """Let the next loader that is adopted replace those of its phase, and not join them."""
         self._arriving = None
 
     def close(self) -> None:
@@ -84,7 +83,7 @@ class Loaders:
             yield from ((_name(phase, n), loader) for n, loader in enumerate(loaders))
 
     def families(self) -> list[list[int]]:
-        """Return the live workers, and singly any other children that `multiprocessing` has."""
+        """Return the pids of the live workers by family. Any other child is a family of one."""
         pids = _children()
         self._forget(self.workers.keys() - pids)
         families: dict[object, list[int]] = {}
@@ -93,22 +92,18 @@ class Loaders:
             families.setdefault(key, []).append(pid)
         return list(families.values())
 
-    def inspect(self, pids: Iterable[int], plan: SearchPlan | None = None) -> dict[int, Inspection]:
+    def inspect(self, pids: Iterable[int], plan: SearchPlan | None = None) -> Inspections:
         """Ask workers for a census. Those that do not answer are left out."""
         channels = {pid: self.workers[pid].channel for pid in pids if pid in self.workers}
         for channel in channels.values():
             channel.ask(plan)
         deadline = monotonic() + PATIENCE_SECONDS
-        return {
-            pid: inspection
-            for pid, channel in channels.items()
-            if (inspection := channel.answer(deadline))
-        }
+        return {pid: found for pid, each in channels.items() if (found := each.answer(deadline))}
 
-    def samples(self, phase: Phase | None = None) -> int | None:
-        """Return how many samples one phase's datasets have, or all; `None` if none is finite."""
+    def samples(self, phase: Phase | None = None) -> int:
+        """Return how many samples one phase's datasets have, or all. A stream counts as 0."""
         loaders = (x for p, some in self._loaders.items() if phase in (p, None) for x in some)
-        return sum(_length(getattr(x, "dataset", None)) for x in loaders) or None
+        return sum(_length(getattr(x, "dataset", None)) for x in loaders)
 
     def queued_bytes(self, host: Host, batch: Any, index: int) -> int:
         """Return workers x prefetch x batch bytes for the loaders that gave this batch."""
