@@ -3,26 +3,25 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from time import monotonic
 from typing import Any, NamedTuple
 
 import torch
 
-from lightning_guard.checks.gradient.averaging.across_ranks import (
-    divided_by_all_ranks,
-    lost_in_gather,
-)
+from lightning_guard.checks.gradient.averaging.across_ranks import shrunk_by_collectives
 from lightning_guard.checks.gradient.averaging.divisors import loss_terms
 from lightning_guard.checks.gradient.compare.batch_sizes import BatchSizeSweep, doubling
 from lightning_guard.checks.gradient.compare.cpu_reference import with_cpu_reference
 from lightning_guard.checks.gradient.compare.real_size import LEAST_SIZE
-from lightning_guard.checks.gradient.explain.classify import located
 from lightning_guard.checks.gradient.explain.diagnose import diagnose, never_finite, quick_pass
+from lightning_guard.checks.gradient.explain.locate import located
 from lightning_guard.checks.gradient.probe.conditions import Traits
-from lightning_guard.checks.gradient.probe.prober import NeverFinite, ProbeFailed, Prober
+from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober
 from lightning_guard.checks.gradient.verdict import USE_A_SPLITTER, GradientVerdict, unchecked
 from lightning_guard.engine.batches.splits import (
+    UNSPLIT,
     Loader,
     SplitGuess,
     Splitter,
@@ -99,6 +98,8 @@ class BatchCheck:
     Attributes:
         compares_with_cpu: Only one rank of a machine does, since they share its cores and memory.
         is_quick: Go through the batch sizes only if the real one leaves a doubt.
+        traits: What the probes have learnt about the step.
+        step_error: What the step has raised on the whole batch.
     """
 
     step: Step
@@ -110,6 +111,8 @@ class BatchCheck:
     loss_scale: float = 1.0
     compares_with_cpu: bool = True
     is_quick: bool = False
+    traits: Traits = field(default_factory=Traits)
+    step_error: BaseException | None = None
 
     @classmethod
     def in_training(
@@ -122,18 +125,31 @@ class BatchCheck:
             step, batch, host.device, ranks, settings, loader, scale, compares, is_quick=True
         )
 
-    def __post_init__(self) -> None:
-        self.traits = Traits()
-        self.step_error: BaseException | None = None
+    @cached_property
+    def guesses(self) -> list[SplitGuess]:
+        """The ways to take the batch apart, the likeliest first."""
+        if split := self.settings.split_batch:
+            size = guess_size(self.batch, self.loader, max(self.settings.batch_sizes or [0]))
+            guesses = [SplitGuess(size, split)] if size else []
+        else:
+            guesses = guess_splits(self.batch, self.loader)
+        has_several = bool(guesses) and guesses[0].size > 1
+        return [UNSPLIT] if self._is_always_single and not has_several else guesses
+
+    @property
+    def split(self) -> SplitGuess:
+        return self.guesses[0] if self.guesses else UNSPLIT
 
     def verdict(self, seconds_spent: float = 0) -> GradientVerdict:
         """Return this rank's verdict, within what is left of `max_seconds`."""
         most = self.settings.max_seconds
         try:
-            guesses = self.ranks.on_every_rank(self._guesses)
+            self.ranks.on_every_rank(lambda: self.guesses)
             with self.prober(most - seconds_spent) as prober:
-                verdict = self._first_sound_guess(prober, guesses)
-                return self._once_initialised(prober, guesses, verdict) or verdict
+                verdict = self.ranks.first_given(self._obstacle(prober)) or self._try_guesses(
+                    prober
+                )
+                return self._once_initialised(prober, verdict) or verdict
         except OutOfMemory as error:
             return unchecked(str(error), "Pass smaller `batch_sizes`, or make room.")
         except OutOfTime:
@@ -142,10 +158,6 @@ class BatchCheck:
         except CannotRerun as error:
             return unchecked(str(error), may_retry=True)
 
-    def size(self) -> int:
-        """Return the likeliest number of samples."""
-        return next((guess.size for guess in self._guesses()), 1)
-
     @contextmanager
     def prober(self, seconds: float) -> Iterator[Prober]:
         """Open a sandbox on every rank, or raise `CannotRerun` on every rank."""
@@ -153,31 +165,27 @@ class BatchCheck:
             inputs, deadline = [self.batch, *vars(self.step).values()], monotonic() + seconds
             sandbox = Sandbox(self.step, self.device, inputs, deadline=deadline)
             self.ranks.on_every_rank(lambda: stack.enter_context(sandbox))
-            yield Prober(self.step, self.batch, sandbox, self.device, self.ranks)
+            yield Prober(sandbox, self.batch, self.ranks)
 
-    def _once_initialised(
-        self, prober: Prober, guesses: list[SplitGuess], verdict: GradientVerdict
-    ) -> GradientVerdict | None:
+    def _once_initialised(self, prober: Prober, verdict: GradientVerdict) -> GradientVerdict | None:
         """Return a pass that holds once the step has seen one batch, as ActNorm needs."""
         is_open = bool(verdict.table) and not verdict.passed and verdict.cause != "not_repeatable"
         if not is_open:  # ranks that probe together have the same verdict
             return None
         with suppress(ProbeFailed):
-            prober.size, prober.select = guesses[0].size, guesses[0].select
+            prober.split = self.split
             state = prober.state_after(range(prober.size))
-            if prober.anywhere(bool(state)) and _changes_a_gradient(prober, state, verdict):
+            if prober.peers.any(bool(state)) and _changes_a_gradient(prober, state, verdict):
                 with prober.starting_from(state):
-                    again = self._check(prober, guesses[0], is_first=True)
+                    again = self._check(prober, self.split, is_first=True)
                 self.step_error = None
                 return again if again.passed else None
         return None
 
-    def _first_sound_guess(self, prober: Prober, guesses: list[SplitGuess]) -> GradientVerdict:
-        obstacle = self._obstacle(guesses) or self._rebuild_with_splitter(prober, guesses[0])
-        if obstacle := self.ranks.first_given(obstacle):
-            return obstacle
+    def _try_guesses(self, prober: Prober) -> GradientVerdict:
+        """Return the first pass, or else the first alarm, or else the likeliest guess's note."""
         verdicts: list[GradientVerdict] = []
-        for guess in guesses:
+        for guess in self.guesses:
             has_alarm = any(verdict.is_alarm for verdict in verdicts)
             if has_alarm and not guess.is_rival:
                 continue
@@ -185,7 +193,7 @@ class BatchCheck:
             if verdict.passed:
                 return verdict
             # Only a pass confirms a guess at another size.
-            may_alarm = guess.size == guesses[0].size
+            may_alarm = guess.size == self.split.size
             # A guess that ran on every size and raised no alarm was not wrong about the form.
             may_alarm &= has_alarm or not any(earlier.table for earlier in verdicts)
             if not verdicts or (verdict.is_alarm and may_alarm):
@@ -198,38 +206,33 @@ class BatchCheck:
     def _is_always_single(self) -> bool:
         return self.loader.size == 1 and not self.settings.batch_sizes
 
-    def _obstacle(self, guesses: list[SplitGuess]) -> GradientVerdict | None:
+    def _obstacle(self, prober: Prober) -> GradientVerdict | None:
+        size = self.split.size
         if not any(parameter.requires_grad for parameter in self.step.module.parameters()):
             return unchecked("no parameter is trainable", "Unfreeze some.", may_retry=True)
-        if not guesses and self.settings.split_batch:
+        if not self.guesses and self.settings.split_batch:
             return unchecked("the batch's size is unknown", "Pass it as `batch_sizes`.")
-        if not guesses:
+        if not self.guesses:
             form = type(self.batch).__name__
             return unchecked(f"the samples in this {form} cannot be told apart", USE_A_SPLITTER)
-        if max(self._sizes(guesses[0].size)) < 2 and not self._is_always_single:
+        if max(self._sizes(size)) < 2 and not self._is_always_single:
             hint = "Pass `batch_sizes=[2, 4]` to check with copies of it, or use a larger batch."
             return unchecked("the batch has one sample", hint, may_retry=True)
-        return None
-
-    def _rebuild_with_splitter(self, prober: Prober, guess: SplitGuess) -> GradientVerdict | None:
-        """Make the whole batch as its parts are made, so that too small a guess does no harm."""
         if self.settings.split_batch:
+            # The whole batch is made as its parts are, so that too small a guess does no harm.
             try:
-                prober.batch = guess.select(clone_batch(self.batch), list(range(guess.size)))
+                prober.batch = self.split.select(clone_batch(self.batch), list(range(size)))
             except Exception as error:
-                why = f"`split_batch` raised {error!r} for {guess.size} samples"
+                why = f"`split_batch` raised {error!r} for {size} samples"
                 hint = "Correct it; if that is not the batch's size, pass it as `batch_sizes`."
                 return unchecked(why, hint, may_retry=True)
         return None
 
     def _check(self, prober: Prober, guess: SplitGuess, *, is_first: bool) -> GradientVerdict:
         sizes = self._sizes(guess.size)
-        prober.forget()
-        prober.size, prober.select, prober.traits = guess.size, guess.select, Traits()
         try:
-            prober.survey(range(max(sizes)), self.loss_scale)
-        except NeverFinite:
-            return never_finite()
+            if not prober.survey(guess, range(max(sizes)), self.loss_scale):
+                return never_finite()
         except ProbeFailed as error:
             if max(sizes) != guess.size and error.raised:
                 return unchecked(f"at batch size {max(sizes)}, {error}", "Change `batch_sizes`.")
@@ -243,18 +246,7 @@ class BatchCheck:
         try:
             sweep, verdict = quick or (whole := BatchSizeSweep(prober, sizes), diagnose(whole))
         except ProbeFailed as error:
-            why = f"on a part of the batch, {error}"
-            if error.raised and self.loader.stacks and self.loader.last_size:
-                last = counted(self.loader.last_size, "sample")
-                return unchecked(
-                    f"{why.rstrip('.')}. The epoch's last batch has only {last}, and will "
-                    "probably fail in the same way",
-                    "Take the batch's size from its tensors, or pass `drop_last=True` to the "
-                    "loader.",
-                )
-            return (
-                unchecked(why, USE_A_SPLITTER) if error.raised else unchecked(why, may_retry=True)
-            )
+            return self._failed_on_a_part(error)
         if verdict.passed and not is_first and not sweep.parts_differ():
             return unchecked("its samples cannot be told apart", USE_A_SPLITTER)
         is_in_doubt = verdict.passed and self.step.may_ignore_batch and guess.size > 1
@@ -266,13 +258,24 @@ class BatchCheck:
         if verdict.passed:
             verdict.noise = sweep.noise()
             verdict.left_out += ["compiled kernels"] * prober.sandbox.has_met_compiled_code
-            if lost := located(lambda: lost_in_gather(prober) or divided_by_all_ranks(prober)):
-                lost.table = verdict.table
-                return lost
+            if lost := located(lambda: shrunk_by_collectives(prober)):
+                return replace(lost, table=verdict.table)
         elif verdict.cause == "sum_reduction" and (doubt := self._doubt_about_sum(prober)):
             return doubt
         seconds = self.settings.cpu_seconds if self.compares_with_cpu else 0
         return with_cpu_reference(sweep, verdict, seconds)
+
+    def _failed_on_a_part(self, error: ProbeFailed) -> GradientVerdict:
+        why = f"on a part of the batch, {error}".rstrip(".")
+        if not error.raised:
+            return unchecked(why, may_retry=True)
+        if not (self.loader.stacks and self.loader.last_size):
+            return unchecked(why, USE_A_SPLITTER)
+        return unchecked(
+            f"{why}. The epoch's last batch has only {counted(self.loader.last_size, 'sample')}, "
+            "and will probably fail in the same way",
+            "Take the batch's size from its tensors, or pass `drop_last=True` to the loader.",
+        )
 
     def _doubt_about_sum(self, prober: Prober) -> GradientVerdict | None:
         """Look for a divisor that is a count, although it stayed the same in every probe."""
@@ -290,18 +293,7 @@ class BatchCheck:
         elif any(math.isclose(n * f.value, 1, rel_tol=1e-6) for n in members for f in divisors):
             why = "the loss is divided by a count in the batch, which its parts cannot share"
             doubt = None if self.settings.split_batch else unchecked(why, USE_A_SPLITTER)
-        return prober.agreed(doubt)
+        return prober.peers.first(doubt)
 
     def _sizes(self, batch_size: int) -> Sequence[int]:
         return self.settings.batch_sizes or [*doubling(1, batch_size), batch_size]
-
-    def _guesses(self) -> list[SplitGuess]:
-        if self._is_always_single and not any(g.size > 1 for g in self._read_guesses()[:1]):
-            return [SplitGuess(1, lambda batch, samples: batch)]
-        return self._read_guesses()
-
-    def _read_guesses(self) -> list[SplitGuess]:
-        if not (split := self.settings.split_batch):
-            return guess_splits(self.batch, self.loader)
-        size = guess_size(self.batch, self.loader, max(self.settings.batch_sizes or [0]))
-        return [SplitGuess(size, split)] if size else []

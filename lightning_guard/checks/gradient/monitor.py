@@ -131,9 +131,7 @@ class GradientMonitor(Monitor):
         outside, self._outside, self._has_updated = self._outside, None, True
         weighting = outside.weighting() if outside else None
         if self._update and self.host.is_manual:
-            self._test_manual_update(
-                self._update, weighting or Weighting(1, len(self._update.batches))
-            )
+            self._test_manual_update(self._update, weighting)
         if weighting:
             self._confirm(weighting)
         if self._windows:
@@ -178,15 +176,14 @@ class GradientMonitor(Monitor):
         if not self._tries:
             self._release()
             self._seconds_spent = 0.0
-        if (verdict := (obstacle := _lasting_obstacle(host, check.step))) is None:
+        verdict = obstacle = _lasting_obstacle(host, check.step)
+        if verdict is None:
             own = replace(check.verdict(self._seconds_spent), fields={"rank": self.ranks.rank})
             verdict = self.ranks.reduce(own, _graver)
         self._log(verdict)
         self._held, verdict.position = verdict, position
-        self._tries, self._seconds_spent = (
-            self._tries + 1,
-            self._seconds_spent + monotonic() - began,
-        )
+        self._tries += 1
+        self._seconds_spent += monotonic() - began
         is_averaged = bool(self._replicated) or host.accumulation > 1
         wants_more = verdict.is_single and not (is_averaged or host.is_manual)
         if self._tries < (_MOST_TRIES if verdict.may_retry else _SINGLES_CHECKED * wants_more):
@@ -216,23 +213,20 @@ class GradientMonitor(Monitor):
                 self._held.left_out.append("the counts of the window's later batches")
             self._end_test(_COUNTS, alarm or counts.slight, is_tested=counts.has_compared)
 
-    def _test_manual_update(self, update: RealUpdate, outside: Weighting) -> None:
+    def _test_manual_update(self, update: RealUpdate, weighting: Weighting | None) -> None:
         """Judge the first update of a manual step, which has now shown how long its window is."""
         self.close()
         batches, loss = self.ranks.first((len(update.batches), self._plain_loss))
         if batches > 1:
-            scale = self.host.scaler.get_scale() if self.host.scaler else 1
-            self._test(
-                _UPDATE,
-                lambda: update.undivided(loss, batches, scale, outside, self.host.only_clips),
-            )
+            host, outside = self.host, weighting or Weighting(1, len(update.batches))
+            scale, clips = host.scaler.get_scale() if host.scaler else 1, host.only_clips
+            self._test(_UPDATE, lambda: update.undivided(loss, batches, scale, outside, clips))
             return
         self._was_single = True
-        if not self._replicated:  # nothing is averaged
-            self._counts = None
-        self._open_tests = [
-            each for each in self._open_tests if self._replicated and each != _UPDATE
-        ]
+        if self._replicated:
+            self._open_tests = [each for each in self._open_tests if each != _UPDATE]
+        else:  # nothing is averaged
+            self._counts, self._open_tests = None, []
         if not self._is_testing:
             self._release()
 
@@ -257,9 +251,7 @@ class GradientMonitor(Monitor):
         if key not in self._compared:
             module, own = self.host.module, self.host.parallelism.unaveraged
             stepped = {p for group in optimizer.param_groups for p in group["params"]}
-            names = [
-                name for name, p in module.named_parameters() if p in stepped and name not in own
-            ]
+            names = [n for n, p in module.named_parameters() if p in stepped and n not in own]
             if self._test(_RANKS, lambda: rank_mismatch(module, names, self.ranks)):
                 self._compared.add(key)
 
@@ -289,9 +281,8 @@ class GradientMonitor(Monitor):
                 found.table = [row for row in held.table if row["size"] < least] + found.table
                 self._held = None
             self._log(found)
-            self._publish(
-                replace(found, position=self.host.position(self.host.batch_idx) | {"rank": 0})
-            )
+            found.position = self.host.position(self.host.batch_idx) | {"rank": 0}
+            self._publish(found)
         if not self._is_testing:
             self._release()
 

@@ -126,6 +126,10 @@ class GradientVerdict(Diagnosis):
     def passed(self) -> bool:
         return not self.is_alarm and self.cause not in ("not_checked", "short_window")
 
+    @property
+    def is_in_custom_backward(self) -> bool:
+        return self.site is not None and self.site.is_custom_backward
+
     def at(self, size: int, parameter: str, error: float | None = None) -> "GradientVerdict":
         """Add the failing size, and the parameter that shows it best by this share of its norm."""
         facts, gradient = self.facts, f"gradient of {parameter}"

@@ -1,6 +1,6 @@
 """Guess how a batch can be taken apart. Only running the step on the parts confirms a guess."""
 
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, default_collate
@@ -34,21 +34,16 @@ class Loader(NamedTuple):
         # A subclass that iterates in its own way may never have set its base's attributes.
         if not isinstance(loaders, DataLoader) or type(loaders).__iter__ is not DataLoader.__iter__:
             return cls()
-        size = loaders.batch_size or getattr(loaders.batch_sampler, "batch_size", None)
+        batches, stacks = loaders.batch_sampler, loaders.collate_fn is default_collate
+        size = loaders.batch_size or getattr(batches, "batch_size", None)
         if not isinstance(size, int):
-            return cls(None, loaders.collate_fn is default_collate)
-        sampler, last_size = loaders.batch_sampler, 0
-        if (
-            type(sampler) is BatchSampler
-            and not sampler.drop_last
-            and isinstance(sampler.sampler, Sized)
-        ):
-            last_size = len(sampler.sampler) % size
-        return cls(size, loaders.collate_fn is default_collate, last_size)
+            return cls(None, stacks)
+        indices = batches.sampler if type(batches) is BatchSampler and not batches.drop_last else ()
+        return cls(size, stacks, len(indices) % size if isinstance(indices, Sized) else 0)
 
 
 class SplitGuess(NamedTuple):
-    """That a batch has `size` samples, from which `select` makes other batches.
+    """A guess that a batch has `size` samples, from which `select` makes other batches.
 
     Attributes:
         is_rival: It is as plausible as the first guess, so it may overrule that one's alarm.
@@ -57,6 +52,9 @@ class SplitGuess(NamedTuple):
     size: int
     select: Splitter
     is_rival: bool = False
+
+
+UNSPLIT = SplitGuess(1, lambda batch, samples: batch)
 
 
 def guess_splits(batch: Any, loader: Loader) -> list[SplitGuess]:
@@ -68,12 +66,17 @@ def guess_splits(batch: Any, loader: Loader) -> list[SplitGuess]:
     # The likeliest layout of a batch with owners would take points or nodes for samples.
     if has_cross_references(batch, best) or (not is_confirmed and has_owners(batch)):
         return []
-    guesses = [
-        SplitGuess(best.size, best.select),
-        *_along_the_other_axis(batch, best, loader),
-        *([] if is_confirmed else _of_other_sizes(batch, found)),
-        *(SplitGuess(best.size, other.select) for other in best.with_one_shared(batch)),
-    ]
+    guesses = [SplitGuess(best.size, best.select)]
+    if best.is_ambiguous(batch):
+        crosswise = Layout(best.size, 1 - best.axis)
+        guesses.append(SplitGuess(best.size, crosswise.select, is_rival=not loader.stacks))
+    if not is_confirmed:
+        others = [each for each in found if each.size not in (1, best.size)]
+        others = [each for each in others if not has_cross_references(batch, each)]
+        for other in others[:_MOST_OTHER_SIZES]:
+            is_rival = other.count_batched(batch) >= best.count_batched(batch)
+            guesses.append(SplitGuess(other.size, other.select, is_rival))
+    guesses += [SplitGuess(best.size, other.select) for other in best.with_one_shared(batch)]
     return guesses[:_MOST_GUESSES]
 
 
@@ -82,19 +85,3 @@ def guess_size(batch: Any, loader: Loader, stated: int) -> int:
     has_length = isinstance(batch, Sized) and not isinstance(batch, (Mapping, list, tuple))
     guessed = next((layout.size for layout in layouts(batch)), 0)
     return loader.size or (len(batch) if has_length else stated or guessed)
-
-
-def _along_the_other_axis(batch: Any, best: Layout, loader: Loader) -> Iterator[SplitGuess]:
-    if best.is_ambiguous(batch):
-        crosswise = Layout(best.size, 1 - best.axis)
-        yield SplitGuess(best.size, crosswise.select, is_rival=not loader.stacks)
-
-
-def _of_other_sizes(batch: Any, found: list[Layout]) -> list[SplitGuess]:
-    best, *others = found
-    others = [
-        o for o in others if o.size not in (1, best.size) and not has_cross_references(batch, o)
-    ]
-    most = best.count_batched(batch)
-    guesses = [SplitGuess(o.size, o.select, o.count_batched(batch) >= most) for o in others]
-    return guesses[:_MOST_OTHER_SIZES]

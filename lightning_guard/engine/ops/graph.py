@@ -85,6 +85,11 @@ class Value:
     place: str | None = None
     measurement: Any = None
 
+    @property
+    def is_float(self) -> bool:
+        """Whether its elements were kept and are floating-point numbers."""
+        return self.tensor is not None and self.tensor.is_floating_point()
+
 
 class Trace(OpMode):
     """The graph of one run.

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from lightning_guard.engine.ops.compare_values import Relation
 from lightning_guard.engine.ops.graph import Call, Value
 from lightning_guard.engine.ops.source_location import Site
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -57,13 +60,7 @@ def differences(
 def reachable(
     starts: Iterable[Difference], neighbours: Callable[[Difference], list[Difference]]
 ) -> list[Difference]:
-    stack = list(starts)
-    seen = set(stack)
-    while stack:
-        new = [other for other in neighbours(stack.pop()) if other not in seen]
-        seen.update(new)
-        stack += new
-    return _in_order(seen)
+    return _in_order(_closure(starts, neighbours))
 
 
 def origins(found: Iterable[Difference]) -> list[Difference]:
@@ -73,35 +70,34 @@ def origins(found: Iterable[Difference]) -> list[Difference]:
 def blamed_site(origin: Difference) -> Site:
     """Return an origin's site. In a custom `backward`, that of the last op to write its result."""
     call = origin.call
-    if call.site.backward and not call.site.derivative:
-        in_node = (d.call for d in origin.downstream() if d.call.node == call.node)
-        writers = [other for other in in_node if _is_written_by_hand(other)]
-        return writers[-1].site if writers else call.site
-    return call.site
+    in_node = (each.call for each in origin.downstream() if each.call.node == call.node)
+    is_custom = call.site.backward and not call.site.derivative
+    return (is_custom and last_custom_backward(in_node)) or call.site
 
 
 def ancestors(result: Value, *, with_gradient: bool = False) -> list[Call]:
     """Return in order the ops that a value depends on, or only those that backward reaches."""
-    stack, seen = [result], {result}
-    while stack:
-        if call := stack.pop().call:
-            new = [
-                v for v in (call.differentiated if with_gradient else call.inputs) if v not in seen
-            ]
-            seen.update(new)
-            stack += new
-    return sorted({value.call for value in seen if value.call}, key=lambda call: call.index)
+
+    def sources(call: Call) -> list[Call]:
+        return [v.call for v in (call.differentiated if with_gradient else call.inputs) if v.call]
+
+    return sorted(_closure(filter(None, [result.call]), sources), key=lambda call: call.index)
 
 
-def last_custom_backward(gradient: Value) -> Site | None:
-    """Return the last line of a custom `backward` or a hook that a gradient passed through."""
-    sites = [call.site for call in ancestors(gradient) if _is_written_by_hand(call)]
+def last_custom_backward(calls: Iterable[Call]) -> Site | None:
+    """Return the last line of a custom `backward` or a hook among some ops."""
+    sites = [call.site for call in calls if call.site.is_custom_backward and not call.is_view]
     return sites[-1] if sites else None
 
 
-def _is_written_by_hand(call: Call) -> bool:
-    site = call.site
-    return site.backward and not site.derivative and site.file is not None and not call.is_view
+def _closure(starts: Iterable[T], neighbours: Callable[[T], list[T]]) -> set[T]:
+    stack = list(starts)
+    seen = set(stack)
+    while stack:
+        new = set(neighbours(stack.pop())) - seen
+        seen |= new
+        stack += new
+    return seen
 
 
 def _in_order(found: Iterable[Difference]) -> list[Difference]:

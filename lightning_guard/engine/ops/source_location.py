@@ -46,6 +46,11 @@ class Site(NamedTuple):
     def is_in_library(self) -> bool:
         return bool(self.own_line) or _is_library_file(self.file or "")
 
+    @property
+    def is_custom_backward(self) -> bool:
+        """Whether it is a line of a custom `backward` or of a hook."""
+        return self.backward and not self.derivative and self.file is not None
+
     def fields(self) -> dict[str, Any]:
         """Return the fields of a finding that say where."""
         return {"op": self.op or None, "module": self.module, "file": self.file, "line": self.line}

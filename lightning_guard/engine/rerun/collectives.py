@@ -35,21 +35,20 @@ class Lockstep(TorchDispatchMode):
     instead of waiting for ever.
 
     Attributes:
-        collectives: The names of those that ran.
+        has_communicated: A collective has run.
     """
 
     def __init__(self, ranks: Ranks) -> None:
         super().__init__()
         self._ranks = ranks
-        self._is_broken = False
-        self.collectives: list[str] = []
+        self._is_broken = self.has_communicated = False
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_collective(op) and (name := op_name(op)) != "wait_tensor":
             sizes = [] if "alltoall" in name else [t.numel() for t in tensors_in(args[:1])]
             if not self.meet((name, sizes)):
                 raise OutOfStep("the ranks reached different collectives")
-            self.collectives.append(name)
+            self.has_communicated = True
         return op(*args, **(kwargs or {}))
 
     def meet(self, place: object) -> bool:

@@ -131,7 +131,7 @@ class Rerun(Generic[T]):
     @contextmanager
     def at_start(self, *modes: Any, compiled: bool = False) -> Iterator[Mapping[str, Tensor]]:
         """Put the module as it was before the step."""
-        with self._sandbox.attempt(*filter(None, modes), compiled=compiled) as parameters:
+        with self._sandbox.attempt(*modes, compiled=compiled) as parameters:
             for weights in self.options.weights[:1]:
                 load_weights(weights, parameters)
             for name in self.options.factors.keys() & parameters.keys():

@@ -71,9 +71,9 @@ class Sandbox:
         is_alone: bool = False,
         deadline: float = math.inf,
     ) -> None:
-        self.module, self._step, self.is_alone = step.module, step, is_alone
+        self.module, self.step, self.is_alone = step.module, step, is_alone
         self.budget = Budget(deadline)
-        self._device, self._inputs, self.start, self._strict = device, inputs, start, strict
+        self.device, self._inputs, self.start, self._strict = device, inputs, start, strict
         self._was_stopping = step.is_stopping
         self._written: list[Tensor] = []
         self._custom_op: str | None = None
@@ -87,7 +87,7 @@ class Sandbox:
         self._rnns = rnns_with_dropout(self.module)
         if self._strict and self._would_change_rnn_dropout():
             raise CannotRerun("cuDNN keeps the state of an RNN's dropout, which cannot be put back")
-        is_early = self.start is None and self._step.real_steps in range(_PROFILED_STEPS)
+        is_early = self.start is None and self.step.real_steps in range(_PROFILED_STEPS)
         if self._strict and is_early and any(map(is_scripted, self.module.modules())):
             raise CannotRerun(
                 "TorchScript optimises after its first runs, which changes its rounding"
@@ -103,7 +103,7 @@ class Sandbox:
             spare_bytes = SHARE_FOR_COPIES * self.budget.room
             self._state = state = MutableState(self.module, spare_bytes, strict=self._strict)
             self._calls = CallWatcher(state, self._expose, strict=self._strict)
-            state.add(map(Link, [self.module, *self._step.roots()]), _EDITED_BY_US)
+            state.add(map(Link, [self.module, *self.step.roots()]), _EDITED_BY_US)
             handed = (leaf for _, leaf in leaves(self._inputs) if not hasattr(leaf, "shape"))
             state.add(map(Link, handed))
             self.start_from(self.start)
@@ -138,7 +138,7 @@ class Sandbox:
 
     @contextmanager
     def attempt(
-        self, *modes: AbstractContextManager[Any], compiled: bool = False
+        self, *modes: AbstractContextManager[Any] | None, compiled: bool = False
     ) -> Iterator[dict[str, nn.Parameter]]:
         """Run the body from the start, under `modes`. Yield the parameters, without gradients.
 
@@ -153,12 +153,12 @@ class Sandbox:
         if self._deliveries != signals.deliveries():
             self._deliveries = signals.deliveries()
             self._state.accept_changes()
-            if self._step.is_stopping and not self._was_stopping:
+            if self.step.is_stopping and not self._was_stopping:
                 raise CannotRerun("a signal has asked the run to stop")
         try:
             with ExitStack() as stack:
                 parameters = self._prepare(stack, compiled)
-                for mode in (NoCollectives(), *modes) if self.is_alone else modes:
+                for mode in filter(None, [NoCollectives() if self.is_alone else None, *modes]):
                     stack.enter_context(mode)
                 if not compiled:
                     stack.enter_context(self._writes_undone())
@@ -212,10 +212,10 @@ class Sandbox:
     def _would_change_rnn_dropout(self) -> bool:
         """Running an RNN in training mode does. So does setting the generator, in any mode."""
         if any(rnn.training for rnn in self._rnns):
-            return self.start is not None or bool(self._step.real_steps)
+            return self.start is not None or bool(self.step.real_steps)
         if not self._rnns or self.module.training or self.start is None or not self.start.random:
             return False
-        then, now = self.start.random.on_device, RandomState.capture(self._device).on_device
+        then, now = self.start.random.on_device, RandomState.capture(self.device).on_device
         return then is not None and now is not None and not then.equal(now)
 
     def _changes(self) -> Iterable[tuple[Link, Saved]]:
@@ -230,12 +230,12 @@ class Sandbox:
         """Set up an attempt. `stack` takes it down in reverse, and then lets handlers run."""
         module, start = self.module, self.start
         stack.enter_context(signals.blocked())
-        self._streams = RandomState.capture(self._device)
+        self._streams = RandomState.capture(self.device)
         stack.callback(self._streams.restore)
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         shards = [local_part(t) for t in (*module.parameters(), *module.buffers())]
-        only = shards if self._step.is_sharded else None
+        only = shards if self.step.is_sharded else None
         self._journal = journal = WriteJournal(self._before_op, self.budget.check_memory, only)
         stack.callback(self._close_journal)
         # No op shows what an extension's kernel or compiled code writes.
@@ -258,7 +258,7 @@ class Sandbox:
             self._review = None
         stack.enter_context(self._state.protected())
         stack.enter_context(observed(lambda owner: self._state.add([Link(owner)])))
-        stack.enter_context(self._step.isolated())
+        stack.enter_context(self.step.isolated())
         parameters = dict(module.named_parameters())
         stack.enter_context(without_accumulation_hooks(parameters.values()))
         for parameter in parameters.values():

@@ -20,7 +20,7 @@ from lightning_guard.checks.gradient.averaging.divisors import (
 from lightning_guard.checks.gradient.batch_check import BatchCheck
 from lightning_guard.checks.gradient.compare.finite_difference import slope_ratio
 from lightning_guard.checks.gradient.compare.projection import Sketch, condensed
-from lightning_guard.checks.gradient.probe.conditions import Conditions, Context, Traits
+from lightning_guard.checks.gradient.probe.conditions import UNFROZEN, Context, Traits
 from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober
 from lightning_guard.checks.gradient.verdict import GradientVerdict
 from lightning_guard.compat.autograd import running_node_number
@@ -42,14 +42,13 @@ _MOST_BATCHES = 4
 _MOST_WEIGHTED_BATCHES = 8
 _MOST_WITH_EQUAL_COUNTS = 32
 _MOST_SHOWN = 32
-_WHOLE = Conditions(frozen=False)
 
 
 class CountsAcrossBatches:
     """Compares the loss's counts over the first few batches, at one forward pass for each.
 
     Attributes:
-        plain_loss: A manual step's, once its window has a second batch.
+        plain_loss: The terms of a manual step's loss, once its window has a second batch.
         is_cut_short: The window is longer than the batches that were compared.
         slight: The largest unevenness so far, while all are too small for an alarm.
         has_compared: Some update's batches or ranks could be compared.
@@ -77,7 +76,7 @@ class CountsAcrossBatches:
 
     def add(self, check: BatchCheck, *, is_new: bool) -> GradientVerdict | None:
         """Add a batch, which may open a new optimizer step. All ranks get the same answer."""
-        host, ranks, size = self._host, check.ranks, check.size()
+        host, ranks, size = self._host, check.ranks, check.split.size
         self._batches_left, self._batches = self._batches_left - 1, self._batches + 1
         is_first, self._first_size = self._first_size is None, self._first_size or size
         if is_new:
@@ -91,7 +90,7 @@ class CountsAcrossBatches:
                         ratio = ranks.first(slope_ratio(prober, range(size)) or 0)
                         is_plain = abs(ratio - 1) < _SLOPE_ERROR
                         self.plain_loss = PlainLoss(terms, size) if is_plain else None
-                    if is_first and (twice := next(_divided_twice(host, prober, terms), None)):
+                    if is_first and (twice := _divided_twice(host, prober, terms)):
                         return twice
                 self._window.append((terms, _weight_of(host, count, size)))
                 self._checks.append(replace(check, batch=clone_batch(check.batch)))
@@ -120,10 +119,8 @@ class CountsAcrossBatches:
             return None
         error, norm = self._error(uneven, declared, ranks)
         weights = [given / n for given, n in zip(declared, uneven.counts, strict=True) if n]
-        least, most = (
-            ranks.reduce(min(weights, default=math.inf), min),
-            ranks.reduce(max(weights, default=-math.inf), max),
-        )
+        least = ranks.reduce(min(weights, default=math.inf), min)
+        most = ranks.reduce(max(weights, default=-math.inf), max)
         is_slight = error < NOTICEABLE or most <= ALIKE * least
         numbered = [(batch, ranks.rank, count) for batch, count in enumerate(uneven.counts)]
         shown = ranks.reduce(numbered, lambda some, more: sorted(some + more)[:_MOST_SHOWN])
@@ -131,17 +128,11 @@ class CountsAcrossBatches:
         if more := len(terms) * ranks.world_size - len(shown):
             counts += f" and {more} more"
         averagers = ["gradient accumulation"] * (len(terms) > 1) + ["DDP"] * (ranks.world_size > 1)
-        what, hint = (
-            (
-                "Each batch divides its loss by a count of its own, and "
-                f"{' with '.join(averagers)} averages those means"
-            ),
-            None,
-        )
+        what, hint = "Each batch divides its loss by a count of its own", None
+        what += f", and {' with '.join(averagers)} averages those means"
         if self._host.is_exact:
             what = "This line divides by another count than the one that your step returns"
             hint = 'Return `{"loss": loss, "count": n}` with the count that this line divides by.'
-        fact = f"{counts} in the batches of one update."
         verdict = GradientVerdict(
             "uneven_weighting",
             f"{what}, so the gradient misses that of the combined batch by {error:.1%} of its "
@@ -149,10 +140,10 @@ class CountsAcrossBatches:
             hint,
             severity="note" if is_slight else "warning",
             site=uneven.site,
-            facts={"Counts": fact},
+            facts={"Counts": f"{counts} in the batches of one update."},
             evidence={"gradient_error": error},
         )
-        size = ranks.world_size * sum(check.size() for check in self._checks)
+        size = ranks.world_size * sum(check.split.size for check in self._checks)
         row = {"size": size, "gradient_norm": norm, "error": error}
         verdict.table = [row | {"spread": None, "tolerance": NOTICEABLE}]
         if is_slight and (self.slight is None or error > self.slight.evidence["gradient_error"]):
@@ -172,15 +163,17 @@ class CountsAcrossBatches:
     def _gradients(self, check: BatchCheck, uneven: Uneven) -> tuple[Sketch, Sketch]:
         """Return this rank's gradient on a batch, and the part that the uneven term gives."""
         with self._prober(check) as prober:
-            whole = part = prober.own_sketch(_WHOLE)
+            samples = range(prober.size)
+            whole = part = prober.measure_locally(samples, UNFROZEN).sketch
             if not uneven.is_only_term:
-                part = prober.own_sketch(_WHOLE, _Doubling(prober.step.module, uneven.site)) - whole
+                doubling = _Doubling(prober.step.module, uneven.site)
+                part = prober.measure_locally(samples, UNFROZEN, doubling).sketch - whole
         return condensed(np.nan_to_num(whole)), condensed(np.nan_to_num(part))
 
     @contextmanager
     def _prober(self, check: BatchCheck) -> Iterator[Prober]:
         with check.prober(check.settings.max_seconds) as prober:
-            prober.size, prober.traits = check.size(), self._traits
+            prober.split, prober.traits = check.split, self._traits
             yield prober
 
 
@@ -207,20 +200,21 @@ def _weight_of(host: Host, count: Any, size: int) -> float:
     return size
 
 
-def _divided_twice(host: Host, prober: Prober, terms: list[Term]) -> Iterator[GradientVerdict]:
+def _divided_twice(host: Host, prober: Prober, terms: list[Term]) -> GradientVerdict | None:
     """Run the step as if nothing averaged it, and see whether it was doing that job itself."""
     if host.is_manual:
-        return
+        return None
     candidates: list[tuple[Context, int, str]] = []
     if host.accumulation > 1:
         candidates.append((host.without_averaging("batches"), host.accumulation, "Lightning"))
-    if prober.ranks.world_size > 1 and not prober.traits.collectives:
+    if prober.ranks.world_size > 1 and not prober.traits.communicates:
         candidates.append((host.without_averaging("ranks"), host.world_size, "DDP"))
     for alone, count, averager in candidates:
-        if site := prober.agreed(divided_again(terms, loss_terms(prober, alone), count)):
-            yield GradientVerdict(
+        if site := prober.peers.first(divided_again(terms, loss_terms(prober, alone), count)):
+            return GradientVerdict(
                 "wrong_scale",
                 f"The step divides its loss by {count}, and {averager} does so again.",
                 "Return the plain mean over the batch; Lightning averages over batches and ranks.",
                 site=site,
             )
+    return None

@@ -8,26 +8,34 @@ from lightning_guard.checks.gradient.compare.finite_difference import slope_rati
 from lightning_guard.checks.gradient.explain.locate import traced
 from lightning_guard.checks.gradient.probe.prober import Prober
 from lightning_guard.checks.gradient.verdict import GradientVerdict
+from lightning_guard.engine.ops.graph import Value
 from lightning_guard.engine.ops.graph_diff import ancestors
-from lightning_guard.engine.ops.source_location import Site
 
 _NOTICEABLE = 0.15
-"""Of the predicted change. Less is within a finite difference's error."""
+"""A smaller share of the predicted change is within the error of a finite difference."""
 
 
-def lost_in_gather(prober: Prober) -> GradientVerdict | None:
-    """Return an alarm, on every rank, if gradients do not flow back to the other ranks.
+def shrunk_by_collectives(prober: Prober) -> GradientVerdict | None:
+    """Return an alarm on every rank, or on none."""
+    if not prober.together:
+        return None
+    loss = traced(prober, range(prober.size)).loss
+    return _lost_in_gather(prober, loss) or _divided_by_all_ranks(prober, loss)
+
+
+def _lost_in_gather(prober: Prober, loss: Value) -> GradientVerdict | None:
+    """Test whether the model's outputs are gathered in a way that no gradient flows back through.
 
     Rank zero alone moves its weights a little. If the other ranks' losses follow, its gradient must
     account for that.
     """
-    if not prober.together or (site := prober.agreed(_learned_gather(prober))) is None:
+    ranks, gathers = prober.ranks, (call for call in ancestors(loss) if call.crosses_ranks)
+    sites = (call.site for call in gathers if any(value.learned for value in call.inputs))
+    if (site := ranks.first(next(sites, None))) is None:
         return None
-    ranks = prober.ranks
     factors = (factor.value for term in loss_terms(prober) for factor in term)
-    if prober.agreed(any(math.isclose(factor, ranks.world_size) for factor in factors)):
+    if ranks.first(any(math.isclose(factor, ranks.world_size) for factor in factors)):
         return None  # the usual remedy
-
     if (ratio := slope_ratio(prober, range(prober.size))) is None:
         return None
     total = ranks.reduce(ratio, operator.add)
@@ -45,11 +53,8 @@ def lost_in_gather(prober: Prober) -> GradientVerdict | None:
     )
 
 
-def divided_by_all_ranks(prober: Prober) -> GradientVerdict | None:
-    """Return an alarm, on every rank, if one rank's sum is divided by the count of all ranks."""
-    if not prober.together:
-        return None
-    loss = traced(prober, range(prober.size)).loss
+def _divided_by_all_ranks(prober: Prober, loss: Value) -> GradientVerdict | None:
+    """Test whether one rank's sum is divided by the count of all ranks."""
     calls, world_size = ancestors(loss), prober.ranks.world_size
     shared = {call.index: call.inputs[-1] for call in calls if call.communicates and call.inputs}
     counts = [float(value.tensor) for value in shared.values() if value.tensor is not None]
@@ -73,11 +78,3 @@ def divided_by_all_ranks(prober: Prober) -> GradientVerdict | None:
         "Multiply the loss by `self.trainer.world_size`, or divide by the ranks' mean count.",
         site=sites[0],
     )
-
-
-def _learned_gather(prober: Prober) -> Site | None:
-    """Return where the model's outputs are gathered on their way to the loss."""
-    for call in ancestors(traced(prober, range(prober.size)).loss):
-        if call.crosses_ranks and any(value.learned for value in call.inputs):
-            return call.site
-    return None

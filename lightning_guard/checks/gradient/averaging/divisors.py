@@ -1,11 +1,10 @@
 """Read what a loss is divided by. A mean of means is the mean only if the counts are equal."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lightning_guard.checks.gradient.probe.conditions import Conditions, Context
+from lightning_guard.checks.gradient.probe.conditions import UNFROZEN, Context
 from lightning_guard.checks.gradient.probe.prober import Prober
 from lightning_guard.engine.ops.graph import Call, Key, Trace, Value
 from lightning_guard.engine.ops.source_location import Site
@@ -58,26 +57,11 @@ class Uneven(NamedTuple):
     is_only_term: bool
 
 
-class _Extremes(NamedTuple):
-    """The least and the most that a term's factors have weighed, and last their product."""
+_Ranges = dict[tuple[tuple[Key, bool], ...], list[tuple[float, float]]]
+"""For each term, the least and the most that each of its factors has been, and then their product.
 
-    are_counts: list[bool]
-    least: list[float]
-    most: list[float]
-
-    @classmethod
-    def of(cls, term: Term, weight: float) -> "_Extremes":
-        values = [factor.value for factor in term]
-        weighed = [weight * value for value in (*values, math.prod(values))]
-        return cls([factor.is_count for factor in term], weighed, weighed)
-
-    def uneven_factor(self) -> int | None:
-        *factors, product = map(_vary, zip(self.least, self.most, strict=True))
-        uneven = (n for n, varies in enumerate(factors) if varies and self.are_counts[n])
-        return next(uneven, None) if product else None
-
-
-_ByTerm = dict[tuple[Key, ...], _Extremes]
+A term is known by its factors' ops, and by whether each factor is a count.
+"""
 
 
 def loss_terms(prober: Prober, *also: Context) -> list[Term]:
@@ -87,35 +71,31 @@ def loss_terms(prober: Prober, *also: Context) -> list[Term]:
 def terms_and_count(prober: Prober, *also: Context) -> tuple[list[Term], Any]:
     """Run the forward pass on the whole batch. Return each term's factors, and the step's count."""
     trace = Trace(prober.step.module)
-    loss, _, count = prober.run(range(prober.size), Conditions(frozen=False), *also, trace)
+    loss, _, count = prober.run(range(prober.size), UNFROZEN, *also, trace)
     # A mean inside a loop over the samples is each sample's own affair.
     looped = {site for site, runs in trace.runs.items() if runs >= max(prober.size, 2)}
-    terms = [
-        tuple(f for f in term if f.site not in looped) for term in terms_of(trace.value_of(loss))
-    ]
-    return terms, count
-
-
-def terms_of(loss: Value) -> list[Term]:
-    return _terms(loss, _DEEPEST)
+    terms = terms_of(trace.value_of(loss))
+    return [tuple(f for f in term if f.site not in looped) for term in terms], count
 
 
 def uneven_counts(
     batches: Sequence[list[Term]], weights: Sequence[float], ranks: Ranks
 ) -> Uneven | None:
     """Find a term whose elements count differently in the ranks' batches, given their weights."""
-    by_keys = [{tuple(f.key for f in term): term for term in terms} for terms in batches]
+    by_keys = [{tuple((f.key, f.is_count) for f in t): t for t in terms} for terms in batches]
     # A batch with nothing to count has no such term.
     counted = [each if weight else {} for each, weight in zip(by_keys, weights, strict=True)]
-    own = [
-        {keys: _Extremes.of(term, weight) for keys, term in each.items()}
-        for each, weight in zip(counted, weights, strict=True)
-    ]
-    for keys, extremes in ranks.reduce(functools.reduce(_widened, own), _widened).items():
-        if (index := extremes.uneven_factor()) is not None:
-            counts = [1 / each[keys][index].value if keys in each else 0 for each in counted]
-            has_others = ranks.any(any(len(each) != 1 for each in by_keys))
-            return Uneven(keys[index][0], counts, is_only_term=not has_others)
+    own: _Ranges = {}
+    for terms, weight in zip(counted, weights, strict=True):
+        for keys, term in terms.items():
+            values = [*(factor.value for factor in term), _weight(term)]
+            own = _widened(own, {keys: [(weight * value, weight * value) for value in values]})
+    for keys, (*factors, product) in ranks.reduce(own, _widened).items():
+        for index, ((site, _), is_count) in enumerate(keys):
+            if is_count and _vary(factors[index]) and _vary(product):
+                counts = [1 / each[keys][index].value if keys in each else 0 for each in counted]
+                has_others = ranks.any(any(len(each) != 1 for each in by_keys))
+                return Uneven(site, counts, is_only_term=not has_others)
     return None
 
 
@@ -126,12 +106,10 @@ def is_averaged(terms: list[Term], batches: int, size: int) -> bool | None:
         explicit = [abs(factor.value) for factor in term if factor.site.op in _SCALINGS]
         if len(explicit) < len(term):
             return explicit
-        by_size = next((f for f in explicit if not _vary([f * size, 1])), None)
-        return (
-            None
-            if by_size is None
-            else explicit[: (n := explicit.index(by_size))] + explicit[n + 1 :]
-        )
+        if (by_size := next((f for f in explicit if not _vary([f * size, 1])), None)) is None:
+            return None
+        explicit.remove(by_size)
+        return explicit
 
     scalings = list(map(beyond_the_mean, terms))
     heaviest = max((each for each in scalings if each is not None), key=math.prod, default=None)
@@ -144,23 +122,22 @@ def is_averaged(terms: list[Term], batches: int, size: int) -> bool | None:
 
 def divided_again(real: list[Term], alone: list[Term], by: int) -> Site | None:
     """Return where the loss becomes `by` times smaller than it is when nothing averages it."""
-
-    def weights(terms: list[Term]) -> list[float]:
-        return [math.prod(factor.value for factor in term) for term in terms]
-
-    pairs = list(zip(weights(real), weights(alone), strict=False))
+    pairs = zip(map(_weight, real), map(_weight, alone), strict=False)
     if len(real) != len(alone) or any(_vary([by * ours, theirs]) for ours, theirs in pairs):
         return None
     changed = (factor for term in real for factor in term if all(factor not in t for t in alone))
     return next((factor.site for factor in changed), None)
 
 
-def _widened(first: _ByTerm, second: _ByTerm) -> _ByTerm:
+def _weight(term: Term) -> float:
+    return math.prod(factor.value for factor in term)
+
+
+def _widened(first: _Ranges, second: _Ranges) -> _Ranges:
     both = first | second
     for keys in first.keys() & second.keys():
-        ours, theirs = first[keys], second[keys]
-        least, most = map(min, ours.least, theirs.least), map(max, ours.most, theirs.most)
-        both[keys] = _Extremes(ours.are_counts, list(least), list(most))
+        pairs = zip(first[keys], second[keys], strict=True)
+        both[keys] = [(min(ours + theirs), max(ours + theirs)) for ours, theirs in pairs]
     return both
 
 
@@ -168,15 +145,16 @@ def _vary(values: Sequence[float]) -> bool:
     return max(values) - min(values) > _EQUAL_WITHIN * max(map(abs, values))
 
 
-def _terms(value: Value, depth: int) -> list[Term]:
+def terms_of(value: Value, depth: int = _DEEPEST) -> list[Term]:
+    """Read a loss as a sum of terms, and return the numbers that multiply each."""
     call = value.call
     if call is None or not call.inputs or not depth:
         return [()]
     name, is_scalar = call.name.rstrip("_"), value.shape.numel() == 1
     if call.name in _PASSING_ON or (name == "sum" and is_scalar):
-        return _terms(call.inputs[0], depth - 1)
+        return terms_of(call.inputs[0], depth - 1)
     if name in ("add", "sub", "rsub", "stack") and all(v.shape.numel() == 1 for v in call.inputs):
-        parts = [_terms(v, depth - 1) if v.learned else [] for v in call.inputs]
+        parts = [terms_of(v, depth - 1) if v.learned else [] for v in call.inputs]
         if (alpha := call.settings.get("alpha", 1)) != 1:
             parts[-1] = _times(parts[-1], call, alpha, divides=False)
         return [term for part in parts for term in part] or [()]
@@ -186,7 +164,7 @@ def _terms(value: Value, depth: int) -> list[Term]:
         return [()]
     # The class losses return their total weight as well.
     count = _number(call.outputs[1]) if "nll_loss" in name else call.inputs[0].shape.numel()
-    inner: list[Term] = _terms(call.inputs[0], depth - 1) if name == "mean" else [()]
+    inner: list[Term] = terms_of(call.inputs[0], depth - 1) if name == "mean" else [()]
     terms = _times(inner, call, count, divides=True)
     if "nll_loss" in name and count and count != call.inputs[1].shape.numel():
         return [(term[0]._replace(is_from_data=True), *term[1:]) for term in terms]
@@ -197,27 +175,27 @@ def _product_terms(call: Call, depth: int) -> list[Term]:
     divides = call.name.startswith("div")
     left, *rest = call.inputs
     if not rest:
-        return _times(_terms(left, depth - 1), call, call.settings.get("other"), divides=divides)
+        return _times(terms_of(left, depth - 1), call, call.settings.get("other"), divides=divides)
     right = rest[0]
     if right.learned and not divides:
         left, right = right, left
     if right.learned:
         return [()]
-    terms = _terms(left, depth - 1)
+    terms = terms_of(left, depth - 1)
     if right.shape.numel() == 1:
         return _times(terms, call, _number(right), divides=divides)
     if divides:
         return terms
-    weights = _terms(right, depth - 1)[0]  # as in `mask / mask.sum()`
+    weights = terms_of(right, depth - 1)[0]  # as in `mask / mask.sum()`
     return [term + weights for term in terms]
 
 
 def _times(terms: list[Term], call: Call, number: float | None, *, divides: bool) -> list[Term]:
     if not number or not math.isfinite(number):
         return terms
-    factor = Factor(call.key, 1 / number if divides else number, divides, len(call.inputs) > 1)
-    if divides and call.name.startswith("div") and len(call.inputs) > 1:
-        factor = factor._replace(is_from_data=call.inputs[1].call is not None)
+    is_tensor = len(call.inputs) > 1
+    is_from_data = is_tensor and call.name.startswith("div") and call.inputs[1].call is not None
+    factor = Factor(call.key, 1 / number if divides else number, divides, is_tensor, is_from_data)
     return [(factor, *term) for term in terms]
 
 

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from lightning_guard.checks.gradient.averaging.divisors import PlainLoss, is_averaged
@@ -39,17 +38,13 @@ class RealUpdate:
         self._ranks = ranks
         self._hooks = ExitStack()
         self.batches: set[int] = set()
-        self._passes: list[dict[str, Tensor]] = []
+        self._earlier: dict[str, Tensor] = {}
+        self._latest: dict[str, Tensor] = {}
 
     def before_backward(self, batch: int) -> None:
         self.batches.add(batch)
-        # Only the total and the latest pass are needed.
-        if len(self._passes) == 2:
-            total, latest = self._passes
-            self._passes = [
-                total | {name: total.get(name, 0) + row for name, row in latest.items()}
-            ]
-        self._passes.append({})
+        self._earlier |= {n: self._earlier.get(n, 0) + row for n, row in self._latest.items()}
+        self._latest = {}
         for name, parameter in self._parameters.items():
             if parameter.requires_grad:
                 self._hooks.callback(parameter.register_hook(partial(self._add, name)).remove)
@@ -85,10 +80,8 @@ class RealUpdate:
         actual, expected, _ = self._sketches()
         if only_clips:
             actual = actual * np.linalg.norm(expected) / (np.linalg.norm(actual) or 1)
-        shares = (1, 1 / batches)
-        matching = [
-            s for s in shares if any(_matches(actual * n, s * expected) for n in (1, scale))
-        ]
+        shares, scaled = (1, 1 / batches), (actual, actual * scale)
+        matching = [s for s in shares if any(_matches(each, s * expected) for each in scaled)]
         is_divided = loss and is_averaged(loss.terms, batches, loss.size)
         if outside.is_mean and matching == [1] and not is_divided:
             return None
@@ -109,10 +102,10 @@ class RealUpdate:
 
     def _sketches(self) -> Sketch:
         """Return the gradient, the sum of the passes and the latest, each as the ranks' mean."""
-        gradients = {n: p.grad for n, p in self._parameters.items() if p.grad is not None}
-        passes = [self._sketcher.collect(rows) for rows in self._passes or [{}]]
-        own = self._sketcher(gradients), np.sum(passes, axis=0), passes[-1]
+        gradients = {name: parameter.grad for name, parameter in self._parameters.items()}
+        earlier, latest = map(self._sketcher.collect, (self._earlier, self._latest))
         with np.errstate(invalid="ignore"):  # infinities of both signs may meet
+            own = self._sketcher(gradients), earlier + latest, latest
             means = self._ranks.mean(np.stack(list(map(condensed, own))))
         if not np.isfinite(means).all():
             raise Overflowed
@@ -120,35 +113,28 @@ class RealUpdate:
 
     def _add(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
-            rows = self._passes[-1]
-            rows[name] = rows.get(name, 0) + self._sketcher.project(gradient)
+            self._latest[name] = self._latest.get(name, 0) + self._sketcher.project(gradient)
 
 
 def rank_mismatch(module: nn.Module, compared: list[str], ranks: Ranks) -> GradientVerdict | None:
     """Return an alarm, on every rank, if the ranks are about to apply different gradients."""
-    parameters = {name: module.get_parameter(name) for name in compared}
-    sketcher = Sketcher(parameters)
-    with torch.no_grad():
-        sketch = sketcher({n: p.grad for n, p in parameters.items() if p.grad is not None})
+    sketch = Sketcher(compared)({name: module.get_parameter(name).grad for name in compared})
     if ranks.any(not np.isfinite(sketch).all()):
         raise Overflowed
     if ranks.are_equal(hashlib.sha256(sketch.tobytes()).digest()):
         return None
-    alarm = None
-    if (first := ranks.first(sketch)).shape == sketch.shape:
-        differences = Rounding().differences(first, sketch)
-        names = [sketcher.names[row] for row in np.flatnonzero(differences > _SAME_ON_ALL_RANKS)]
-        if names:
-            alarm = GradientVerdict(
-                "rank_mismatch",
-                f"Ranks 0 and {ranks.rank} end the step with different gradients, so their copies "
-                "of the model drift apart.",
-                facts={
-                    "Differs": f"{listed(names)}, by up to {differences.max():.3g} of the norm."
-                },
-                fields={"rank": ranks.rank},
-                module=_covering_module(module, names),
-            )
+    first = ranks.first(sketch)
+    gaps = Rounding().differences(first, sketch) if first.shape == sketch.shape else np.zeros(1)
+    if not (names := [compared[row] for row in np.flatnonzero(gaps > _SAME_ON_ALL_RANKS)]):
+        return ranks.first_given(None)
+    alarm = GradientVerdict(
+        "rank_mismatch",
+        f"Ranks 0 and {ranks.rank} end the step with different gradients, so their copies of the "
+        "model drift apart.",
+        facts={"Differs": f"{listed(names)}, by up to {gaps.max():.3g} of the norm."},
+        fields={"rank": ranks.rank},
+        module=_covering_module(module, names),
+    )
     return ranks.first_given(alarm)
 
 

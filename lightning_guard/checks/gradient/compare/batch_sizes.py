@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_guard.checks.gradient.compare.projection import Sketch, lengths
-from lightning_guard.checks.gradient.probe.conditions import NATURAL, STEADY, Conditions
+from lightning_guard.checks.gradient.probe.conditions import STEADY, Conditions
 from lightning_guard.checks.gradient.probe.prober import Probe, ProbeFailed, Prober, Samples
 
 _MARGIN = 4.0
@@ -46,7 +46,7 @@ class BatchSizeSweep:
         tolerance: The relative error that rounding explains. It grows as that is measured.
         excused_size: The largest size whose error made the tolerance grow.
         spreads: By size, how far two runs differ.
-        repeated_under: The conditions in which the smaller sizes were run twice.
+        weights: By size, the counts that make it a mean, where those are not its parts' sizes.
     """
 
     def __init__(self, prober: Prober, sizes: Iterable[int]) -> None:
@@ -54,21 +54,11 @@ class BatchSizeSweep:
         self.sizes = sorted(set(sizes))
         self.top = self.sizes[-1]
         self.rounding = prober.traits.rounding
-        self.repeated_under = STEADY
         self.spreads: dict[int, float] = {}
         self.smallest = 1
         self.tolerance = self.rounding.gradients
         self.excused_size = 0
-        self._weights: dict[int, Sketch] = {}
-
-    def forget_weights(self) -> None:
-        """They were no counts, so the table must not excuse any error by them."""
-        self._weights = {}
-
-    @property
-    def is_weighted(self) -> bool:
-        """Whether some size was a mean only with weights other than its parts' sizes."""
-        return bool(self._weights)
+        self.weights: dict[int, Sketch] = {}
 
     @property
     def repeat_tolerance(self) -> float:
@@ -99,15 +89,17 @@ class BatchSizeSweep:
     def spread(self, size: int, conditions: Conditions) -> float | None:
         """Return how far two runs differ, or `None` unless both finish and one is finite."""
         first = self.attempt(range(size), conditions)
-        second = first and self.attempt(range(size), replace(conditions, repeat=1))
+        second = first and self.attempt(range(size), conditions, repeat=1)
         if first is None or second is None or not (first.is_finite or second.is_finite):
             return None
         self.spreads[size] = self.rounding.difference(first.sketch, second.sketch)
         return self.spreads[size]
 
-    def attempt(self, samples: Samples, conditions: Conditions = STEADY) -> Probe | None:
+    def attempt(
+        self, samples: Samples, conditions: Conditions = STEADY, repeat: int = 0
+    ) -> Probe | None:
         try:
-            return self.prober.measure(samples, conditions)
+            return self.prober.measure(samples, conditions, repeat=repeat)
         except ProbeFailed:
             return None
 
@@ -131,7 +123,7 @@ class BatchSizeSweep:
         if not self.is_rounding(error, size):
             return False
         if fitted is not None and self.errors(size).max() > self.tolerance:
-            self._weights[size] = fitted
+            self.weights[size] = fitted
         return True
 
     def is_rounding(self, error: float, size: int, conditions: Conditions = STEADY) -> bool:
@@ -147,21 +139,23 @@ class BatchSizeSweep:
                         self.excused_size = max(self.excused_size, size)
         return bool(error <= self.tolerance)
 
-    def loss_is_mean(self, size: int, weights: Sketch | None = None) -> bool:
-        weights = self._shares(size) if weights is None else weights
-        losses = np.array([self.prober.measure(part).loss for part in self.parts(size)])
-        gap = abs(self.prober.measure(range(size)).loss - weights @ losses)
-        is_fitted = not np.array_equal(weights, self._shares(size))
-        tolerance = 10 * self.tolerance if is_fitted else self.rounding.values
-        return bool(gap <= tolerance * (np.abs(weights) @ np.abs(losses)))
+    def in_two_orders(self, size: int) -> tuple[Probe, Probe] | None:
+        """Return the probes of some samples in their order and shuffled, if the step takes both."""
+        # Neither a rotation nor a reversal, which some faults survive.
+        shuffled = [*range(1, size, 2), *range(0, size, 2)]
+        first, second = self.attempt(range(size)), self.attempt(shuffled)
+        return (first, second) if first and second else None
+
+    def order_matters(self, size: int) -> bool:
+        """Say whether a shuffle changes the gradient. Counts follow their samples, and do not."""
+        if not (probes := self.in_two_orders(size)):
+            return False
+        return not self.is_rounding(self.rounding.difference(*(p.sketch for p in probes)), size)
 
     def parts_differ(self) -> bool:
         """Say whether the choice of samples has any effect."""
         whole, parts = self._sketches(self.top)
         return any(self.rounding.difference(whole, part) > self.tolerance for part in parts)
-
-    def first_weighted_size(self) -> int:
-        return min(self._weights)
 
     def noise(self) -> NoiseEstimate | None:
         """Estimate the variance of one sample's gradient, and the true gradient's squared norm."""
@@ -181,22 +175,12 @@ class BatchSizeSweep:
                 rows.append(row | {"spread": self.spreads.get(size), "tolerance": self.tolerance})
         return rows
 
-    def survey_spreads(self) -> int | None:
-        """Repeat every size, and return the smallest that gives two gradients."""
-        top_spread = self.spread(self.top, NATURAL)
-        is_suspect = top_spread is None or top_spread > self.repeat_tolerance
-        self.repeated_under = NATURAL if is_suspect else STEADY
-        for size in self.sizes[:-1]:
-            self.spread(size, self.repeated_under)
-        unrepeatable = (n for n, spread in self.spreads.items() if spread > self.repeat_tolerance)
-        return min(unrepeatable, default=None)
-
     def _error(self, size: int) -> float | None:
         if size < 2 * self.smallest:
             return None
         try:
             with np.errstate(invalid="ignore"):
-                return float(self.errors(size, self._weights.get(size)).max())
+                return float(self.errors(size, self.weights.get(size)).max())
         except ProbeFailed:
             return None
 
@@ -217,6 +201,7 @@ class BatchSizeSweep:
         target = ((whole - parts[-1]) / scales).ravel()
         free = np.linalg.lstsq(offsets @ offsets.T, offsets @ target, rcond=None)[0]
         weights = np.append(free, 1 - free.sum())
-        return (
-            weights if weights.min() > _LEAST_COUNT and self.loss_is_mean(size, weights) else None
-        )
+        losses = np.array([self.prober.measure(part).loss for part in self.parts(size)])
+        gap = abs(self.prober.measure(range(size)).loss - weights @ losses)
+        fits_loss = gap <= 10 * self.tolerance * (np.abs(weights) @ np.abs(losses))
+        return weights if weights.min() > _LEAST_COUNT and fits_loss else None

@@ -2,19 +2,16 @@
 
 from dataclasses import replace
 from time import monotonic
-from typing import Any
 
 from lightning_guard.checks.gradient.compare.batch_sizes import BatchSizeSweep
-from lightning_guard.checks.gradient.explain import locate
-from lightning_guard.checks.gradient.explain.classify import located
-from lightning_guard.checks.gradient.probe.conditions import Conditions
+from lightning_guard.checks.gradient.compare.projection import Sketch
+from lightning_guard.checks.gradient.explain.locate import device_site, located
+from lightning_guard.checks.gradient.probe.conditions import ON_CPU, UNFROZEN
 from lightning_guard.checks.gradient.probe.prober import ProbeFailed
 from lightning_guard.checks.gradient.verdict import GradientVerdict
 from lightning_guard.compat.limits import free_memory
 from lightning_guard.engine.refusals import OutOfMemory, OutOfTime, OverBudget
 
-_ON_DEVICE = Conditions(frozen=False)
-_ON_CPU = Conditions(frozen=False, on_cpu=True)
 # Other kernels sum in another order in every op, not only where the batch is summed.
 _OTHER_KERNELS = 5.0
 _NO_TIME = "; more needs a larger `cpu_seconds`"
@@ -36,19 +33,14 @@ def with_cpu_reference(
         return _noted(verdict, 0, f", because the step runs code outside torch ({kernel})")
     if _COPIES_OF_WEIGHTS * weights > free_memory():
         return _noted(verdict, 0, ", because the model does not fit in memory")
-    # One sample shows how long the CPU would take for more.
-    sizes = (
-        [verdict.size]
-        if verdict.size
-        else sorted({sweep.smallest, *(r["size"] for r in verdict.table)})
-    )
+    sizes = sorted({sweep.smallest, *(row["size"] for row in verdict.table)})
     with prober.sandbox.budget.limited_to(seconds) as deadline:
-        result = _compare(sweep, sizes, deadline)
+        result = _compare(sweep, [verdict.size] if verdict.size else sizes, deadline)
     if isinstance(result, tuple):
         return _noted(verdict, *result)
     try:
         with prober.sandbox.budget.limited_to(seconds):
-            if _is_device_at_fault(sweep, verdict, result):
+            if _is_device_at_fault(sweep, result):
                 return _mismatch(sweep, result, verdict)
     except OverBudget:
         return _noted(verdict, 0, _NO_TIME)
@@ -57,15 +49,19 @@ def with_cpu_reference(
 
 
 def _noted(verdict: GradientVerdict, agreeing_size: int, obstacle: str) -> GradientVerdict:
-    agreed = agreeing_size and f"The CPU gives the same gradient at batch size {agreeing_size}"
-    fact, sentence = (
-        f"{agreed or x}{obstacle}." for x in ("Not compared", "The CPU was not compared")
-    )
+    fact, sentence = f"Not compared{obstacle}.", f"The CPU was not compared{obstacle}."
+    if agreeing_size:
+        fact = sentence = (
+            f"The CPU gives the same gradient at batch size {agreeing_size}{obstacle}."
+        )
     return replace(verdict, facts=verdict.facts | {"CPU": fact}, on_cpu=sentence * verdict.passed)
 
 
 def _compare(sweep: BatchSizeSweep, sizes: list[int], deadline: float) -> tuple[int, str] | int:
-    """Return the first size that disagrees, or else how far the CPU agreed and why no further."""
+    """Return the first size that disagrees, or else how far the CPU agreed and why no further.
+
+    The small sizes show how long the CPU would take for the larger ones.
+    """
     prober, agreeing, per_sample = sweep.prober, 0, 0.0
     try:
         for size in sizes:
@@ -76,12 +72,12 @@ def _compare(sweep: BatchSizeSweep, sizes: list[int], deadline: float) -> tuple[
             needed = per_sample * sizes[-1]
             if size < sizes[-1] and needed <= left < needed + per_sample * size:
                 continue
-            if sweep.attempt(range(size), _ON_DEVICE) is None:
+            if sweep.attempt(range(size), UNFROZEN) is None:
                 continue
             began = monotonic()
-            is_finite = prober.measure(range(size), _ON_CPU).is_finite
+            is_finite = prober.measure(range(size), ON_CPU).is_finite
             per_sample = (monotonic() - began) / size
-            if sweep.is_rounding(_differences(sweep, size).max() / _OTHER_KERNELS, size, _ON_CPU):
+            if sweep.is_rounding(_differences(sweep, size).max() / _OTHER_KERNELS, size, ON_CPU):
                 agreeing = size
             elif is_finite or len(sizes) == 1:
                 return size
@@ -94,15 +90,15 @@ def _compare(sweep: BatchSizeSweep, sizes: list[int], deadline: float) -> tuple[
     return agreeing, ""
 
 
-def _differences(sweep: BatchSizeSweep, size: int) -> Any:
-    ours, theirs = (sweep.prober.measure(range(size), c) for c in (_ON_DEVICE, _ON_CPU))
+def _differences(sweep: BatchSizeSweep, size: int) -> Sketch:
+    ours, theirs = (sweep.prober.measure(range(size), c) for c in (UNFROZEN, ON_CPU))
     return sweep.rounding.differences(ours.sketch, theirs.sketch)
 
 
-def _is_device_at_fault(sweep: BatchSizeSweep, verdict: GradientVerdict, size: int) -> bool:
+def _is_device_at_fault(sweep: BatchSizeSweep, size: int) -> bool:
     """Say whether the CPU is sound here, and had no advantage: autocast does not apply to it."""
-    first, second = (sweep.attempt(range(size), replace(_ON_CPU, repeat=n)) for n in (0, 1))
-    is_finite = sweep.prober.measure(range(size), _ON_DEVICE).is_finite
+    first, second = (sweep.attempt(range(size), ON_CPU, repeat=n) for n in (0, 1))
+    is_finite = sweep.prober.measure(range(size), UNFROZEN).is_finite
     if not (first and second) or (not is_finite and sweep.prober.traits.float16_scale):
         return False
     return sweep.rounding.difference(first.sketch, second.sketch) <= sweep.rounding.gradients
@@ -111,7 +107,7 @@ def _is_device_at_fault(sweep: BatchSizeSweep, verdict: GradientVerdict, size: i
 def _mismatch(sweep: BatchSizeSweep, size: int, earlier: GradientVerdict) -> GradientVerdict:
     prober, differences = sweep.prober, _differences(sweep, size)
     parameter = prober.sketcher.names[int(differences.argmax())]
-    site = located(lambda: locate.device_site(prober, size, _ON_DEVICE, _ON_CPU, parameter))
+    site = located(lambda: device_site(prober, size, parameter))
     verdict = GradientVerdict(
         "device_mismatch",
         f"At batch size {size}, {prober.device.type} gives another gradient than the CPU.",

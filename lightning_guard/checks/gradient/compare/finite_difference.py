@@ -1,15 +1,16 @@
 """Move the weights along the gradient, and see whether the loss follows as it predicts."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from lightning_guard.checks.gradient.compare.projection import gradient_norm
 from lightning_guard.checks.gradient.probe.conditions import STEADY
+from lightning_guard.checks.gradient.probe.observer import copy_of
 from lightning_guard.checks.gradient.probe.prober import Prober, Samples
 from lightning_guard.engine.ops.float32 import HALVES, in_float32
+from lightning_guard.engine.tensors.norms import exact_values, measure, to_cpu
 
 # A step moves the loss or the weights by this share: above rounding, and still linear.
 _CHANGE_OF_LOSS = 0.01
@@ -28,17 +29,18 @@ def slope_ratio(prober: Prober, samples: Samples, only: str | None = None) -> fl
     if any(p.dtype in HALVES for p in module.parameters()):
         return None  # too coarse
 
-    def keep(name: str, gradient: Tensor) -> Tensor | None:
-        return gradient.clone() if only in (None, name) else None
+    def norm(tensors: Iterable[Tensor]) -> float:
+        each = measure(dict(enumerate(map(exact_values, tensors)))).norms
+        return math.hypot(*to_cpu(each, prober.device))
 
-    outcome = prober.run(samples, STEADY, in_float32(step), scale=1.0, keep=keep)
+    outcome = prober.run(samples, STEADY, in_float32(step), scale=1.0, keep=copy_of(only))
     direction = outcome.gradients
-    slope, level = prober.agreed((gradient_norm(direction), abs(outcome.loss.item())))
+    slope, level = prober.peers.first((norm(direction.values()), abs(outcome.loss.item())))
     if not 0 < slope < math.inf:
         return None
-    weights = prober.agreed(gradient_norm(dict(module.named_parameters())))
+    weights = prober.peers.first(norm(module.parameters()))
     size = min(_CHANGE_OF_LOSS * max(level, 0.1) / slope, _CHANGE_OF_WEIGHTS * weights) / slope
-    own = {} if prober.together and prober.ranks.rank else direction
+    own = {} if prober.peers.rank else direction
     ahead, behind = (
         prober.run(samples, STEADY, in_float32(step), _moved(module, own, signed)).loss.item()
         for signed in (size, -size)

@@ -16,6 +16,7 @@ from torch import Tensor
 from lightning_guard.compat.devices import CPU
 from lightning_guard.compat.dispatch import without_modes
 from lightning_guard.compat.tensors import as_real, norms, stored_indices, stored_values
+from lightning_guard.engine.tensors.norms import exact_values
 
 Sketch = np.ndarray[Any, np.dtype[np.float64]]
 """One row for each parameter."""
@@ -36,9 +37,9 @@ class Sketcher:
         self._weights: dict[torch.device, Tensor] = {}
         self._small: set[str] = set()
 
-    def __call__(self, gradients: Mapping[str, Tensor]) -> Sketch:
+    def __call__(self, gradients: Mapping[str, Tensor | None]) -> Sketch:
         """Return the sketch on the CPU. A missing gradient counts as zero."""
-        return self.collect({name: self.project(g) for name, g in gradients.items()})
+        return self.collect({n: self.project(g) for n, g in gradients.items() if g is not None})
 
     def project(self, gradient: Tensor) -> Tensor:
         """Return one gradient's row, on its device and without a sync."""
@@ -66,8 +67,8 @@ class Sketcher:
             return gradient.clone()  # an op that no mode minds
         self._small.discard(name)
         with without_modes():  # they would take our own ops for the step's
-            values = stored_values(gradient.coalesce() if gradient.is_sparse else gradient)
-            return torch.cat([self.project(gradient), norms([as_real(values)])[0].float().view(1)])
+            [norm] = norms([as_real(exact_values(gradient))])
+            return torch.cat([self.project(gradient), norm.float().view(1)])
 
     def collect_summaries(self, summaries: Mapping[str, Tensor]) -> Sketch:
         """Return the sketch, with the exact norms in a further column.
@@ -136,12 +137,3 @@ def condensed(sketch: Sketch) -> Sketch:
 def lengths(sketch: Sketch) -> Sketch:
     """Return each parameter's norm."""
     return np.sqrt(np.einsum("...i,...i->...", sketch, sketch))
-
-
-def gradient_norm(gradients: Mapping[str, Tensor]) -> float:
-    """Return the exact L2 norm, which is infinite from about 2e19 in float32."""
-    dense = [as_real(stored_values(g.coalesce() if g.is_sparse else g)) for g in gradients.values()]
-    if not dense:
-        return 0.0
-    each = torch.stack([norm.float().to(dense[0].device) for norm in norms(dense)])
-    return math.hypot(*each.cpu().tolist())

@@ -1,22 +1,19 @@
 """Tell apart the reasons why a repeatable, finite gradient is not the mean of its parts."""
 
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
 
 import numpy as np
 
 from lightning_guard.checks.gradient.compare.batch_sizes import BatchSizeSweep
 from lightning_guard.checks.gradient.compare.tolerance import Rounding
 from lightning_guard.checks.gradient.explain import locate
+from lightning_guard.checks.gradient.explain.locate import located
 from lightning_guard.checks.gradient.explain.sample_mixing import Coupling, find_coupling
 from lightning_guard.checks.gradient.probe.conditions import STEADY
-from lightning_guard.checks.gradient.probe.prober import Probe, ProbeFailed, Prober
+from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober
 from lightning_guard.checks.gradient.verdict import GradientVerdict, coupled, unchecked
 from lightning_guard.engine.ops.float32 import in_float32
 from lightning_guard.engine.refusals import OverBudget
-
-T = TypeVar("T")
 
 # Enough samples to tell pairs from rows, and few enough to keep every value.
 _TRACED_SIZE = 6
@@ -28,19 +25,12 @@ _BATCH_AVERAGES = (
 )
 
 
-def located(search: Callable[[], T]) -> T | None:
-    """Return what a traced search finds. A trace that fails costs the line, not the finding."""
-    try:
-        return search()
-    except (ProbeFailed, OverBudget):
-        return None
-
-
 def explain(sweep: BatchSizeSweep, size: int) -> GradientVerdict:
     """Return the verdict on a sweep whose first failure is at `size`."""
     errors = sweep.errors(size)
     parameter = sweep.prober.sketcher.names[int(errors.argmax())]
-    is_ordered = order_matters(sweep, min(max(size, _TRACED_SIZE), sweep.top))
+    shuffled_size = min(max(size, _TRACED_SIZE), sweep.top)
+    is_ordered = sweep.order_matters(shuffled_size)
     try:
         coupling = _coupling(sweep, size, is_ordered)
     except (ProbeFailed, OverBudget) as error:
@@ -51,7 +41,7 @@ def explain(sweep: BatchSizeSweep, size: int) -> GradientVerdict:
         )
     if coupling:
         verdict = _coupled(coupling, sweep.prober)
-    elif is_ordered and _loss_follows_order(sweep, min(max(size, _TRACED_SIZE), sweep.top)):
+    elif is_ordered and _loss_follows_order(sweep, shuffled_size):
         verdict = _by_position(sweep, size)
     elif failing := _first_size_changed_by_repeats(sweep, size):
         verdict = _size_dependent(sweep, failing, parameter)
@@ -60,24 +50,9 @@ def explain(sweep: BatchSizeSweep, size: int) -> GradientVerdict:
     return verdict.at(size, parameter, errors.max()) if verdict.is_alarm else verdict
 
 
-def order_matters(sweep: BatchSizeSweep, size: int) -> bool:
-    probes = _in_two_orders(sweep, size)
-    if not (probes[0] and probes[1]):
-        return False
-    difference = sweep.rounding.difference(probes[0].sketch, probes[1].sketch)
-    return not sweep.is_rounding(difference, size)
-
-
 def _loss_follows_order(sweep: BatchSizeSweep, size: int) -> bool:
-    first, second = _in_two_orders(sweep, size)
-    gap = abs(first.loss / second.loss - 1) if first and second and second.loss else 0
-    return gap > sweep.rounding.values
-
-
-def _in_two_orders(sweep: BatchSizeSweep, size: int) -> list[Probe | None]:
-    # Neither a rotation nor a reversal, which some faults survive.
-    shuffled = [*range(1, size, 2), *range(0, size, 2)]
-    return [sweep.attempt(samples) for samples in (range(size), shuffled)]
+    first, second = (probe.loss for probe in sweep.in_two_orders(size) or ())
+    return second != 0 and abs(first / second - 1) > sweep.rounding.values
 
 
 def _coupling(sweep: BatchSizeSweep, size: int, is_ordered: bool) -> Coupling | None:
@@ -92,18 +67,17 @@ def _coupling(sweep: BatchSizeSweep, size: int, is_ordered: bool) -> Coupling | 
 
 
 def _coupled(coupling: Coupling, prober: Prober) -> GradientVerdict:
-    site = coupling.site
+    site, kind = coupling.site, coupling.kind
     if coupling.is_intended:
         verdict = coupled(f"`{site.op}` couples the samples in a way that looks intended", site)
-        if prober.ranks.world_size > 1 and not prober.traits.collectives:
+        if prober.ranks.world_size > 1 and not prober.traits.communicates:
             verdict.summary += (
                 " Each rank sees only its own samples there, such as its own negatives, so more "
                 "ranks do not make a larger batch."
             )
         return verdict
-    how = "pairs every sample with every other" if coupling.is_pairwise else "mixes the samples"
+    how = "pairs every sample with every other" if kind == "paired" else "mixes the samples"
     summary = f"One sample's loss depends on the others in its batch: `{site.op}` {how}."
-    kind: Any = "paired" if coupling.is_pairwise else "mixed" if coupling.is_of_data else "made_up"
     return GradientVerdict("sample_mixing", summary, site=site, kind=kind)
 
 
@@ -145,7 +119,7 @@ def _first_size_changed_by_repeats(sweep: BatchSizeSweep, first_bad: int) -> int
 def _size_dependent(sweep: BatchSizeSweep, size: int, parameter: str) -> GradientVerdict:
     prober, half = sweep.prober, list(range(size // 2))
     once, twice = prober.measure(half), prober.measure(half + half)
-    scaling = located(lambda: prober.agreed(locate.scaling(prober, half)))
+    scaling = located(lambda: prober.peers.first(locate.scaling(prober, half)))
     if scaling is None:
         slack = sweep.rounding.values * abs(once.loss)
         is_sum = abs(twice.loss - 2 * once.loss) <= slack
@@ -191,7 +165,7 @@ def _loss_is_exactly_mean(sweep: BatchSizeSweep, size: int) -> bool:
     def loss(samples: range) -> float:
         if not prober.traits.has_halves:
             return prober.measure(samples).loss
-        return prober.read(prober.run(samples, STEADY, in_float32(prober.step)).loss)
+        return prober.loss(samples, STEADY, in_float32(prober.step))
 
     shares = located(lambda: [loss(part) * len(part) / size for part in sweep.parts(size)])
     if shares is None:
@@ -203,4 +177,4 @@ def _wrong_backward(sweep: BatchSizeSweep, half: list[int], parameter: str) -> G
     prober = sweep.prober
     site = located(lambda: locate.backward_site(prober, half, parameter, sweep.tolerance))
     summary = "The loss is the mean over the batch, but its gradient is not: backward is wrong."
-    return GradientVerdict("wrong_backward", summary, site=prober.agreed(site))
+    return GradientVerdict("wrong_backward", summary, site=prober.peers.first(site))

@@ -1,23 +1,21 @@
-"""A second experiment for each alarm, unlike the one that raised it."""
+"""Confirm each alarm by a second experiment that is unlike the one that raised it."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
 from lightning_guard.checks.gradient.compare.batch_sizes import BatchSizeSweep
 from lightning_guard.checks.gradient.compare.finite_difference import slope_ratio
 from lightning_guard.checks.gradient.explain import noise
-from lightning_guard.checks.gradient.probe.conditions import NATURAL, STEADY, Conditions
+from lightning_guard.checks.gradient.probe.conditions import NATURAL, STEADY
 from lightning_guard.checks.gradient.probe.prober import ProbeFailed
 from lightning_guard.checks.gradient.verdict import GradientVerdict, unchecked
-from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.refusals import OverBudget
 
 _GROWING = 1.3
 """From two copies to four, a sum's excess doubles and a smoothing constant's halves."""
 _CLEAR_MULTIPLE = 1.6
-"""Of a noisy loss, when its samples are taken twice."""
+"""A noisy loss is a sum if taking each sample twice multiplies it by at least this."""
 _SLOPE_ERROR = 0.1
 _PICKING = ("index", "gather", "take", "slice", "select")
 
@@ -45,14 +43,6 @@ def unconfirmed(size: int | None) -> GradientVerdict:
     return unchecked(why, how="on other batches, in float32")
 
 
-def differs_again(sweep: BatchSizeSweep, size: int, conditions: Conditions) -> bool:
-    """Say whether further runs differ too. Otherwise only the very first was unlike the rest."""
-    second = sweep.prober.measure(range(size), replace(conditions, repeat=1))
-    further = (sweep.attempt(range(size), replace(conditions, repeat=n)) for n in (3, 4, 5))
-    gaps = (sweep.rounding.difference(second.sketch, each.sketch) for each in further if each)
-    return any(gap > sweep.repeat_tolerance for gap in gaps)
-
-
 def _doubt_from_noise(sweep: BatchSizeSweep, verdict: GradientVerdict) -> GradientVerdict | None:
     prober, kind = sweep.prober, verdict.kind
     if verdict.cause != "sum_reduction" and noise.draws_by_sample(sweep):
@@ -63,9 +53,9 @@ def _doubt_from_noise(sweep: BatchSizeSweep, verdict: GradientVerdict) -> Gradie
     # No trace shows where Python's draws go, nor what a kernel makes of a seed.
     op = verdict.site.op if verdict.site else ""
     is_by_place = kind in ("by_position", "scaled") or op.startswith(_PICKING)
-    has_kernel = prober.anywhere(bool(prober.sandbox.unknown_kernel))
+    has_kernel = prober.peers.any(bool(prober.sandbox.unknown_kernel))
     if is_by_place or kind == "made_up" or (has_kernel and kind == "mixed"):
-        is_seeded = (has_kernel or kind == "made_up") and prober.anywhere(prober.traits.draws > 0)
+        is_seeded = (has_kernel or kind == "made_up") and prober.peers.any(prober.traits.draws > 0)
         return noise.too_noisy() if is_seeded or noise.draws_from_python(sweep) else None
     return None
 
@@ -87,13 +77,8 @@ def _excess_grows(sweep: BatchSizeSweep) -> bool:
 
 
 def _backward_is_wrong(sweep: BatchSizeSweep, verdict: GradientVerdict) -> bool:
-    if is_written_by_hand(verdict.site):
+    if verdict.is_in_custom_backward:
         return True
-    name = verdict.parameter
     samples = range(verdict.size or sweep.top)
-    ratio = sweep.prober.agreed(slope_ratio(sweep.prober, samples, only=name))
+    ratio = sweep.prober.peers.first(slope_ratio(sweep.prober, samples, only=verdict.parameter))
     return ratio is not None and _SLOPE_ERROR < abs(ratio - 1) < math.inf
-
-
-def is_written_by_hand(site: Site | None) -> bool:
-    return site is not None and site.backward and not site.derivative and site.file is not None

@@ -17,8 +17,7 @@ _CUTS = ("split", "split_with_sizes", "slice", "unsafe_split")
 
 def selects(call: Call) -> bool:
     """Say whether an op ranks values and tells which it has picked, as `topk` and `sort` do."""
-    first, last = next(iter(call.inputs), None), call.outputs[-1].tensor
-    is_real = first is not None and first.tensor is not None and first.tensor.is_floating_point()
+    is_real, last = bool(call.inputs) and call.inputs[0].is_float, call.outputs[-1].tensor
     gives_places = last is not None and last.dtype is torch.int64 and call.name != "_to_copy"
     return is_real and (gives_places or "median" in call.name)
 

@@ -9,16 +9,15 @@ from lightning_guard.checks.gradient.compare.batch_sizes import BatchSizeSweep
 from lightning_guard.checks.gradient.compare.real_size import RealSize
 from lightning_guard.checks.gradient.compare.tolerance import Rounding
 from lightning_guard.checks.gradient.explain import locate, noise
-from lightning_guard.checks.gradient.explain.classify import explain, located, order_matters
+from lightning_guard.checks.gradient.explain.classify import explain
 from lightning_guard.checks.gradient.explain.confirm import (
     confirmed,
-    differs_again,
-    is_written_by_hand,
     noisy_loss_multiplies,
     unconfirmed,
 )
 from lightning_guard.checks.gradient.explain.deliberate import deliberate_coupling
-from lightning_guard.checks.gradient.probe.conditions import NATURAL, Survey
+from lightning_guard.checks.gradient.explain.locate import located
+from lightning_guard.checks.gradient.probe.conditions import NATURAL, STEADY, Survey
 from lightning_guard.checks.gradient.probe.prober import Prober
 from lightning_guard.checks.gradient.verdict import GradientVerdict, unchecked
 
@@ -37,11 +36,14 @@ def never_finite() -> GradientVerdict:
 
 def quick_pass(prober: Prober) -> tuple[BatchSizeSweep, GradientVerdict] | None:
     """Return a pass at the real size, if nothing about it is in doubt."""
-    with prober.quickly() as discard:
-        sweep = RealSize(prober)
+    # Untraced probes round differently from traced ones, so the whole sweep must not reuse them.
+    with prober.sandbox.untraced():
+        sweep = RealSize(prober.branch())
         if sweep.is_sound():
             return sweep, replace(_passing(sweep), table=sweep.table())
-        discard()
+    # Only this repeat was made before other sizes could leave their mark on a kernel's workspace.
+    if sweep.spreads.get(sweep.top, math.inf) <= sweep.rounding.gradients:
+        prober.note_repeatable(range(sweep.top))
     return None
 
 
@@ -51,9 +53,6 @@ def diagnose(sweep: BatchSizeSweep) -> GradientVerdict:
     Raises:
         ProbeFailed: The step does not run on parts of the batch.
     """
-    sweep.prober.repeat_survey(range(sweep.top))
-    if _is_never_finite(sweep):
-        return never_finite()
     verdict = _repeatability(sweep) or _after_other_sizes(sweep) or _finiteness(sweep)
     if verdict is not None:
         verdict.table = sweep.table(NATURAL)
@@ -63,7 +62,7 @@ def diagnose(sweep: BatchSizeSweep) -> GradientVerdict:
         single = GradientVerdict("verified", _SINGLE, table=sweep.table(NATURAL))
         return _zero() if is_zero else replace(single, is_single=True, has_fixed_weights=True)
     verdict = _mean(sweep)
-    is_doubtful = sweep.excused_size or sweep.is_weighted
+    is_doubtful = sweep.excused_size or sweep.weights
     if not verdict.is_alarm and is_doubtful and sweep.prober.traits.has_halves:
         # Rounding in half precision can be as large as a fault, which in float32 stands alone.
         sizes = [size for size in sweep.sizes if size <= max(2 * sweep.excused_size, 4)]
@@ -75,14 +74,21 @@ def diagnose(sweep: BatchSizeSweep) -> GradientVerdict:
 
 
 def _repeatability(sweep: BatchSizeSweep) -> GradientVerdict | None:
-    prober = sweep.prober
-    size = sweep.survey_spreads()
+    """Run every size twice, and report the smallest that gives two gradients."""
+    prober, tolerance = sweep.prober, sweep.repeat_tolerance
+    # Under a mode, as the first run was: some composite ops round differently without one.
+    prober.measure(range(sweep.top), NATURAL, Survey(), repeat=1)
+    top_spread = sweep.spread(sweep.top, NATURAL)
+    conditions = NATURAL if top_spread is None or top_spread > tolerance else STEADY
+    for smaller in sweep.sizes[:-1]:
+        sweep.spread(smaller, conditions)
+    size = min((n for n, spread in sweep.spreads.items() if spread > tolerance), default=None)
     if size is None:
         return None
-    conditions = sweep.repeated_under
-    if not differs_again(sweep, size, conditions):
-        return unconfirmed(size)
-    first, second = (prober.measure(range(size), replace(conditions, repeat=n)) for n in (0, 1))
+    first, second = (prober.measure(range(size), conditions, repeat=n) for n in (0, 1))
+    further = filter(None, (sweep.attempt(range(size), conditions, repeat=n) for n in (3, 4, 5)))
+    if all(sweep.rounding.difference(second.sketch, each.sketch) <= tolerance for each in further):
+        return unconfirmed(size)  # only the very first run was unlike the rest
     differences = sweep.rounding.differences(first.sketch, second.sketch)
     parameter = prober.sketcher.names[int(differences.argmax())]
     same_loss = abs(first.loss - second.loss) <= sweep.rounding.values * abs(first.loss)
@@ -101,7 +107,7 @@ def _after_other_sizes(sweep: BatchSizeSweep) -> GradientVerdict | None:
     prober, size = sweep.prober, sweep.top
     first = prober.measure(range(size), NATURAL)
     for repeat in (6, 7) if len(sweep.sizes) > 1 and first.is_finite else ():
-        later = prober.measure(range(size), replace(NATURAL, repeat=repeat), Survey())
+        later = prober.measure(range(size), NATURAL, Survey(), repeat=repeat)
         differences = sweep.rounding.differences(first.sketch, later.sketch)
         if differences.max() <= sweep.repeat_tolerance:
             break
@@ -116,7 +122,7 @@ def _after_other_sizes(sweep: BatchSizeSweep) -> GradientVerdict | None:
                 "short last batch or validation has the same effect as this check.",
                 facts={"Cleared": _CLEARED},
             ).at(size, parameter, differences.max())
-        sweep.attempt(range(sweep.sizes[-2]), replace(NATURAL, repeat=repeat))
+        sweep.attempt(range(sweep.sizes[-2]), NATURAL, repeat=repeat)
     return None
 
 
@@ -132,12 +138,6 @@ def _finiteness(sweep: BatchSizeSweep) -> GradientVerdict | None:
     if not prober.measure(range(sweep.top), NATURAL).is_finite:
         return never_finite()
     return None
-
-
-def _is_never_finite(sweep: BatchSizeSweep) -> bool:
-    """Say whether the loss is NaN or Inf for single samples too, which no size can explain."""
-    probes = (sweep.attempt(s, NATURAL) for s in (range(sweep.top), [0], [sweep.top - 1]))
-    return all(probe is not None and not math.isfinite(probe.loss) for probe in probes)
 
 
 def _too_many(sweep: BatchSizeSweep, samples: range) -> range | None:
@@ -184,7 +184,7 @@ def _mean(sweep: BatchSizeSweep) -> GradientVerdict:
         return bias
     verdict = explain(sweep, size)
     if _may_be_deliberate(sweep, verdict):
-        note = located(lambda: sweep.prober.agreed(deliberate_coupling(sweep)))
+        note = located(lambda: sweep.prober.peers.first(deliberate_coupling(sweep)))
         verdict = note or verdict
     return confirmed(sweep, verdict) if verdict.is_alarm else verdict
 
@@ -193,18 +193,17 @@ def _may_be_deliberate(sweep: BatchSizeSweep, verdict: GradientVerdict) -> bool:
     if verdict.cause == "batch_coupled":  # then only a better line is to be had
         return verdict.site is None or sweep.prober.step.updates_itself
     is_about_order = verdict.cause in ("sample_mixing", "wrong_scale", "wrong_backward")
-    return is_about_order and verdict.kind != "paired" and not is_written_by_hand(verdict.site)
+    return is_about_order and verdict.kind != "paired" and not verdict.is_in_custom_backward
 
 
 def _first_bad_size(sweep: BatchSizeSweep) -> int | None:
     sweep.find_smallest()
     size = next((size for size in sweep.split_sizes() if not sweep.is_mean(size)), None)
-    if size is None and sweep.is_weighted:
-        # Counts belong to samples. Weights that belong to positions are a fault.
-        size = sweep.first_weighted_size()
-        if not order_matters(sweep, min(max(size, 4), sweep.top)):
+    if size is None and sweep.weights:
+        size = min(sweep.weights)
+        if not sweep.order_matters(min(max(size, 4), sweep.top)):
             return None
-        sweep.forget_weights()
+        sweep.weights = {}  # they belong to positions, so the table must not excuse errors by them
         return size
     if size is not None and sweep.smallest == 1 and sweep.top >= 8:
         sweep.smallest = 2  # perhaps only a batch of one is special, as after `squeeze()`
@@ -219,7 +218,7 @@ def _passing(sweep: BatchSizeSweep) -> GradientVerdict:
         why = f"it is repeatable and finite, but rounding alone moves it by {sweep.tolerance:.0%}"
         return unchecked(why, how="on the model in float32 or float64")
     traits, sizes = sweep.prober.traits, [size for size in sweep.sizes if size >= sweep.smallest]
-    mean = "a count-weighted mean" if sweep.is_weighted else "the mean"
+    mean = "a count-weighted mean" if sweep.weights else "the mean"
     span = f"sizes {sizes[0]} to {sizes[-1]}" if sizes[1:] else f"size {sizes[0]}"
     claim = f"gradient is repeatable, finite and {mean} of its parts at batch {span}."
     verdict = GradientVerdict("verified", f"The {claim}")
@@ -228,4 +227,4 @@ def _passing(sweep: BatchSizeSweep) -> GradientVerdict:
         verdict = GradientVerdict("batch_coupled", summary, is_routine=True)
     verdict.left_out += ["dropout and other noise, which were switched off"] * bool(traits.draws)
     verdict.left_out += ["a batch of one sample"] * (sweep.smallest > 1)
-    return replace(verdict, is_weighted=sweep.is_weighted, has_fixed_weights=True)
+    return replace(verdict, is_weighted=bool(sweep.weights), has_fixed_weights=True)

@@ -1,14 +1,12 @@
 """Find the line behind each kind of failure, by tracing probes and comparing them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
+from typing import Any, NamedTuple, TypeVar
 
 from lightning_guard.checks.gradient.compare.tolerance import Rounding
-from lightning_guard.checks.gradient.probe.conditions import STEADY, Conditions
+from lightning_guard.checks.gradient.probe.conditions import ON_CPU, STEADY, UNFROZEN, Conditions
+from lightning_guard.checks.gradient.probe.observer import copy_of
 from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober, Samples
 from lightning_guard.engine.ops.compare_values import Comparison, Relation, distance, numbers
 from lightning_guard.engine.ops.float32 import in_float32
@@ -24,7 +22,10 @@ from lightning_guard.engine.ops.graph_diff import (
 )
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.ops.thinning import Thinning
+from lightning_guard.engine.refusals import OverBudget
 from lightning_guard.engine.tensors.finite import is_finite
+
+T = TypeVar("T")
 
 _ADDING = frozenset({"add", "add_", "sub", "sub_", "rsub", "stack", "cat"})
 
@@ -36,6 +37,14 @@ class Traced(NamedTuple):
     loss: Value
     gradient: Value | None
     rounding: Rounding
+
+
+def located(search: Callable[[], T]) -> T | None:
+    """Return what a traced search finds. A trace that fails costs the line, not the finding."""
+    try:
+        return search()
+    except (ProbeFailed, OverBudget):
+        return None
 
 
 def traced(
@@ -52,15 +61,10 @@ def traced(
     Args:
         options: Those of `Trace`, which by default keeps only scalars.
     """
-    module = prober.step.module
-    trace = Trace(module, **options)
+    trace = Trace(prober.step.module, **options)
     widened = widened and prober.traits.has_halves
     precision = in_float32(prober.step) if widened else nullcontext()
-
-    def keep(name: str, gradient: Tensor) -> Tensor | None:
-        return gradient.clone() if name == parameter else None
-
-    scale = 1 if parameter else None
+    scale, keep = 1 if parameter else None, copy_of(parameter or "")
     try:
         outcome = prober.run(samples, conditions, precision, trace, scale=scale, keep=keep)
     except ProbeFailed:
@@ -68,12 +72,9 @@ def traced(
             return traced(prober, samples, conditions, parameter=parameter, **options)
         raise
     gradient = outcome.gradients.get(parameter or "")
-    return Traced(
-        trace,
-        trace.value_of(outcome.loss),
-        None if gradient is None else trace.value_of(gradient),
-        Rounding.of(trace.dtypes, prober.device),
-    )
+    value = None if gradient is None else trace.value_of(gradient)
+    rounding = Rounding.of(trace.dtypes, prober.device)
+    return Traced(trace, trace.value_of(outcome.loss), value, rounding)
 
 
 def traced_pair(
@@ -82,7 +83,7 @@ def traced_pair(
     """Trace two runs with values that can be compared: all of them, or else a part of each."""
     first, second = (traced(prober, *run, keep="all", **options) for run in runs)
     is_complete = first.trace.is_complete and second.trace.is_complete
-    if not prober.anywhere(not is_complete):
+    if not prober.peers.any(not is_complete):
         return first, second
     shapes = first.trace.shapes, second.trace.shapes
     del first, second
@@ -97,14 +98,7 @@ def unrepeatable_site(
 ) -> Site | None:
     run = range(size), conditions
     first, second = traced_pair(prober, run, run, parameter=parameter)
-    if first.gradient is None or second.gradient is None:
-        return None
-    compare = Comparison(size, size, first.rounding.values)
-    if compare(first.loss, second.loss) is not Relation.SAME:
-        return _earliest(differences(first.loss, second.loss, compare))
-    if compare(first.gradient, second.gradient) is not Relation.SAME:
-        return _earliest(differences(first.gradient, second.gradient, compare))
-    return None
+    return _first_difference(first, second, Comparison(size, size, first.rounding.values))
 
 
 def nonfinite_site(prober: Prober, samples: Samples, parameter: str) -> Site | None:
@@ -112,10 +106,7 @@ def nonfinite_site(prober: Prober, samples: Samples, parameter: str) -> Site | N
         return Relation.POOLED if value.measurement is False else Relation.SAME
 
     run = traced(prober, samples, parameter=parameter, measure=is_finite)
-    for result in (run.loss, run.gradient):
-        if result is not None and finiteness(result, result) is not Relation.SAME:
-            return _earliest(differences(result, result, finiteness))
-    return None
+    return _first_difference(run, run, finiteness)
 
 
 def loss_site(prober: Prober, size: int) -> Site | None:
@@ -156,9 +147,7 @@ def scaling(prober: Prober, part: Sequence[int]) -> Scaling:
     # Adding another term hides the factor; after that, only a number that differs shows.
     added = next((n for n, d in enumerate(path) if n and d.call.name in _ADDING), len(path))
     rescaling = [d for d in path[:added] if not is_doubled(d)]
-    rescaling += [
-        d for d in path[added:] if d.twin.call and d.twin.call.settings != d.call.settings
-    ]
+    rescaling += filter(_has_other_settings, path[added:])
     return Scaling(True, not rescaling, (rescaling or path)[0].call.site)
 
 
@@ -176,8 +165,12 @@ def _beyond_ratios(found: list[Difference]) -> list[Difference]:
         return divisor in differing and (divisor.learned or dividend in differing)
 
     direct = reachable(found[-1:], lambda each: [] if is_ratio(each) else each.sources)
-    rescaled = (d for d in direct if d.twin.call and d.twin.call.settings != d.call.settings)
-    return origins(direct) or list(rescaled)
+    return origins(direct) or list(filter(_has_other_settings, direct))
+
+
+def _has_other_settings(difference: Difference) -> bool:
+    twin = difference.twin.call
+    return twin is not None and twin.settings != difference.call.settings
 
 
 def backward_site(
@@ -196,18 +189,16 @@ def backward_site(
         return next((found for found in relations if found is not Relation.SAME), Relation.SAME)
 
     if compare(twice.gradient, once.gradient) is Relation.SAME:
-        return last_custom_backward(twice.gradient)
+        return last_custom_backward(ancestors(twice.gradient))
     return _earliest(differences(twice.gradient, once.gradient, compare))
 
 
-def device_site(
-    prober: Prober, size: int, conditions: Conditions, on_cpu: Conditions, parameter: str
-) -> Site | None:
+def device_site(prober: Prober, size: int, parameter: str) -> Site | None:
     """Return the first op that gives another result on the CPU.
 
     Back ends split one call into different ops, so this goes by time and not along the graph.
     """
-    runs = (range(size), conditions), (range(size), on_cpu)
+    runs = (range(size), UNFROZEN), (range(size), ON_CPU)
     ours, theirs = traced_pair(prober, *runs, parameter=parameter)
     twins = {call.key: call for call in theirs.trace.calls}
     compare = Comparison(size, size, 10 * ours.rounding.gradients)
@@ -215,13 +206,19 @@ def device_site(
         twin = twins.get(call.key)
         if twin and twin.name == call.name and not call.is_view and "empty" not in call.name:
             for value, other in zip(call.outputs, twin.outputs, strict=False):
-                if _is_float(value) and compare(value, other) is Relation.POOLED:
+                if value.is_float and compare(value, other) is Relation.POOLED:
                     return call.site
     return None
 
 
-def _is_float(value: Value) -> bool:
-    return value.tensor is not None and torch.is_floating_point(value.tensor)
+def _first_difference(
+    first: Traced, second: Traced, relate: Callable[[Value, Value], Relation]
+) -> Site | None:
+    """Return where two runs part on the way to the loss, or else on the way to the gradient."""
+    for ours, theirs in ((first.loss, second.loss), (first.gradient, second.gradient)):
+        if ours and theirs and relate(ours, theirs) is not Relation.SAME:
+            return _earliest(differences(ours, theirs, relate))
+    return None
 
 
 def _earliest(found: list[Difference]) -> Site | None:

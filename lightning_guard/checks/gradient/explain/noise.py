@@ -3,9 +3,8 @@
 import math
 import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from lightning_guard.checks.gradient.explain.locate import traced_pair
 from lightning_guard.checks.gradient.probe.conditions import NATURAL, STEADY, Conditions
 from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober
 from lightning_guard.checks.gradient.verdict import GradientVerdict, unchecked
+from lightning_guard.compat.patching import Method, do_nothing
 from lightning_guard.engine.ops.compare_values import distance, numbers
 from lightning_guard.engine.ops.graph import Key, Trace, Value
 from lightning_guard.engine.ops.source_location import Site
@@ -34,10 +34,10 @@ def biased_by_noise(sweep: BatchSizeSweep) -> GradientVerdict | None:
     """Return a note if a batch and its parts cannot be given the same random numbers."""
     prober, sizes = sweep.prober, (sweep.smallest, 2 * sweep.smallest)
     # Only torch's draws can be made constant.
-    if prober.agreed(len({_python_streams_after(prober, size, STEADY) for size in sizes}) > 1):
+    if prober.peers.first(len({_python_streams_after(prober, size, STEADY) for size in sizes}) > 1):
         return too_noisy()
-    has_draws = prober.anywhere(prober.traits.draws > 0)
-    if not (site := has_draws and prober.agreed(_draw_that_follows_the_batch(sweep))):
+    has_draws = prober.peers.any(prober.traits.draws > 0)
+    if not (site := has_draws and prober.peers.first(_draw_that_follows_the_batch(sweep))):
         return None
     return unchecked(
         "it is repeatable and finite, but the step's draws depend on the batch's size, as when "
@@ -49,7 +49,7 @@ def biased_by_noise(sweep: BatchSizeSweep) -> GradientVerdict | None:
 
 def draws_from_python(sweep: BatchSizeSweep) -> bool:
     prober = sweep.prober
-    return prober.anywhere(
+    return prober.peers.any(
         _python_streams(prober) != _python_streams_after(prober, sweep.top, NATURAL)
     )
 
@@ -67,7 +67,7 @@ def is_still_noisy(sweep: BatchSizeSweep) -> bool:
             torch.rand(7, generator=generator, device=generator.device)
 
     try:
-        other = prober.measure(samples, replace(STEADY, repeat=2), _around(before=advance))
+        other = prober.measure(samples, STEADY, _around(before=advance), repeat=2)
     except ProbeFailed:
         return True
     spread = sweep.rounding.difference(prober.measure(samples).sketch, other.sketch)
@@ -83,7 +83,7 @@ def draws_by_sample(sweep: BatchSizeSweep) -> bool:
     with suppress(ProbeFailed):
         for count in (max(size, 2), 2 * max(size, 2)):
             state = prober.state_after([0] * count)
-            if not prober.anywhere(bool(state)):
+            if not prober.peers.any(bool(state)):
                 return False
             with prober.starting_from(state):
                 sketches.append(prober.measure(range(2 * size)).sketch)
@@ -116,9 +116,8 @@ def _python_streams(prober: Prober) -> bytes:
 
 def _python_streams_after(prober: Prober, size: int, conditions: Conditions) -> bytes:
     states: list[bytes] = []
-    prober.run(
-        range(size), conditions, _around(after=lambda: states.append(_python_streams(prober)))
-    )
+    noting = _around(after=lambda: states.append(_python_streams(prober)))
+    prober.run(range(size), conditions, noting)
     return states[0]
 
 
@@ -150,9 +149,7 @@ def _outline(value: Value) -> torch.Tensor | None:
 
 
 @contextmanager
-def _around(
-    before: Callable[[], None] = lambda: None, after: Callable[[], None] = lambda: None
-) -> Iterator[None]:
+def _around(before: Method = do_nothing, after: Method = do_nothing) -> Iterator[None]:
     before()
     yield
     after()

@@ -1,7 +1,7 @@
 """Find where one sample's values come to depend on another's, and whether that looks intended."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from lightning_guard.checks.gradient.explain.deliberate import selects
 from lightning_guard.checks.gradient.explain.locate import Traced, traced, traced_pair
@@ -26,15 +26,15 @@ class Coupling(NamedTuple):
     """An op that ties samples together.
 
     Attributes:
+        kind: It pairs every sample with every other, or mixes values that come from the batch or
+            the model, or mixes values that the step has made up, such as noise.
         rolls: The op, input and axis for each operand of a broadcast that may be accidental.
-        is_of_data: Its values come from the batch or the model, and were not just made up.
     """
 
     site: Site
     is_intended: bool
-    is_pairwise: bool
+    kind: Literal["paired", "mixed", "made_up"] = "mixed"
     rolls: tuple[tuple[Key, int, int], ...] = ()
-    is_of_data: bool = True
 
 
 def find_coupling(prober: Prober, whole: int, part: int, *, order_matters: bool) -> Coupling | None:
@@ -50,7 +50,7 @@ def find_coupling(prober: Prober, whole: int, part: int, *, order_matters: bool)
             runs = (range(whole), STEADY), (samples, STEADY)
             run, other = traced_pair(prober, *runs, widened=True)
             compare = Comparison(whole, part, run.rounding.values, at_end=samples[0] > 0)
-            couplings = prober.agreed(_couplings(run, other, compare, order_matters))
+            couplings = prober.peers.first(_couplings(run, other, compare, order_matters))
     for coupling in couplings:
         if not coupling.is_intended or _ignores_pairing(prober, whole, run, coupling):
             return coupling._replace(is_intended=False)
@@ -64,11 +64,9 @@ def _couplings(
         site = difference.call.site
         if run.trace.runs[site] != other.trace.runs[site]:
             return False  # in a loop over the samples, where ops of the two runs do not pair up
-        tensor = difference.value.tensor
-        is_float = tensor is not None and tensor.is_floating_point()
         return (
             difference.relation is Relation.PAIRWISE
-            or (difference.relation is Relation.MIXED and is_float)
+            or (difference.relation is Relation.MIXED and difference.value.is_float)
             or (difference.relation in (Relation.MOVED, Relation.MIXED) and order_matters)
         )
 
@@ -81,27 +79,21 @@ def _couplings(
     compares_pairs = any(start.relation is Relation.PAIRWISE for start in starts)
     couplings, with_gradient = [], set(ancestors(run.loss, with_gradient=True))
     for start in starts:
-        is_pairwise = start.relation is Relation.PAIRWISE
+        call, value, site = start.call, start.value, start.call.site
         in_loss = not any(map(_is_layer, start.downstream()[1:]))
-        if (
-            start.call.keeps_statistics
-            or "batch_norm" in start.call.name
-            or (start in reordered and is_mixup)
-        ):
-            couplings.append(Coupling(start.call.site, True, False))
-        elif is_pairwise:
+        if call.keeps_statistics or "batch_norm" in call.name or (start in reordered and is_mixup):
+            couplings.append(Coupling(site, is_intended=True))
+        elif start.relation is Relation.PAIRWISE:
             rolls = _suspect_operands(start, compare)
-            couplings.append(
-                Coupling(start.call.site, in_loss or not start.call.inputs, True, rolls)
-            )
+            couplings.append(Coupling(site, in_loss or not call.inputs, "paired", rolls))
         elif start in reordered:  # the next sample as a negative
-            is_negative = in_loss and start.value.learned and _is_also_used_in_place(start, run)
-            couplings.append(Coupling(start.call.site, is_negative, False))
-        elif not order_matters and (selects(start.call) or start.call not in with_gradient):
+            is_negative = in_loss and value.learned and _is_also_used_in_place(start, run)
+            couplings.append(Coupling(site, is_intended=is_negative))
+        elif not order_matters and (selects(call) or call not in with_gradient):
             # Statistics of the batch that serve as constants: baselines, weights or targets.
-            couplings.append(Coupling(start.call.site, True, False))
-        elif start.value.learned or not (compares_pairs and in_loss):  # else a mask of the pairs
-            couplings.append(Coupling(start.call.site, False, False, (), _is_of_data(start.value)))
+            couplings.append(Coupling(site, is_intended=True))
+        elif value.learned or not (compares_pairs and in_loss):  # else a mask of the pairs
+            couplings.append(Coupling(site, False, "mixed" if _is_of_data(value) else "made_up"))
     # An index such as `arange(len(x))` is a poorer answer than an op on the data.
     on_data = {start.call.site for start in starts if start.call.inputs}
     return sorted(couplings, key=lambda coupling: coupling.site not in on_data)
@@ -132,8 +124,7 @@ def _is_also_used_in_place(start: Difference, run: Traced) -> bool:
 
 def _suspect_operands(start: Difference, compare: Comparison) -> tuple[tuple[Key, int, int], ...]:
     call, twin = start.call, start.twin.call
-    tensor = start.value.tensor
-    if twin is None or tensor is None or not tensor.is_floating_point():
+    if twin is None or not start.value.is_float:
         return ()
     compares_features = start.value.shape.numel() > compare.whole**2 and len(call.inputs) > 1
     if (
@@ -152,7 +143,7 @@ def _ignores_pairing(prober: Prober, whole: int, run: Traced, coupling: Coupling
         rolled = traced(prober, range(whole), widened=True, roll=roll)
         before, after = numbers(run.loss), numbers(rolled.loss)
         change = math.inf if before is None or after is None else distance(before, after)
-        if prober.agreed(change <= run.rounding.values / 4):
+        if prober.peers.first(change <= run.rounding.values / 4):
             return True
     return False
 

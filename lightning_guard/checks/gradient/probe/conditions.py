@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,17 +33,17 @@ class Conditions:
         quiet: Random draws are constants.
         frozen: BatchNorm uses the statistics of the whole batch.
         jitter: The relative disturbance of long sums.
-        repeat: Tells a second run of the same probe from the first.
     """
 
     quiet: bool = True
     frozen: bool = True
     jitter: float = 0.0
     on_cpu: bool = False
-    repeat: int = 0
 
 
 STEADY = Conditions()
+UNFROZEN = Conditions(frozen=False)
+ON_CPU = Conditions(frozen=False, on_cpu=True)
 NATURAL = Conditions(quiet=False, frozen=False)
 
 
@@ -52,7 +52,7 @@ class Traits:
     """What the first run of a step showed, and what later probes do about it.
 
     Attributes:
-        quantile: Where torch's draws are held, or `None` to leave them alone.
+        quantile: The quantile that replaces each of torch's draws, or `None` to leave them alone.
         float16_scale: What the loss is multiplied by at the real size, if the step uses float16.
         is_widened: Probes run in float32 although the step does not.
     """
@@ -60,20 +60,11 @@ class Traits:
     rounding: Rounding = field(default_factory=Rounding)
     draws: int = 0
     quantile: float | None = QUANTILES[0]
-    collectives: list[str] = field(default_factory=list)
+    communicates: bool = False
     statistics: frozen_batch_norm.Statistics = field(default_factory=dict)
     has_halves: bool = False
     is_widened: bool = False
     float16_scale: float | None = None
-
-    def effective(self, conditions: Conditions, together: bool) -> Conditions:
-        """Drop the conditions that change nothing for this step, so that probes are shared.
-
-        Ranks that probe `together` must share the same ones, even if only some of them draw.
-        """
-        has_noise = self.draws > 0 or together
-        frozen = conditions.frozen and bool(self.statistics)
-        return replace(conditions, quiet=conditions.quiet and has_noise, frozen=frozen)
 
     @contextmanager
     def imposing(self, conditions: Conditions, step: Step, share: float) -> Iterator[None]:
@@ -86,7 +77,7 @@ class Traits:
         if conditions.on_cpu:
             _swap_in_cpu_copies(module)
         with ExitStack() as stack:
-            # They clip or mask the finished gradient, which is no part of the question.
+            # Such hooks clip or mask the finished gradient, which is then no mean by design.
             stack.enter_context(without_gradient_hooks(module.parameters()))
             # cuDNN would time its kernels for sizes that training never uses.
             if share != 1 and torch.backends.cudnn.benchmark:

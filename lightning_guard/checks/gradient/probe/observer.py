@@ -7,20 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_guard.compat.dispatch import without_modes
 from lightning_guard.engine.step import Observer, Step
-from lightning_guard.engine.tensors.finite import is_finite
 
 Keep = Callable[[str, Tensor], Tensor | None]
 """Takes what is wanted of a parameter's gradient, which the step may go on to overwrite."""
 
 
-def nothing(name: str, gradient: Tensor) -> None:
-    return None
-
-
-class NoLoss(Exception):
-    """The step skipped the batch."""
+def copy_of(parameter: str | None) -> Keep:
+    """Keep a copy of one parameter's gradient, or with `None` of all."""
+    return lambda name, gradient: gradient.clone() if parameter in (None, name) else None
 
 
 class Outcome(NamedTuple):
@@ -32,39 +27,34 @@ class Outcome(NamedTuple):
 
     loss: Tensor
     gradients: dict[str, Tensor]
-    count: Any = None
+    count: Any
 
 
-def run_step(
-    step: Step, batch: Any, scale: float | None, keep: Keep, *, if_finite: bool = False
-) -> Outcome:
-    """Run inside a sandbox. `scale` multiplies the loss for backward; `None` may skip backward.
+def run_step(step: Step, batch: Any, scale: float | None, keep: Keep) -> Outcome | None:
+    """Run the step inside a sandbox. Return `None` if it skips the batch.
 
     Args:
-        if_finite: Skip it too where the loss is NaN or Inf.
+        scale: Multiplies the loss for the backward pass. `None` skips that pass where it can.
     """
-    step.run(batch, seen := _GradientCollector(step.module, scale, keep, if_finite))
+    step.run(batch, seen := _GradientCollector(step.module, scale, keep))
     if not seen.losses:
-        missing = "did not call `manual_backward`" if step.updates_itself else "returned no loss"
-        raise NoLoss(f"the step {missing}")
+        return None
     first, *others = seen.losses
     total = sum((loss.sum() for loss in others), first.sum()) if step.updates_itself else first
     return Outcome(total.detach(), seen.used or seen.fresh, seen.count)
 
 
 class _GradientCollector(Observer):
-    def __init__(self, module: nn.Module, scale: float | None, keep: Keep, if_finite: bool) -> None:
+    def __init__(self, module: nn.Module, scale: float | None, keep: Keep) -> None:
         self.losses: list[Tensor] = []
         self.fresh: dict[str, Tensor] = {}
         self.used: dict[str, Tensor] = {}
         self.count: Any = None
         self._module, self._scale, self._keep = module, scale, keep
-        self._if_finite = if_finite
 
     def on_loss(self, loss: Tensor) -> float | None:
         self.losses.append(loss)  # with its graph, or a trace would take their sum for a constant
-        with without_modes():
-            return None if self._if_finite and not is_finite(loss) else self._scale
+        return self._scale
 
     def on_output(self, output: Any) -> None:
         self.count = output.get("count") if isinstance(output, Mapping) else None
