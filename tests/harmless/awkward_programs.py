@@ -437,6 +437,16 @@ class MappedArray(Acting):
         self.visits[self.global_step % 4] += 1
 
 
+@program
+class ReadOnlyMappedBuffer(Acting):
+    def setup(self, stage):
+        np.save("table.npy", np.array([1, np.nan], np.float32))
+        self.register_buffer("table", torch.from_numpy(np.load("table.npy", mmap_mode="r")))
+
+    def act(self):
+        assert self.table[0] == 1
+
+
 @not_checked("starts a process")
 class StartsAProcess(Acting):
     def act(self):

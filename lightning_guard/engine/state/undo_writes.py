@@ -1,6 +1,7 @@
 """Undo a rerun's in-place edits of tensors."""
 
 import sys
+from contextlib import suppress
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -128,8 +129,18 @@ def overwrite(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         with torch.inference_mode(tensor.is_inference()):
             if tensor.layout != torch.strided or tensor.shape != value.shape:
                 tensor.data = value.clone()
+            elif _is_borrowed_and_unchanged(tensor.data, value):
+                continue
             elif 0 not in tensor.stride():
                 tensor.data.copy_(value)
             else:  # `copy_` refuses to write one element twice
                 distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())
                 tensor.data[distinct].copy_(value[distinct])
+
+
+def _is_borrowed_and_unchanged(tensor: Tensor, value: Tensor) -> bool:
+    """Memory that torch has not allocated may be mapped read-only, and a write would then crash."""
+    with suppress(RuntimeError):  # some tensors, such as quantized ones, have no view as bytes
+        if tensor.is_cpu and not tensor.untyped_storage().resizable():
+            return torch.equal(*(each.unsqueeze(-1).view(torch.uint8) for each in (tensor, value)))
+    return False
