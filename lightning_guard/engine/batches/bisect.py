@@ -30,7 +30,11 @@ def sample_layout(batch: Any, loader_size: int | None) -> Layout | None:
 
 
 class SampleSearch:
-    """A bounded number of experiments, in which `is_faulty` reruns the step on a batch."""
+    """A bounded number of experiments, in which `is_faulty` reruns the step on a batch.
+
+    Attributes:
+        is_guess: No experiment has confirmed the samples that `find` has returned.
+    """
 
     def __init__(self, batch: Any, layout: Layout, is_faulty: Callable[[Any], bool]) -> None:
         self._batch = batch
@@ -48,21 +52,27 @@ class SampleSearch:
             bad: By axis, the indices that went bad first, which suggest suspects.
             hints: Other groups of suspects.
         """
-        if self._layout.size == 1:
+        size, everyone = self._layout.size, self._everyone
+        if size == 1:
             return [0]
-        exact = _distinct(_along_batch_axes(bad, self._layout.size))
-        folded = list(_along_folded_axes(bad, self._layout.size))
-        placed = [*hints, *exact, *folded]
+        exact = _distinct(_where(indices) for indices in bad if len(indices) == size)
+        placed = [*hints, *exact, *_along_folded_axes(bad, size)]
         with suppress(_OutOfExperiments):
             for guess in _distinct([*placed, *self._outliers()]):
-                if guess != self._everyone and not self._fails_without(guess):
-                    return guess if guess in placed else self._minimal(guess)
-            self._bisect()
+                if guess != everyone and not self._fails(self._replacing(guess)):
+                    if guess in placed:
+                        return guess
+                    self._narrow(guess, donor=next(s for s in everyone if s not in guess))
+                    return self._guilty
+            for donor in (0, size - 1):
+                if not self._fails([donor] * size):
+                    self._narrow([sample for sample in everyone if sample != donor], donor)
+                    break
         if self._guilty:
             return self._guilty
         # A fault that follows a random draw stays in its place, whichever sample stands there.
         self.is_guess = True
-        return next((guess for guess in exact if guess != self._everyone), None)
+        return next((guess for guess in exact if guess != everyone), None)
 
     def without(self, suspects: Sequence[int]) -> Any:
         """Return the batch with the suspects replaced by other samples."""
@@ -72,9 +82,6 @@ class SampleSearch:
         innocent = sorted(set(self._everyone) - set(suspects))
         stand_ins = {suspect: innocent[n % len(innocent)] for n, suspect in enumerate(suspects)}
         return [stand_ins.get(sample, sample) for sample in self._everyone]
-
-    def _fails_without(self, suspects: Sequence[int]) -> bool:
-        return self._fails(self._replacing(suspects))
 
     def _fails(self, samples: list[int]) -> bool:
         key = tuple(samples)
@@ -86,16 +93,6 @@ class SampleSearch:
             except (RuntimeError, IndexError, ValueError, AssertionError) as error:
                 raise _OutOfExperiments from error  # this batch does not survive rearranging
         return self._results[key]
-
-    def _minimal(self, suspects: list[int]) -> list[int]:
-        self._narrow(suspects, donor=next(s for s in self._everyone if s not in suspects))
-        return self._guilty
-
-    def _bisect(self) -> None:
-        for donor in (0, self._layout.size - 1):
-            if not self._fails([donor] * self._layout.size):
-                return self._narrow([s for s in self._everyone if s != donor], donor)
-        return None
 
     def _narrow(self, suspects: list[int], donor: int) -> None:
         """Find the guilty in a group that is known to fail when all other samples are the donor."""
@@ -121,10 +118,6 @@ class SampleSearch:
                     sizes = leaf.detach().abs().float().nan_to_num(0).movedim(axis, 0)
                     peaks = sizes.reshape(self._layout.size, -1).amax(1).cpu()
                     yield _where(peaks > OUTLIER_FACTOR * peaks.median())
-
-
-def _along_batch_axes(bad: Sequence[Tensor], size: int) -> Iterator[list[int]]:
-    return (_where(indices) for indices in bad if len(indices) == size)
 
 
 def _along_folded_axes(bad: Sequence[Tensor], size: int) -> Iterator[list[int]]:

@@ -1,6 +1,5 @@
 """Recognise batches that cannot be split: their samples lie end to end, or index each other."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from lightning_guard.engine.batches.geometric import is_graph_batch, select_graphs
 from lightning_guard.engine.batches.layout import Layout, arrays_in
-from lightning_guard.engine.batches.tree import members, tensor_leaves
+from lightning_guard.engine.batches.tree import leaves, tensor_leaves
 
 _INDICES = (torch.int32, torch.int64)
 
@@ -18,9 +17,10 @@ def has_cross_references(batch: Any, layout: Layout) -> bool:
 
     Selecting samples would leave such indices pointing at the wrong rows, or past the end.
     """
-    if not all(map(_comes_apart, _graph_batches(batch))):
+    nodes = (node for _, node in leaves(batch, is_leaf=is_graph_batch))
+    if not all(map(_comes_apart, filter(is_graph_batch, nodes))):
         return True
-    arrays = [torch.as_tensor(a) for a in arrays_in(batch) if isinstance(a, Tensor) and a.ndim]
+    arrays = [a for a in arrays_in(batch) if isinstance(a, Tensor) and a.ndim]
     arrays = [a for a in arrays if a.layout == torch.strided and not a.is_nested and a.numel()]
     unbatched = [array for array in arrays if layout.axis_of(array) is None]
     totals = {len(array) for array in unbatched}
@@ -39,14 +39,6 @@ def has_owners(batch: Any) -> bool:
         for vector in vectors
         for other in tensors
     )
-
-
-def _graph_batches(node: Any) -> Iterator[Any]:
-    if is_graph_batch(node):
-        yield node
-    else:
-        for _, child in members(node) or ():
-            yield from _graph_batches(child)
 
 
 def _comes_apart(graphs: Any) -> bool:

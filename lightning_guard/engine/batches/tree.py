@@ -34,18 +34,20 @@ def members(node: Any) -> list[tuple[str, Any]] | None:
     return None if attributes is None else [(f".{k}", v) for k, v in attributes.items()]
 
 
-def leaves(node: Any, place: str = "batch", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Yield every leaf with its place.
+def leaves(
+    node: Any, place: str = "batch", depth: int = 0, is_leaf: Callable[[Any], bool] | None = None
+) -> Iterator[tuple[str, Any]]:
+    """Yield every leaf with its place. `is_leaf` picks containers that count as leaves too.
 
     >>> list(leaves({"depth": (1, 2)}))
     [('batch["depth"][0]', 1), ('batch["depth"][1]', 2)]
     """
-    children = members(node) if depth < _DEEPEST else None
+    children = None if depth >= _DEEPEST or (is_leaf and is_leaf(node)) else members(node)
     if children is None:
         yield place, node
     else:
         for suffix, child in children:
-            yield from leaves(child, place + suffix, depth + 1)
+            yield from leaves(child, place + suffix, depth + 1, is_leaf)
 
 
 def tensor_leaves(node: Any, place: str = "batch") -> dict[str, Tensor]:

@@ -56,10 +56,8 @@ def is_overridden(instance: object, method: str) -> bool:
     """Say whether a method is the user's or a library's, rather than a framework's or ours."""
     if (function := getattr(instance, method)) is None:  # a hook that is switched off
         return False
-    return code_owner(getattr(inspect.unwrap(function), "__module__", None)) not in (
-        "framework",
-        "ours",
-    )
+    owner = code_owner(getattr(inspect.unwrap(function), "__module__", None))
+    return owner not in ("framework", "ours")
 
 
 def names_in(code: CodeType) -> list[str]:

@@ -69,7 +69,28 @@ class Comparison:
         is_weight = ours.static and call and (call.is_view or call.name == "_to_copy")
         if is_weight and theirs.static and ours.shape == theirs.shape:
             return Relation.SAME  # no need to read what may be large
-        return self._sliced(ours, theirs)
+        large, small = numbers(ours), numbers(theirs)
+        if large is None or small is None:
+            return Relation.UNKNOWN
+        if large.shape == small.shape:
+            return Relation.SAME if distance(large, small) <= self.tolerance else Relation.POOLED
+        if large.ndim == small.ndim + 1 and self.part == 1 and self.whole in large.shape:
+            small = small.unsqueeze(list(large.shape).index(self.whole))  # after `squeeze()`
+        if large.ndim != small.ndim or any(map(int.__lt__, large.shape, small.shape)):
+            return Relation.UNKNOWN
+        grown = [(n, a, b) for n, (a, b) in enumerate(zip(large.shape, small.shape, strict=True))]
+        grown = [(n, a, b) for n, a, b in grown if a != b]
+        axes = [n for n, a, b in grown if a * self.part == b * self.whole and b % self.part == 0]
+        if len(axes) > 1 or any(a * self.part**2 == b * self.whole**2 for _, a, b in grown):
+            return Relation.PAIRWISE
+        if call and call.site.backward:
+            small = small * self.backward_factor
+        for axis, length, kept in grown:  # padding, or the samples' elements end to end
+            if axis not in axes:
+                large = large.narrow(axis, length - kept if self.at_end and not axes else 0, kept)
+        if not axes:
+            return Relation.SAME if distance(large, small) <= self.tolerance else Relation.UNKNOWN
+        return self._along(axes[0], large, small)
 
     def merged_axis(self, ours: Value, theirs: Value) -> tuple[int, int] | None:
         """Return an agreeing sample axis's length, and in how many rounds it lists the samples."""
@@ -85,30 +106,6 @@ class Comparison:
         """Return the axes that grow in proportion to the batch."""
         pairs = enumerate(zip(ours.shape, theirs.shape, strict=False))
         return [n for n, (a, b) in pairs if a != b and a * self.part == b * self.whole]
-
-    def _sliced(self, ours: Value, theirs: Value) -> Relation:
-        large, small = numbers(ours), numbers(theirs)
-        if large is None or small is None:
-            return Relation.UNKNOWN
-        if large.shape == small.shape:
-            return Relation.SAME if distance(large, small) <= self.tolerance else Relation.POOLED
-        if large.ndim == small.ndim + 1 and self.part == 1 and self.whole in large.shape:
-            small = small.unsqueeze(list(large.shape).index(self.whole))  # after `squeeze()`
-        if large.ndim != small.ndim or any(map(int.__lt__, large.shape, small.shape)):
-            return Relation.UNKNOWN
-        grown = [(n, a, b) for n, (a, b) in enumerate(zip(large.shape, small.shape, strict=True))]
-        grown = [(n, a, b) for n, a, b in grown if a != b]
-        axes = [n for n, a, b in grown if a * self.part == b * self.whole and b % self.part == 0]
-        if len(axes) > 1 or any(a * self.part**2 == b * self.whole**2 for _, a, b in grown):
-            return Relation.PAIRWISE
-        if ours.call and ours.call.site.backward:
-            small = small * self.backward_factor
-        for axis, length, kept in grown:  # padding, or the samples' elements end to end
-            if axis not in axes:
-                large = large.narrow(axis, length - kept if self.at_end and not axes else 0, kept)
-        if not axes:
-            return Relation.SAME if distance(large, small) <= self.tolerance else Relation.UNKNOWN
-        return self._along(axes[0], large, small)
 
     def _along(self, axis: int, large: Tensor, small: Tensor) -> Relation:
         clear = min(50 * self.tolerance, max(0.01, 3 * self.tolerance))
@@ -131,9 +128,8 @@ class Comparison:
         merged = large.shape[axis] // self.whole
         small_factors = [n for n in range(1, _MOST_INTERLEAVED + 1) if merged % n == 0]
         start = self.whole - self.part if self.at_end else 0
-        for outer in dict.fromkeys(
-            [1, merged, *small_factors, *(merged // n for n in small_factors)]
-        ):
+        factors = [1, merged, *small_factors, *(merged // n for n in small_factors)]
+        for outer in dict.fromkeys(factors):
             split = large.unflatten(axis, (outer, self.whole, merged // outer))
             yield outer, split.narrow(axis + 1, start, self.part).flatten(axis, axis + 2)
 

@@ -173,12 +173,10 @@ class Trace(OpMode):
         )
         call.keeps_statistics = keeps_statistics(op)
         call.draws = is_a_draw(op)
-        if torch.is_grad_enabled() or is_in_custom_function():
-            call.differentiated = [
-                v
-                for v, t in zip(inputs, read, strict=True)
-                if t.requires_grad or not torch.is_grad_enabled()
-            ]
+        if torch.is_grad_enabled():
+            call.differentiated = [v for v, t in zip(inputs, read, strict=True) if t.requires_grad]
+        elif is_in_custom_function():
+            call.differentiated = inputs
         call.edits_weights = any(storage_of(tensor) in self._weights for tensor in written)
         self.calls.append(call)
         for tensor in written:

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from functools import cache
-from traceback import FrameSummary
+from traceback import FrameSummary, walk_stack
 from types import FrameType, ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -137,13 +137,10 @@ class SiteFinder:
 
 def calling_line() -> tuple[str, int] | None:
     """Return the file and the line that a site would have here."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        kind = _classify(code.co_filename, code.co_name, frame.f_globals.get("__name__"))
-        if kind in ("user", "library"):
-            return code.co_filename, frame.f_lineno
-        frame = frame.f_back
+    for frame, line in walk_stack(sys._getframe(1)):
+        file, function = frame.f_code.co_filename, frame.f_code.co_name
+        if _classify(file, function, frame.f_globals.get("__name__")) in ("user", "library"):
+            return file, line
     return None
 
 

@@ -83,33 +83,24 @@ def pack_bundle(
         }
     random = record.snapshot.random
     assert random is not None
-    if random.python is None:  # the step does not draw from these
-        random = RandomState.capture(record.device)._replace(
-            host=random.host, on_device=random.on_device
-        )
-    return (
-        state
-        | setting
-        | {
-            "format": FORMAT,
-            "version": FORMAT_VERSION,
-            "finding": store.to_record(finding),
-            "arguments": encode((record.batch, *record.step.others)),
-            "random": encode((random.python, random.numpy, random.host, random.on_device)),
-            "device": record.device.type,
-            "reaches_update": record.step.hooks == "before_update",
-            "loss_factor": options.loss_factor,
-            "watched_buffers": [plain_name(name) for name in options.results],
-            "weights_after_updates": [
-                _on_cpu(weights, record.snapshot) for weights in options.weights[1:]
-            ],
-            "versions": {
-                "python": platform.python_version(),
-                "torch": str(torch.__version__),
-                **setting["versions"],
-            },
-        }
-    )
+    # A record leaves out Python's and NumPy's streams if the step does not draw from them.
+    streams = RandomState.capture(record.device) if random.python is None else random
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    return {
+        **state,
+        **setting,
+        "format": FORMAT,
+        "version": FORMAT_VERSION,
+        "finding": store.to_record(finding),
+        "arguments": encode((record.batch, *record.step.others)),
+        "random": encode((streams.python, streams.numpy, random.host, random.on_device)),
+        "device": record.device.type,
+        "reaches_update": record.step.hooks == "before_update",
+        "loss_factor": options.loss_factor,
+        "watched_buffers": [plain_name(name) for name in options.results],
+        "weights_after_updates": [_on_cpu(each, record.snapshot) for each in options.weights[1:]],
+        "versions": versions | setting["versions"],
+    }
 
 
 def write_bundle(content: dict[str, Any], log_dir: str, name: str) -> str:
@@ -166,10 +157,9 @@ def own_generators(module: nn.Module) -> list[Any]:
         if id(value) in seen or depth > _DEEPEST_GENERATOR:
             return
         seen[id(value)] = value
-        is_module, is_torchs = isinstance(value, nn.Module), not is_own(type(value))
-        if not (
-            is_torchs or isinstance(value, Generator.KINDS) or (callable(value) and not is_module)
-        ):
+        is_module = isinstance(value, nn.Module)
+        is_leaf = isinstance(value, Generator.KINDS) or (callable(value) and not is_module)
+        if is_own(type(value)) and not is_leaf:
             for part in save(value, whole=False):
                 for key, member in part.members():
                     if type(member) not in ATOMS and not (is_module and key in REGISTRIES):
@@ -191,17 +181,13 @@ def _on_cpu(tensors: dict[str, Any], start: Snapshot) -> dict[str, Tensor]:
     """Copy no more than needed: a second set of weights may not fit."""
     rewound = set(map(id, start.tensors))
 
-    def stays_as_it_is(tensor: Tensor) -> bool:
+    def on_cpu(tensor: Tensor) -> Tensor:
         is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
         is_whole = is_dense and tensor.nbytes == tensor.untyped_storage().nbytes()
-        return is_whole and tensor.nbytes > SMALL_BYTES and id(tensor) not in rewound
+        stays_as_it_is = is_whole and tensor.nbytes > SMALL_BYTES and id(tensor) not in rewound
+        return tensor.detach().cpu() if stays_as_it_is else copy_on(tensor, "cpu")
 
-    return {
-        plain_name(name): tensor.detach().cpu()
-        if stays_as_it_is(tensor)
-        else copy_on(tensor, "cpu")
-        for name, tensor in tensors.items()
-    }
+    return {plain_name(name): on_cpu(tensor) for name, tensor in tensors.items()}
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:

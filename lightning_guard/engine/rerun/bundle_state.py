@@ -23,9 +23,6 @@ def loaded(content: dict[str, Any], module: nn.Module, device: torch.device) -> 
     _check_same_model(content, module)
     with ExitStack() as stack:
         stack.callback(RandomState.capture(device).restore)
-        for child in module.modules():
-            stack.callback(Attributes(child).restore)
-            stack.callback(Items(buffer_registry(child)).restore)
         for name, parameter in module.named_parameters():
             name = plain_name(name)
             for attribute in ("requires_grad", "grad", "data"):
@@ -33,8 +30,9 @@ def loaded(content: dict[str, Any], module: nn.Module, device: torch.device) -> 
             parameter.grad, parameter.data = None, content["parameters"][name].to(device)
             parameter.requires_grad_(name not in content["frozen"])
         for prefix, child in module.named_modules():
+            stack.callback(Attributes(child).restore)
+            stack.callback(Items(registry := buffer_registry(child)).restore)
             child.training = plain_name(prefix) not in content["evaluating"]
-            registry = buffer_registry(child)
             for key in registry:
                 value = content["buffers"].get(plain_name(f"{prefix}.{key}".lstrip(".")))
                 if value is not None:
@@ -77,7 +75,5 @@ def _check_same_model(content: dict[str, Any], module: nn.Module) -> None:
         if own.get(name, shape) != shape
     ]
     if problems:
-        name = type(module).__name__
-        raise ValueError(
-            f"This {name} is a different model from the bundle's: {listed(problems, 4)}."
-        )
+        name, reasons = type(module).__name__, listed(problems, 4)
+        raise ValueError(f"This {name} is a different model from the bundle's: {reasons}.")

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from lightning_guard.compat.dispatch import enters_compiled_code, has_own_dispatch, without_modes
 from lightning_guard.engine.batches.tree import leaves
@@ -55,8 +54,8 @@ class CallWatcher:
         self._state, self._before_exposing, self._strict = state, before_exposing, strict
         # By `id`, since hashing a code object reads all of it.
         self._known: dict[int, tuple[CodeType, Action | None]] = {}
-        self._builtins: dict[str | None, bool] = {}
-        self._handles: list[RemovableHandle] = []
+        self._native_modules: set[str | None] = set()
+        self._global_hooks = ExitStack()
         self._awaited: dict[FrameType, Callable[[Any], None]] = {}
 
     @contextmanager
@@ -77,8 +76,7 @@ class CallWatcher:
         finally:
             sys.setprofile(None)
             self._awaited.clear()
-            while self._handles:
-                self._handles.pop().remove()
+            self._global_hooks.close()
             resume()
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
@@ -92,8 +90,8 @@ class CallWatcher:
             name = argument.__name__
             if name in _WATCHED_BUILTINS:
                 self._before_builtin(frame, argument)
-            elif (home := argument.__module__) not in self._builtins:
-                self._builtins[home] = True
+            elif (home := argument.__module__) not in self._native_modules:
+                self._native_modules.add(home)
                 if home and current.is_running and code_owner(home) in ("user", "library"):
                     self.native_code = self.native_code or f"{home}.{name}"
         elif self._awaited and event == "return" and frame in self._awaited:
@@ -180,7 +178,7 @@ class CallWatcher:
 
     def _register_for_all_modules(self, frame: FrameType) -> None:
         """Such a hook lies in torch's globals, which are not rewound."""
-        self._awaited[frame] = lambda handle: self._handles.extend([handle] if handle else [])
+        self._awaited[frame] = lambda handle: handle and self._global_hooks.push(handle)
 
     def _import(self, frame: FrameType) -> None:
         """An import happens once in a process, so it is real: what it registers must stay."""

@@ -92,9 +92,8 @@ class LightRecords:
     def completed(self, start: LightStart, position: Position) -> StepRecord:
         pairs = zip(self._owners, start.copies, strict=True)
         parts = [kind.from_copy(owner, copy) for (kind, owner), copy in pairs]
-        snapshot = Snapshot(
-            parts + self._empty, (), RandomState(None, None, start.random, CPU, None)
-        )
+        random = RandomState(None, None, start.random, CPU, None)
+        snapshot = Snapshot(parts + self._empty, (), random)
         record = StepRecord(position, start.step, start.batch, CPU, snapshot)
         if start.is_edited():  # a rerun would take the step's own NaN for a bad input
             record.batch, self.is_safe = None, False

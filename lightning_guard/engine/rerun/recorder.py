@@ -27,7 +27,7 @@ _MOST_HELD_ON_THE_CPU = 16
 
 
 class Recorder:
-    """Makes a `StepRecord` in time that follows the batch and what the step writes."""
+    """Makes a `StepRecord`. Its cost grows with the batch and with what the step writes."""
 
     def __init__(self, host: Host, *, budget_bytes: float, rerun: bool) -> None:
         self._module, self._device, self._parallelism = host.module, host.device, host.parallelism
@@ -212,11 +212,8 @@ class _LargeBuffers:
                 if record.spare_bytes < 0:
                     record.is_reversible = False
                     continue
-                kept = (
-                    self._copies[id(tensor)][2]
-                    if self.is_unchanged(tensor)
-                    else tensor.detach().clone()
-                )
+                is_current = self.is_unchanged(tensor)
+                kept = self._copies[id(tensor)][2] if is_current else tensor.detach().clone()
                 copies[id(tensor)] = (tensor, version_of(tensor), kept)
                 record.snapshot.include(tensor, kept)
         self._copies = copies

@@ -87,13 +87,9 @@ class Rerun(Generic[T]):
     def opened(self) -> Iterator["Rerun[T]"]:
         """Open a sandbox at the start of the step on every rank, or raise `CannotRerun` on all."""
         record, strict = self.record, not self.options.is_broken
+        step, start = record.step, record.snapshot
         self._sandbox = sandbox = Sandbox(
-            record.step,
-            record.device,
-            record.batch,
-            start=record.snapshot,
-            strict=strict,
-            is_alone=self._alone,
+            step, record.device, record.batch, start=start, strict=strict, is_alone=self._alone
         )
         with ExitStack() as stack:
 

@@ -32,7 +32,7 @@ from lightning_guard.engine.state.saved import Attributes, Saved
 from lightning_guard.engine.state.saved_native import Binding, Cache, Generator
 from lightning_guard.engine.state.snapshot import Snapshot, plain_tensors
 from lightning_guard.engine.state.stand_ins import output_muted
-from lightning_guard.engine.state.undo_writes import SmallCopies, WriteJournal
+from lightning_guard.engine.state.undo_writes import WriteJournal, are_cheap_to_copy
 from lightning_guard.engine.state.walk import Link
 from lightning_guard.engine.step import Step
 
@@ -78,7 +78,7 @@ class Sandbox:
         self._written: list[Tensor] = []
         self._custom_op: str | None = None
         self._review: Callable[[], None] | None = None
-        self._copies: SmallCopies | None = None
+        self._copies: Snapshot | None = None
 
     def __enter__(self) -> "Sandbox":
         tensors = (*self.module.parameters(), *self.module.buffers())
@@ -161,7 +161,7 @@ class Sandbox:
                 for mode in filter(None, [NoCollectives() if self.is_alone else None, *modes]):
                     stack.enter_context(mode)
                 if not compiled:
-                    stack.enter_context(self._writes_undone())
+                    stack.enter_context(self._journal if self._copies is None else self._unseen())
                     stack.enter_context(self._calls.watching())
                 with running(), signals.interruptible():
                     yield parameters
@@ -179,7 +179,11 @@ class Sandbox:
         That watching takes ten times as long as a small op. An attempt must have run already: it
         shows the writes to tensors that no Python code names, and that the memory suffices.
         """
-        self._copies = SmallCopies.of([*self._state.tensors, *self._written])
+        tensors, self._copied = [*self._state.tensors, *self._written], len(self._state.tensors)
+        grads = [tensor.grad for tensor in tensors if type(tensor) is Tensor and tensor.is_leaf]
+        tensors += [grad for grad in grads if grad is not None]
+        if are_cheap_to_copy(tensors):
+            self._copies = Snapshot([], [tensor.data for tensor in tensors])
         try:
             yield
         finally:
@@ -239,15 +243,11 @@ class Sandbox:
         self._journal = journal = WriteJournal(self._before_op, self.budget.check_memory, only)
         stack.callback(self._close_journal)
         # No op shows what an extension's kernel or compiled code writes.
-        for tensor in plain_tensors(list(module.buffers())):
-            if tensor.nbytes <= SMALL_BYTES:
-                journal.protect(tensor)
-        for tensor in [
-            *(start.tensors if start is not None else ()),
-            *(self._written if compiled else ()),
-        ]:
+        small = [t for t in plain_tensors(list(module.buffers())) if t.nbytes <= SMALL_BYTES]
+        rewound = start.tensors if start is not None else []
+        for tensor in (*small, *rewound, *(self._written if compiled else ())):
             journal.protect(tensor)
-        stack.enter_context(self._state.restored())
+        stack.callback(self._state.restore)
         if start is not None:
             start.restore(self._state.threads)
         for rnn in self._rnns:
@@ -270,25 +270,23 @@ class Sandbox:
         return parameters
 
     @contextmanager
-    def _writes_undone(self) -> Iterator[None]:
-        if self._copies is None:
-            with self._journal:
-                yield
-            return
+    def _unseen(self) -> Iterator[None]:
+        """While no op is watched, copy each tensor that turns up beyond those in `_copies`."""
         self.budget.check_time()
-        for tensor in self._copies.lacking(self._state.tensors):
+        for tensor in self._state.tensors[self._copied :]:
             self._journal.protect(tensor)
         self._state.on_tensor = self._journal.protect
         try:
             yield
         finally:
             self._state.on_tensor = do_nothing
-            self._copies.restore()
 
     def _close_journal(self) -> None:
-        self._journal.undo()
         if self._copies is None:
             self._written = self._journal.written
+        else:
+            self._copies.restore(self._state.threads)
+        self._journal.undo()
         del self._journal
 
     def _before_op(self, op: Op) -> None:

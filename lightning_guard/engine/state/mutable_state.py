@@ -17,13 +17,7 @@ from lightning_guard.engine.rerun.native_calls import (
     muted_sink,
 )
 from lightning_guard.engine.state.parts import copy_size, form_of, is_large, save
-from lightning_guard.engine.state.saved import (
-    Attributes,
-    Elements,
-    Globals,
-    Length,
-    Saved,
-)
+from lightning_guard.engine.state.saved import Attributes, Elements, Globals, Length, Saved
 from lightning_guard.engine.state.saved_native import Cache, Generator
 from lightning_guard.engine.state.stand_ins import is_iterator, refuse_use, stand_in_for
 from lightning_guard.engine.state.threads import OtherThreads, assigned_by
@@ -35,7 +29,7 @@ MOST_OBJECTS = 200_000
 
 
 class MutableState:
-    """Grows as the rerun's code starts: a function can change only what it names or is handed.
+    """The saved state of a rerun. It grows as each function starts, by what that can reach.
 
     Args:
         spare_bytes: The most that copies may take.
@@ -107,19 +101,15 @@ class MutableState:
             self._walk.enter(self._reached[key], self._parts[key], every_name=True)
         self._follow()
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            # Where two copies overlap, as an array and its view do, the earlier one is right.
-            for _, part in reversed(self._saved):
-                if part.has_changed():
-                    self.threads.restore(part)
+    def restore(self) -> None:
+        # Where two copies overlap, as an array and its view do, the earlier one is right.
+        for _, part in reversed(self._saved):
+            if part.has_changed():
+                self.threads.restore(part)
 
     @contextmanager
     def protected(self) -> Iterator[None]:
-        """Inside `restored`, keep a rerun from what cannot be saved."""
+        """Keep a rerun away from what cannot be saved. Call `restore` afterwards."""
         self._hooks = ExitStack()
         try:
             for link in self._unsaved:
@@ -170,9 +160,8 @@ class MutableState:
         is_layer = issubclass(type(value), nn.Module) and value is not self._root
         if self._strict and (self.threads.reaches if is_layer else self.threads.shares)(value):
             refuse(f"the step reaches `{link.place}`, which another thread uses")
-        is_member = link.holder is not None and not issubclass(
-            type(link.holder.owner), _HOLDING_METHODS
-        )
+        holder = link.holder
+        is_member = holder is not None and not issubclass(type(holder.owner), _HOLDING_METHODS)
         if form_of(type(value)).is_opaque or (is_member and is_foreign_function(value)):
             if self._strict or callable(value) or is_iterator(value) or is_a_sink(value):
                 self._unsaved.append(link)
@@ -224,11 +213,9 @@ class MutableState:
             if value.grad_fn is not None:
                 self._hooks.callback(value.grad_fn.register_prehook(refuse_backward).remove)
         elif function := _having_as_default(link):
-            defaults = function.__defaults__ or ()
+            defaults, stand_in = function.__defaults__ or (), self._stand_in(link)
             self._hooks.callback(setattr, function, "__defaults__", defaults)
-            function.__defaults__ = tuple(
-                self._stand_in(link) if x is value else x for x in defaults
-            )
+            function.__defaults__ = tuple(stand_in if each is value else each for each in defaults)
         elif holder is None or not holder.put(link.key, self._stand_in(link)):
             if self._strict or is_iterator(value):
                 refuse_use(value, link.place)
@@ -248,7 +235,6 @@ def _having_as_default(link: Link) -> FunctionType | None:
     """Find the function that has a default such as `file=sys.stdout`."""
     holder = link.parent
     function = holder.parent.value if holder and holder.parent else None
-    is_default = type(function) is FunctionType and any(
-        x is link.value for x in function.__defaults__ or ()
-    )
+    defaults = function.__defaults__ if type(function) is FunctionType else None
+    is_default = any(each is link.value for each in defaults or ())
     return function if is_default else None

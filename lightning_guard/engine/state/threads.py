@@ -2,8 +2,9 @@
 
 import dis
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache
+from traceback import walk_stack
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -28,7 +29,7 @@ class OtherThreads:
         self._assigned: dict[int, set[str]] = {}
         self._rebound: set[int] = set()
         for thread, frame in current_frames().items():
-            frames = list(_stack(frame))
+            frames = [each for each, _ in walk_stack(frame)]
             is_ours = any(code_owner(f.f_globals.get("__name__")) == "ours" for f in frames)
             if thread != threading.get_ident() and not is_ours:
                 reader = _CodeReader(frames)
@@ -123,9 +124,3 @@ class _CodeReader:
             stores = _names_after(code, frozenset({"STORE_DEREF"}))
             cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
             self.rebound |= {id(cell) for name, cell in cells if name in stores}
-
-
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back

@@ -1,8 +1,8 @@
 """Undo a rerun's in-place edits of tensors."""
 
 import sys
-from contextlib import suppress
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from lightning_guard.compat.dispatch import (
     without_modes,
     written_tensors,
 )
-from lightning_guard.compat.tensors import clones, is_readable, local_part, memory_of, storage_of
+from lightning_guard.compat.tensors import is_readable, local_part, memory_of, storage_of
 
 _IS_PROFILING_CHEAP_TO_PAUSE = sys.version_info < (3, 12)  # later ones instrument all code anew
 _MOST_COPIED = 32 * 2**20
@@ -48,10 +48,10 @@ class WriteJournal(TorchDispatchMode):
         return [tensor for tensor, _ in self._copies.values()]
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Only our own modes run beneath a plain op, and profiling them would double its cost.
         watcher = sys.getprofile() if _IS_PROFILING_CHEAP_TO_PAUSE else None
         if types or op.namespace != "aten" or not callable(watcher):
             return self._run(op, args, kwargs or {})
-        # Only our own modes run beneath such an op, and watching them would double its cost.
         sys.setprofile(None)
         try:
             return self._run(op, args, kwargs or {})
@@ -89,30 +89,10 @@ class WriteJournal(TorchDispatchMode):
             overwrite([tensor], [copy])
 
 
-class SmallCopies:
-    """Copies of all the tensors that a rerun can reach, for a model where that is cheap."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._known = {id(tensor): tensor for tensor in tensors}
-        self._values = [tensor.data for tensor in self._known.values()]
-        self._copies = clones(self._values)
-
-    @classmethod
-    def of(cls, tensors: Sequence[Tensor]) -> "SmallCopies | None":
-        grads = (t.grad for t in tensors if type(t) is Tensor and t.is_leaf)
-        tensors = [*tensors, *(grad for grad in grads if grad is not None)]
-        if all(map(_is_private_and_plain, tensors)):
-            return cls(tensors) if sum(t.nbytes for t in tensors) <= _MOST_COPIED else None
-        return None
-
-    def lacking(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensor for tensor in tensors if id(tensor) not in self._known]
-
-    def restore(self) -> None:
-        with without_modes():
-            for value, copy in zip(self._values, self._copies, strict=True):
-                if not value.equal(copy):
-                    overwrite([value], [copy])
+def are_cheap_to_copy(tensors: Sequence[Tensor]) -> bool:
+    """Say whether tensors can be copied beforehand, in place of watching each op that writes."""
+    is_safe = all(map(_is_private_and_plain, tensors))
+    return is_safe and sum(tensor.nbytes for tensor in tensors) <= _MOST_COPIED
 
 
 def _is_private_and_plain(tensor: Tensor) -> bool:
