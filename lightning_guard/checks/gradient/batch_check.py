@@ -1,4 +1,4 @@
-"""Check one batch from start to end: read its form, probe it, and agree with the other ranks."""
+"""Check one batch from start to end: guess how to split it, probe it, and choose the verdict."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -58,10 +58,8 @@ class Settings(NamedTuple):
         max_seconds: float | None,
     ) -> "Settings":
         if split_batch is not None and not callable(split_batch):
-            raise ValueError(
-                f"`split_batch` must be a function of a batch and a list of positions; "
-                f"got {split_batch!r}."
-            )
+            wanted = "a function of a batch and a list of positions"
+            raise ValueError(f"`split_batch` must be {wanted}; got {split_batch!r}.")
         most = math.inf if max_seconds is None else at_least("max_seconds", max_seconds, 0)
         return cls(_sizes(batch_sizes), split_batch, at_least("cpu_seconds", cpu_seconds, 0), most)
 
@@ -168,7 +166,7 @@ class BatchCheck:
             yield Prober(sandbox, self.batch, self.ranks)
 
     def _once_initialised(self, prober: Prober, verdict: GradientVerdict) -> GradientVerdict | None:
-        """Return a pass that holds once the step has seen one batch, as ActNorm needs."""
+        """Check again after one step, since layers such as ActNorm initialise themselves in it."""
         is_open = bool(verdict.table) and not verdict.passed and verdict.cause != "not_repeatable"
         if not is_open:  # ranks that probe together have the same verdict
             return None

@@ -9,7 +9,7 @@ from lightning_guard.engine.host import Host
 _SMOOTHING = 0.9
 """One batch says little, and a ratio of noisy estimates is biased: each is smoothed first."""
 _LEAST_SIGNAL = 1e-6
-"""Of the variance. It caps the noise scale where the true gradient cannot be told from zero."""
+"""A share of the variance. It caps the noise scale where the true gradient is nearly zero."""
 
 
 class GradientMetrics:
@@ -17,8 +17,7 @@ class GradientMetrics:
         self.noise = NoiseEstimate(0.0, 0.0)
 
     def log(self, host: Host, verdict: GradientVerdict, *, is_periodic: bool) -> None:
-        scalars = {"checked": verdict.cause != "not_checked", "passed": verdict.passed}
-        values = {name: float(value) for name, value in scalars.items()}
+        values = {"checked": float(verdict.cause != "not_checked"), "passed": float(verdict.passed)}
         for name, column in (("error_relative", "error"), ("spread_relative", "spread")):
             if measured := [row[column] for row in verdict.table if row[column] is not None]:
                 values[name] = max(measured)

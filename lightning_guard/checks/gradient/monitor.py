@@ -33,7 +33,7 @@ _MOST_TRIES = 5
 _SINGLES_CHECKED = 3
 _LONGEST_MANUAL_WINDOW = 256
 _MOST_OVERFLOWS = 40
-"""A GradScaler needs about half as many steps to find its scale."""
+"""How many non-finite gradients to wait out. A GradScaler finds its scale in about half."""
 
 # What is tested after the probes, in the words of the note on a pass.
 _COUNTS = "the loss's counts across the batches and ranks of an update"
@@ -56,9 +56,9 @@ class GradientMonitor(Monitor):
     ) -> None:
         super().__init__(runner)
         self._settings, self._every_n_steps, self._metrics = settings, every_n_steps, metrics
-        self._held: GradientVerdict | None = None
+        self._held: GradientVerdict | None = None  # the probes' verdict, until it is reported
         self._open_tests: list[str] = []
-        self._due_at: float = 0
+        self._due_at: float = 0  # the global step of the next probe
         self._tries, self._seconds_spent, self._overflows = 0, 0.0, 0
         self._has_accumulated = self._has_judged = self._was_single = False
         self._has_updated, self._last_objective = True, 0
@@ -66,9 +66,9 @@ class GradientMonitor(Monitor):
         self._plain_loss: PlainLoss | None = None
         self._windows = Windows() if self.host.is_manual else None
         self._outside: OutsideFactors | None = None
-        self._unconfirmed: list[GradientVerdict] = []
+        self._unconfirmed: list[GradientVerdict] = []  # alarms that the user's loop may refute
         self._update: RealUpdate | None = None
-        self._replicated: list[nn.Parameter] = []
+        self._replicated: list[nn.Parameter] = []  # the parameters that DDP keeps on every rank
         self._compared: set[tuple[int, int, int]] = set()
 
     @property
@@ -76,9 +76,8 @@ class GradientMonitor(Monitor):
         return self._has_judged
 
     def epoch_started(self) -> None:
-        host = self.host
-        if self.ranks.world_size > 1 and host.parallelism.is_replicated:
-            self._replicated = list(host.module.parameters())
+        if self.ranks.world_size > 1 and self.host.parallelism.is_replicated:
+            self._replicated = list(self.host.module.parameters())
 
     def batch_started(self, batch: Any, batch_idx: int) -> None:
         host = self.host
@@ -140,7 +139,7 @@ class GradientMonitor(Monitor):
             self._compare_ranks(optimizer)
 
     def batch_ended(self, batch: Any) -> None:
-        # Hand-written windows are counted, and a change of what DDP trains is compared.
+        # Manual accumulation, and the set of parameters that DDP trains, can change at any step.
         is_busy = self._is_testing or self._unconfirmed or self._update
         if not (is_busy or self.host.is_manual or self._replicated):
             self.pause(self._due_at - self.host.global_step)

@@ -25,7 +25,7 @@ GradientCause = Literal[
     "not_checked",
 ]
 PASSING = ("verified", "batch_coupled")
-# The other alarms have look-alikes that are intended.
+# The other alarms are only warnings, because some intended designs look the same.
 _ERRORS = ("wrong_backward", "not_repeatable", "nonfinite", "device_mismatch", "rank_mismatch")
 
 _HINTS: dict[str, str] = {
@@ -80,7 +80,7 @@ class GradientVerdict(Diagnosis):
     """A diagnosis, with what further tests need to know. Its cause gives the severity and the hint.
 
     Attributes:
-        kind: Tells apart the alarms that noise or a design can explain.
+        kind: How the samples depend on each other. Noise or a design can explain some kinds.
         may_retry: Another batch could give a better verdict.
         size: The smallest batch size that fails, and `parameter` the one that shows it best.
         is_weighted: The samples count by tokens, class weights or the like.

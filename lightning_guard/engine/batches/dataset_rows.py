@@ -40,7 +40,7 @@ class Rows(NamedTuple):
 
 
 class RowFinder:
-    """Taps every loader that the host opens, after it has added a distributed sampler."""
+    """Records the indices that each loader draws, after the host has added its sampler."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -86,7 +86,7 @@ class RowFinder:
         )
 
     def as_at(self, bookmark: Bookmark | None) -> AbstractContextManager[None]:
-        """Take an earlier batch for the current one."""
+        """Answer for an earlier batch, as if it were the current one."""
         return replaced(self, "_bookmark", bookmark)
 
     def batch_size(self, dataloader_idx: int | None) -> int | None:

@@ -31,7 +31,7 @@ def has_cross_references(batch: Any, layout: Layout) -> bool:
 
 
 def has_owners(batch: Any) -> bool:
-    """Say whether a vector deals the rows of some members out among those of another."""
+    """Say whether a vector assigns rows to samples, as one that gives each node's graph does."""
     tensors = [t for t in tensor_leaves(batch).values() if t.ndim and not t.is_nested]
     vectors = (t for t in tensors if t.ndim == 1 and t.dtype in _INDICES and not t.is_sparse)
     return any(

@@ -1,4 +1,4 @@
-"""Whose code a module is."""
+"""Tell the user's modules from those of libraries, frameworks, Python and this package."""
 
 import inspect
 import sys

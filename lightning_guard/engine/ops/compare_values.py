@@ -93,7 +93,7 @@ class Comparison:
         return self._along(axes[0], large, small)
 
     def merged_axis(self, ours: Value, theirs: Value) -> tuple[int, int] | None:
-        """Return an agreeing sample axis's length, and in how many rounds it lists the samples."""
+        """Return the length of the axis with the samples, and how often it runs through them."""
         large, small, axes = numbers(ours), numbers(theirs), self.sample_axes(ours, theirs)
         if large is None or small is None or len(axes) != 1 or large.shape[axes[0]] % self.whole:
             return None

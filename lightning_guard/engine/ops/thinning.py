@@ -15,7 +15,7 @@ Shapes = Mapping[Any, torch.Size]
 
 
 class Thinning:
-    """An axis that has one length in two runs holds no samples, so a few of its indices will do.
+    """Subsamples the axes that have the same length in two runs, since they hold no samples.
 
     Args:
         ours: The shapes that this run's values will have, by their place; `theirs` are the other's.

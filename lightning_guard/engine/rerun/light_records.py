@@ -32,7 +32,7 @@ class LightStart(NamedTuple):
 
 
 class LightRecords:
-    """Learns whether such records suffice, and makes them.
+    """Learns whether records without those copies suffice, and makes them.
 
     Attributes:
         is_safe: No step so far has done what such a record would miss.

@@ -54,7 +54,7 @@ UNAUDITED_FUNCTIONS = {
     ("torch.library", "Library"): "registers an operator",
     ("multiprocessing.process", "BaseProcess"): "starts a process",
 }
-"""Likewise, by the module and the class of a constructor."""
+"""Constructors with such effects, by their module and class."""
 
 
 @contextmanager

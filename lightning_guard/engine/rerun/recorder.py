@@ -23,7 +23,7 @@ from lightning_guard.findings.fields import Position
 STEPS_PER_LESSON = 256
 _EARLY_STEPS = 3
 _MOST_HELD_ON_THE_CPU = 16
-"""A batch from a worker holds a file descriptor for each tensor."""
+"""More batches are not kept, since one from a worker holds a file descriptor for each tensor."""
 
 
 class Recorder:

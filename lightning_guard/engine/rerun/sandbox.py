@@ -53,7 +53,7 @@ class Sandbox:
         inputs: What the code is handed besides the module, such as a batch or a loss function.
         start: An earlier moment that attempts begin from, instead of the present.
         strict: Refuse a step that would leave a trace. Otherwise its effects are dropped where
-            they can be. Only a run that is broken can do with that.
+            they can be, which is acceptable only once the run has failed.
         is_alone: This rank is one of several, and the others do not take part.
 
     Raises:
@@ -79,6 +79,7 @@ class Sandbox:
         self._custom_op: str | None = None
         self._review: Callable[[], None] | None = None
         self._copies: Snapshot | None = None
+        self._copied = 0  # how many of the state's tensors are in `_copies`
 
     def __enter__(self) -> "Sandbox":
         tensors = (*self.module.parameters(), *self.module.buffers())
@@ -161,7 +162,9 @@ class Sandbox:
                 for mode in filter(None, [NoCollectives() if self.is_alone else None, *modes]):
                     stack.enter_context(mode)
                 if not compiled:
-                    stack.enter_context(self._journal if self._copies is None else self._unseen())
+                    stack.enter_context(
+                        self._journal if self._copies is None else self._unwatched()
+                    )
                     stack.enter_context(self._calls.watching())
                 with running(), signals.interruptible():
                     yield parameters
@@ -194,14 +197,14 @@ class Sandbox:
         self._review = review
 
     def state_now(self) -> Snapshot:
-        """In a review, save what the attempt has changed, apart from random streams."""
+        """Within `review_next`, save what the attempt has changed, apart from random streams."""
         changed = [part for _, part in self._changes()]
         parts = [type(part)(part.owner) for part in changed if type(part) is not Binding]
         moved = [part.owner for part in changed if type(part) is Binding]
         return Snapshot(parts, plain_tensors([*self._journal.written, *moved]))
 
     def not_rewound(self) -> list[str]:
-        """In a review, name what the attempt changed of the user's that `start` does not cover."""
+        """Within `review_next`, name the user's state that has changed and is not in `start`."""
         start = self.start or Snapshot([])
         covered = {id(part.owner) for part in start.parts} | set(map(id, start.tensors))
         places: list[str] = []
@@ -214,7 +217,7 @@ class Sandbox:
         return places
 
     def _would_change_rnn_dropout(self) -> bool:
-        """Running an RNN in training mode does. So does setting the generator, in any mode."""
+        """cuDNN changes that state when an RNN runs in training mode, or the generator is set."""
         if any(rnn.training for rnn in self._rnns):
             return self.start is not None or bool(self.step.real_steps)
         if not self._rnns or self.module.training or self.start is None or not self.start.random:
@@ -247,6 +250,8 @@ class Sandbox:
         rewound = start.tensors if start is not None else []
         for tensor in (*small, *rewound, *(self._written if compiled else ())):
             journal.protect(tensor)
+        if self._copies is not None:
+            stack.callback(self._copies.restore, self._state.threads)
         stack.callback(self._state.restore)
         if start is not None:
             start.restore(self._state.threads)
@@ -270,7 +275,7 @@ class Sandbox:
         return parameters
 
     @contextmanager
-    def _unseen(self) -> Iterator[None]:
+    def _unwatched(self) -> Iterator[None]:
         """While no op is watched, copy each tensor that turns up beyond those in `_copies`."""
         self.budget.check_time()
         for tensor in self._state.tensors[self._copied :]:
@@ -282,11 +287,9 @@ class Sandbox:
             self._state.on_tensor = do_nothing
 
     def _close_journal(self) -> None:
+        self._journal.undo()
         if self._copies is None:
             self._written = self._journal.written
-        else:
-            self._copies.restore(self._state.threads)
-        self._journal.undo()
         del self._journal
 
     def _before_op(self, op: Op) -> None:

@@ -30,7 +30,7 @@ SMALL_BYTES = 256 * 1024
 SMALL_LENGTH = 1024
 
 _POINTER = struct.calcsize("P")
-# Logging is muted in a rerun. The others keep books on what happens outside Python.
+# Logging is muted in a rerun. The others mirror state outside Python, which is not put back.
 _LEFT_ALONE = ("lightning_guard", "logging", "torch._dynamo", "torch.distributed")
 _WITHOUT_STATE = (
     *(type(threading.Lock()), type(threading.RLock())),  # whoever takes a lock gives it back

@@ -76,7 +76,7 @@ class References(Saved):
         owner, kind = self.owner, type(self.owner)
         if kind is FunctionType:  # its globals count once it runs
             found = [*(owner.__closure__ or ()), owner.__defaults__, owner.__kwdefaults__]
-        elif "cython" in kind.__name__:  # its globals are the extension's own affair
+        elif "cython" in kind.__name__:  # an extension's globals are not put back
             found = []
         elif kind in ProxyTypes:
             found = []

@@ -37,7 +37,7 @@ class StandIn:
 
 
 class Tripwire(StandIn):
-    """Python looks special methods up on the class, so they are passed on one by one."""
+    """A stand-in that intercepts special methods too, which Python looks up on the class."""
 
 
 def _passing_on(name: str) -> Callable[..., Any]:

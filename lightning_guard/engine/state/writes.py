@@ -13,7 +13,7 @@ from lightning_guard.engine.state.snapshot import plain_tensors
 from lightning_guard.engine.state.walk import nearby
 
 _MOST_PRESUMED = 32
-"""The objects nearest to a model are copied in any case, since some steps write to them seldom."""
+"""This many objects nearest to a model are always copied, since some steps seldom write them."""
 _MOST_BYTES_WHILE_LEARNING = 16 * 2**20
 
 

@@ -34,7 +34,7 @@ from lightning_guard.engine.refusals import CannotRerun
 NOTICEABLE = 0.05
 """A gradient that uneven counts move by less than this share of its norm gets only a note."""
 ALIKE = 1.15
-"""So do counts within this factor. Near an optimum any change is a large share of the gradient."""
+"""So do counts within this factor: near an optimum, any change is a large share of the norm."""
 
 _SLOPE_ERROR = 0.3
 """Wide, since a gradient that is divided by the window is off by a factor of 2 at least."""

@@ -72,7 +72,7 @@ def terms_and_count(prober: Prober, *also: Context) -> tuple[list[Term], Any]:
     """Run the forward pass on the whole batch. Return each term's factors, and the step's count."""
     trace = Trace(prober.step.module)
     loss, _, count = prober.run(range(prober.size), UNFROZEN, *also, trace)
-    # A mean inside a loop over the samples is each sample's own affair.
+    # A mean inside a loop over the samples does not average over the batch.
     looped = {site for site, runs in trace.runs.items() if runs >= max(prober.size, 2)}
     terms = terms_of(trace.value_of(loss))
     return [tuple(f for f in term if f.site not in looped) for term in terms], count

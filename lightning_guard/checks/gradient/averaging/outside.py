@@ -9,16 +9,16 @@ from lightning_guard.engine.host import Host
 from lightning_guard.engine.ranks import Ranks
 
 ABOUT_SCALE = ("sum_reduction", "wrong_scale", "uneven_weighting")
-"""The causes that such a factor can make good."""
+"""The causes that such a factor can correct."""
 _ALIKE = 0.01  # a loss in bfloat16 rounds the factor
 
 
 class Weighting(NamedTuple):
-    """What the steps of one update got, on all ranks.
+    """The factor by which the loop has multiplied the losses of one update, on all ranks.
 
     Attributes:
-        factor: NaN if they had several, or none.
-        is_mixed: They are unlike losses, which are meant to be added up.
+        factor: NaN unless all the losses had the same one.
+        is_mixed: They are losses of different kinds, which are meant to be added up.
     """
 
     factor: float = math.nan
@@ -41,7 +41,7 @@ class Weighting(NamedTuple):
 
 
 class OutsideFactors:
-    """Follows the steps of one update."""
+    """Records the factor of each step of one update."""
 
     def __init__(self, host: Host, ranks: Ranks) -> None:
         self._host, self._ranks = host, ranks

@@ -14,9 +14,9 @@ from lightning_guard.checks.gradient.probe.conditions import STEADY, Conditions
 from lightning_guard.checks.gradient.probe.prober import Probe, ProbeFailed, Prober, Samples
 
 _MARGIN = 4.0
-"""Rounding explains an error of up to this many times what one disturbance does."""
+"""Rounding explains an error of up to this many times the effect of `Jitter`."""
 _BEYOND_ROUNDING = 10.0
-"""An error of many times the gradient is not worth that experiment."""
+"""Rounding never explains an error of this many times the gradient, so it is not measured."""
 _ATOMICS = 1e-2
 _LEAST_COUNT = -0.05
 """A fitted weight is no count if it is negative by more than the fit's own error."""

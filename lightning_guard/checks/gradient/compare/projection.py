@@ -64,7 +64,7 @@ class Sketcher:
         is_small = gradient.layout is torch.strided and gradient.numel() <= _SMALL
         if is_small and type(gradient) is Tensor and gradient.dtype is torch.float32:
             self._small.add(name)
-            return gradient.clone()  # an op that no mode minds
+            return gradient.clone()  # the active modes ignore this op
         self._small.discard(name)
         with without_modes():  # they would take our own ops for the step's
             [norm] = norms([as_real(exact_values(gradient))])

@@ -8,7 +8,7 @@ LEAST_SIZE = 4
 
 
 class RealSize(BatchSizeSweep):
-    """Probes the real batch and three uneven parts. The whole sweep settles any doubt."""
+    """Probes only the real batch and three uneven parts of it. It can pass, but never blame."""
 
     def __init__(self, prober: Prober) -> None:
         super().__init__(prober, [prober.size])

@@ -42,7 +42,7 @@ class Rounding:
 
     @property
     def values(self) -> float:
-        """The same for a loss or an activation, which has no kinks to amplify it."""
+        """The same for a loss or an activation, which does not jump where a ReLU switches."""
         return max(2e-5, 4 * self.epsilon)
 
     @property

@@ -17,7 +17,7 @@ from lightning_guard.engine.refusals import OverBudget
 
 # Enough samples to tell pairs from rows, and few enough to keep every value.
 _TRACED_SIZE = 6
-# What a smoothing constant, as in a Dice loss, may do at the largest size.
+# How far a smoothing constant, as in a Dice loss, may move the gradient at the largest size.
 _SMOOTHING = 0.01
 _BATCH_AVERAGES = (
     "The gradient is repeatable, finite and independent of the batch size; the loss combines "
@@ -159,7 +159,7 @@ def _size_independent(
 
 
 def _loss_is_exactly_mean(sweep: BatchSizeSweep, size: int) -> bool:
-    """Compare in float32: in less, an untrained model has the same loss for any weighting."""
+    """Compare in float32, since half precision gives one loss for any weighting at the start."""
     prober = sweep.prober
 
     def loss(samples: range) -> float:

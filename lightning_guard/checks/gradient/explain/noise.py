@@ -122,7 +122,7 @@ def _python_streams_after(prober: Prober, size: int, conditions: Conditions) -> 
 
 
 def _noise_in(trace: Trace) -> Iterator[tuple[Key, torch.Tensor | None]]:
-    """Outline the draws, and what is computed from them and from constants alone."""
+    """Summarise each random draw, and each value computed from draws and constants alone."""
     constant: set[Value] = set()
     noise: set[Value] = set()
     for call in trace.calls:
@@ -131,7 +131,7 @@ def _noise_in(trace: Trace) -> Iterator[tuple[Key, torch.Tensor | None]]:
         )
         is_total = any(v.shape.numel() > w.shape.numel() for v in call.inputs for w in call.outputs)
         if call.draws or (is_free and not noise.isdisjoint(call.inputs)):
-            if call.name.startswith(_RANKINGS):  # a constant ranks by position, among so many
+            if call.name.startswith(_RANKINGS):  # equal values rank by position, so count them
                 shape, axis = call.inputs[0].shape, call.settings.get("dim")
                 yield call.key, torch.tensor(shape.numel() if axis is None else shape[axis])
             elif call.draws or call.is_view or not is_total:

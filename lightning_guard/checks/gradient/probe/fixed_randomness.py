@@ -32,7 +32,7 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 
 
 class EndlessDraws(Exception):
-    """The step draws until it likes the result, which a constant never changes."""
+    """The step uses rejection sampling, which never ends when every draw is the same."""
 
 
 def _between(low: float | None, high: float | None, quantile: float) -> float:

@@ -34,5 +34,5 @@ def recording(root: nn.Module, device: torch.device, statistics: Statistics) -> 
 
 def freeze(statistics: Statistics) -> None:
     for layer, (mean, variance) in statistics.items():
-        # Past `Module.__setattr__`, which is slow, and ahead of the buffers of the same names.
+        # This bypasses the slow `Module.__setattr__`, and shadows the buffers of the same names.
         vars(layer).update(training=False, running_mean=mean, running_var=variance)
