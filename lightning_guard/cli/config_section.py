@@ -11,13 +11,8 @@ import yaml
 from jsonargparse import ArgumentParser, Namespace
 
 from lightning_guard.engine.check import Check
-from lightning_guard.hosts.trainer import callbacks
+from lightning_guard.hosts.trainer.callbacks import PARTS
 from lightning_guard.hosts.trainer.guard import Guard
-from lightning_guard.registry import CHECKS
-
-PARTS: dict[str, type[Check]] = {
-    name: getattr(callbacks, CHECKS[name].callback) for name in sorted(CHECKS)
-}
 
 
 class SectionError(argparse.ArgumentTypeError, ValueError):
@@ -27,7 +22,7 @@ class SectionError(argparse.ArgumentTypeError, ValueError):
 def add_guard_arguments(parser: ArgumentParser) -> None:
     # A preset is given with `--config`, where its place among the other files and flags counts.
     parser.add_class_arguments(Guard, "guard", skip={*PARTS, "preset"}, instantiate=False)
-    for name, kind in PARTS.items():
+    for name, kind in sorted(PARTS.items()):
         key = f"guard.{name}"
         title = (inspect.getdoc(kind) or key).partition("\n\n")[0].rstrip(".")
         group = parser.add_argument_group(title)
@@ -45,7 +40,7 @@ def add_guard_arguments(parser: ArgumentParser) -> None:
 def guard_arguments(section: object) -> dict[str, Any]:
     """Return the arguments of `Guard` that a parsed and instantiated section describes."""
     arguments = _mapping("guard", section)
-    for name, kind in PARTS.items():
+    for name, kind in sorted(PARTS.items()):
         options = _mapping(f"guard.{name}", arguments.get(name, {}))
         enabled = options.pop("enabled", True)
         try:

@@ -1,10 +1,19 @@
-"""Tell whether a step runs compiled code, without getting in its way."""
+"""Keep `torch.compile` out of our code, and tell whether a step runs compiled code."""
 
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
+
+import torch
 
 from lightning_guard.compat.patching import Method, wrapped
 from lightning_guard.compat.private import private
+
+Function = TypeVar("Function", bound=Method)
+
+
+def uncompiled(function: Function) -> Function:
+    """`torch.compiler.disable`, with the types that torch leaves out."""
+    return torch.compiler.disable(function)
 
 
 class CompiledCode:

@@ -81,6 +81,8 @@ class Host(ABC):
         is_resumed: The run goes on from a checkpoint.
         planned_epochs: How many epochs training is set to last, if anything says so.
         progress: The share of the planned training that is done, likewise.
+        loggers: Lightning's loggers on rank zero, and none on the other ranks.
+        has_loggers: Rank zero has some.
         logger_step: The step under which loggers file this batch.
         log_every: The loggers get the scalars of every so many steps; 0 if of none.
     """
@@ -124,21 +126,18 @@ class Host(ABC):
     planned_epochs: float | None
     progress: float | None
     saves_checkpoints: bool
+    loggers: list[Any]
     has_loggers: bool
     logger_step: int
     log_every: int
 
     def position(self, batch_idx: int | None = None) -> Position:
-        phase = self.phase
-        is_training_batch = phase == "train" and batch_idx is not None
-        return {
-            "phase": phase,
-            "epoch": self.epoch,
-            "batch_idx": batch_idx,
-            "total_batch_idx": self.total_batch_idx if is_training_batch else None,
-            "global_step": self.global_step,
-            "rank": self.rank,
-        }
+        """Return where the run is now: in the batch with this index, or else between batches."""
+        position = self.training_position()
+        position["phase"], position["batch_idx"] = self.phase, batch_idx
+        if self.phase != "train" or batch_idx is None:
+            position["total_batch_idx"] = None
+        return position
 
     def log_files(self) -> list[str]:
         """Name what the loggers have written, now that the call is over."""
@@ -183,7 +182,7 @@ class Host(ABC):
 
     @abstractmethod
     def new_ranks(self, check: str) -> Ranks:
-        """Return a check's line to the other ranks. All of them must ask equally often."""
+        """Return a check's connection to the other ranks. All ranks must ask equally often."""
 
     @abstractmethod
     def training_step(self, batch_idx: int) -> Step:

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple, Protocol
 
+from lightning_guard.engine.events import Listener
+from lightning_guard.engine.first_failure import FirstFailure
 from lightning_guard.engine.mailbox import Mailbox
 from lightning_guard.findings import store, terminal
 from lightning_guard.findings.errors import GuardError
@@ -19,7 +21,6 @@ from lightning_guard.findings.run_verdict import judge
 from lightning_guard.findings.stored_run import log_files, read_run
 
 _FIRST_PULSE_SECONDS, _LONGEST_PULSE_SECONDS = 5.0, 120.0
-_SECONDS_FOR_OTHER_RANKS = 20.0
 _LONGEST_ERROR = 300
 
 
@@ -47,39 +48,22 @@ class Guarding(NamedTuple):
     ignore: Sequence[str] = ()
 
 
-class Standing(NamedTuple):
-    """How far a check has come. `Coverage` describes the fields."""
-
-    has_judged: bool = False
-    remark: str = ""
-    cannot_judge: bool = False
-
-
 @dataclass
 class _HostCall:
     """One call of a host, such as a `fit`.
 
     Attributes:
-        first_failure: With several ranks, the first exception on any of them, and its rank.
         findings_before: How many the run had when it began.
-        questions: For each check, a function that says whether it has seen enough to pass.
-        judged: Their last answers.
+        monitors: Those of each check, which say whether it has seen enough to pass.
         tell_ending: Takes whether the call is over, and words its `RunStatus.ending`.
-        users: How many parts have entered it and not left.
     """
 
     is_training: bool
     findings_before: int
-    guarding: Guarding | None = None
     state: State = "live"
     error: str | None = None
-    first_failure: str | None = None
-    global_step: int = 0
-    questions: dict[str, Callable[[], Standing]] = field(default_factory=dict)
-    judged: dict[str, Standing] = field(default_factory=dict)
+    monitors: dict[str, Sequence[Listener]] = field(default_factory=dict)
     tell_ending: Callable[[bool], str] | None = None
-    ending: str = ""
-    users: int = 0
 
 
 class Run:
@@ -87,6 +71,9 @@ class Run:
 
     A host calls `announce` once it knows its log directory, stays in `call` while its checks are
     at work, and calls `pulse` once the clock has passed `next_pulse`.
+
+    Attributes:
+        guarding: A `Guard` sets this during each call.
     """
 
     def __init__(self, host: _RunHost) -> None:
@@ -98,7 +85,9 @@ class Run:
         self._call = _HostCall(False, 0, state="unknown")
         self._training: _HostCall | None = None
         self._calls = 0
+        self._first_failure = FirstFailure(self.mailbox, host.rank, self._calls)
         self._announced_in = ""
+        self.guarding: Guarding | None = None
         self._pause, self.next_pulse = _FIRST_PULSE_SECONDS, 0.0
 
     def announce(self) -> None:
@@ -113,25 +102,22 @@ class Run:
 
     @contextmanager
     def call(self, guarding: Guarding | None = None) -> Iterator[None]:
-        """Span one call of the host. Each part may enter; the last to leave ends it."""
-        call = self._call if self._call.users else self._begin()
-        call.users += 1
-        call.guarding = guarding or call.guarding
+        """Span one call of the host."""
+        self.guarding = guarding
+        self._begin()
         try:
             yield
         except BaseException as error:
             self.note_error(error)
             raise
         finally:
-            call.users -= 1
-            if not call.users:
-                with self._outputs.tolerating("could not conclude the run"):
-                    self._end(call)
+            with self._outputs.tolerating("could not conclude the run"):
+                self._end()
 
-    def follow(self, check: str, ignores: Iterable[str], standing: Callable[[], Standing]) -> None:
-        """Count a check as in use. It is asked now and then whether it has seen enough."""
+    def follow(self, check: str, ignores: Iterable[str], monitors: Sequence[Listener]) -> None:
+        """Count a check as in use. Now and then we ask its monitors how far they have come."""
         self.coverage(check).ignores = list(ignores)
-        self._call.questions[check] = standing
+        self._call.monitors[check] = monitors
 
     def follow_ending(self, tell: Callable[[bool], str]) -> None:
         self._call.tell_ending = tell
@@ -139,7 +125,7 @@ class Run:
     @property
     def has_ending(self) -> bool:
         """Whether the verdict says how the loss has ended, so that no remark has to."""
-        return bool(self._call.ending)
+        return bool(self._status.ending)
 
     def pulse(self) -> None:
         """Now and then, show that the run is alive and take in what other ranks have found."""
@@ -158,15 +144,14 @@ class Run:
         self._read_mail()
         return sum(each.check == check and each.severity != "note" for each in self._findings)
 
-    def silencing(self, check: str) -> Silencing:
-        guarding = self._call.guarding
-        return guarding.silencing if guarding and check in guarding.checks else "callback"
+    def is_in_guard(self, check: str) -> bool:
+        return self.guarding is not None and check in self.guarding.checks
 
     def silencer(self, check: str, ignored: Sequence[str], cause: str) -> str:
         """Return what the user would type to ignore a cause, besides those that are ignored."""
-        guarding, silencing = self._call.guarding, self.silencing(check)
-        earlier = guarding.ignore if guarding and silencing != "callback" else ignored
-        return silencer(check, [*earlier, cause], silencing)
+        if self.guarding and self.is_in_guard(check):
+            return silencer(check, [*self.guarding.ignore, cause], self.guarding.silencing)
+        return silencer(check, [*ignored, cause], "callback")
 
     def add(self, finding: Finding) -> None:
         """Take a finding that this rank has stored."""
@@ -187,36 +172,16 @@ class Run:
         is_wanted = isinstance(error, GuardError) or not isinstance(error, Exception)
         described = _described(error)
         if not is_wanted and self._host.world_size > 1:
-            described = self._first_failure(error) or described
+            described = self._first_failure.agree(described) or described
         if call.error != described:
             call.state, call.error = "stopped" if is_wanted else "died", described
             with self._outputs.tolerating("could not record how the run is doing"):
                 self._publish()
 
-    @contextmanager
-    def failing(self, error: BaseException) -> Iterator[bool]:
-        """Record an exception, and yield whether no other rank has raised one before it.
-
-        A later rank waits until the first has left this context, or the launcher would kill it.
-        """
+    def failing(self, error: BaseException) -> AbstractContextManager[bool]:
+        """Record an exception. The context says whether no other rank has raised one before it."""
         self.note_error(error)
-        first = (self._call.first_failure or "").rpartition(" ")[2]
-        if self._host.world_size == 1 or first == str(self._host.rank):
-            try:
-                yield True
-            finally:
-                self.mailbox.put(f"explained/{self._calls}", True)
-        else:
-            if first:
-                self.mailbox.wait_for(
-                    f"explained/{self._calls}", int(first), _SECONDS_FOR_OTHER_RANKS
-                )
-            yield False
-
-    def _first_failure(self, error: BaseException) -> str | None:
-        call, own = self._call, f"{_described(error).rstrip('.')} on rank {self._host.rank}"
-        call.first_failure = call.first_failure or self.mailbox.first(f"failure/{self._calls}", own)
-        return call.first_failure
+        return self._first_failure.explaining() if self._host.world_size > 1 else nullcontext(True)
 
     def _earlier_training(self) -> RunStatus | None:
         earlier = read_run(self._outputs.log_dir).status
@@ -227,27 +192,32 @@ class Run:
             return None  # these weights may be those of a run without a Guard
         return earlier if earlier.has_trained else earlier.follows
 
-    def _begin(self) -> _HostCall:
+    def _begin(self) -> None:
         status, is_training = self._status, self._host.first_phase == "train"
-        call = self._call = _HostCall(is_training, len(self._findings))
+        self._call = _HostCall(is_training, len(self._findings))
         self._calls += 1
+        self._first_failure = FirstFailure(self.mailbox, self._host.rank, self._calls)
+        if self._training is None:  # what an earlier evaluation has seen does not count
+            for coverage in self._coverages.values():
+                _assess(coverage, ())
         if is_training:
-            # A call that fails before its checks begin says nothing new of them.
-            call.judged = dict(self._training.judged) if self._training else {}
-            self._training, status.has_trained, status.follows = call, True, None
+            self._training = self._call
+            status.has_trained, status.follows, status.ending = True, None, ""
         status.machine, status.pid, status.logs = this_machine(), os.getpid(), None
         self._pause, self.next_pulse = _FIRST_PULSE_SECONDS, 0.0
         self.mailbox.open()
         self._publish()
-        return call
 
-    def _end(self, call: _HostCall) -> None:
+    def _end(self) -> None:
+        call, end, silent = self._call, f"end/{self._calls}", 0
+        call.state = "finished" if call.state == "live" else call.state
         try:
-            # After an exception the other ranks may be stuck, or gone.
-            silent = 0 if call.error else self.mailbox.meet(_SECONDS_FOR_OTHER_RANKS)
-            call.state = "finished" if call.state == "live" else call.state
             if self._host.rank:
+                if not call.error:
+                    self.mailbox.arrive(end)
                 return
+            if not call.error:  # after an exception the other ranks may be stuck, or gone
+                silent = self.mailbox.wait_for(end, self._host.world_size - 1)
             self._read_mail()
             self._status.silent_ranks = silent
             self._notify_of_death(call)
@@ -255,10 +225,10 @@ class Run:
                 self._status.logs = self._host.log_files()
             self._publish()
         finally:
-            call.questions, call.tell_ending = {}, None  # they hold the user's objects
+            call.monitors, call.tell_ending = {}, None  # they hold the user's objects
             self.mailbox.close()
         has_news = len(self._findings) > call.findings_before or call.state != "finished"
-        if call.guarding and (call.is_training or has_news):
+        if self.guarding and (call.is_training or has_news):
             self._say_verdict()
 
     def _say_verdict(self) -> None:
@@ -280,15 +250,21 @@ class Run:
     def _tell(self, finding: Finding) -> None:
         self._findings.append(finding)
         self._host.show(finding)
-        guarding = self._call.guarding
-        if finding.severity != "note" and guarding and guarding.notify:
+        if finding.severity != "note":
+            self._notify(finding)
+
+    def _notify(self, finding: Finding) -> None:
+        if self.guarding and self.guarding.notify:
             with self._outputs.tolerating("could not call `notify`"):
-                guarding.notify(finding)
+                self.guarding.notify(finding)
 
     def _notify_of_death(self, call: _HostCall) -> None:
-        """Do so unless a finding has told of it. Nothing is stored, since the verdict has it."""
+        """Call `notify`, unless a finding has told of the exception.
+
+        Nothing is stored, since the verdict names it.
+        """
         is_told = any(each.severity == "error" for each in self._findings[call.findings_before :])
-        if call.state == "died" and not is_told and call.guarding and call.guarding.notify:
+        if call.state == "died" and not is_told:
             finding = Finding(
                 check="anomaly",
                 severity="error",
@@ -298,26 +274,30 @@ class Run:
                 global_step=self._host.global_step,
                 run_id=self._outputs.run_id,
             )
-            with self._outputs.tolerating("could not call `notify`"):
-                call.guarding.notify(finding)
+            self._notify(finding)
 
     def _publish(self) -> None:
         if self._host.rank:
             return
         status, call = self._status, self._call
-        call.global_step = self._host.global_step
-        if call.tell_ending:
-            call.ending = call.tell_ending(call.state != "live")
-        call.judged |= {check: standing() for check, standing in call.questions.items()}
         # An evaluation makes good neither a training that was too short, nor one that failed.
         training = self._training or call
-        for check, coverage in self._coverages.items():
-            standing = training.judged.get(check, Standing())
-            coverage.has_judged, coverage.remark, coverage.cannot_judge = standing
-        shown = training if training.state in ("stopped", "died") else call
-        status.state, status.error, status.global_step = shown.state, shown.error, shown.global_step
-        status.heard, status.checks, status.ending = utc_now(), self._coverages, training.ending
+        if call is training:
+            if call.tell_ending:
+                status.ending = call.tell_ending(call.state != "live")
+            for check, monitors in call.monitors.items():
+                _assess(self.coverage(check), monitors)
+        if call is training or training.state not in ("stopped", "died"):
+            status.state, status.error = call.state, call.error
+            status.global_step = self._host.global_step
+        status.heard, status.checks = utc_now(), self._coverages
         self._outputs.store_status(status, is_own_folder=self._host.has_loggers)
+
+
+def _assess(coverage: Coverage, monitors: Sequence[Listener]) -> None:
+    coverage.remark = " ".join(remark for each in monitors if (remark := each.remark))
+    coverage.has_judged = bool(monitors) and all(each.has_judged for each in monitors)
+    coverage.cannot_judge = any(each.cannot_judge for each in monitors)
 
 
 def _described(error: BaseException) -> str:

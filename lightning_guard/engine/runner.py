@@ -13,7 +13,6 @@ from lightning_guard.engine.events import EVENTS, Listener
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ranks import OtherRankFailed
 from lightning_guard.engine.rule import Rule
-from lightning_guard.engine.run import Standing
 from lightning_guard.engine.schedule import is_sampled
 from lightning_guard.engine.signals import HandlerRaised
 from lightning_guard.findings import terminal
@@ -57,14 +56,7 @@ class Runner:
         """Send events to a check's monitors. From now on they count towards the run's verdict."""
         for monitor in monitors:
             self.add(monitor)
-        own = list(self._monitors)
-
-        def standing() -> Standing:
-            remarks = [remark for monitor in own if (remark := monitor.remark)]
-            has_judged = bool(own) and all(monitor.has_judged for monitor in own)
-            return Standing(has_judged, " ".join(remarks), any(each.cannot_judge for each in own))
-
-        self.host.run.follow(self.check.check, self.check.ignore, standing)
+        self.host.run.follow(self.check.check, self.check.ignore, list(self._monitors))
         if self._rules and self.ranks.world_size > 1:
             self.add(_RankAgreement(self))
 
@@ -175,13 +167,13 @@ class Runner:
         for monitor in list(self._monitors):
             self.dispatcher.send_to(monitor, "run_ended", error)
 
-    def close(self, error: BaseException | None = None) -> None:
-        """Take down what the check has set up. `error` is what ends the run, if anything."""
+    def close(self, *exception: Any) -> None:
+        """Take down what the check has set up. The arguments are those of `__exit__`."""
         self.is_running = False
         for monitor in self._monitors:
             self.cleanup.callback(self.remove, monitor)
         with self.host.outputs.tolerating(f"could not take down {type(self.check).__name__}"):
-            self.cleanup.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
+            self.cleanup.__exit__(*exception)
 
     def _dated(self, diagnosis: Diagnosis) -> Diagnosis:
         now = self.host.position(self.host.batch_idx if self.host.phase == "train" else None)
@@ -199,7 +191,7 @@ class Runner:
         finding, is_writer = diagnosis.to_finding(name), self.host.rank == 0 or not shared
         finding = self._keep(replace(finding, evidence={**evidence, **finding.evidence}), is_writer)
         if is_writer:
-            if not diagnosis.is_routine or self.host.run.silencing(name) == "callback":
+            if not (diagnosis.is_routine and self.host.run.is_in_guard(name)):
                 terminal.show(finding)
             self.host.run.add(finding)
         return finding
@@ -224,7 +216,7 @@ class Runner:
             self.host.run.add(note)
             warn(f"{summary}. {hint}")
         if not self.fallback:
-            self.close()
+            self.close(None, None, None)
 
 
 class _RankAgreement(Listener):

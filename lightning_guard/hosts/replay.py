@@ -14,6 +14,7 @@ from lightning_guard.checks.anomaly.replay import diagnose_again
 from lightning_guard.engine.batches.serialize import decode
 from lightning_guard.engine.rerun.bundle import read_bundle
 from lightning_guard.engine.rerun.bundle_state import loaded
+from lightning_guard.engine.step import Step
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.store import Location, from_record
 from lightning_guard.hosts.loop.parts import Models, Parts
@@ -60,16 +61,27 @@ def replay(
     original = from_record(content["finding"])
     if is_transformers_trainer(module):
         module, loss_of = cast(Any, module).model, partial(mean_loss, module)
+    _, *others = decode(content["arguments"])
     if loss_of is not None:
-        step = _loop_step(content, parts := Parts.of_model(module), loss_of)
-        with loaded(content, parts.module, parts.device), torch.enable_grad():
-            return diagnose_again(content, original, step, parts.device, rebuild_batch)
-    if "loop" in content or not isinstance(module, lightning_classes("LightningModule")):
+        parts = _checked_parts(content, module)
+        modes, device = StepModes(True, content["loop"]["autocast"]), parts.device
+        step: Step = LoopStep(
+            parts.module, others=tuple(others), function=loss_of, modes=modes, parts=parts
+        )
+    elif "loop" in content or not isinstance(module, lightning_classes("LightningModule")):
         raise TypeError(_NEEDS_FUNCTION)
-    return _replay_in_trainer(content, original, cast(LightningModule, module), rebuild_batch)
+    else:
+        hooks: Any = "before_update" if content["reaches_update"] else "after_backward"
+        step = TrainerStep(cast(LightningModule, module), others=tuple(others), hooks=hooks)
+        device = step.module.device
+    with loaded(content, step.module, device), torch.enable_grad():
+        if isinstance(step, TrainerStep):
+            _attach_trainer(step.module, content, original)
+        return diagnose_again(content, original, step, device, rebuild_batch)
 
 
-def _loop_step(content: dict[str, Any], parts: Parts, loss_of: Callable[..., Any]) -> LoopStep:
+def _checked_parts(content: dict[str, Any], module: Models) -> Parts:
+    parts = Parts.of_model(module)
     if "loop" not in content:
         raise ValueError("This bundle is a Trainer's: pass its LightningModule, and no `loss_of`.")
     if (precision := content["precision"]) != precision_of(parts):
@@ -78,25 +90,7 @@ def _loop_step(content: dict[str, Any], parts: Parts, loss_of: Callable[..., Any
             f'Set it up with `Fabric(precision="{precision}")`.'
         )
     parts.look_around()
-    _, *others = decode(content["arguments"])
-    conditions = StepModes(True, content["loop"]["autocast"])
-    return LoopStep(
-        parts.module, others=tuple(others), function=loss_of, conditions=conditions, parts=parts
-    )
-
-
-def _replay_in_trainer(
-    content: dict[str, Any],
-    original: Finding,
-    module: LightningModule,
-    rebuild_batch: Callable[[Any], Any] | None,
-) -> Finding:
-    _, *others = decode(content["arguments"])
-    hooks: Any = "before_update" if content["reaches_update"] else "after_backward"
-    step = TrainerStep(module, others=tuple(others), hooks=hooks)
-    with loaded(content, module, module.device), torch.enable_grad():
-        _attach_trainer(module, content, original)
-        return diagnose_again(content, original, step, module.device, rebuild_batch)
+    return parts
 
 
 def _attach_trainer(module: LightningModule, content: dict[str, Any], original: Finding) -> None:

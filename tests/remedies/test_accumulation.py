@@ -4,6 +4,7 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -224,6 +225,16 @@ def test_on_a_device_it_adds_no_sync():
 def test_a_count_that_is_none(count, message):
     with pytest.raises(ValueError, match=message):
         fit(Tagger(count=count), text(), ExactAccumulation())
+
+
+def test_an_exception_keeps_its_traceback():
+    class Failing(BoringModel):
+        def training_step(self, batch, batch_idx):
+            raise KeyError("the user's")
+
+    with pytest.raises(KeyError) as caught:
+        quiet_trainer(ExactAccumulation()).fit(Failing())
+    assert caught.traceback[-1].name == "training_step"
 
 
 def test_what_it_cannot_do_is_refused_at_once():

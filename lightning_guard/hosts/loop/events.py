@@ -15,6 +15,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_guard.compat.autograd import around_backward
+from lightning_guard.compat.compiled import uncompiled
 from lightning_guard.compat.devices import CPU, is_capturing
 from lightning_guard.compat.grad_scaler import FIRST_SCALING, is_unscaled, unscales_in_step
 from lightning_guard.compat.optimizers import around_steps
@@ -29,7 +30,6 @@ from lightning_guard.hosts.loop.host import LoopHost, Stop
 from lightning_guard.hosts.loop.parts import real_optimizer
 from lightning_guard.hosts.loop.passes import Passes
 from lightning_guard.hosts.loop.step import LoopStep
-from lightning_guard.hosts.loop.uncompiled import uncompiled
 
 _MOST_OBJECTIVES = 8
 _NO_LOSS = (
@@ -79,7 +79,7 @@ class LoopEvents:
         self._batch: Any = None
         self._untested_loss: Tensor | None = None
         self._stepped: set[Optimizer] = set()
-        self._is_in_batch = self._is_in_step = self._is_in_update = self._awaits_backward = False
+        self._is_in_batch = self.is_in_step = self._is_in_update = self._awaits_backward = False
         self._steps_in_closure: int | None = None
         self.has_run_a_step = self._has_had_gradients = False
         self._is_capturing: Callable[[], bool] = lambda: False
@@ -96,15 +96,10 @@ class LoopEvents:
             for name in ("scale", FIRST_SCALING):
                 cleanup.enter_context(wrapped(scaler, name, self._scale_unannounced))
 
-    @property
-    def is_in_step(self) -> bool:
-        return self._is_in_step
-
     def run(self, step: LoopStep, batch: Any) -> Any:
         """Run a real step."""
-        if not step.is_training and self._is_before_backward():
-            return step.function(batch, *step.others)
-        if not self._start_step(step, batch):
+        is_watched = step.is_training or not self._is_before_backward()
+        if not (is_watched and self._start_step(step, batch)):
             return step.function(batch, *step.others)
         try:
             output = step.function(batch, *step.others)
@@ -114,16 +109,18 @@ class LoopEvents:
         self._end_step(step, batch, output)
         return output
 
+    def note(self, summary_and_hint: tuple[str, str], *checks: str) -> None:
+        """Leave a `not_checked` note for those of the named checks that are switched on."""
+        for name in checks:
+            if name in self._runners:
+                self._runners[name].not_checked(*summary_and_hint)
+
     def end(self) -> None:
         """The loop is over, without an exception."""
         self._end_batch()
         self.passes.end()
-        if (
-            self._host.total_batch_idx > 0
-            and not self._has_had_gradients
-            and "update" in self._runners
-        ):
-            self._runners["update"].not_checked(*_NO_GRADIENTS)
+        if self._host.total_batch_idx > 0 and not self._has_had_gradients:
+            self.note(_NO_GRADIENTS, "update")
         self._send("run_ended", None)
 
     def fail(self, error: BaseException) -> None:
@@ -146,11 +143,10 @@ class LoopEvents:
         """Return whether the step can be watched."""
         if current.is_running:
             refuse(_NESTED)
-        if self._is_in_step:
+        if self.is_in_step:
             raise RuntimeError(_NESTED)
         if self._is_capturing():
-            if "anomaly" in self._runners:
-                self._runners["anomaly"].not_checked(*_CAPTURED)
+            self.note(_CAPTURED, "anomaly")
             return False
         with self._without_autocast():
             if not self._steps_in_closure:  # LBFGS runs several for one batch
@@ -160,7 +156,7 @@ class LoopEvents:
             self._send("step_started", step, batch)
         if self._steps_in_closure is not None:
             self._steps_in_closure += 1
-        self._is_in_step = self.has_run_a_step = True
+        self.is_in_step = self.has_run_a_step = True
         return True
 
     def _start_batch(self, step: LoopStep, batch: Any) -> None:
@@ -181,14 +177,14 @@ class LoopEvents:
 
     @uncompiled
     def _fail_step(self, step: LoopStep, error: BaseException) -> None:
-        self._is_in_step = False
+        self.is_in_step = False
         if isinstance(error, (Exception, SystemExit)):
             with self._without_autocast():
                 self._send("step_raised", step, error)
 
     @uncompiled
     def _end_step(self, step: LoopStep, batch: Any, output: Any) -> None:
-        self._is_in_step, host = False, self._host
+        self.is_in_step, host = False, self._host
         if not step.is_training:
             with self._without_autocast():
                 self._send("step_ended", step, output)
@@ -204,7 +200,7 @@ class LoopEvents:
 
     def _end_batch_if_complete(self) -> bool:
         """Return whether no batch is open now. A loop may fetch ahead before its backward pass."""
-        if not (self._awaits_backward or self._is_in_step or self._is_in_update):
+        if not (self._awaits_backward or self.is_in_step or self._is_in_update):
             self._end_batch()
         return not self._is_in_batch
 
@@ -219,21 +215,19 @@ class LoopEvents:
         # An evaluation may be what ends it, and copies that we keep must stay writable.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
             self._send("batch_ended", batch)
-        host.scalars.end_batch(
-            is_logging_step=host.is_logging_step, is_accumulating=host.is_accumulating
-        )
+        host.scalars.end_batch()
         host.logger_step += not host.is_accumulating
         host.is_accumulating, host.step = False, None
 
     @uncompiled
     def _before_backward(self, loss: Tensor) -> None:
-        if not (current.is_running or self._is_in_step or self._is_capturing()):
+        if not (current.is_running or self.is_in_step or self._is_capturing()):
             self._gradients.before_backward()
             self._send("before_backward", loss)
 
     @uncompiled
     def _after_backward(self) -> None:
-        if current.is_running or self._is_in_step or self._is_capturing():
+        if current.is_running or self.is_in_step or self._is_capturing():
             return
         self._send("after_backward")
         if self._awaits_backward:
@@ -296,7 +290,7 @@ class LoopEvents:
     def _may_update(self, optimizer: Optimizer) -> bool:
         if current.is_running:
             refuse("the step runs an optimizer")
-        if self._is_in_step:
+        if self.is_in_step:
             raise RuntimeError(_STEP_UPDATES)
         gradients, host = self._gradients, self._host
         self.passes.end_evaluation()
@@ -322,7 +316,7 @@ class LoopEvents:
                     self._end_batch()
 
     def _scale_unannounced(self, scale: Method, *args: Any, **kwargs: Any) -> Any:
-        if self._is_in_batch and (self._is_in_step or self._awaits_backward):
+        if self._is_in_batch and (self.is_in_step or self._awaits_backward):
             raise ValueError(_OTHER_SCALER)
         return scale(*args, **kwargs)
 

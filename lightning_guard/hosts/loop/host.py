@@ -1,61 +1,29 @@
 """What a check may know of a loop that the user writes."""
 
-import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from fsspec.core import url_to_fs
 from lightning.fabric.loggers.tensorboard import TensorBoardLogger
 from torch import Tensor
 
-from lightning_guard.compat.private import event_writer
-from lightning_guard.engine.host import Host
-from lightning_guard.engine.options import at_least
 from lightning_guard.engine.ranks import Ranks
-from lightning_guard.engine.run import Run
 from lightning_guard.engine.step import Step
 from lightning_guard.findings.fields import Phase, Position
-from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.outputs import Outputs
+from lightning_guard.hosts.base import BaseHost, Plan
 from lightning_guard.hosts.loop.parts import Parts
-from lightning_guard.hosts.loop.private import fabric_classes
-from lightning_guard.hosts.loop.spread import Place, has_uneven_inputs, parallelism_of
-from lightning_guard.hosts.scalar_queue import ScalarQueue
-from lightning_guard.hosts.trackers import Trackers
-
-DEEPSPEED = (
-    "Nothing was checked: DeepSpeed runs the backward pass and the update inside its own engine.",
-    "Train for a few hundred steps without DeepSpeed to have the run checked.",
-)
-_UNEVEN_INPUTS = (
-    "The loop was not watched: under DDP's `join`, a rank that has run out of batches would not "
-    "answer the others.",
-    "Give all ranks the same number of batches.",
-)
-
-
-class Plan(NamedTuple):
-    """How long the user says that the loop will run."""
-
-    steps: int | None
-    epochs: int | None
-
-    @classmethod
-    def checked(cls, steps: int | None, epochs: int | None) -> "Plan":
-        lengths = {"planned_steps": steps, "planned_epochs": epochs}.items()
-        return cls(*(n if n is None else at_least(name, n, 1, whole=True) for name, n in lengths))
+from lightning_guard.hosts.loop.spread import Place, parallelism_of
 
 
 class Stop(BaseException):
     """Leaves the user's loop, up to the end of its `with` block."""
 
 
-class LoopHost(Host):
+class LoopHost(BaseHost):
     """The loop itself runs backward and the optimizers, so nothing is known before it happens.
 
     `LoopEvents` and `Passes` keep the counts.
@@ -73,7 +41,7 @@ class LoopHost(Host):
     first_phase: Phase = "train"
 
     def __init__(self, parts: Parts, log_dir: str, plan: Plan, place: Place) -> None:
-        self.parts, self._plan = parts, plan
+        self.parts, self.plan, self.planned_epochs = parts, plan, plan.epochs
         self.module, self.device, self.scaler = parts.module, parts.device, parts.scaler
         self.optimizers, self.schedulers = parts.optimizers, parts.schedulers
         self.parallelism = parallelism_of(parts, place)
@@ -87,51 +55,21 @@ class LoopHost(Host):
         self.weigh_next_loss = partial(setattr, self, "loss_listener")
         self.evaluates_together = self.world_size == 1
         self.loaders_in_use: dict[Phase, Any] = {}
-        self._lines = count()
-        self._loggers, self._own_logger = [], None
-        if self.rank == 0:
-            self._loggers = list(parts.fabric.loggers) if parts.fabric else []
-            if not self._tensorboard_loggers():
-                self._own_logger = TensorBoardLogger(log_dir, name="", version="")
-                self._loggers.append(self._own_logger)
-        self.outputs = Outputs(run_id, self._boards, lambda: self.logger_step)
+        self.loggers = list(parts.fabric.loggers) if parts.fabric and self.rank == 0 else []
+        super().__init__(run_id)
         self.outputs.log_dir = log_dir
-        self.run = Run(self)
-        self.scalars = ScalarQueue(lambda: self._loggers, lambda: self.logger_step, self.outputs)
-        self._trackers = Trackers(self.outputs)
-        with self.outputs.tolerating(f"could not write TensorBoard's events to {log_dir}"):
-            self._open_own_logger()
-
-    @property
-    def obstacle(self) -> tuple[str, str] | None:
-        """Why no check can follow this loop, and what to do about it."""
-        if self.parts.strategy is None and self.parts.has_module("DeepSpeedEngine"):
-            return DEEPSPEED
-        return _UNEVEN_INPUTS if any(map(has_uneven_inputs, self.parts.replicas)) else None
+        self._own_logger: TensorBoardLogger | None = None
+        if self.rank == 0 and not self._tensorboard_loggers():
+            with self.outputs.tolerating(f"could not write TensorBoard's events to {log_dir}"):
+                logger = TensorBoardLogger(log_dir, name="", version="")
+                if logger.experiment:  # if this raises, so would every later use
+                    self._own_logger = logger
+                    self.loggers.append(logger)
 
     def close(self) -> None:
-        if self._own_logger and self._own_logger in self._loggers:
+        if self._own_logger is not None:
             with self.outputs.tolerating("could not write to TensorBoard"):
                 self._own_logger.finalize("success")
-
-    @property
-    def planned_epochs(self) -> float | None:  # type: ignore[override]
-        return self._plan.epochs
-
-    @property
-    def progress(self) -> float | None:  # type: ignore[override]
-        steps, epochs = self._plan
-        shares = [self.global_step / steps] if steps else []
-        if epochs and "train" in self.loaders_in_use:
-            length = self.epoch_length("train") or math.inf
-            shares.append((self.epoch + self.batch_idx / length) / epochs)
-        return max(shares, default=None)
-
-    def position(self, batch_idx: int | None = None) -> Position:
-        position = super().position(batch_idx)
-        if "train" not in self.loaders_in_use:
-            position["epoch"] = None
-        return position
 
     def training_position(self) -> Position:
         return {
@@ -142,13 +80,6 @@ class LoopHost(Host):
             "global_step": self.global_step,
             "rank": self.rank,
         }
-
-    def show(self, finding: Finding) -> None:
-        self._trackers.show(finding, self._loggers)
-
-    def new_ranks(self, check: str) -> Ranks:
-        name = f"{self.outputs.run_id}/{check}/{next(self._lines)}"
-        return Ranks(self.rank, self.world_size, name)
 
     def training_step(self, batch_idx: int) -> Step:
         assert self.step is not None
@@ -164,7 +95,7 @@ class LoopHost(Host):
             return None
 
     def expects_an_end(self, phase: Phase) -> bool:
-        return phase != "train" or (self._plan.epochs or 0) > 1
+        return phase != "train" or (self.plan.epochs or 0) > 1
 
     def seconds_left(self, per_step: float, epoch_length: int | None) -> float | None:
         if not (progress := self.progress):
@@ -177,9 +108,6 @@ class LoopHost(Host):
     def own_objects(self) -> Iterator[tuple[str, Any]]:
         yield "optimizers", self.optimizers
         yield "fabric", self.parts.fabric
-
-    def log(self, scalars: Mapping[str, float], *, urgent: bool = False) -> None:
-        self.scalars.add(scalars, urgent=urgent)
 
     @contextmanager
     def stopping(self) -> Iterator[None]:
@@ -204,20 +132,6 @@ class LoopHost(Host):
             fs.makedirs(os.path.dirname(name), exist_ok=True)
             with fs.open(name, "wb") as file:
                 torch.save(state, file)
-
-    def _open_own_logger(self) -> None:
-        """Leave it out if its folder cannot be written, or each use would try again."""
-        if (logger := self._own_logger) is not None:
-            self._loggers.remove(logger)
-            if logger.experiment:
-                self._loggers.append(logger)
-
-    def _tensorboard_loggers(self) -> list[Any]:
-        kinds = fabric_classes("loggers.tensorboard", "TensorBoardLogger")
-        return [each for each in self._loggers if isinstance(each, kinds)]
-
-    def _boards(self) -> list[Any]:
-        return [event_writer(each.experiment) for each in self._tensorboard_loggers()]
 
 
 def _has_stepped(optimizer: torch.optim.Optimizer) -> bool:

@@ -14,7 +14,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_guard.compat.dataloader import WorkersIterator, workers_of
 from lightning_guard.hosts.loop.accelerate import accelerates_scaler
-from lightning_guard.hosts.loop.private import fabric_classes, strategy_of, without_fabric
+from lightning_guard.hosts.loop.private import (
+    fabric_classes,
+    is_in_join,
+    strategy_of,
+    without_fabric,
+)
 
 T = TypeVar("T")
 Models = nn.Module | Mapping[str, nn.Module] | Iterable[nn.Module]
@@ -23,6 +28,15 @@ _MODEL = "`model` must be a torch.nn.Module, or a list or dict of them; got {!r}
 _OPTIMIZER = "`optimizer` must be a torch optimizer, or a list or dict of them; got {!r}."
 _NO_FABRIC = (
     "Fabric has set up this model, so pass it too: `watch(model, optimizer, fabric=fabric)`."
+)
+_DEEPSPEED = (
+    "Nothing was checked: DeepSpeed runs the backward pass and the update inside its own engine.",
+    "Train for a few hundred steps without DeepSpeed to have the run checked.",
+)
+_UNEVEN_INPUTS = (
+    "The loop was not watched: under DDP's `join`, a rank that has run out of batches would not "
+    "answer the others.",
+    "Give all ranks the same number of batches.",
 )
 
 
@@ -33,6 +47,7 @@ class Parts:
     Attributes:
         module: The model. Several are held in a `ModuleDict` or a `ModuleList` of ours.
         strategy: Fabric's.
+        has_deepspeed: DeepSpeed's engine runs the model, and not through Fabric.
         replicas: Every DDP wrapper in the process, since a step may reach any of them.
         other_scalers: Those that the user has not handed over.
         has_workers: Some DataLoader has started several.
@@ -44,6 +59,7 @@ class Parts:
     scaler: GradScaler | None = None
     fabric: Any = None
     strategy: Any = None
+    has_deepspeed: bool = False
     schedulers: list[Any] = field(default_factory=list)
     replicas: list[DistributedDataParallel] = field(default_factory=list)
     other_scalers: list[GradScaler] = field(default_factory=list)
@@ -76,12 +92,21 @@ class Parts:
             scaler = scaler or getattr(fabric.strategy.precision, "scaler", None)
         elif parts.strategy is not None:
             raise ValueError(_NO_FABRIC)
+        else:
+            parts.has_deepspeed = parts.has_module("DeepSpeedEngine")
         parts.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         return parts
 
     @property
     def device(self) -> torch.device:
         return next((each.device for each in self.module.parameters()), torch.device("cpu"))
+
+    @property
+    def obstacle(self) -> tuple[str, str] | None:
+        """Why no check can follow this loop, and what to do about it."""
+        if self.has_deepspeed:
+            return _DEEPSPEED
+        return _UNEVEN_INPUTS if any(map(is_in_join, self.replicas)) else None
 
     def has_module(self, class_name: str) -> bool:
         return any(type(each).__name__ == class_name for each in self.module.modules())

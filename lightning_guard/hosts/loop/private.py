@@ -1,4 +1,4 @@
-"""Private names of Fabric, which ships twice: as `lightning.fabric` and as `lightning_fabric`."""
+"""Private names of DDP and of Fabric, which ships as `lightning.fabric` and `lightning_fabric`."""
 
 import sys
 from collections.abc import Iterator
@@ -36,6 +36,11 @@ def strategy_of(model: Any) -> Any:
     """Return the strategy of the Fabric that has set up a model, if one has."""
     is_wrapped = isinstance(model, fabric_classes("wrappers", "_FabricModule"))
     return model._strategy if is_wrapped else None
+
+
+def is_in_join(wrapper: Any) -> bool:
+    """Say whether a DDP wrapper is inside `join`, where an idle rank answers only DDP."""
+    return wrapper._join_config.enable
 
 
 @contextmanager

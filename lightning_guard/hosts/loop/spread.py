@@ -6,7 +6,6 @@ from itertools import count
 from typing import NamedTuple
 
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from lightning_guard.compat.tensors import local_part
 from lightning_guard.engine.host import Parallelism
@@ -30,7 +29,7 @@ class Place(NamedTuple):
 
 
 def meet() -> Place:
-    """A collective."""
+    """Agree on the run's id, and count the ranks of each machine. All ranks must call this."""
     if not (dist.is_available() and dist.is_initialized()):
         return _places([this_machine()])[0]
     ranks = Ranks(dist.get_rank(), dist.get_world_size(), f"loop/{next(_RUNS)}")
@@ -49,22 +48,17 @@ def parallelism_of(parts: Parts, place: Place) -> Parallelism:
     }
     unaveraged = {name for name, parameter in named.items() if parameter not in averaged}
     is_replicated = len(unaveraged) < len(named)
-    engines = ["FSDP1"] * parts.has_module("FullyShardedDataParallel")
+    is_fsdp1 = parts.has_module("FullyShardedDataParallel")
     sampling = getattr(parts.strategy, "distributed_sampler_kwargs", None) or {}
     return Parallelism(
         is_replicated=is_replicated,
         is_sharded=any(local_part(each) is not each for each in named.values()),
-        opaque_engine=next(iter(engines), opaque_engine_of(parts.strategy)),
+        opaque_engine="FSDP1" if is_fsdp1 else opaque_engine_of(parts.strategy),
         unaveraged=unaveraged,
         may_drift=any(hasattr(each, "averager") for each in parts.optimizers),
         # Without DDP or Fabric to tell, the ranks may well be meant to get the same batch.
         data_rank=sampling.get("rank", place.rank if is_replicated else 0),
     )
-
-
-def has_uneven_inputs(wrapper: DistributedDataParallel) -> bool:
-    """Say whether the loop is in `join`, which answers only DDP's collectives for an idle rank."""
-    return wrapper._join_config.enable
 
 
 def _places(machines: list[str]) -> list[Place]:

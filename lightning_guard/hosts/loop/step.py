@@ -45,7 +45,7 @@ class LoopStep(Step):
     """A call of `function(batch, *others)`. A replay has no host."""
 
     function: Callable[..., Any]
-    conditions: StepModes
+    modes: StepModes
     parts: Parts
     host: Host | None = None
 
@@ -71,7 +71,7 @@ class LoopStep(Step):
         return self.host is not None and self.host.is_stopping
 
     def run(self, batch: Any, observer: Observer) -> None:
-        has_gradients, dtype = self.conditions
+        has_gradients, dtype = self.modes
         with (
             torch.set_grad_enabled(has_gradients),
             torch.autocast(self.parts.device.type, dtype, enabled=dtype is not None),
@@ -131,14 +131,14 @@ class LoopStep(Step):
         precision = getattr(self.parts.strategy, "precision", None)
         is_mixed = getattr(precision, "precision", "").endswith("-mixed")
         with (
-            replaced(self, "conditions", self.conditions._replace(autocast=None)),
+            replaced(self, "modes", self.modes._replace(autocast=None)),
             replaced(precision, "forward_context", nullcontext) if is_mixed else nullcontext(),
             without_accelerates_autocast(self.module),
         ):
             yield
 
     def setting(self) -> dict[str, Any]:
-        dtype = self.conditions.autocast or accelerates_autocast(self.module)
+        dtype = self.modes.autocast or accelerates_autocast(self.module)
         return {
             "precision": precision_of(self.parts),
             "trainer": {},

@@ -1,27 +1,26 @@
 """What `Guard.watch` returns."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
 from types import TracebackType
 from typing import Any, Generic, Literal, TypeVar
 from weakref import WeakSet
 
 import torch
 
+from lightning_guard.compat.compiled import uncompiled
 from lightning_guard.engine import options
 from lightning_guard.engine.check import Check
 from lightning_guard.engine.dispatcher import Dispatcher
 from lightning_guard.engine.run import Guarding
 from lightning_guard.engine.runner import Runner
 from lightning_guard.findings.errors import GuardWarning, warn
+from lightning_guard.hosts.base import Plan
 from lightning_guard.hosts.loop.events import LoopEvents
-from lightning_guard.hosts.loop.host import LoopHost, Plan, Stop
+from lightning_guard.hosts.loop.host import LoopHost, Stop
 from lightning_guard.hosts.loop.parts import Parts
 from lightning_guard.hosts.loop.spread import meet
 from lightning_guard.hosts.loop.step import LoopStep, StepModes
-from lightning_guard.hosts.loop.uncompiled import uncompiled
 
 T = TypeVar("T")
 LoaderPhase = Literal["train", "validation"]
@@ -53,11 +52,11 @@ class Watch:
         checks: Sequence[Check],
         guarding: Guarding,
         parts: Parts,
-        log_dir: str | os.PathLike[str],
+        log_dir: str,
         plan: Plan,
     ) -> None:
         self._checks, self._guarding, self._parts = checks, guarding, parts
-        self._log_dir, self._plan = os.fspath(log_dir), plan
+        self._log_dir, self._plan = log_dir, plan
         self._cleanup = ExitStack()
         self._state: Literal["new", "entered", "over"] = "new"
         self._host: LoopHost | None = None
@@ -93,9 +92,8 @@ class Watch:
         with self._cleanup:
             if events is not None:
                 events.end()
-        if self._expects_steps and (
-            host is None or (events is not None and not events.has_run_a_step)
-        ):
+        has_no_step = host is None or (events is not None and not events.has_run_a_step)
+        if self._expects_steps and has_no_step:
             warn(_NO_STEP, GuardWarning)
         return is_stop
 
@@ -141,15 +139,9 @@ class Watch:
                 f", so that it can be run again; got a {type(function).__name__}."
             )
         host = self._host or self._start(has_loader=False)
-        conditions, parts = StepModes.now(host.device.type), self._parts
+        modes = StepModes.now(host.device.type)
         return LoopStep(
-            parts.module,
-            name,
-            others,
-            function=function,
-            conditions=conditions,
-            parts=parts,
-            host=host,
+            host.module, name, others, function=function, modes=modes, parts=host.parts, host=host
         )
 
     def _follow(self, loader: Iterable[T], phase: LoaderPhase) -> Iterator[T]:
@@ -175,14 +167,14 @@ class Watch:
         cleanup.callback(runners.clear)
         for check in self._checks:
             runners[check.check] = check._start(host, dispatcher)
-            cleanup.push(partial(_close, runners[check.check]))
-        if obstacle := host.obstacle:
+            cleanup.push(runners[check.check].close)
+        if obstacle := parts.obstacle:
             for runner in runners.values():
                 runner.not_checked(*obstacle)
             return host
-        if parts.has_workers and not has_loader and "update" in runners:
-            runners["update"].not_checked(*_UNSEEN_WORKERS)
         self._events = LoopEvents(host, dispatcher, runners, cleanup)
+        if parts.has_workers and not has_loader:
+            self._events.note(_UNSEEN_WORKERS, "update")
         return host
 
 
@@ -202,7 +194,3 @@ class WatchedLoader(Generic[T]):
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
-
-
-def _close(runner: Runner, kind: object, error: BaseException | None, trace: object) -> None:
-    runner.close(error)

@@ -1,13 +1,13 @@
 """Our clipping, written as wrappers around three methods of any precision plugin."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
+from lightning_guard.compat.compiled import uncompiled
 from lightning_guard.compat.patching import Method
 from lightning_guard.compat.tensors import stored_values
 from lightning_guard.engine.ops.code_owner import is_overridden
@@ -33,16 +33,11 @@ from lightning_guard.remedies.clipping.sparse import (
 )
 from lightning_guard.remedies.clipping.unscale import active_scaler, scale_left_in, unscaled
 
-Function = TypeVar("Function", bound=Method)
-
-
-def _uncompiled(function: Function) -> Function:
-    """Keep `torch.compile` out. Under manual optimization we run inside `training_step`."""
-    return torch.compiler.disable(function)
-
 
 class Clipper:
     """Clips for one plugin. Each wrapper takes the method that it stands in for first.
+
+    Under manual optimization the wrappers run inside `training_step`, which may be compiled.
 
     Args:
         strict: Refuse a negative limit. Lightning reads one as no limit, and a callback must not
@@ -81,7 +76,7 @@ class Clipper:
         if clip_val or any(LIMIT in group for group in optimizer.param_groups):
             self._clip_gradients(original, optimizer, clip_val, gradient_clip_algorithm)
 
-    @_uncompiled
+    @uncompiled
     def _clip_gradients(
         self, original: Method, optimizer: Optimizer, clip_val: float, gradient_clip_algorithm: Any
     ) -> None:
@@ -123,12 +118,12 @@ class Clipper:
         self._end_step(optimizer)
         return result
 
-    @_uncompiled
+    @uncompiled
     def _unshare(self, module: LightningModule) -> None:
         optimizers = module.trainer.optimizers
         unshare_([p for optimizer in optimizers for p in self._plugin.main_params(optimizer)])
 
-    @_uncompiled
+    @uncompiled
     def _measure_unclipped(self, optimizer: Optimizer, model: LightningModule) -> None:
         """Take the norm of a step that `_clip` has not measured, and may never see."""
         logbook = self._logbook
@@ -140,7 +135,7 @@ class Clipper:
                 scale = scale_left_in(parameters, active_scaler(self._plugin), optimizer)
                 logbook.note(optimizer, norm_reading(parameters, scale))
 
-    @_uncompiled
+    @uncompiled
     def _end_step(self, optimizer: Optimizer) -> None:
         if self._logbook is not None:
             self._logbook.end_step(optimizer)

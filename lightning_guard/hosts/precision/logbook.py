@@ -31,7 +31,7 @@ class Logbook:
         self._readings: dict[Optimizer, tuple[int, Reading]] = {}
         self._peaks: dict[Optimizer, Peaks] = defaultdict(Peaks)
         self._outbox = ExitStack()
-        self._outbox.enter_context(self._host.scalars.opened())
+        self._outbox.enter_context(self._host.sending_scalars())
 
     def close(self) -> None:
         with self._outbox, self.tolerating():

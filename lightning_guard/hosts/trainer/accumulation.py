@@ -5,15 +5,15 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_guard.compat.patching import Method, wrapped
 from lightning_guard.engine.batches.splits import Loader
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.step import loss_of
-from lightning_guard.hosts.trainer.namespaces import Callback
 from lightning_guard.hosts.trainer.private import is_accumulating, skips_backward
+from lightning_guard.hosts.trainer.scoped import ScopedCallback
 from lightning_guard.hosts.trainer.step import TrainerStep
 from lightning_guard.hosts.trainer.strategies import parallelism_of
 from lightning_guard.remedies.accumulation import CountReader, Window
@@ -22,7 +22,7 @@ EXACT: "WeakSet[Trainer]" = WeakSet()
 """The Trainers whose accumulation is exact at present."""
 
 
-class ExactAccumulation(Callback):
+class ExactAccumulation(ScopedCallback):
     """Makes each update equal that of one large batch over all accumulated batches and ranks.
 
     The step returns `{"loss": mean, "count": n}`, where `n` is what the loss is the mean over, such
@@ -32,18 +32,9 @@ class ExactAccumulation(Callback):
     def __getstate__(self) -> dict[str, Any]:
         return {}
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def _enter(self, scope: ExitStack, trainer: Trainer, stage: str) -> None:
         if stage == "fit":
-            self._cleanup = ExitStack()
-            self._cleanup.enter_context(exact_accumulation(trainer))
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        vars(self).pop("_cleanup", ExitStack()).close()
-
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        vars(self).pop("_cleanup", ExitStack()).__exit__(type(exception), exception, None)
+            scope.enter_context(exact_accumulation(trainer))
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """The checks as Lightning callbacks."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from inspect import signature
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import Any, TypeVar
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 
 from lightning_guard.checks.anomaly.check import AnomalyOptions
 from lightning_guard.checks.gradient.check import GradientOptions
@@ -12,6 +14,7 @@ from lightning_guard.checks.learning.check import LearningOptions
 from lightning_guard.checks.memory.check import MemoryOptions
 from lightning_guard.checks.progress.check import ProgressOptions
 from lightning_guard.checks.update.check import UpdateOptions
+from lightning_guard.engine import options
 from lightning_guard.engine.check import Check
 from lightning_guard.engine.runner import Runner
 from lightning_guard.findings.finding import Finding
@@ -19,12 +22,31 @@ from lightning_guard.findings.store import to_record
 from lightning_guard.hosts.trainer.hooks import EventCallback, own_attributes
 from lightning_guard.hosts.trainer.host import TrainerHost
 from lightning_guard.hosts.trainer.spawned_findings import SpawnedFindings
+from lightning_guard.registry import CHECKS
+
+Part = TypeVar("Part", bound="CheckCallback")
 
 
 class CheckCallback(Check, EventCallback):
     """Makes the Trainer a check's host."""
 
     _runner: Runner | None
+
+    @classmethod
+    def from_choice(cls: type[Part], choice: Any, preset: Mapping[str, Any]) -> Part | None:
+        """Return what an argument of `Guard` stands for, on top of a preset's `guard:` section."""
+        if isinstance(choice, cls):
+            return choice
+        if not isinstance(choice, (bool, Mapping)):
+            raise TypeError(
+                f"`{cls.check}` must be True, False, a mapping of options or an instance of "
+                f"{cls.__name__}; got {choice!r}."
+            )
+        given = {"enabled": choice} if isinstance(choice, bool) else dict(choice)
+        for name in given:
+            options.one_of(f"{cls.check}'s option", name, [*signature(cls).parameters, "enabled"])
+        is_enabled = options.flag("enabled", given.pop("enabled", True))
+        return cls(**preset.get(cls.check, {}) | given) if is_enabled else None
 
     def __getstate__(self) -> dict[str, Any]:
         """Keep the options and what a checkpoint would, as builtins, and leave the run behind."""
@@ -46,46 +68,22 @@ class CheckCallback(Check, EventCallback):
         self._merge(self._spawned.collect())
         return super().findings
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._end()
-        self._call.enter_context(TrainerHost.join(trainer).run.call())
-        events = self._call.enter_context(self._connected(trainer))
-        self._runner = self._start(TrainerHost.of(trainer), events.dispatcher)
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        try:
-            if self._runner is not None:
-                self._runner.end(None)
-        except BaseException as error:
-            self._end(error)
-            raise
-        self._end()
-
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        if self._runner is not None:
-            self._runner.end(exception)
-        self._end(exception)
+    def _enter(self, scope: ExitStack, trainer: Trainer, stage: str) -> None:
+        events = scope.enter_context(self._connected(trainer))
+        self._runner = runner = self._start(TrainerHost.of(trainer), events.dispatcher)
+        scope.callback(setattr, self, "_runner", None)
+        scope.push(runner.close)
+        scope.push(lambda kind, error, traceback: runner.end(error))
 
     def _reset(self) -> None:
         super()._reset()
-        self._spawned, self._call = SpawnedFindings(), ExitStack()
-        self._runner, self._listeners = None, {}
+        self._spawned, self._runner = SpawnedFindings(), None
 
     def _add(self, finding: Finding, is_writer: bool) -> None:
         super()._add(finding, is_writer)
         if is_writer:
             with suppress(OSError):
                 self._spawned.post(finding)
-
-    def _end(self, error: BaseException | None = None) -> None:
-        runner, self._runner = self._runner, None
-        with self._call:
-            if runner is not None:
-                runner.close(error)
-                if error is not None:
-                    runner.host.run.note_error(error)
 
 
 class AnomalyLocator(AnomalyOptions, CheckCallback):
@@ -110,3 +108,8 @@ class ProgressCheck(ProgressOptions, CheckCallback):
 
 class MemoryTracker(MemoryOptions, CheckCallback):
     __doc__ = MemoryOptions.__doc__
+
+
+PARTS: dict[str, type[CheckCallback]] = {
+    name: globals()[entry.callback] for name, entry in CHECKS.items()
+}

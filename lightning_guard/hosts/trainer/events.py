@@ -11,16 +11,15 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_guard.compat.compiled import uncompiled
 from lightning_guard.compat.devices import is_capturing
 from lightning_guard.compat.patching import Method, do_nothing, kept_out_of_copies, wrapped
 from lightning_guard.engine.dispatcher import Dispatcher
 from lightning_guard.engine.events import DropUpdate
-from lightning_guard.engine.ops.code_owner import is_overridden
 from lightning_guard.hosts.trainer.host import TrainerHost, clips_itself
 from lightning_guard.hosts.trainer.private import RUNS_ALL_LOOPS, keeping_hook_name, logging_tapped
 from lightning_guard.hosts.trainer.step import TrainerStep, optimizers_of
@@ -33,11 +32,6 @@ _WITHOUT_ARGUMENTS = {
     **{f"on_{phase}_start": "evaluation_started" for phase in _EVALUATIONS},
     **{f"on_{phase}_end": "evaluation_ended" for phase in _EVALUATIONS},
 }
-STEP_HOOKS = (
-    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
-    *("on_before_optimizer_step", "on_train_batch_end"),
-)
-"""The hooks that Lightning calls for each training batch. It skips one that is `None`."""
 
 _CALLS: "WeakKeyDictionary[Trainer, TrainerEvents]" = WeakKeyDictionary()
 
@@ -47,7 +41,7 @@ class TrainerEvents:
 
     Attributes:
         carrier: The one callback of ours whose hooks send the events.
-        hooks: By name, what those hooks do.
+        hooks: By name, what those hooks do. One that no check wants at present is `None`.
     """
 
     def __init__(self, trainer: Trainer, carrier: Any) -> None:
@@ -55,16 +49,13 @@ class TrainerEvents:
         self._host = TrainerHost.of(trainer)
         self.dispatcher = Dispatcher(self._host.run)
         self._handlers, self._send = self.dispatcher.handlers, self.dispatcher.send
+        self._start_update = self.dispatcher.start_update
         self._cleanup, self._users = ExitStack(), 0
         self._progress, self._latest_batch = trainer.fit_loop.epoch_loop.batch_progress, -1
         self._is_manual = self._is_in_lightnings_update = self._wraps_backward = False
-        self._sends_before_update = self._has_company = self._clips_itself = False
-        self.hooks: dict[str, Method] = {
+        self._has_company = self._clips_itself = False
+        self.hooks: dict[str, Method | None] = {
             "on_train_start": self._start_training,
-            "on_before_backward": self._before_backward,
-            "on_after_backward": self._after_backward,
-            "on_before_optimizer_step": self._before_optimizer_step,
-            "on_train_batch_end": self._end_batch,
             **{hook: partial(self._send_alone, e) for hook, e in _WITHOUT_ARGUMENTS.items()},
             **{f"on_{phase}_batch_start": self._start_evaluation_batch for phase in _EVALUATIONS},
             **{f"on_{phase}_batch_end": self._end_evaluation_batch for phase in _EVALUATIONS},
@@ -73,13 +64,20 @@ class TrainerEvents:
     @classmethod
     @contextmanager
     def joined(cls, trainer: Trainer, callback: Any) -> Iterator["TrainerEvents"]:
-        """Share the events of the running call. Enter from `setup`, after `TrainerHost.join`."""
+        """Share the running call, which ends when the last callback has left this context.
+
+        All ranks must enter it, from `setup`.
+        """
+        TrainerHost.join(trainer)
         events = _CALLS[trainer] = _CALLS.get(trainer) or cls(trainer, callback)
         events._users += 1
         try:
             if events._users == 1:
                 events._connect()
             yield events
+        except BaseException as error:
+            events._host.run.note_error(error)
+            raise
         finally:
             events._users -= 1
             if not events._users:
@@ -88,7 +86,8 @@ class TrainerEvents:
 
     def _connect(self) -> None:
         trainer, strategy = self._trainer, self._trainer.strategy
-        self._cleanup.enter_context(self._host.scalars.opened())
+        self._cleanup.enter_context(self._host.run.call())
+        self._cleanup.enter_context(self._host.sending_scalars())
         self._wrap(strategy, "process_dataloader", self._open_loader)
         self._wrap(trainer, RUNS_ALL_LOOPS, self._run_loops)
         # Its loaders start before any hook announces it.
@@ -119,41 +118,35 @@ class TrainerEvents:
         else:
             self._wrap(plugin, "clip_gradients", self._clip)
         self.dispatcher.on_change = self._switch_hooks
-        cleanup.callback(self._switch_hooks, are_on=True)
         cleanup.callback(setattr, self.dispatcher, "on_change", do_nothing)
         self._switch_hooks()
         self._send("training_started")
 
     def _follow_manual_updates(self) -> None:
         module = self._module
-        # These events come from within a step, which may be compiled.
-        self._send = torch.compiler.disable(self._send_unless_capturing)
+        self._send = self._within_step(self._send)
+        self._start_update = self._within_step(self._start_update)
         self._wrap(self._trainer.strategy, "backward", self._own_backward)
-        if is_overridden(module, "on_before_optimizer_step"):  # it comes after the callbacks'
-            self._wrap(module, "on_before_optimizer_step", self._after_modules_hook)
-        else:
-            self._sends_before_update = True
+        # The module's hook comes after those of the callbacks.
+        self._wrap(module, "on_before_optimizer_step", self._after_modules_hook)
         for optimizer in optimizers_of(module):
             self._cleanup.callback(optimizer.register_step_pre_hook(self._before_any_update).remove)
 
-    def _send_unless_capturing(self, event: str, *args: Any) -> None:
-        if is_capturing(self._host.device):
-            return
-        if event == "before_update":
-            self.dispatcher.start_update(*args)
-        else:
-            self.dispatcher.send(event, *args)
+    def _within_step(self, send: Method) -> Method:
+        """A manual step sends events itself, and may be compiled or captured in a CUDA graph."""
+        return uncompiled(lambda *args: is_capturing(self._host.device) or send(*args))
 
-    def _switch_hooks(self, are_on: bool = False) -> None:
-        handlers = self._handlers
-        is_wanted = {
-            "on_before_backward": handlers["before_backward"] and not self._is_manual,
-            "on_after_backward": handlers["after_backward"] and not self._wraps_backward,
-            "on_before_optimizer_step": handlers["gradients_ready"] or self._sends_before_update,
-            "on_train_batch_end": handlers["batch_ended"] or self._has_company,
-        }
-        for hook in STEP_HOOKS:
-            self.carrier._switch(hook, are_on or bool(is_wanted.get(hook)))
+    def _switch_hooks(self) -> None:
+        handlers, hooks = self._handlers, self.hooks
+        wants_loss = handlers["before_backward"] and not self._is_manual
+        wants_gradients = handlers["after_backward"] and not self._wraps_backward
+        wants_update = handlers["gradients_ready"]
+        wants_end = handlers["batch_ended"] or self._has_company
+        hooks["on_before_backward"] = self._before_backward if wants_loss else None
+        hooks["on_after_backward"] = self._after_backward if wants_gradients else None
+        hooks["on_before_optimizer_step"] = self._gradients_ready if wants_update else None
+        hooks["on_train_batch_end"] = self._end_batch if wants_end else None
+        self.carrier._switch_hooks()
 
     def _training_step(self, call: Method, *args: Any) -> Any:
         if self.carrier not in self._trainer.callbacks:  # type: ignore[attr-defined]
@@ -161,10 +154,14 @@ class TrainerEvents:
         if self._latest_batch != self._progress.total.ready:  # LBFGS runs several steps for a batch
             self._latest_batch = self._progress.total.ready
             self.dispatcher.start_batch(args[0], self._progress.current.ready - 1)
-        step, handlers = (
-            TrainerStep(self._module, "training_step", args[1:], "after_backward"),
-            self._handlers,
-        )
+        return self._step("training_step", call, args)
+
+    def _evaluation_step(self, name: str, call: Method, *args: Any) -> Any:
+        with logging_tapped(self._trainer, partial(self.dispatcher.send, "value_logged")):
+            return self._step(name, call, args)
+
+    def _step(self, name: str, call: Method, args: tuple[Any, ...]) -> Any:
+        step, handlers = TrainerStep(self._module, name, args[1:], "after_backward"), self._handlers
         for handler in handlers["step_started"]:
             handler(step, args[0])
         try:
@@ -189,8 +186,7 @@ class TrainerEvents:
             self._send("gradients_final", optimizer)
 
     def _before_backward(self, trainer: Trainer, module: Any, loss: Tensor) -> None:
-        if not self._is_manual:
-            self._send("before_backward", loss)
+        self._send("before_backward", loss)
 
     def _own_backward(self, backward: Method, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         self._send("before_backward", loss)
@@ -201,17 +197,14 @@ class TrainerEvents:
         self._send("after_backward")
 
     def _after_backward(self, trainer: Trainer, module: Any) -> None:
-        if not self._wraps_backward:
-            self._send("after_backward")
+        self._send("after_backward")
 
-    def _before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Optimizer) -> None:
+    def _gradients_ready(self, trainer: Trainer, module: Any, optimizer: Optimizer) -> None:
         self._send("gradients_ready", optimizer)
-        if self._sends_before_update:
-            self._send("before_update", optimizer, True)
 
     def _after_modules_hook(self, hook: Method, optimizer: Optimizer) -> None:
         hook(optimizer)
-        self._send("before_update", optimizer, True)
+        self._start_update(optimizer, True)
 
     def _update(self, update: Method, *args: Any, **kwargs: Any) -> Any:
         """Leave the precision plugin's step on a `DropUpdate`, before it changes anything.
@@ -235,7 +228,7 @@ class TrainerEvents:
         has_closure = kwargs.get("closure") or any(map(callable, args))
         if not (self._is_in_lightnings_update or has_closure):
             try:
-                self._send("before_update", optimizer, True)
+                self._start_update(optimizer, True)
             except DropUpdate:
                 optimizer.zero_grad(set_to_none=True)
 
@@ -268,21 +261,6 @@ class TrainerEvents:
         dataloader_idx: int = 0,
     ) -> None:
         self.dispatcher.send("evaluation_batch_ended", batch, dataloader_idx)
-
-    def _evaluation_step(self, name: str, call: Method, *args: Any) -> Any:
-        send, step = (
-            self.dispatcher.send,
-            TrainerStep(self._module, name, args[1:], "after_backward"),
-        )
-        with logging_tapped(self._trainer, partial(send, "value_logged")):
-            send("step_started", step, args[0])
-            try:
-                output = call(*args)
-            except (Exception, SystemExit) as error:
-                send("step_raised", step, error)
-                raise
-            send("step_ended", step, output)
-        return output
 
     def _open_loader(self, process: Method, loader: Any) -> Any:
         self.dispatcher.send("loader_opened", loader := process(loader))

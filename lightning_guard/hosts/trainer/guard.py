@@ -6,8 +6,7 @@ import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import wraps
-from inspect import signature
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from lightning.fabric import Fabric
 from lightning.pytorch import LightningModule, Trainer
@@ -20,15 +19,15 @@ from lightning_guard.engine.run import Guarding
 from lightning_guard.findings import terminal
 from lightning_guard.findings.errors import GuardWarning, warn
 from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.render import Silencing, listed
-from lightning_guard.hosts.loop.host import Plan
+from lightning_guard.findings.render import Silencing
+from lightning_guard.hosts.base import Plan
 from lightning_guard.hosts.loop.parts import Models, Parts
 from lightning_guard.hosts.loop.watch import Watch
 from lightning_guard.hosts.precision.attach import guarded_clipping
-from lightning_guard.hosts.presets import presets, read_preset
-from lightning_guard.hosts.trainer import callbacks
+from lightning_guard.hosts.presets import guard_section
 from lightning_guard.hosts.trainer.accumulation import exact_accumulation
 from lightning_guard.hosts.trainer.callbacks import (
+    PARTS,
     AnomalyLocator,
     CheckCallback,
     GradientMeanCheck,
@@ -42,9 +41,6 @@ from lightning_guard.hosts.trainer.host import TrainerHost
 from lightning_guard.hosts.trainer.namespaces import Callback
 from lightning_guard.hosts.transformers.host import is_transformers_trainer
 from lightning_guard.hosts.transformers.watch import watching
-from lightning_guard.registry import CHECKS
-
-Part = TypeVar("Part", bound=CheckCallback)
 
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 TWO_GUARDS = (
@@ -55,7 +51,7 @@ TWO_GUARDS = (
 
 _STORED_AS_BUILTINS = {"update": UpdateCheck, "learning": LearningCheck, "progress": ProgressCheck}
 """A program's allow-list for `torch.load` may be older than these classes, as a pickle may be."""
-_CAUSES = sorted({c for each in CHECKS.values() for c in getattr(callbacks, each.callback).causes})
+_CAUSES = sorted({cause for kind in PARTS.values() for cause in kind.causes})
 _NOTIFY_LEFT_OUT = (
     "A Guard was pickled without its `notify`, which pickle cannot store. Pass a module's own "
     "function or its import path, so that spawned processes can call it."
@@ -108,19 +104,18 @@ class Guard(EventCallback):
         exact_accumulation: bool = False,
         notify: str | Callable[[Finding], object] | None = None,
     ) -> None:
-        start = {} if preset is None else _preset(preset)
-        self.anomaly = _part(AnomalyLocator, anomaly, start)
-        self.gradient = _part(GradientMeanCheck, gradient, start)
-        self.update = _part(UpdateCheck, update, start)
-        self.learning = _part(LearningCheck, learning, start)
-        self.progress = _part(ProgressCheck, progress, start)
-        self.memory = _part(MemoryTracker, memory, start)
+        start = {} if preset is None else guard_section(preset)
+        self.anomaly = AnomalyLocator.from_choice(anomaly, start)
+        self.gradient = GradientMeanCheck.from_choice(gradient, start)
+        self.update = UpdateCheck.from_choice(update, start)
+        self.learning = LearningCheck.from_choice(learning, start)
+        self.progress = ProgressCheck.from_choice(progress, start)
+        self.memory = MemoryTracker.from_choice(memory, start)
         self.clipping = options.flag("clipping", clipping)
         self.exact_accumulation = options.flag("exact_accumulation", exact_accumulation)
         options.function("notify", notify)
         self.notify = notify
         self.ignore = options.some_of("ignore", ignore, _CAUSES)
-        self._reset()
         for part in self._parts:
             own = (cause for cause in self.ignore if cause in part.causes)
             part.ignore = tuple(dict.fromkeys((*part.ignore, *own)))
@@ -145,7 +140,7 @@ class Guard(EventCallback):
         return self._state() | {"notify": self.notify}
 
     def _state(self) -> dict[str, Any]:
-        state = own_attributes(self, but=("_parts", "_cleanup", "notify"))
+        state = own_attributes(self, but=["notify"])
         for name, kind in _STORED_AS_BUILTINS.items():
             if type(state[name]) is kind:
                 state[name] = state[name].__getstate__()
@@ -158,12 +153,10 @@ class Guard(EventCallback):
                 setattr(self, name, part := kind())
                 if saved:
                     part.__setstate__(saved)
-        self._reset()
 
-    def _reset(self) -> None:
-        self._parts: list[CheckCallback] = [p for name in CHECKS if (p := getattr(self, name))]
-        self._listeners = {}
-        self._cleanup: ExitStack | None = None
+    @property
+    def _parts(self) -> list[CheckCallback]:
+        return [part for name in PARTS if (part := getattr(self, name))]
 
     @property
     def findings(self) -> list[Finding]:
@@ -218,51 +211,35 @@ class Guard(EventCallback):
             raise ValueError(
                 "`exact_accumulation` needs Lightning's Trainer; a loop divides its own loss."
             )
+        folder = None if log_dir is None else os.fspath(log_dir)
         if is_transformers_trainer(model):
-            if any(
-                x is not None for x in (optimizer, fabric, scaler, planned_steps, planned_epochs)
-            ):
+            others = optimizer, fabric, scaler, planned_steps, planned_epochs
+            if any(each is not None for each in others):
                 raise TypeError("With a Trainer, `watch` takes no other argument than `log_dir`.")
-            return watching(
-                model,
-                self._parts,
-                self._guarding(),
-                None if log_dir is None else os.fspath(log_dir),
-            )
+            return watching(model, self._parts, self._guarding(), folder)
         parts = Parts.checked(model, optimizer, fabric, scaler)
-        plan = Plan.checked(planned_steps, planned_epochs)
-        return Watch(
-            self._parts, self._guarding(), parts, "." if log_dir is None else log_dir, plan
-        )
+        for name, length in ("planned_steps", planned_steps), ("planned_epochs", planned_epochs):
+            if length is not None:
+                options.at_least(name, length, 1, whole=True)
+        plan = Plan(planned_steps, planned_epochs)
+        return Watch(self._parts, self._guarding(), parts, "." if folder is None else folder, plan)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._refuse_twins(trainer)
-        if self._cleanup is not None:  # another callback's `on_exception` has raised before ours
-            self.teardown(trainer, pl_module, stage)
-        run = TrainerHost.join(trainer).run
-        self._cleanup = cleanup = ExitStack()
-        cleanup.enter_context(run.call(self._guarding()))
-        if self.clipping and stage == "fit":
-            cleanup.enter_context(guarded_clipping(trainer))
-        if self.exact_accumulation and stage == "fit":
-            cleanup.enter_context(exact_accumulation(trainer))
-        cleanup.enter_context(self._connected(trainer, self._parts))
-        for part in self._parts:
-            part.setup(trainer, pl_module, stage)
+        super().setup(trainer, pl_module, stage)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        with self._ending() as ending:
+        with vars(self).pop("_scope", ExitStack()) as ending:
             for part in self._parts:
                 ending.callback(part.teardown, trainer, pl_module, stage)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        if self._cleanup is None:
+        if self._scope is None:
             self._record_death(trainer, exception)
-        else:
-            TrainerHost.of(trainer).run.note_error(exception)
-        with self._ending() as ending:
+        with ExitStack() as ending:
+            ending.callback(super().on_exception, trainer, pl_module, exception)
             for part in self._parts:
                 ending.callback(part.on_exception, trainer, pl_module, exception)
 
@@ -277,9 +254,15 @@ class Guard(EventCallback):
             if part.check in state_dict:
                 part.load_state_dict(state_dict[part.check])
 
-    def _ending(self) -> ExitStack:
-        cleanup, self._cleanup = self._cleanup, None
-        return cleanup or ExitStack()
+    def _enter(self, scope: ExitStack, trainer: Trainer, stage: str) -> None:
+        scope.enter_context(self._connected(trainer, self._parts))
+        TrainerHost.of(trainer).run.guarding = self._guarding()
+        if self.clipping and stage == "fit":
+            scope.enter_context(guarded_clipping(trainer))
+        if self.exact_accumulation and stage == "fit":
+            scope.enter_context(exact_accumulation(trainer))
+        for part in self._parts:
+            part.setup(trainer, trainer.lightning_module, stage)
 
     def _record_death(self, trainer: Trainer, error: BaseException) -> None:
         """An exception came before our `setup`, after our `teardown`, or from a spawned rank."""
@@ -305,32 +288,5 @@ class Guard(EventCallback):
 
     def _guarding(self) -> Guarding:
         checks = [part.check for part in self._parts]
-        return Guarding(
-            checks, self.silencing, options.function("notify", self.notify), self.ignore
-        )
-
-
-def _preset(name: str) -> dict[str, Any]:
-    config = read_preset(options.one_of("preset", name, presets()))
-    if unused := list(config.get("trainer", ())):
-        warn(
-            f"A Guard cannot set the Trainer's {listed(unused)}, as the preset {name!r} does on a "
-            "command line.",
-            GuardWarning,
-        )
-    return config["guard"]
-
-
-def _part(kind: type[Part], choice: Any, preset: Mapping[str, Any]) -> Part | None:
-    if isinstance(choice, kind):
-        return choice
-    if not isinstance(choice, (bool, Mapping)):
-        raise TypeError(
-            f"`{kind.check}` must be True, False, a mapping of options or an instance of "
-            f"{kind.__name__}; got {choice!r}."
-        )
-    given = {"enabled": choice} if isinstance(choice, bool) else dict(choice)
-    for name in given:
-        options.one_of(f"{kind.check}'s option", name, [*signature(kind).parameters, "enabled"])
-    is_enabled = options.flag("enabled", given.pop("enabled", True))
-    return kind(**preset.get(kind.check, {}) | given) if is_enabled else None
+        notify = options.function("notify", self.notify)
+        return Guarding(checks, self.silencing, notify, self.ignore)

@@ -6,29 +6,26 @@ import uuid
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Literal, cast
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_guard.compat.patching import replaced
-from lightning_guard.compat.private import event_writer
-from lightning_guard.engine.host import Damage, HookTime, Host
+from lightning_guard.engine.host import Damage, HookTime
 from lightning_guard.engine.ops.code_owner import is_overridden
 from lightning_guard.engine.ranks import Ranks
-from lightning_guard.engine.run import Run
 from lightning_guard.engine.step import Step
 from lightning_guard.findings import store
 from lightning_guard.findings.errors import disown
 from lightning_guard.findings.fields import Phase, Position
-from lightning_guard.findings.finding import Finding
-from lightning_guard.findings.outputs import Outputs
-from lightning_guard.hosts.trackers import Trackers
+from lightning_guard.hosts.base import BaseHost, Plan
 from lightning_guard.hosts.trainer.accumulation import EXACT
 from lightning_guard.hosts.trainer.checkpoint_gate import CheckpointGate
 from lightning_guard.hosts.trainer.namespaces import lightning_classes
 from lightning_guard.hosts.trainer.private import (
+    after_logging,
     callback_metrics,
     is_accumulating,
     log_every,
@@ -39,7 +36,6 @@ from lightning_guard.hosts.trainer.private import (
     warn_of_missing_names,
 )
 from lightning_guard.hosts.trainer.save_hooks import save_hooks_without_effects
-from lightning_guard.hosts.trainer.scalars import TrainerScalars
 from lightning_guard.hosts.trainer.step import TrainerStep, optimizers_of
 from lightning_guard.hosts.trainer.strategies import parallelism_of
 
@@ -91,7 +87,7 @@ def clips_itself(module: LightningModule) -> bool:
     )
 
 
-class TrainerHost(Host):
+class TrainerHost(BaseHost):
     """One for each Trainer, which it does not keep alive. Every part of ours shares it."""
 
     module = _live("lightning_module")
@@ -120,21 +116,19 @@ class TrainerHost(Host):
     may_validate = _live("enable_validation")
     overfits_on_purpose = _live(lambda trainer: bool(vars(trainer)["overfit_batches"]))
     is_resumed = _live(lambda trainer: trainer.ckpt_path is not None)
+    plan = _live(lambda t: Plan(max(t.max_steps, 0), max(t.max_epochs or 0, 0)))
     saves_checkpoints = _live(lambda trainer: bool(trainer.checkpoint_callbacks))
+    loggers = _live(lambda trainer: trainer.loggers if trainer.is_global_zero else [])
     has_loggers = _live(lambda trainer: bool(trainer.loggers))
     logger_step = _live(logger_step)
     log_every = _live(log_every)
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Callable[[], Any] = weakref.ref(trainer)
-        self._lines: Counter[str] = Counter()
+        self._logging_users, self._logging_hooks = 0, ExitStack()
         self._is_automatic = False
         self.rank, self.world_size = trainer.global_rank, trainer.world_size
-        run_id = trainer.strategy.broadcast(uuid.uuid4().hex[:12])
-        self.outputs = Outputs(run_id, self._boards, lambda: self.logger_step)
-        self.run = Run(self)
-        self._trackers = Trackers(self.outputs)
-        self.scalars = TrainerScalars(cast(Callable[[], Trainer], self._trainer), self.outputs)
+        super().__init__(trainer.strategy.broadcast(uuid.uuid4().hex[:12]))
         warn_of_missing_names(trainer)
 
     @classmethod
@@ -155,31 +149,34 @@ class TrainerHost(Host):
 
     @property
     def planned_epochs(self) -> float | None:  # type: ignore[override]
-        trainer, length = self._trainer(), self.epoch_length("train")
-        ends = [trainer.max_epochs] if (trainer.max_epochs or 0) > 0 else []
-        if trainer.max_steps > 0 and length:
-            ends.append(trainer.max_steps * self.accumulation / length)
-        return min(ends, default=None)
+        (steps, epochs), length = self.plan, self.epoch_length("train")
+        ends = [epochs, steps * self.accumulation / length if steps and length else None]
+        return min(filter(None, ends), default=None)
 
-    @property
-    def progress(self) -> float | None:  # type: ignore[override]
-        trainer, length = self._trainer(), self.epoch_length("train") or math.inf
-        shares = [self.global_step / trainer.max_steps] if trainer.max_steps > 0 else []
-        if (trainer.max_epochs or 0) > 0:
-            shares.append((self.epoch + self.batch_idx / length) / trainer.max_epochs)
-        return max(shares, default=None)
+    @contextmanager
+    def sending_scalars(self) -> Iterator[None]:
+        """Send our scalars when the Trainer sends the user's, while anyone is in this context."""
+        scalars, hooks = self.scalars, self._logging_hooks
+        if not self._logging_users and self.loggers:
+            scalars.is_urgent = True
+            hooks.callback(scalars.send)
+            hooks.enter_context(after_logging(self._trainer(), scalars.end_batch, scalars.send))
+        self._logging_users += 1
+        try:
+            yield
+        finally:
+            self._logging_users -= 1
+            if not self._logging_users:
+                hooks.close()
 
     def log_files(self) -> list[str]:
-        for logger in self._trainer().loggers:
+        for logger in self.loggers:
             if isinstance(logger, lightning_classes("loggers.CSVLogger")):
                 logger.save()  # type: ignore[attr-defined]  # as Lightning is about to
         return super().log_files()
 
     def logged_metrics(self) -> Mapping[str, Any]:
         return callback_metrics(self._trainer())
-
-    def show(self, finding: Finding) -> None:
-        self._trackers.show(finding, self._trainer().loggers)
 
     def position(self, batch_idx: int | None = None) -> Position:
         position = super().position(batch_idx)
@@ -200,12 +197,6 @@ class TrainerHost(Host):
             "global_step": updates if self._is_automatic else loop.global_step,
             "rank": self.rank,
         }
-
-    def new_ranks(self, check: str) -> Ranks:
-        self._lines[check] += 1
-        return Ranks(
-            self.rank, self.world_size, f"{self.outputs.run_id}/{check}/{self._lines[check]}"
-        )
 
     def training_step(self, batch_idx: int) -> Step:
         return TrainerStep.of_training(self.module, batch_idx)
@@ -265,9 +256,6 @@ class TrainerHost(Host):
             yield f"{self.phase}_iterators[{index}]", iterator
         yield "trainer", self._trainer()
 
-    def log(self, scalars: Mapping[str, float], *, urgent: bool = False) -> None:
-        self.scalars.add(scalars, urgent=urgent)
-
     def remember_metrics(self) -> Callable[[], None]:
         results = logged_results(self._trainer())
         # The entries rebind their tensors, so no copy is needed.
@@ -308,11 +296,6 @@ class TrainerHost(Host):
         if over == "batches":
             return replaced(self._trainer(), "accumulate_grad_batches", 1)
         return replaced(self._trainer().strategy.cluster_environment, "world_size", lambda: 1)
-
-    def _boards(self) -> list[Any]:
-        loggers = self._trainer().loggers if self.rank == 0 else ()
-        kinds = lightning_classes("loggers.TensorBoardLogger")
-        return [event_writer(each.experiment) for each in loggers if isinstance(each, kinds)]  # type: ignore[attr-defined]
 
     def _find_log_dir(self) -> str:
         trainer = self._trainer()

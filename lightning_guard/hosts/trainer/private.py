@@ -47,11 +47,6 @@ def logger_step(trainer: Trainer) -> int:
     return getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
 
 
-def is_logging_step(trainer: Trainer) -> bool:
-    """Say whether Lightning sends this training batch's metrics to the loggers."""
-    return bool(every := log_every(trainer)) and (logger_step(trainer) + 1) % every == 0
-
-
 def log_every(trainer: Trainer) -> int:
     return trainer.log_every_n_steps if trainer.loggers else 0  # type: ignore[attr-defined]
 

@@ -9,14 +9,16 @@ from typing import Any
 import lightning
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_guard.compat.patching import do_nothing, replaced
 from lightning_guard.engine.refusals import CannotRerun
+from lightning_guard.engine.state.stand_ins import muted, muted_logger
 from lightning_guard.engine.step import Observer, Step, loss_of
-from lightning_guard.hosts.trainer.isolation import isolated
+from lightning_guard.hosts.isolation import logging_muted, twin_parameters
 from lightning_guard.hosts.trainer.namespaces import lightning_classes
 from lightning_guard.hosts.trainer.private import (
     attached_trainer,
@@ -85,8 +87,21 @@ class TrainerStep(Step):
     def roots(self) -> list[Any]:
         return [trainer, *trainer.optimizers] if (trainer := self._trainer) else []
 
-    def isolated(self) -> AbstractContextManager[None]:
-        return isolated(self.module)
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(logging_muted(self.module))
+            if trainer := self._trainer:
+                parallelism = parallelism_of(trainer)
+                if parallelism.opaque_engine:
+                    raise CannotRerun(f"a step cannot be rerun under {parallelism.opaque_engine}")
+                experiment, save = DummyLogger().experiment, muted(trainer.save_checkpoint)
+                stack.enter_context(replaced(trainer, "save_checkpoint", save))
+                stack.callback(setattr, trainer, "loggers", trainer.loggers)
+                trainer.loggers = [muted_logger(logger, experiment) for logger in trainer.loggers]
+                if parallelism.is_replicated:
+                    stack.enter_context(twin_parameters(self.module, trainer.optimizers))
+            yield
 
     def without_autocast(self) -> AbstractContextManager[None]:
         plugin = getattr(self._trainer, "precision_plugin", None)

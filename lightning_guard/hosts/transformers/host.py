@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning_guard.hosts.loop.host import DEEPSPEED, LoopHost, Plan
+from lightning_guard.hosts.base import Plan
+from lightning_guard.hosts.loop.host import LoopHost
 from lightning_guard.hosts.loop.parts import Parts
 from lightning_guard.hosts.loop.spread import Place
 
@@ -23,10 +24,6 @@ class TransformersHost(LoopHost):
         self.epoch, self.is_resumed = int(state.epoch or 0), state.global_step > 0
         self.evaluates_together, self.may_validate = True, trainer.eval_dataset is not None
         self.hints = _hints(trainer)
-
-    @property
-    def obstacle(self) -> tuple[str, str] | None:
-        return DEEPSPEED if self._trainer.is_deepspeed_enabled else super().obstacle
 
     def users_objects(self) -> Iterator[tuple[str, Any]]:
         yield from super().users_objects()

@@ -20,7 +20,8 @@ from lightning_guard.engine.check import Check
 from lightning_guard.engine.refusals import CannotRerun, current
 from lightning_guard.engine.rerun.sandbox import lone_sandbox
 from lightning_guard.engine.run import Guarding
-from lightning_guard.hosts.loop.host import LoopHost, Plan
+from lightning_guard.hosts.base import Plan
+from lightning_guard.hosts.loop.host import LoopHost
 from lightning_guard.hosts.loop.parts import Parts, real_optimizer
 from lightning_guard.hosts.loop.watch import Watch
 from lightning_guard.hosts.transformers.host import TransformersHost, log_dir_of
@@ -86,7 +87,7 @@ class TransformersWatch(Watch):
         self, trainer: Any, checks: Sequence[Check], guarding: Guarding, log_dir: str | None
     ) -> None:
         if trainer.is_deepspeed_enabled:
-            parts = Parts.of_model(trainer.model)
+            parts = replace(Parts.of_model(trainer.model), has_deepspeed=True)
         else:
             parts = Parts.checked(
                 trainer.model, trainer.optimizer, None, trainer.accelerator.scaler
@@ -138,15 +139,16 @@ class TransformersWatch(Watch):
         self, call: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """A subclass may compute several losses for one batch, or leave a batch out."""
-        host, later = self._host, self._window[::-1]
+        host, events, later = self._host, self._events, self._window[::-1]
         assert host is not None
+        assert events is not None
         if real_optimizer(self._trainer.optimizer) not in host.optimizers:
-            self._note(_NEW_OPTIMIZER)
+            events.note(_NEW_OPTIMIZER, "anomaly", "update")
         ahead = later.index(id(inputs)) if id(inputs) in later else None
         with replaced(host, "batches_ahead", ahead):
             loss = call(model, inputs, *args, **kwargs)
         if host.total_batch_idx < 0 and any(p.grad is not None for p in host.module.parameters()):
-            self._note(_NO_LOSS)
+            events.note(_NO_LOSS, "anomaly", "update")
         return loss
 
     def _compute_loss(
@@ -181,10 +183,6 @@ class TransformersWatch(Watch):
         if fault:
             runner.react(runner.report(replace(fault, position=host.position())))
         return divides
-
-    def _note(self, note: tuple[str, str]) -> None:
-        for name in sorted(self._runners.keys() & ("anomaly", "update")):
-            self._runners[name].not_checked(*note)
 
     def _evaluate(self, call: Method, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         return call(self.loader(dataloader, "validation"), *args, **kwargs)
