@@ -10,7 +10,7 @@ from lightning_guard.hosts.imports import import_undisturbed
 from lightning_guard.registry import CHECKS
 
 if TYPE_CHECKING:
-    from lightning_guard.cli import GuardCLI as GuardCLI
+    from lightning_guard.cli.guard_cli import GuardCLI as GuardCLI
     from lightning_guard.findings.errors import GuardError as GuardError
     from lightning_guard.findings.errors import GuardWarning as GuardWarning
     from lightning_guard.findings.finding import Finding as Finding
@@ -34,7 +34,7 @@ _HOMES = {
     "ExactAccumulation": "hosts.trainer.accumulation",
     "Finding": "findings.finding",
     "Guard": "hosts.trainer.guard",
-    "GuardCLI": "cli",
+    "GuardCLI": "cli.guard_cli",
     "GuardError": "findings.errors",
     "GuardPrecision": "hosts.precision.plugin",
     "GuardWarning": "findings.errors",

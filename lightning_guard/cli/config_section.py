@@ -42,9 +42,8 @@ def guard_arguments(section: object) -> dict[str, Any]:
     arguments = _mapping("guard", section)
     for name, kind in sorted(PARTS.items()):
         options = _mapping(f"guard.{name}", arguments.get(name, {}))
-        enabled = options.pop("enabled", True)
         try:
-            arguments[name] = enabled and kind(**options)
+            arguments[name] = kind.from_choice(options, {}) or False
         except (TypeError, ValueError) as error:
             raise SectionError(f"In guard.{name}, {error}") from error
     return arguments

@@ -55,9 +55,7 @@ def _located(name: str) -> str:
         return name
     # A script may have changed directory by now. The shell's PWD is where the name was typed.
     folders = (os.environ.get("PWD", "."), ".")
-    places = list(
-        dict.fromkeys(Path(each, os.path.expanduser(name)).absolute() for each in folders)
-    )
+    places = dict.fromkeys(Path(each, os.path.expanduser(name)).absolute() for each in folders)
     found = [place for place in places if place.is_file()]
     if not found:
         raise ValueError(

@@ -53,21 +53,15 @@ def _suspended(parameters: Iterable[Tensor], registry: str) -> Iterator[None]:
             hooks.update(content)
 
 
-@contextmanager
-def backward_under(mode: AbstractContextManager[Any]) -> Iterator[None]:
+def backward_under(mode: AbstractContextManager[Any]) -> AbstractContextManager[None]:
     """Enter a function mode again for this thread's engine: `backward` has left it by then."""
-    namespace, name, thread = vars(torch.autograd), "_engine_run_backward", get_ident()
-    run = namespace[name]
+    thread = get_ident()
 
-    def run_under_mode(*args: Any, **kwargs: Any) -> Any:
+    def run_under_mode(run: Method, *args: Any, **kwargs: Any) -> Any:
         with mode if get_ident() == thread else nullcontext():
             return run(*args, **kwargs)
 
-    namespace[name] = run_under_mode
-    try:
-        yield
-    finally:
-        namespace[name] = run
+    return wrapped(torch.autograd, "_engine_run_backward", run_under_mode)
 
 
 @private

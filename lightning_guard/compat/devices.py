@@ -42,16 +42,11 @@ class RandomState(NamedTuple):
             random.setstate(self.python)
             np.random.set_state(self.numpy)
         torch.set_rng_state(self.host)
-        write = _backend_function(self.device, "set_rng_state")
-        read = _backend_function(self.device, "get_rng_state")
-        # Setting it, even to what it is, makes cuDNN reseed its dropout.
-        if (
-            write
-            and read
-            and self.on_device is not None
-            and not read(self.device).equal(self.on_device)
-        ):
-            write(self.on_device, self.device)
+        if self.on_device is not None:
+            backend = getattr(torch, self.device.type)
+            # Setting it, even to what it is, makes cuDNN reseed its dropout.
+            if not backend.get_rng_state(self.device).equal(self.on_device):
+                backend.set_rng_state(self.on_device, self.device)
 
 
 def seed_streams(seed: int, device: torch.device) -> None:

@@ -4,31 +4,19 @@ import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _python_dispatch
 
-from lightning_guard.compat.private import Unsupported, private
+from lightning_guard.compat.private import private
 
 Op = Any
 """An operator overload such as `aten.log.default`, as a dispatch mode receives it."""
 
-if TYPE_CHECKING:
-    from torch.utils._python_dispatch import TorchDispatchMode as _Base
-else:
-    try:
-        from torch.utils._python_dispatch import TorchDispatchMode as _Base
-    except ImportError:
 
-        class _Base:
-            def __enter__(self) -> None:
-                raise Unsupported("this version of torch has no TorchDispatchMode")
-
-            def __exit__(self, *exception: object) -> None: ...
-
-
-class TorchDispatchMode(_Base):
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
     """Takes a higher-order op, such as `flex_attention`, whole. It has no schema and no tags."""
 
     supports_higher_order_operators = True
@@ -137,7 +125,7 @@ def has_compiled_code() -> bool:
 @private
 def without_modes() -> AbstractContextManager[Any]:
     """Hide our own ops from the active dispatch modes."""
-    return torch.utils._python_dispatch._disable_current_modes()
+    return _python_dispatch._disable_current_modes()
 
 
 @cache

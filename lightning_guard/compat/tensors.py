@@ -65,19 +65,14 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def storage_id(tensor: Tensor) -> int:
-    """Identify a dense tensor's memory while it lives; views share the identity."""
-    return tensor.untyped_storage()._cdata
-
-
 def storage_key(tensor: Tensor) -> Any:
     """Return an object that views share, and that lives as long as their memory does."""
     return stored_values(tensor).untyped_storage()
 
 
 def storage_of(tensor: Tensor) -> int:
-    """Like `storage_id`, for a tensor of any layout."""
-    return id(tensor) if tensor.is_mkldnn else storage_id(stored_values(tensor))
+    """Identify a tensor's memory while it lives. Views share the identity."""
+    return id(tensor) if tensor.is_mkldnn else stored_values(tensor).untyped_storage()._cdata
 
 
 def memory_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -86,7 +81,7 @@ def memory_of(tensor: Tensor) -> tuple[Any, ...]:
         return (id(tensor),)
     dense = stored_values(tensor)
     place = dense.storage_offset(), dense.shape, dense.stride(), dense.dtype, tensor.layout
-    return storage_id(dense), *place
+    return dense.untyped_storage()._cdata, *place
 
 
 def norms(

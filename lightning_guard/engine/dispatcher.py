@@ -128,10 +128,8 @@ class Dispatcher:
         has_changed = False
         for event, handler in handlers.items():
             (active := self._active[event])[listener] = handler
-            before, self.handlers[event] = (
-                self.handlers[event],
-                tuple(filter(None, active.values())),
-            )
-            has_changed |= bool(before) != bool(self.handlers[event])
+            connected = tuple(filter(None, active.values()))
+            has_changed |= bool(connected) != bool(self.handlers[event])
+            self.handlers[event] = connected
         if has_changed:
             self.on_change()

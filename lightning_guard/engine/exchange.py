@@ -180,9 +180,8 @@ def _children(rank: int, world_size: int) -> list[int]:
 
 
 def _merged(values: list[Any], merge: Merge) -> Any:
+    raised = next((value for value in values if isinstance(value, _Raised)), None)
     try:
-        return next((value for value in values if isinstance(value, _Raised)), None) or merge(
-            values
-        )
+        return raised or merge(values)
     except Exception as error:
         return _Raised(error)

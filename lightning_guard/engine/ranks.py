@@ -21,7 +21,7 @@ Answer = TypeVar("Answer")
 
 
 class Ranks:
-    """One check's line to the other processes. In a single process everything is free.
+    """One check's connection to the other processes. In a single process it costs nothing.
 
     Messages go through the store by which torch has connected the ranks. So they need no group of
     their own, cannot pair with a collective of the user's, and a failed rank need not answer.
@@ -126,11 +126,8 @@ class Ranks:
         if self.world_size > 1:
             self._exchange.fail(f"on rank {self.rank}, {reason}")
 
-    def failure(self) -> str | None:
-        return self._exchange.failure() if self.world_size > 1 else None
-
     def raise_if_failed(self) -> None:
-        if failure := self.failure():
+        if self.world_size > 1 and (failure := self._exchange.failure()):
             raise OtherRankFailed(failure)
 
     @contextmanager

@@ -15,10 +15,8 @@ class _TrainerFinder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != "transformers.trainer":
             return None
-        others = (each for each in sys.meta_path if each is not self)
-        spec: Any = next(
-            filter(None, (each.find_spec(name, path, target) for each in others)), None
-        )
+        specs = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
+        spec: Any = next(filter(None, specs), None)
         # A child process may be another Python, which lacks our package.
         if spec is not None and importlib.util.find_spec("lightning_guard") is not None:
             execute = spec.loader.exec_module

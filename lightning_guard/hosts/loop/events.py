@@ -150,7 +150,7 @@ class LoopEvents:
             return False
         with self._without_autocast():
             if not self._steps_in_closure:  # LBFGS runs several for one batch
-                if step.is_training or not self.passes.may_be_alone:
+                if step.is_training or self._host.evaluates_together:
                     self._end_batch()
                 self._start_batch(step, batch)
             self._send("step_started", step, batch)

@@ -40,6 +40,9 @@ class _Pass:
 class Passes:
     """Keeps the host's phase, epoch and batch counts.
 
+    The checks wait for the other ranks at the end of a training batch and of an evaluation. Where
+    a rank may evaluate alone, an evaluation therefore sends neither of these events.
+
     Args:
         settle: Ends the open training batch if it can, and returns whether none is open.
     """
@@ -54,21 +57,13 @@ class Passes:
         self._has_trained = self._is_in_epoch = self._is_evaluating = self._has_rivals = False
         self._evaluated = 0
 
-    @property
-    def may_be_alone(self) -> bool:
-        """Whether this rank may evaluate without the others, and so must not wait for them.
-
-        The checks wait at the end of a training batch and of an evaluation.
-        """
-        return not self._host.evaluates_together
-
     def follow(
         self, loader: Any, phase: Phase, batches: Iterable[Any] | None = None, skipped: int = 0
     ) -> Iterator[Any]:
         """Begin a pass over a loader, and return its iterator, which may be given as `batches`."""
         host = self._host
         self._passes[phase] = own = _Pass(loader, drawn=skipped, used=skipped)
-        is_settled = (phase == "train" or not self.may_be_alone) and self._settle()
+        is_settled = (phase == "train" or host.evaluates_together) and self._settle()
         host.loader_lag = None  # the earlier pass's rows are lost
         self.end_evaluation()
         if is_settled and phase == "train":
@@ -118,7 +113,7 @@ class Passes:
     def end_evaluation(self) -> None:
         host = self._host
         if host.phase != "train":
-            if self._is_evaluating and not self.may_be_alone:
+            if self._is_evaluating and host.evaluates_together:
                 self._send("evaluation_ended")
             self._is_evaluating, host.phase, host.loader_lag = False, "train", None
             self._send("phase_changed", "train")

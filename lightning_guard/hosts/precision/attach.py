@@ -1,7 +1,6 @@
-"""Lending our clipping to whichever precision plugin a Trainer has."""
+"""Add our clipping to whichever precision plugin a Trainer has."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -15,27 +14,20 @@ from lightning_guard.hosts.trainer.strategies import parallelism_of
 from lightning_guard.remedies.clipping.unscale import active_scaler
 
 
-@contextmanager
-def guarded_clipping(trainer: Trainer) -> Iterator[None]:
-    """Clip as `GuardPrecision` does. Enter in `Callback.setup`, after `TrainerHost.join`.
+def guarded_clipping(trainer: Trainer) -> ExitStack:
+    """Clip as `GuardPrecision` does, until the result is closed.
 
-    The plugin keeps its identity and its class, and so its key in checkpoints.
+    Call this in the `setup` of a `fit`, after `TrainerHost.join`. The plugin keeps its identity
+    and its class, and so its key in checkpoints.
     """
-    with ExitStack() as stack:
-        if trainer.state.fn == "fit":
-            _attach(trainer, stack)
-        yield
-
-
-def _attach(trainer: Trainer, stack: ExitStack) -> None:
-    plugin = trainer.precision_plugin
+    plugin, stack = trainer.precision_plugin, ExitStack()
     if engine := parallelism_of(trainer).opaque_engine:
         if trainer.is_global_zero:
             warn(f"Guard's clipping is off: {engine} clips gradients itself.", GuardWarning)
-        return
+        return stack
     if isinstance(plugin, GuardPrecision):
         stack.enter_context(replaced(plugin, "_log_first_step", True))
-        return
+        return stack
     clipper = Clipper(plugin, strict=False)
 
     def connect(original: Method, *args: Any, **kwargs: Any) -> Any:
@@ -52,3 +44,4 @@ def _attach(trainer: Trainer, stack: ExitStack) -> None:
         stack.enter_context(wrapped(plugin, "optimizer_step", clipper.optimizer_step))
     if not is_overridden(plugin, "clip_gradients"):
         stack.enter_context(wrapped(plugin, "clip_gradients", clipper.clip_gradients))
+    return stack

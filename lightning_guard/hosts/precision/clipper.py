@@ -14,7 +14,9 @@ from lightning_guard.engine.ops.code_owner import is_overridden
 from lightning_guard.engine.options import at_least
 from lightning_guard.findings.errors import GuardWarning, warn
 from lightning_guard.hosts.precision.logbook import Logbook
+from lightning_guard.hosts.trainer.host import clips_itself
 from lightning_guard.hosts.trainer.namespaces import lightning_classes
+from lightning_guard.hosts.trainer.private import log_every
 from lightning_guard.remedies.clipping.functional import clip_grad_norm_, clip_grad_value_
 from lightning_guard.remedies.clipping.group_rules import (
     LIMIT,
@@ -58,7 +60,8 @@ class Clipper:
         for optimizer in optimizers:
             group_rules(optimizer, rule)
         self.end()
-        self._logbook = Logbook(trainer, from_first_step=log_first_step)
+        if trainer.is_global_zero and log_every(trainer):
+            self._logbook = Logbook(trainer, from_first_step=log_first_step)
 
     def end(self) -> None:
         logbook, self._logbook = self._logbook, None
@@ -106,16 +109,17 @@ class Clipper:
         closure: Callable[[], Any],
         **kwargs: Any,
     ) -> Any:
-        if model.automatic_optimization and self._logbook and not self._logbook.is_due(optimizer):
+        logbook = self._logbook
+        if logbook is None or (model.automatic_optimization and not logbook.is_due(optimizer)):
             return original(optimizer, model=model, closure=closure, **kwargs)
 
         def measured_closure() -> Any:
             loss = closure()
-            self._measure_unclipped(optimizer, model)
+            self._measure_unclipped(logbook, optimizer, model)
             return loss
 
         result = original(optimizer, model=model, closure=measured_closure, **kwargs)
-        self._end_step(optimizer)
+        logbook.end_step(optimizer)
         return result
 
     @uncompiled
@@ -124,21 +128,15 @@ class Clipper:
         unshare_([p for optimizer in optimizers for p in self._plugin.main_params(optimizer)])
 
     @uncompiled
-    def _measure_unclipped(self, optimizer: Optimizer, model: LightningModule) -> None:
+    def _measure_unclipped(self, logbook: Logbook, optimizer: Optimizer, model: Any) -> None:
         """Take the norm of a step that `_clip` has not measured, and may never see."""
-        logbook = self._logbook
-        if logbook is None or not logbook.is_due(optimizer) or logbook.has_reading(optimizer):
+        if not logbook.is_due(optimizer) or logbook.has_reading(optimizer):
             return
         with logbook.tolerating():
             if not self._will_clip(model):
                 parameters = list(self._plugin.main_params(optimizer))
                 scale = scale_left_in(parameters, active_scaler(self._plugin), optimizer)
                 logbook.note(optimizer, norm_reading(parameters, scale))
-
-    @uncompiled
-    def _end_step(self, optimizer: Optimizer) -> None:
-        if self._logbook is not None:
-            self._logbook.end_step(optimizer)
 
     def _rule(self, limit: float, algorithm: Any) -> ClippingRule:
         if limit < 0 and not self._strict:
@@ -187,8 +185,7 @@ class Clipper:
         by_algorithm = f"clip_grad_by_{algorithm_named(trainer.gradient_clip_algorithm)}"
         return (
             (trainer.gradient_clip_val or 0) > 0
-            and not is_overridden(model, "configure_gradient_clipping")
-            and not is_overridden(model, "clip_gradients")
+            and not clips_itself(model)
             and not is_overridden(self._plugin, "clip_gradients")
             and not is_overridden(self._plugin, by_algorithm)
         )

@@ -1,14 +1,15 @@
 """When clipping is measured, and how the numbers reach the loggers without a sync."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_guard.compat.compiled import uncompiled
 from lightning_guard.engine.readback import QueuedCopy
 from lightning_guard.hosts.trainer.host import TrainerHost
 from lightning_guard.hosts.trainer.private import logger_step
@@ -26,7 +27,7 @@ class Logbook:
     def __init__(self, trainer: Trainer, *, from_first_step: bool) -> None:
         self._trainer, self._host = trainer, TrainerHost.of(trainer)
         self._from_first_step = from_first_step
-        self._every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        self._every = self._host.log_every
         self._logged_period: dict[Optimizer, int] = {}
         self._readings: dict[Optimizer, tuple[int, Reading]] = {}
         self._peaks: dict[Optimizer, Peaks] = defaultdict(Peaks)
@@ -41,8 +42,6 @@ class Logbook:
 
     def is_due(self, optimizer: Optimizer) -> bool:
         """Say whether this is the optimizer's first step on or after a logging step."""
-        if not self._logs():
-            return False
         if optimizer not in self._logged_period:
             passed = logger_step(self._trainer) // self._every
             self._logged_period[optimizer] = -1 if self._from_first_step else passed
@@ -60,10 +59,10 @@ class Logbook:
         self, optimizer: Optimizer, portions: Sequence[tuple[ClippingRule, Tensor | None]]
     ) -> None:
         """Take the norms that clipping has returned, on any step."""
-        if self._logs():
-            with self.tolerating():
-                self._peaks[optimizer].add(portions)
+        with self.tolerating():
+            self._peaks[optimizer].add(portions)
 
+    @uncompiled
     def end_step(self, optimizer: Optimizer) -> None:
         """Send off this step's reading."""
         if self.has_reading(optimizer):
@@ -72,13 +71,8 @@ class Logbook:
             with self.tolerating():
                 self._send(optimizer, reading | self._peaks[optimizer].reading())
 
-    @contextmanager
-    def tolerating(self) -> Iterator[None]:
-        with self._host.outputs.tolerating("could not measure the clipping"):
-            yield
-
-    def _logs(self) -> bool:
-        return bool(self._every and self._trainer.loggers and self._trainer.is_global_zero)
+    def tolerating(self) -> AbstractContextManager[None]:
+        return self._host.outputs.tolerating("could not measure the clipping")
 
     def _period(self) -> int:
         return (logger_step(self._trainer) + 1) // self._every

@@ -1,7 +1,6 @@
 """`GuardPrecision`: Lightning's own precision plugin for a precision string, with our clipping."""
 
 import warnings
-from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -46,6 +45,10 @@ else:
         """A plugin that the Trainer and the CLI of either namespace accept."""
 
 
+def _of_stock(method: str) -> Any:
+    return lambda plugin, *args, **kwargs: getattr(plugin._stock, method)(*args, **kwargs)
+
+
 class GuardPrecision(Precision):
     """Clips sparse gradients exactly, and without making them dense.
 
@@ -70,6 +73,13 @@ class GuardPrecision(Precision):
     """
 
     _log_first_step = False
+
+    # The base class defines these, so `__getattr__` would not pass them on.
+    tensor_init_context = _of_stock("tensor_init_context")
+    module_init_context = _of_stock("module_init_context")
+    forward_context = _of_stock("forward_context")
+    convert_input, convert_output = _of_stock("convert_input"), _of_stock("convert_output")
+    state_dict, load_state_dict = _of_stock("state_dict"), _of_stock("load_state_dict")
 
     def __init__(
         self, precision: PrecisionName = "32-true", *, scaler: GradScaler | None = None
@@ -161,27 +171,6 @@ class GuardPrecision(Precision):
     ) -> Any:
         original = self._stock.optimizer_step
         return self._clipper.optimizer_step(original, optimizer, model, closure, **kwargs)
-
-    def tensor_init_context(self) -> AbstractContextManager[Any]:
-        return self._stock.tensor_init_context()
-
-    def module_init_context(self) -> AbstractContextManager[Any]:
-        return self._stock.module_init_context()
-
-    def forward_context(self) -> AbstractContextManager[Any]:
-        return self._stock.forward_context()
-
-    def convert_input(self, data: Any) -> Any:
-        return self._stock.convert_input(data)
-
-    def convert_output(self, data: Any) -> Any:
-        return self._stock.convert_output(data)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._stock.state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._stock.load_state_dict(state_dict)
 
     def _settle(self, trainer: Trainer) -> None:
         """Take the plugin that this Trainer would have chosen. A later run keeps its state."""

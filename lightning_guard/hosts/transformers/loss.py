@@ -35,28 +35,22 @@ class BatchLoss:
 
     def scale_to_mean(self) -> None:
         """Call this if the loss is divided by the count."""
-        self._factor = (
-            (self._count / (self._own_count * devices_counted(self._trainer))).float().mean()
-        )
+        own = self._own_count * devices_counted(self._trainer)
+        self._factor = (self._count / own).float().mean()
 
     def __call__(self, compute_loss: Method, model: Any, batch: Any) -> Tensor:
         options = self._options
         if current.is_running and self._count is not None:
-            options = options | {
-                COUNT: self._count * (own_count(self._trainer, batch) / self._own_count)
-            }
+            share = own_count(self._trainer, batch) / self._own_count
+            options = options | {COUNT: self._count * share}
         with unlogged(self._trainer):
             # `compute_loss` may take the labels out of the batch.
             result = compute_loss(model, copy.copy(batch), **options)
         loss, *outputs = result if options.get("return_outputs") else [result]
-        # A hook on a copy leaves the gradients of any other use of the model's loss alone.
-        loss = (
-            loss.mean()
-            if self._trainer.args.n_gpu > 1
-            else loss
-            if self._factor is None
-            else loss.clone()
-        )
+        if self._trainer.args.n_gpu > 1:
+            loss = loss.mean()
+        elif self._factor is not None:
+            loss = loss.clone()  # so that our hook leaves any other use of the model's loss alone
         if not current.is_running:
             self._result = loss, *outputs
         return loss if self._factor is None else loss * self._factor

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_guard.compat.private import Unsupported
-from lightning_guard.compat.tensors import owns_its_values, storage_id, stored_values
+from lightning_guard.compat.tensors import owns_its_values, storage_of, stored_values
 from lightning_guard.findings.errors import DegradedWarning
 from lightning_guard.remedies.clipping.coalesce import summed
 
@@ -87,6 +87,6 @@ def _may_edit(gradient: Tensor) -> bool:
 def _with_shared_values(parameters: Sequence[Tensor]) -> set[Tensor]:
     if len(parameters) < 2 or not any(map(has_sparse_gradient, parameters)):
         return set()
-    buffers = {p: storage_id(stored_values(p.grad)) for p in parameters if p.grad is not None}
+    buffers = {p: storage_of(p.grad) for p in parameters if p.grad is not None}
     users = Counter(buffers.values())
     return {p for p, buffer in buffers.items() if users[buffer] > 1 and has_sparse_gradient(p)}

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_guard.hosts.precision.attach import guarded_clipping
 from lightning_guard.hosts.trainer.host import TrainerHost
-from lightning_guard.hosts.trainer.namespaces import Callback
+from lightning_guard.hosts.trainer.scoped import ScopedCallback
 from tests.support import quiet_trainer
 
 
@@ -53,19 +53,13 @@ class Manual(Model):
         self.step(self, batch)
 
 
-class Attach(Callback):
+class Attach(ScopedCallback):
     """What `Guard` does with `guarded_clipping`."""
 
-    def setup(self, trainer, pl_module, stage):
+    def _enter(self, scope, trainer, stage):
         TrainerHost.join(trainer)
-        self.context = guarded_clipping(trainer)
-        self.context.__enter__()
-
-    def teardown(self, trainer, pl_module, stage):
-        self.context.__exit__(None, None, None)
-
-    def on_exception(self, trainer, pl_module, exception):
-        self.context.__exit__(None, None, None)
+        if stage == "fit":
+            scope.enter_context(guarded_clipping(trainer))
 
 
 class Recorder(Logger):
