@@ -17,7 +17,7 @@ def uncompiled(function: Function) -> Function:
 
 
 class CompiledCode:
-    """What `torch.compile` has made earlier in the process may be another model's.
+    """Notices calls of compiled code. Dynamo's counters would include other models' too.
 
     Attributes:
         has_run: Some compiled function was called while we were `noticing`.

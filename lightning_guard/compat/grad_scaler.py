@@ -23,7 +23,7 @@ def is_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
 
 @private
 def overflow_flags(scaler: GradScaler, optimizer: Optimizer | None) -> list[Tensor]:
-    """Return the flags that the scaler is about to wait for, so that one sync can serve two."""
+    """Return the scaler's `found_inf` flags, so that our sync can replace the scaler's own."""
     if optimizer is None or type(scaler).update is not GradScaler.update:
         return []
     if unscales_in_step(optimizer) or not is_unscaled(scaler, optimizer):

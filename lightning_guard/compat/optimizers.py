@@ -13,7 +13,7 @@ from lightning_guard.compat.patching import Method
 
 @contextmanager
 def around_steps(optimizer: Optimizer, wrapper: Method) -> Iterator[None]:
-    """Like `wrapped`. A hook would not do, since it cannot call an update off.
+    """Wrap `step` as `wrapped` would. A hook would not do, since it cannot cancel an update.
 
     A scheduler marks the `step` that it finds, and wraps that method's `__func__`.
     """

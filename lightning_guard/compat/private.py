@@ -57,7 +57,7 @@ def missing_names() -> dict[str, str]:
 
 @private
 def own_store(prefix: str) -> Any:
-    """Return a corner of the key-value store by which the ranks have found each other."""
+    """Return the default process group's key-value store, with a prefix on every key."""
     c10d: Any = torch.distributed.distributed_c10d
     return c10d.PrefixStore(prefix, c10d._get_default_store())
 

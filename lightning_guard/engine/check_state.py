@@ -14,7 +14,10 @@ Reaction = Literal["raise", "stop", "warn"]
 
 
 class CheckState:
-    """A subclass makes its private attributes in `_reset`, so that a copy can leave them out."""
+    """The part of a check that is saved.
+
+    A subclass makes its private attributes in `_reset`, so that a copy can leave them out.
+    """
 
     check: ClassVar[str]
     default_evidence: ClassVar[Mapping[str, Any]] = {}

@@ -24,7 +24,7 @@ class _Pause(NamedTuple):
 
 
 class Dispatcher:
-    """Serves all checks. A paused listener costs a step nothing, because no hook calls it.
+    """Sends events to the listeners of all checks. A paused one costs a step nothing.
 
     Attributes:
         handlers: By event, what to call. A host loops over these itself on every step.

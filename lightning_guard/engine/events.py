@@ -48,7 +48,7 @@ class Listener:
         """Take off any hooks, because no more events will come."""
 
     def resumed(self, batches: int, updates: int) -> None:
-        """A pause is over, during which so many batches have ended and have made an update."""
+        """A pause is over. The arguments count the batches and the updates that it left out."""
 
     def loader_opened(self, loader: Any) -> None: ...
 
@@ -79,13 +79,13 @@ class Listener:
         """No code of the user's has seen the gradients yet."""
 
     def gradients_exposed(self) -> None:
-        """Code is next that may fail on a bad gradient. A handler may raise `DropUpdate`."""
+        """The user's code runs next and may fail on a NaN gradient. This may raise `DropUpdate`."""
 
     def gradients_ready(self, optimizer: Optimizer) -> None:
         """An update is next, but the user's hooks may still edit its gradients."""
 
     def before_update(self, optimizer: Optimizer, is_final: bool) -> None:
-        """Only clipping is still to come. If `is_final` is false, that is the user's own."""
+        """Only clipping comes before the update. Unless `is_final`, the user's code does it."""
 
     def gradients_final(self, optimizer: Optimizer) -> None:
         """The user's own clipping has run."""

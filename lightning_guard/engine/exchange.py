@@ -23,7 +23,7 @@ class OtherRankFailed(BaseException):
 
 
 class CalledOff(Exception):
-    """A rank had a signal and could not wait. Raised on every rank."""
+    """Raised on every rank when one of them has to handle a signal and cannot wait."""
 
 
 class _Raised(NamedTuple):
@@ -82,7 +82,7 @@ class Exchange:
         return own_store(f"lightning_guard/{self._name}")
 
     def _new_round(self) -> int:
-        """A signal handler may hold a round within ours, so each keeps its own number."""
+        """Number a round. A signal handler may run another round in the middle of this one."""
         self.rounds += 1
         return self.rounds
 
@@ -133,7 +133,7 @@ class Exchange:
         return answer
 
     def _put(self, key: str, value: object) -> list[str]:
-        """Store a value in pieces, and their number unless the key is taken. Return all keys."""
+        """Store a value in pieces and return their keys. A round that is called off stays so."""
         content = pickle.dumps(value)
         starts = range(0, len(content), _LARGEST_VALUE)
         pieces = [f"{key}/{piece}" for piece in range(len(starts))]
@@ -166,7 +166,7 @@ class Exchange:
 
 
 def _children(rank: int, world_size: int) -> list[int]:
-    """Each rank heads a run of ranks, whose rest it splits between two children.
+    """Return a rank's children in a binary tree whose subtrees hold consecutive ranks.
 
     >>> [_children(rank, 7) for rank in range(7)]
     [[1, 4], [2, 3], [], [], [5, 6], [], []]

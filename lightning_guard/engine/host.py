@@ -27,8 +27,8 @@ class Parallelism(NamedTuple):
         is_replicated: DDP averages the gradients.
         unaveraged: The parameters that are declared as each rank's own.
         is_sharded: A forward pass gathers parameters, so no rank can run it alone.
-        opaque_engine: Names one that keeps the gradients to itself, and allows no rerun.
-        may_drift: The replicas take steps of their own, and are averaged now and then.
+        opaque_engine: "FSDP1", "DeepSpeed" or "XLA", which hide the gradients and allow no rerun.
+        may_drift: As in local SGD, the replicas step alone and are only averaged now and then.
         data_rank: Ranks that hold parts of one model share it, and are meant to get one batch.
     """
 
@@ -41,7 +41,7 @@ class Parallelism(NamedTuple):
 
 
 class Damage(Protocol):
-    """Whether a checkpoint would hold NaN or Inf: as all ranks know, and as one can find out."""
+    """Whether the model holds NaN or Inf. All ranks agree on `is_known`; one may scan alone."""
 
     @property
     def is_known(self) -> bool: ...
@@ -54,7 +54,7 @@ class Host(ABC):
 
     Attributes:
         optimizers: Those that update the module, including any that it keeps for itself.
-        schedulers: Those of the learning rates. Each has an `optimizer`.
+        schedulers: The learning rate schedulers. Each has an `optimizer`.
         accumulation: How many batches make one update. Each loss is divided by it.
         is_exact: The batches and ranks of an update are weighted by their steps' counts.
         is_manual: The user's code runs backward and the optimizers, in the step or around it.
@@ -65,18 +65,18 @@ class Host(ABC):
         may_validate: Training may pause for validation.
         overfits_on_purpose: A few batches are trained on over and over, to debug the model.
         hints: By reason or cause, a fix in this host's terms that replaces the rule's.
-        weigh_next_loss: If the loop may multiply a step's loss by a factor on its way to backward,
-            a function that tells a listener what each pass multiplies the next one by.
+        weigh_next_loss: Registers a gradient hook on the next step's loss, to show what the loop
+            multiplies that loss by before backward. It is `None` if the host never does so.
         objective: Tells the steps apart in a loop that has several, such as a GAN's two.
-        reached: The optimizers whose gradients its backward pass has added to, if that is known.
-        drawn_batches: How many a loop has taken from its loaders, even if it left them out.
+        reached: The optimizers whose gradients the latest backward pass has added to, if known.
+        drawn_batches: How many batches a loop has taken from its loaders, used or not.
         loader_lag: How many batches the loader has yielded since the step's, if that is known.
         first_phase: "train" in a run that trains, even while it validates.
-        batch_idx: Of the latest training batch in its epoch; `total_batch_idx` is in the run.
+        batch_idx: The latest training batch's index in its epoch, and `total_batch_idx` in the run.
         is_accumulating: This training batch ends without an update.
         is_window_cut_short: A library, and not the user's code, forces an update after this batch.
-        is_rehearsing: A few evaluation batches run before training, to see that they do.
-        is_trial: The whole run is only a few batches long, for the same purpose.
+        is_rehearsing: Lightning's sanity check is running.
+        is_trial: The run is a `fast_dev_run`.
         is_stopping: The loop has been asked to stop.
         is_resumed: The run goes on from a checkpoint.
         planned_epochs: How many epochs training is set to last, if anything says so.
@@ -84,7 +84,7 @@ class Host(ABC):
         loggers: Lightning's loggers on rank zero, and none on the other ranks.
         has_loggers: Rank zero has some.
         logger_step: The step under which loggers file this batch.
-        log_every: The loggers get the scalars of every so many steps; 0 if of none.
+        log_every: The number of steps between two logging steps, or 0 if nothing is logged.
     """
 
     outputs: Outputs
@@ -140,7 +140,7 @@ class Host(ABC):
         return position
 
     def log_files(self) -> list[str]:
-        """Name what the loggers have written, now that the call is over."""
+        """Return the names of the files that the loggers have written, once the call is over."""
         return self.outputs.log_files()
 
     def logged_metrics(self) -> Mapping[str, Any]:

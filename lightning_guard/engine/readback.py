@@ -120,7 +120,7 @@ def _alone(values: list[float], sizes: dict[str, int], flag: bool) -> Readings:
 
 
 def _digest(batch: Measurements) -> Tensor:
-    """Reduce a rank's readings to a size that all ranks share, whatever each of them measured."""
+    """Reduce a batch's scalars to five numbers, since an all-reduce needs equal sizes."""
     vector, own = batch.vector, _by_section(batch.vector, batch.sizes)
     losses, norm = own.get("losses", vector[:0]), own.get("gradients", vector[:0]).norm()
     loss = losses[-1] if len(losses) else vector.new_full((), -math.inf)

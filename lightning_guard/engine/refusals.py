@@ -66,7 +66,7 @@ def running() -> Iterator[None]:
     thread, before = threading.get_ident(), []
 
     def pause_for_finalizers(phase: str, info: dict[str, int]) -> None:
-        """They belong to whatever garbage there is, and run only once."""
+        """Finalizers belong to any garbage and run only once, so they must not be refused."""
         if threading.get_ident() == thread and phase == "start":
             before.append(current.is_running)
             current.is_running = False

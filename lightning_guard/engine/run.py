@@ -55,7 +55,7 @@ class _HostCall:
     Attributes:
         findings_before: How many the run had when it began.
         monitors: Those of each check, which say whether it has seen enough to pass.
-        tell_ending: Takes whether the call is over, and words its `RunStatus.ending`.
+        tell_ending: Takes whether the call is over, and returns its `RunStatus.ending`.
     """
 
     is_training: bool
@@ -67,7 +67,7 @@ class _HostCall:
 
 
 class Run:
-    """Spans all the calls of one host, such as a `fit` and then a `test`. Rank zero keeps it.
+    """Spans all the calls of one host, such as a `fit` and then a `test`. Rank zero stores it.
 
     A host calls `announce` once it knows its log directory, stays in `call` while its checks are
     at work, and calls `pulse` once the clock has passed `next_pulse`.
@@ -280,7 +280,7 @@ class Run:
         if self._host.rank:
             return
         status, call = self._status, self._call
-        # An evaluation makes good neither a training that was too short, nor one that failed.
+        # A later evaluation must not hide that the training was too short, or that it failed.
         training = self._training or call
         if call is training:
             if call.tell_ending:

@@ -220,7 +220,7 @@ class Runner:
 
 
 class _RankAgreement(Listener):
-    """Makes all ranks publish together. They go by batches, since their optimizers may differ."""
+    """Makes all ranks publish together. It counts batches, since their updates may differ."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner

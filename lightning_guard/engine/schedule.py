@@ -29,7 +29,7 @@ def updates_until_sample(update: int, *, is_in_doubt: bool) -> int:
 
 
 def has_outlasted(patience: int, updates: int) -> bool:
-    """Say whether a fault that began with the run has been sampled after `patience`, and read."""
+    """Say whether a fault that began with the run would have been reported by now."""
     return updates > math.ceil((patience + 1) / SAMPLE_EVERY) * SAMPLE_EVERY + 2
 
 

@@ -69,7 +69,7 @@ def interruptible() -> Iterator[None]:
 
 
 def deliver() -> None:
-    """Run the handlers of the signals that have arrived, if the state is real."""
+    """Run the handlers of the signals that have arrived, unless they are `blocked`."""
     while _hold.pending and not _hold.is_blocked:
         number = next(iter(_hold.pending))
         del _hold.pending[number]
@@ -86,7 +86,7 @@ def deliveries() -> int:
 
 
 def is_overdue() -> bool:
-    """Say whether a signal has waited for long enough."""
+    """Say whether a signal has waited for its handler for over `GRACE_SECONDS`."""
     if not _hold.pending:
         return False
     arrivals = [time for number, time in _hold.pending.copy().items() if number not in _ROUTINE]

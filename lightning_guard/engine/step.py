@@ -96,9 +96,9 @@ class Step(ABC):
     @abstractmethod
     def run(self, batch: Any, observer: Observer) -> None: ...
 
-    @abstractmethod
     def last_drawn_batch(self) -> Any:
         """Return what a step that draws its batches took last, if the host knows."""
+        return None
 
     @abstractmethod
     def roots(self) -> list[Any]:

@@ -52,6 +52,6 @@ def twin_parameters(module: nn.Module, optimizers: list[Optimizer]) -> Iterator[
 
 
 def _refusing_gradients(parameter: nn.Parameter) -> RemovableHandle:
-    """A step can hold a real parameter in a list of its own, where no twin takes its place."""
+    """Refuse a rerun that reaches the real parameter, as through a list that the step keeps."""
     reason = "the step uses a parameter through a reference of its own, which DDP would count"
     return parameter.register_hook(lambda gradient: refuse(reason))

@@ -58,7 +58,7 @@ _STEP_UPDATES = (
 
 
 class LoopEvents:
-    """The methods that the loop's own code reaches are kept from `torch.compile`.
+    """Wraps backward and the optimizers. A loop may be compiled whole, so we are `uncompiled`.
 
     Args:
         cleanup: Takes our wrappers off again.
@@ -124,7 +124,7 @@ class LoopEvents:
         self._send("run_ended", None)
 
     def fail(self, error: BaseException) -> None:
-        """The loop may have raised over a loss that it has tested itself."""
+        """The loop has raised, perhaps because its own test has found the latest loss to be NaN."""
         loss = self._untested_loss
         if loss is not None and isinstance(error, (Exception, SystemExit)):
             with self._host.outputs.tolerating("could not test the last loss"):
@@ -134,7 +134,7 @@ class LoopEvents:
 
     @uncompiled
     def _is_before_backward(self) -> bool:
-        """An evaluation would end the batch, whose gradients would then go untested."""
+        """Say whether a loss awaits backward. An evaluation now would end its batch too early."""
         loss = self._untested_loss
         return loss is not None and loss.requires_grad and is_finite(loss)
 
@@ -238,7 +238,7 @@ class LoopEvents:
             self._gradients.after_test()
 
     def _update(self, optimizer: Optimizer, update: Method, *args: Any, **kwargs: Any) -> Any:
-        if self._is_in_update or self._is_capturing():  # the former by the GradScaler
+        if self._is_in_update or self._is_capturing():  # `_scaled_update` sends the events itself
             return update(*args, **kwargs)
         closure = kwargs.pop("closure", None)
         if closure is None and args and callable(args[0]):
@@ -270,7 +270,7 @@ class LoopEvents:
             return loss
 
     def _scaled_update(self, update: Method, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        """A scaler that skips an update does not call the optimizer."""
+        """Wrap `GradScaler.step`, which does not call the optimizer when it skips an update."""
         own, scaler = real_optimizer(optimizer), self._host.scaler
         assert scaler is not None
         if own not in self._host.optimizers or "closure" in kwargs or self._is_capturing():
@@ -294,7 +294,7 @@ class LoopEvents:
             raise RuntimeError(_STEP_UPDATES)
         gradients, host = self._gradients, self._host
         self.passes.end_evaluation()
-        if self._awaits_backward:  # the loop has set them by other means
+        if self._awaits_backward:  # the loop has set the gradients without `backward`
             gradients.are_void = self._awaits_backward = False
             self._untested_loss = None
         with gradients.droppable(), self._without_autocast():
@@ -326,7 +326,7 @@ class LoopEvents:
         return self._objectives.get(key, _MOST_OBJECTIVES)
 
     def _without_autocast(self) -> AbstractContextManager[Any]:
-        """The loop's autocast is not meant for our own arithmetic."""
+        """Switch the loop's autocast off, since it is not meant for our own arithmetic."""
         is_on = torch.is_autocast_enabled(self._device_type)
         return torch.autocast(self._device_type, enabled=False) if is_on else _AS_IT_IS
 

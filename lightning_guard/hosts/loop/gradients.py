@@ -17,7 +17,7 @@ _Stamps = list[tuple[int, int]]
 
 
 class Gradients:
-    """They are tested as backward leaves them, and again at the update if the loop edits them.
+    """Gradients are tested after backward, and again before the update if the loop edits them.
 
     Attributes:
         are_void: Their batch was dropped, and no update may apply them.
@@ -55,7 +55,7 @@ class Gradients:
             self._before = [_stamps([each]) for each in optimizers]
 
     def after_backward(self) -> None:
-        """Leave out of the test what an optimizer still holds from another loss."""
+        """Note which optimizers this pass has reached. The others hold another loss's gradients."""
         self.are_void, host = False, self._host
         if self._before:
             pairs = zip(host.optimizers, self._before, strict=True)
@@ -67,7 +67,7 @@ class Gradients:
             self._tested = self._contents()
 
     def may_be_edited(self) -> bool:
-        """Say at an update whether this is a loop that edits them. All ranks get one answer."""
+        """Say at an update whether this loop edits its gradients. All ranks get the same answer."""
         stamps, self._tested = self._tested, None
         self._has_seen_an_edit |= stamps is not None and stamps != self._contents()
         self._updates += 1
@@ -91,5 +91,5 @@ def _parameters(optimizers: list[Optimizer]) -> list[Tensor]:
 
 
 def _stamps(optimizers: list[Optimizer]) -> _Stamps:
-    """They change when a gradient is replaced or edited, except through `.data`."""
+    """Return each gradient's id and version, which any edit changes unless it uses `.data`."""
     return [(id(g), version_of(g)) for p in _parameters(optimizers) if (g := p.grad) is not None]

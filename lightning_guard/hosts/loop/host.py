@@ -24,13 +24,13 @@ class Stop(BaseException):
 
 
 class LoopHost(BaseHost):
-    """The loop itself runs backward and the optimizers, so nothing is known before it happens.
+    """A loop that runs backward and the optimizers itself, so that nothing is known in advance.
 
     `LoopEvents` and `Passes` keep the counts.
 
     Attributes:
         step: The latest training step.
-        loss_listener: Wants the weight of the next step's loss.
+        loss_listener: Becomes a gradient hook on the next step's loss.
         batches_ahead: How many batches the loop has drawn after the step's, if it tells.
     """
 

@@ -42,15 +42,15 @@ _UNEVEN_INPUTS = (
 
 @dataclass
 class Parts:
-    """All of them without the wrappers of Fabric, DDP and `torch.compile`.
+    """A loop's model, optimizers and so on, without the wrappers of Fabric, DDP and `compile`.
 
     Attributes:
         module: The model. Several are held in a `ModuleDict` or a `ModuleList` of ours.
-        strategy: Fabric's.
+        strategy: The strategy of the Fabric that has set up the model.
         has_deepspeed: DeepSpeed's engine runs the model, and not through Fabric.
         replicas: Every DDP wrapper in the process, since a step may reach any of them.
         other_scalers: Those that the user has not handed over.
-        has_workers: Some DataLoader has started several.
+        has_workers: Some DataLoader has started several workers.
         loss_places: Where in its tuple each function of the loop returns the loss.
     """
 
@@ -112,7 +112,7 @@ class Parts:
         return any(type(each).__name__ == class_name for each in self.module.modules())
 
     def look_around(self) -> None:
-        """Find what nothing leads to from a model or an optimizer, in one pass over the heap."""
+        """Search the heap for DDP wrappers, scalers and schedulers, to which no model refers."""
         found = _instances(DistributedDataParallel, GradScaler, LRScheduler, WorkersIterator)
         self.replicas = _among(found, DistributedDataParallel)
         self.other_scalers = [each for each in _among(found, GradScaler) if each is not self.scaler]
@@ -149,7 +149,7 @@ def _each(value: Any, kind: type[T], complaint: str) -> list[T]:
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """Findings then give the names that the model's own code uses."""
+    """Take off the wrappers, so that findings give the names that the model's own code uses."""
     if isinstance(model, (DistributedDataParallel, nn.DataParallel)):
         return _unwrapped(model.module)
     inner = dict(model.named_children()).get("_orig_mod", without_fabric(model))
@@ -157,7 +157,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 def _instances(*kinds: type) -> list[Any]:
-    """An instance of a Python class refers to that class."""
+    """Return all live instances, which the garbage collector lists as referring to their class."""
     classes = list(kinds)
     for each in classes:
         classes += each.__subclasses__()

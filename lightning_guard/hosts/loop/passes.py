@@ -54,7 +54,9 @@ class Passes:
         self._passes: dict[Phase, _Pass] = {}
         self._stepped: _Pass | None = None
         self._epoch: _Pass | None = None
-        self._has_trained = self._is_in_epoch = self._is_evaluating = self._has_rivals = False
+        self._has_trained = self._is_in_epoch = self._is_evaluating = self._has_parallel_passes = (
+            False
+        )
         self._evaluated = 0
 
     def follow(
@@ -72,8 +74,8 @@ class Passes:
             self._leave_training()
         self.open(loader, phase)
         if is_settled and phase == "train":
-            self._catch_up()
-        was, host.phase = host.phase, phase  # the taps file an iterator under the phase
+            self._start_epoch()
+        was, host.phase = host.phase, phase  # the checks note each new iterator's phase
         try:
             return self._draw(iter(loader if batches is None else batches), own, phase)
         finally:
@@ -92,10 +94,10 @@ class Passes:
         host, own = self._host, self._passes.get("train")
         self.end_evaluation()
         if own is not self._epoch or not self._has_trained:
-            self._catch_up()
+            self._start_epoch()
         host.total_batch_idx += 1
         used = own.used if own else 0
-        self._tie(batch, own)
+        self._match(batch, own)
         host.is_window_cut_short = own is not None and is_accelerates_last(own.loader)
         host.batch_idx = host.total_batch_idx if own is None else own.used - 1
         return own is None or own.used > used
@@ -107,7 +109,7 @@ class Passes:
             self._is_evaluating, self._evaluated = True, 0
             self._send("evaluation_started")
         self._evaluated += 1
-        self._tie(batch, self._passes.get("validation"))
+        self._match(batch, self._passes.get("validation"))
         return self._evaluated - 1
 
     def end_evaluation(self) -> None:
@@ -126,7 +128,7 @@ class Passes:
     def _draw(self, iterator: Iterator[Any], own: _Pass, phase: Phase) -> Iterator[Any]:
         host = self._host
         for own.latest in iterator:
-            self._has_rivals |= own is not self._passes[phase]  # as in `zip`
+            self._has_parallel_passes |= own is not self._passes[phase]  # as in `zip`
             own.is_in_step &= own.used == own.drawn
             own.drawn += 1
             host.drawn_batches += 1
@@ -142,8 +144,8 @@ class Passes:
             host.is_last_batch = True
             self._end_epoch()
 
-    def _tie(self, batch: Any, own: _Pass | None) -> None:
-        """Find out whether a step's batch is the loader's latest, or no rows will be named."""
+    def _match(self, batch: Any, own: _Pass | None) -> None:
+        """Work out which of the loader's batches a step has. If that is unclear, name no rows."""
         host, self._stepped = self._host, own
         if own is None:
             host.loader_lag = None
@@ -151,13 +153,13 @@ class Passes:
             own.used = own.drawn - host.batches_ahead
             host.loader_lag = own.lag
         else:
-            is_unclear = own.is_over or self._has_rivals
+            is_unclear = own.is_over or self._has_parallel_passes
             is_latest = not is_unclear and (own.is_in_step or _share_a_tensor(batch, own.latest))
             own.used = own.drawn
             host.loader_lag = own.lag if is_latest else None
 
-    def _catch_up(self) -> None:
-        """Begin training, and the epoch of the latest pass."""
+    def _start_epoch(self) -> None:
+        """Start the epoch of the latest pass, and training itself if this is the first."""
         host = self._host
         self._end_epoch()
         if self._has_trained:

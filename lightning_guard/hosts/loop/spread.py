@@ -37,7 +37,7 @@ def meet() -> Place:
 
 
 def parallelism_of(parts: Parts, place: Place) -> Parallelism:
-    """Only what DDP averages over all ranks is known to be meant equal on them."""
+    """Describe a loop. A parameter counts as replicated only if DDP averages it over all ranks."""
     named = dict(parts.module.named_parameters())
     averaged = {
         parameter

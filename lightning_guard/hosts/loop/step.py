@@ -99,9 +99,6 @@ class LoopStep(Step):
             places[key] = place
         return loss_of(output[places.get(key, 0)])
 
-    def last_drawn_batch(self) -> None:
-        return None
-
     def roots(self) -> list[Any]:
         return [self.function, *self.others, *self.parts.optimizers]
 
@@ -171,7 +168,7 @@ def _run_inner(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> A
 
 @contextmanager
 def _without_cached_casts() -> Iterator[None]:
-    """In an autocast region of the loop's, the real step would get a rerun's casts of weights."""
+    """Switch autocast's cache off, or the real step would reuse the weights that a rerun cast."""
     was_on = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:

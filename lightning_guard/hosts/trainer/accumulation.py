@@ -67,6 +67,8 @@ def exact_accumulation(trainer: Trainer) -> Iterator[None]:
 
 
 class _WeightedBatches:
+    """The wrappers of a strategy's methods that weight each loss by its count."""
+
     def __init__(self, trainer: Trainer) -> None:
         ranks = Ranks(trainer.global_rank, trainer.world_size)
         self.window, self._trainer = Window(trainer.strategy.root_device, ranks), trainer

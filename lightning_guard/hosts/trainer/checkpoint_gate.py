@@ -17,8 +17,8 @@ from lightning_guard.hosts.trainer.strategies import parallelism_of
 class CheckpointGate:
     """While the model is damaged, `ModelCheckpoint` saves nothing and no file is overwritten.
 
-    A signal handler may save on one rank alone, so nothing here waits for another. What all ranks
-    must do alike follows what they agreed on earlier; the rank that writes also looks for itself.
+    A signal handler may save on one rank alone, so nothing here waits for another. Where all ranks
+    must act alike, they use what they agreed on earlier. The rank that writes also scans the model.
     """
 
     def __init__(self, trainer: Trainer, damage: Damage) -> None:

@@ -1,4 +1,4 @@
-"""Turn a Trainer's doings into the dispatcher's events.
+"""Turn what a Trainer does into the dispatcher's events.
 
 Callback hooks do not come close enough to the step: the module's own hooks run in between, LBFGS
 steps many times a batch, and an exception skips them. They also cost a small model 2%. So a healthy
@@ -25,7 +25,7 @@ from lightning_guard.hosts.trainer.private import RUNS_ALL_LOOPS, keeping_hook_n
 from lightning_guard.hosts.trainer.step import TrainerStep, optimizers_of
 
 _EVALUATIONS = ("validation", "test", "predict")
-_WITHOUT_ARGUMENTS = {
+_PLAIN_EVENTS = {
     "on_train_epoch_start": "epoch_started",
     "on_train_epoch_end": "epoch_ended",
     "on_train_end": "training_ended",
@@ -37,7 +37,7 @@ _CALLS: "WeakKeyDictionary[Trainer, TrainerEvents]" = WeakKeyDictionary()
 
 
 class TrainerEvents:
-    """Serves all checks during one `fit`, `validate`, `test` or `predict`.
+    """Sends the events for all checks during one `fit`, `validate`, `test` or `predict`.
 
     Attributes:
         carrier: The one callback of ours whose hooks send the events.
@@ -53,10 +53,10 @@ class TrainerEvents:
         self._cleanup, self._users = ExitStack(), 0
         self._progress, self._latest_batch = trainer.fit_loop.epoch_loop.batch_progress, -1
         self._is_manual = self._is_in_lightnings_update = self._wraps_backward = False
-        self._has_company = self._clips_itself = False
+        self._is_distributed = self._clips_itself = False
         self.hooks: dict[str, Method | None] = {
             "on_train_start": self._start_training,
-            **{hook: partial(self._send_alone, e) for hook, e in _WITHOUT_ARGUMENTS.items()},
+            **{hook: partial(self._send_plain, e) for hook, e in _PLAIN_EVENTS.items()},
             **{f"on_{phase}_batch_start": self._start_evaluation_batch for phase in _EVALUATIONS},
             **{f"on_{phase}_batch_end": self._end_evaluation_batch for phase in _EVALUATIONS},
         }
@@ -90,7 +90,7 @@ class TrainerEvents:
         self._cleanup.enter_context(self._host.sending_scalars())
         self._wrap(strategy, "process_dataloader", self._open_loader)
         self._wrap(trainer, RUNS_ALL_LOOPS, self._run_loops)
-        # Its loaders start before any hook announces it.
+        # The validation loaders start their workers before any hook is called.
         self._wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)
         if strategy.root_device.type != "cpu":
             self._wrap(strategy, "batch_to_device", self._move_batch)
@@ -103,7 +103,7 @@ class TrainerEvents:
     def _start_training(self, trainer: Trainer, module: LightningModule) -> None:
         plugin, cleanup = trainer.precision_plugin, self._cleanup
         self._is_manual = is_manual = not module.automatic_optimization
-        self._has_company, self._clips_itself = trainer.world_size > 1, clips_itself(module)
+        self._is_distributed, self._clips_itself = trainer.world_size > 1, clips_itself(module)
         self._wraps_backward = self._host.edits_gradients
         self._wrap(trainer.strategy, "training_step", self._training_step)
         if is_manual or self.dispatcher.drops_updates:
@@ -141,7 +141,7 @@ class TrainerEvents:
         wants_loss = handlers["before_backward"] and not self._is_manual
         wants_gradients = handlers["after_backward"] and not self._wraps_backward
         wants_update = handlers["gradients_ready"]
-        wants_end = handlers["batch_ended"] or self._has_company
+        wants_end = handlers["batch_ended"] or self._is_distributed
         hooks["on_before_backward"] = self._before_backward if wants_loss else None
         hooks["on_after_backward"] = self._after_backward if wants_gradients else None
         hooks["on_before_optimizer_step"] = self._gradients_ready if wants_update else None
@@ -224,7 +224,7 @@ class TrainerEvents:
             self._is_in_lightnings_update = False
 
     def _before_any_update(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
-        """Announce an update that bypasses Lightning. Without gradients it does nothing."""
+        """Announce an update that bypasses Lightning. To drop it, clear its gradients."""
         has_closure = kwargs.get("closure") or any(map(callable, args))
         if not (self._is_in_lightnings_update or has_closure):
             try:
@@ -235,14 +235,14 @@ class TrainerEvents:
     def _end_batch(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, _: int) -> None:
         if self._latest_batch != self._progress.total.ready:
             # Lightning skips a batch that is `None`, on this rank alone. The others wait for it.
-            if not self._has_company:
+            if not self._is_distributed:
                 return
             self._latest_batch = self._progress.total.ready
             self.dispatcher.start_batch(None, self._host.batch_idx)
         for handler in self._handlers["batch_ended"]:
             handler(batch)
 
-    def _send_alone(self, event: str, *args: Any) -> None:
+    def _send_plain(self, event: str, *args: Any) -> None:
         self.dispatcher.send(event)
 
     def _start_evaluation_batch(

@@ -50,7 +50,7 @@ TWO_GUARDS = (
 )
 
 _STORED_AS_BUILTINS = {"update": UpdateCheck, "learning": LearningCheck, "progress": ProgressCheck}
-"""A program's allow-list for `torch.load` may be older than these classes, as a pickle may be."""
+"""A `torch.load` allow-list, or a pickle, may date from before these classes existed."""
 _CAUSES = sorted({cause for kind in PARTS.values() for cause in kind.causes})
 _NOTIFY_LEFT_OUT = (
     "A Guard was pickled without its `notify`, which pickle cannot store. Pass a module's own "
@@ -229,7 +229,8 @@ class Guard(EventCallback):
         super().setup(trainer, pl_module, stage)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        with vars(self).pop("_scope", ExitStack()) as ending:
+        with ExitStack() as ending:  # every part must end, even if another raises
+            ending.callback(super().teardown, trainer, pl_module, stage)
             for part in self._parts:
                 ending.callback(part.teardown, trainer, pl_module, stage)
 
@@ -265,9 +266,9 @@ class Guard(EventCallback):
             part.setup(trainer, trainer.lightning_module, stage)
 
     def _record_death(self, trainer: Trainer, error: BaseException) -> None:
-        """An exception came before our `setup`, after our `teardown`, or from a spawned rank."""
+        """Record an exception from before `setup`, after `teardown`, or from a spawned rank."""
         if trainer.world_size == 1:
-            # Whatever has failed may be what we need to begin, and has its own exception.
+            # We may need the very thing that has failed, and must not hide its exception.
             with suppress(Exception), (run := TrainerHost.join(trainer).run).call(self._guarding()):
                 run.note_error(error)
         elif trainer.is_global_zero:  # the other ranks would not join us

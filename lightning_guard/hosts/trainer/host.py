@@ -88,7 +88,7 @@ def clips_itself(module: LightningModule) -> bool:
 
 
 class TrainerHost(BaseHost):
-    """One for each Trainer, which it does not keep alive. Every part of ours shares it."""
+    """Each Trainer has one, which our callbacks and plugin share. It holds the Trainer weakly."""
 
     module = _live("lightning_module")
     device = _live("strategy.root_device")
