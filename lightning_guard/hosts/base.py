@@ -42,6 +42,14 @@ class BaseHost(Host):
             shares.append((self.epoch + self.batch_idx / length) / epochs)
         return max(shares, default=None)
 
+    def seconds_left(self, per_step: float, epoch_length: int | None) -> float | None:
+        (steps, epochs), batches_left = self.plan, []
+        if steps and (batches_per_step := self._batches_per_step()):
+            batches_left.append((steps - self.global_step) * batches_per_step)
+        if epochs and epoch_length:
+            batches_left.append((epochs - self.epoch) * epoch_length - self.batch_idx - 1)
+        return max(min(batches_left) * per_step, 0.0) if batches_left else None
+
     def new_ranks(self, check: str) -> Ranks:
         self._ranks_made[check] += 1
         name = f"{self.outputs.run_id}/{check}/{self._ranks_made[check]}"
@@ -57,6 +65,9 @@ class BaseHost(Host):
                 failure = f"could not send a finding to {type(logger).__name__}"
                 with self.outputs.tolerating(failure):
                     send_to_tracker(logger, finding, self._findings_shown)
+
+    def _batches_per_step(self) -> float | None:
+        return self.accumulation
 
     def _tensorboard_loggers(self) -> list[Any]:
         """The Trainer's `TensorBoardLogger` is a subclass of Fabric's."""

@@ -18,7 +18,7 @@ from lightning_guard.engine.step import Step
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.store import Location, from_record
 from lightning_guard.hosts.loop.parts import Models, Parts
-from lightning_guard.hosts.loop.step import LoopStep, StepModes, precision_of
+from lightning_guard.hosts.loop.step import LoopStep, precision_of
 from lightning_guard.hosts.trainer.namespaces import NAMESPACES, lightning_classes
 from lightning_guard.hosts.trainer.private import set_progress
 from lightning_guard.hosts.trainer.step import TrainerStep
@@ -64,9 +64,9 @@ def replay(
     _, *others = decode(content["arguments"])
     if loss_of is not None:
         parts = _checked_parts(content, module)
-        modes, device = StepModes(True, content["loop"]["autocast"]), parts.device
+        autocast, device = content["loop"]["autocast"], parts.device
         step: Step = LoopStep(
-            parts.module, others=tuple(others), function=loss_of, modes=modes, parts=parts
+            parts.module, others=tuple(others), function=loss_of, parts=parts, autocast=autocast
         )
     elif "loop" in content or not isinstance(module, lightning_classes("LightningModule")):
         raise TypeError(_NEEDS_FUNCTION)

@@ -32,11 +32,13 @@ class LoopHost(BaseHost):
         step: The latest training step.
         loss_listener: Becomes a gradient hook on the next step's loss.
         batches_ahead: How many batches the loop has drawn after the step's, if it tells.
+        first_step: The `global_step` at which we began to count batches.
     """
 
     is_manual = edits_gradients = exposes_gradients = has_loggers = True
     is_exact = is_rehearsing = is_trial = saves_checkpoints = False
     batches_ahead: int | None = None
+    first_step = 0
     accumulation, log_every = 1, 50
     first_phase: Phase = "train"
 
@@ -97,11 +99,6 @@ class LoopHost(BaseHost):
     def expects_an_end(self, phase: Phase) -> bool:
         return phase != "train" or (self.plan.epochs or 0) > 1
 
-    def seconds_left(self, per_step: float, epoch_length: int | None) -> float | None:
-        if not (progress := self.progress):
-            return None
-        return max(1 / progress - 1, 0) * (self.total_batch_idx + 1) * per_step
-
     def users_objects(self) -> Iterator[tuple[str, Any]]:
         yield "module", self.module
 
@@ -132,6 +129,10 @@ class LoopHost(BaseHost):
             fs.makedirs(os.path.dirname(name), exist_ok=True)
             with fs.open(name, "wb") as file:
                 torch.save(state, file)
+
+    def _batches_per_step(self) -> float | None:
+        steps = self.global_step - self.first_step
+        return (self.total_batch_idx + 1) / steps if steps else None
 
 
 def _has_stepped(optimizer: torch.optim.Optimizer) -> bool:

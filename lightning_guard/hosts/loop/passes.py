@@ -54,10 +54,8 @@ class Passes:
         self._passes: dict[Phase, _Pass] = {}
         self._stepped: _Pass | None = None
         self._epoch: _Pass | None = None
-        self._has_trained = self._is_in_epoch = self._is_evaluating = self._has_parallel_passes = (
-            False
-        )
-        self._evaluated = 0
+        self._has_trained = self._is_in_epoch = self._is_evaluating = False
+        self._has_parallel_passes, self._evaluated = False, 0
 
     def follow(
         self, loader: Any, phase: Phase, batches: Iterable[Any] | None = None, skipped: int = 0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import lightning
 import torch
@@ -24,29 +24,19 @@ from lightning_guard.hosts.loop.parts import Parts
 from lightning_guard.hosts.loop.private import LOGGERS, as_fabrics_backward
 
 
-class StepModes(NamedTuple):
-    """What the loop had switched on around a step. A rerun comes later, and elsewhere.
-
-    Attributes:
-        autocast: Its dtype, if it was on for the model's device.
-    """
-
-    has_gradients: bool
-    autocast: torch.dtype | None
-
-    @classmethod
-    def now(cls, device: str) -> "StepModes":
-        is_cast = torch.is_autocast_enabled(device)
-        return cls(torch.is_grad_enabled(), torch.get_autocast_dtype(device) if is_cast else None)
-
-
 @dataclass(kw_only=True)
 class LoopStep(Step):
-    """A call of `function(batch, *others)`. A replay has no host."""
+    """A call of `function(batch, *others)`. A replay has no host.
+
+    Attributes:
+        has_gradients: Grad mode was on around the real step. A rerun comes later, and elsewhere.
+        autocast: Likewise autocast's dtype, if it was on for the model's device.
+    """
 
     function: Callable[..., Any]
-    modes: StepModes
     parts: Parts
+    has_gradients: bool = True
+    autocast: torch.dtype | None = None
     host: Host | None = None
 
     updates_itself = draws_batches = False
@@ -71,10 +61,9 @@ class LoopStep(Step):
         return self.host is not None and self.host.is_stopping
 
     def run(self, batch: Any, observer: Observer) -> None:
-        has_gradients, dtype = self.modes
         with (
-            torch.set_grad_enabled(has_gradients),
-            torch.autocast(self.parts.device.type, dtype, enabled=dtype is not None),
+            torch.set_grad_enabled(self.has_gradients),
+            torch.autocast(self.parts.device.type, self.autocast, self.autocast is not None),
         ):
             output = self.function(batch, *self.others)
         if not self.is_training:
@@ -128,14 +117,14 @@ class LoopStep(Step):
         precision = getattr(self.parts.strategy, "precision", None)
         is_mixed = getattr(precision, "precision", "").endswith("-mixed")
         with (
-            replaced(self, "modes", self.modes._replace(autocast=None)),
+            replaced(self, "autocast", None),
             replaced(precision, "forward_context", nullcontext) if is_mixed else nullcontext(),
             without_accelerates_autocast(self.module),
         ):
             yield
 
     def setting(self) -> dict[str, Any]:
-        dtype = self.modes.autocast or accelerates_autocast(self.module)
+        dtype = self.autocast or accelerates_autocast(self.module)
         return {
             "precision": precision_of(self.parts),
             "trainer": {},

@@ -20,7 +20,7 @@ from lightning_guard.hosts.loop.events import LoopEvents
 from lightning_guard.hosts.loop.host import LoopHost, Stop
 from lightning_guard.hosts.loop.parts import Parts
 from lightning_guard.hosts.loop.spread import meet
-from lightning_guard.hosts.loop.step import LoopStep, StepModes
+from lightning_guard.hosts.loop.step import LoopStep
 
 T = TypeVar("T")
 LoaderPhase = Literal["train", "validation"]
@@ -139,10 +139,11 @@ class Watch:
                 f", so that it can be run again; got a {type(function).__name__}."
             )
         host = self._host or self._start(has_loader=False)
-        modes = StepModes.now(host.device.type)
-        return LoopStep(
-            host.module, name, others, function=function, modes=modes, parts=host.parts, host=host
-        )
+        step = LoopStep(host.module, name, others, function=function, parts=host.parts, host=host)
+        step.has_gradients = torch.is_grad_enabled()
+        if torch.is_autocast_enabled(device := host.device.type):
+            step.autocast = torch.get_autocast_dtype(device)
+        return step
 
     def _follow(self, loader: Iterable[T], phase: LoaderPhase) -> Iterator[T]:
         if self._state == "entered" and self._host is None:

@@ -215,19 +215,12 @@ class TrainerHost(BaseHost):
         return phase != "train" or (trainer.max_steps == -1 and (trainer.max_epochs or 0) > 1)
 
     def seconds_left(self, per_step: float, epoch_length: int | None) -> float | None:
-        trainer, ends = self._trainer(), []
         if self.first_phase != "train":
             return None
-        if trainer.max_steps >= 0:
-            ends.append((trainer.max_steps - self.global_step) * self.accumulation * per_step)
-        if epoch_length and trainer.max_epochs is not None and trainer.max_epochs >= 0:
-            done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-            ends.append(((trainer.max_epochs - self.epoch) * epoch_length - done) * per_step)
-        timers = (
-            c for c in trainer.callbacks if isinstance(c, lightning_classes("callbacks.Timer"))
-        )
-        ends += [left for timer in timers if (left := timer.time_remaining()) is not None]  # type: ignore[attr-defined]
-        return max(min(ends), 0.0) if ends else None
+        kinds: Any = lightning_classes("callbacks.Timer")
+        ends = [c.time_remaining() for c in self._trainer().callbacks if isinstance(c, kinds)]
+        ends.append(super().seconds_left(per_step, epoch_length))
+        return min((max(end, 0.0) for end in ends if end is not None), default=None)
 
     def users_objects(self) -> Iterator[tuple[str, Any]]:
         trainer, seen = self._trainer(), Counter[str]()

@@ -2,14 +2,14 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
-from lightning_guard.compat.patching import do_nothing, replaced, wrapped
+from lightning_guard.compat.patching import Method, do_nothing, replaced, wrapped
 from lightning_guard.compat.private import missing_names, private
 from lightning_guard.findings.errors import warn
 
@@ -137,20 +137,16 @@ def last_drawn_batch(trainer: Trainer) -> Any:
     return getattr(trainer.fit_loop._data_fetcher, "_batch", None)
 
 
-@contextmanager
-def logging_tapped(trainer: Trainer, listener: Callable[[str, Any], None]) -> Iterator[None]:
-    """Show each `self.log` value to a listener, below the point that `torch.compile` traces."""
+def logging_tapped(trainer: Trainer, listener: Method) -> AbstractContextManager[None]:
+    """Pass each `self.log` name and value to a listener, outside what `torch.compile` traces."""
     results: Any = getattr(trainer, "_results", None)
 
     def tap(update: Callable[..., None], key: str, value: Any, *args: Any, **kwargs: Any) -> None:
         listener(getattr(getattr(results.get(key), "meta", None), "name", key), value)
         update(key, value, *args, **kwargs)
 
-    if hasattr(results, "update_metrics"):
-        with wrapped(results, "update_metrics", tap):
-            yield
-    else:
-        yield
+    can_tap = hasattr(results, "update_metrics")
+    return wrapped(results, "update_metrics", tap) if can_tap else nullcontext()
 
 
 @private

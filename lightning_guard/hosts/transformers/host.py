@@ -20,7 +20,7 @@ class TransformersHost(LoopHost):
     def __init__(self, trainer: Any, parts: Parts, log_dir: str, plan: Plan, place: Place) -> None:
         super().__init__(parts, log_dir, plan, place)
         self._trainer, state = trainer, trainer.state
-        self.global_step = self.logger_step = state.global_step
+        self.first_step = self.global_step = self.logger_step = state.global_step
         self.epoch, self.is_resumed = int(state.epoch or 0), state.global_step > 0
         self.evaluates_together, self.may_validate = True, trainer.eval_dataset is not None
         self.hints = _hints(trainer)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from lightning_guard import Guard, GuardError, read_findings, replay
+from lightning_guard.hosts.scalar_queue import ScalarQueue
 from tests.hosts.loop.ranks import on_two_ranks
 from tests.support import ROOT, alarms
 
@@ -215,6 +216,19 @@ def resumed(rows, guard, **options):
 
 def test_a_resumed_run_is_quiet():
     assert resumed(table(), Guard()) == []
+
+
+def test_a_resumed_run_knows_how_long_it_has_left(monkeypatch):
+    batches_left, end_batch = [], ScalarQueue.end_batch
+
+    def note(queue):
+        if not queue._host.is_accumulating:
+            batches_left.append(queue._host.seconds_left(1, None))
+        end_batch(queue)
+
+    monkeypatch.setattr(ScalarQueue, "end_batch", note)
+    resumed(table(), Guard())
+    assert batches_left[-4:] == [6, 4, 2, 0]  # steps 9 to 12 of 12, with two batches each
 
 
 def test_a_resumed_run_knows_its_steps_and_rows():
