@@ -1,12 +1,13 @@
 """A run from its start to its end: its status, who is told of its findings, and its verdict."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple, Protocol
 
+from lightning_guard.engine.check import Check
 from lightning_guard.engine.events import Listener
 from lightning_guard.engine.first_failure import FirstFailure
 from lightning_guard.engine.mailbox import Mailbox
@@ -40,12 +41,12 @@ class _RunHost(Protocol):
 
 
 class Guarding(NamedTuple):
-    """What a `Guard` adds to its checks. A lone check has none, and prints no closing line."""
+    """A `Guard`'s checks, and what it adds to them. A lone check prints no closing line."""
 
-    checks: Sequence[str]
-    silencing: Silencing = "code"
-    notify: Callable[[Finding], object] | None = None
-    ignore: Sequence[str] = ()
+    checks: Sequence[Check]
+    silencing: Silencing
+    notify: Callable[[Finding], object] | None
+    ignore: Sequence[str]
 
 
 @dataclass
@@ -113,11 +114,12 @@ class Run:
         finally:
             with self._outputs.tolerating("could not conclude the run"):
                 self._end()
+            self.guarding = None
 
-    def follow(self, check: str, ignores: Iterable[str], monitors: Sequence[Listener]) -> None:
+    def follow(self, check: Check, monitors: Sequence[Listener]) -> None:
         """Count a check as in use. Now and then we ask its monitors how far they have come."""
-        self.coverage(check).ignores = list(ignores)
-        self._call.monitors[check] = monitors
+        self.coverage(check.check).ignores = list(check.ignore)
+        self._call.monitors[check.check] = monitors
 
     def follow_ending(self, tell: Callable[[bool], str]) -> None:
         self._call.tell_ending = tell
@@ -144,14 +146,14 @@ class Run:
         self._read_mail()
         return sum(each.check == check and each.severity != "note" for each in self._findings)
 
-    def is_in_guard(self, check: str) -> bool:
+    def is_in_guard(self, check: Check) -> bool:
         return self.guarding is not None and check in self.guarding.checks
 
-    def silencer(self, check: str, ignored: Sequence[str], cause: str) -> str:
+    def silencer(self, check: Check, cause: str) -> str:
         """Return what the user would type to ignore a cause, besides those that are ignored."""
         if self.guarding and self.is_in_guard(check):
-            return silencer(check, [*self.guarding.ignore, cause], self.guarding.silencing)
-        return silencer(check, [*ignored, cause], "callback")
+            return silencer(check.check, [*self.guarding.ignore, cause], self.guarding.silencing)
+        return silencer(check.check, [*check.ignore, cause], "callback")
 
     def add(self, finding: Finding) -> None:
         """Take a finding that this rank has stored."""

@@ -1,18 +1,18 @@
 """Run one check during one call of a host, from its monitors' events to its findings."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from lightning_guard.engine.check_state import CheckState
+from lightning_guard.engine.check import Check
 from lightning_guard.engine.diagnosis import Diagnosis
 from lightning_guard.engine.dispatcher import Dispatcher
 from lightning_guard.engine.events import EVENTS, Listener
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ranks import OtherRankFailed
-from lightning_guard.engine.rule import Rule
+from lightning_guard.engine.rule import rules_in
 from lightning_guard.engine.schedule import is_sampled
 from lightning_guard.engine.signals import HandlerRaised
 from lightning_guard.findings import terminal
@@ -31,7 +31,8 @@ class Runner:
     """Applies a check's rules, and does all that is the same for every rule.
 
     It keeps our own failures from ending the run, makes the ranks agree, leaves out repeats and
-    ignored causes, withdraws what no longer holds, and reacts as `on_finding` says.
+    ignored causes, withdraws what no longer holds, and reacts as `on_finding` says. The
+    monitors get events from when it is made until `close`.
 
     Attributes:
         cleanup: Is closed when the call ends or the check is switched off.
@@ -39,26 +40,17 @@ class Runner:
         reported: The problems that have been reported and not withdrawn, by their keys.
     """
 
-    def __init__(
-        self, check: CheckState, host: Host, dispatcher: Dispatcher, rules: Sequence[Rule[Any]]
-    ) -> None:
+    def __init__(self, check: Check, host: Host, dispatcher: Dispatcher) -> None:
         self.check, self.host, self.dispatcher = check, host, dispatcher
         self.ranks = host.new_ranks(check.check)
         self.cleanup = ExitStack()
         self.is_running = True
         self.fallback: str | None = None
         self.reported: dict[Hashable, Reported] = {}
-        self._rules = rules
+        self._rules = rules_in(check.rules) if check.rules else ()
         self._monitors: list[Listener] = []
         self._unpublished: list[Diagnosis] = []
-
-    def start(self, monitors: Iterable[Listener]) -> None:
-        """Send events to a check's monitors. From now on they count towards the run's verdict."""
-        for monitor in monitors:
-            self.add(monitor)
-        self.host.run.follow(self.check.check, self.check.ignore, list(self._monitors))
-        if self._rules and self.ranks.world_size > 1:
-            self.add(_RankAgreement(self))
+        self.safely(self._start)
 
     def add(self, monitor: Listener) -> None:
         """Send events to a monitor until it is removed."""
@@ -175,6 +167,13 @@ class Runner:
         with self.host.outputs.tolerating(f"could not take down {type(self.check).__name__}"):
             self.cleanup.__exit__(*exception)
 
+    def _start(self) -> None:
+        for monitor in self.check._monitors(self):
+            self.add(monitor)
+        self.host.run.follow(self.check, list(self._monitors))
+        if self._rules and self.ranks.world_size > 1:
+            self.add(_RankAgreement(self))
+
     def _dated(self, diagnosis: Diagnosis) -> Diagnosis:
         now = self.host.position(self.host.batch_idx if self.host.phase == "train" else None)
         return replace(diagnosis, position=diagnosis.position or now)
@@ -184,14 +183,13 @@ class Runner:
             return None
         name, evidence = self.check.check, self.check.default_evidence
         if diagnosis.severity != "note":
-            silence = self.host.run.silencer(name, self.check.ignore, diagnosis.cause)
-            evidence = {**evidence, "silence": silence}
+            evidence = {**evidence, "silence": self.host.run.silencer(self.check, diagnosis.cause)}
         if hint := self.host.hints.get(diagnosis.reason or diagnosis.cause):
             diagnosis = replace(diagnosis, hint=hint)
         finding, is_writer = diagnosis.to_finding(name), self.host.rank == 0 or not shared
         finding = self._keep(replace(finding, evidence={**evidence, **finding.evidence}), is_writer)
         if is_writer:
-            if not (diagnosis.is_routine and self.host.run.is_in_guard(name)):
+            if not (diagnosis.is_routine and self.host.run.is_in_guard(self.check)):
                 terminal.show(finding)
             self.host.run.add(finding)
         return finding

@@ -29,6 +29,8 @@ class BaseHost(Host):
     plan: Plan
 
     def __init__(self, run_id: str) -> None:
+        # The Trainer's `TensorBoardLogger` is a subclass of Fabric's.
+        self._tensorboard_loggers = fabric_classes("loggers.tensorboard", "TensorBoardLogger")
         self.outputs = Outputs(run_id, self._boards, lambda: self.logger_step)
         self.run, self.scalars = Run(self), ScalarQueue(self)
         self._ranks_made, self._findings_shown = Counter[str](), 0
@@ -69,10 +71,6 @@ class BaseHost(Host):
     def _batches_per_step(self) -> float | None:
         return self.accumulation
 
-    def _tensorboard_loggers(self) -> list[Any]:
-        """The Trainer's `TensorBoardLogger` is a subclass of Fabric's."""
-        kinds = fabric_classes("loggers.tensorboard", "TensorBoardLogger")
-        return [each for each in self.loggers if isinstance(each, kinds)]
-
     def _boards(self) -> list[Any]:
-        return [event_writer(each.experiment) for each in self._tensorboard_loggers()]
+        kinds = self._tensorboard_loggers
+        return [event_writer(each.experiment) for each in self.loggers if isinstance(each, kinds)]

@@ -1,4 +1,4 @@
-"""Import Lightning's second namespace without disturbing the one that the user has set up."""
+"""Use other libraries without changing what the user has imported and set up."""
 
 import sys
 import warnings
@@ -19,3 +19,11 @@ def import_undisturbed(name: str) -> ModuleType:
     if is_set_up and logger is not None:
         vars(shared)["log"], warnings.formatwarning = logger, format_warning
     return module
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Test for a class without importing it. If nobody has imported it, it has no instances.
+
+    This goes by the value's real type, since Accelerate's loaders claim another `__class__`.
+    """
+    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))

@@ -20,7 +20,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 import lightning_guard
 from lightning_guard import AnomalyLocator, Finding, GradientMeanCheck, Guard, read_findings
 from lightning_guard.cli.report import report
-from lightning_guard.engine.check_state import MOST_FINDINGS_SAVED
+from lightning_guard.engine.check import MOST_FINDINGS_SAVED
 from lightning_guard.findings.store import to_record
 from tests.checks.anomaly.programs import SIZE, Model, make_loader
 from tests.support import ROOT, quiet_trainer

@@ -8,8 +8,7 @@ from lightning_guard.checks.gradient.compare.batch_sizes import NoiseEstimate
 from lightning_guard.checks.gradient.metrics import GradientMetrics
 from lightning_guard.checks.gradient.monitor import GradientMonitor
 from lightning_guard.checks.gradient.verdict import GradientCause
-from lightning_guard.engine.check import Check
-from lightning_guard.engine.check_state import Reaction
+from lightning_guard.engine.check import Check, Reaction
 from lightning_guard.engine.monitor import Monitor
 from lightning_guard.engine.options import at_least, one_of, some_of
 from lightning_guard.engine.runner import Runner

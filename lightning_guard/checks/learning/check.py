@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, get_args
 
-from lightning_guard.engine.check import Check
-from lightning_guard.engine.check_state import Reaction
+from lightning_guard.engine.check import Check, Reaction
 from lightning_guard.engine.monitor import Monitor
 from lightning_guard.engine.options import one_of, some_of
 from lightning_guard.engine.runner import Runner

@@ -5,8 +5,7 @@ from typing import get_args
 
 from lightning_guard.checks.memory.monitor import MemoryHistory, MemoryMonitor
 from lightning_guard.checks.memory.verdict import MemoryCause
-from lightning_guard.engine.check import Check
-from lightning_guard.engine.check_state import Reaction
+from lightning_guard.engine.check import Check, Reaction
 from lightning_guard.engine.monitor import Monitor
 from lightning_guard.engine.options import one_of, some_of
 from lightning_guard.engine.runner import Runner

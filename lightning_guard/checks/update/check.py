@@ -5,8 +5,7 @@ from contextlib import suppress
 from typing import Any, Literal, get_args
 
 from lightning_guard.compat.compiled import CompiledCode
-from lightning_guard.engine.check import Check
-from lightning_guard.engine.check_state import Reaction
+from lightning_guard.engine.check import Check, Reaction
 from lightning_guard.engine.monitor import Monitor
 from lightning_guard.engine.options import at_least, one_of, some_of
 from lightning_guard.engine.parameter_set import ParameterSet

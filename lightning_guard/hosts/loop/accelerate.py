@@ -9,14 +9,16 @@ from torch import nn
 from torch.amp import GradScaler
 
 from lightning_guard.compat.patching import replaced
+from lightning_guard.hosts.imports import is_instance
 
+_LOADERS, _OPTIMIZERS = "accelerate.data_loader", "accelerate.optimizer"
 _PLAIN_FORWARD = "_original_forward"
 """Is set on a model whose `forward` has been wrapped in autocast."""
 
 
 def without_accelerate(loader: Any) -> Any:
     """Return the DataLoader that a prepared one goes through, or else the loader itself."""
-    return loader.base_dataloader if _is(loader, "data_loader", "DataLoaderShard") else loader
+    return loader.base_dataloader if is_instance(loader, _LOADERS, "DataLoaderShard") else loader
 
 
 def batches_read_ahead(loader: Any) -> int:
@@ -26,22 +28,19 @@ def batches_read_ahead(loader: Any) -> int:
 
 def is_accelerates_last(loader: Any) -> bool:
     """`accumulate` updates after a prepared loader's last batch, however few it has gathered."""
-    return _is(loader, "data_loader", "DataLoaderStateMixin") and loader.end_of_dataloader
+    return is_instance(loader, _LOADERS, "DataLoaderStateMixin") and loader.end_of_dataloader
 
 
 def accelerates_scaler(optimizer: Any) -> GradScaler | None:
-    return optimizer.scaler if _is(optimizer, "optimizer", "AcceleratedOptimizer") else None
+    return optimizer.scaler if is_instance(optimizer, _OPTIMIZERS, "AcceleratedOptimizer") else None
 
 
 def accelerates_autocast(model: nn.Module) -> torch.dtype | None:
     """Return the dtype in which a prepared model's forward pass runs, if it is mixed."""
     if not any(_PLAIN_FORWARD in vars(each) for each in model.modules()):
         return None
-    is_half = (
-        sys.modules["accelerate.state"].AcceleratorState._shared_state.get("_mixed_precision")
-        == "fp16"
-    )
-    return torch.float16 if is_half else torch.bfloat16
+    state = sys.modules["accelerate.state"].AcceleratorState._shared_state
+    return torch.float16 if state.get("_mixed_precision") == "fp16" else torch.bfloat16
 
 
 def without_accelerates_autocast(model: nn.Module) -> AbstractContextManager[Any]:
@@ -50,8 +49,3 @@ def without_accelerates_autocast(model: nn.Module) -> AbstractContextManager[Any
         if _PLAIN_FORWARD in vars(each):
             stack.enter_context(replaced(each, "forward", vars(each)[_PLAIN_FORWARD]))
     return stack
-
-
-def _is(value: Any, module: str, name: str) -> bool:
-    """A prepared loader claims another `__class__`, which `isinstance` would believe too."""
-    return issubclass(type(value), getattr(sys.modules.get(f"accelerate.{module}"), name, ()))

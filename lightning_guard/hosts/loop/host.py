@@ -43,6 +43,7 @@ class LoopHost(BaseHost):
     first_phase: Phase = "train"
 
     def __init__(self, parts: Parts, log_dir: str, plan: Plan, place: Place) -> None:
+        parts.look_around()
         self.parts, self.plan, self.planned_epochs = parts, plan, plan.epochs
         self.module, self.device, self.scaler = parts.module, parts.device, parts.scaler
         self.optimizers, self.schedulers = parts.optimizers, parts.schedulers
@@ -61,7 +62,8 @@ class LoopHost(BaseHost):
         super().__init__(run_id)
         self.outputs.log_dir = log_dir
         self._own_logger: TensorBoardLogger | None = None
-        if self.rank == 0 and not self._tensorboard_loggers():
+        has_board = any(isinstance(each, self._tensorboard_loggers) for each in self.loggers)
+        if self.rank == 0 and not has_board:
             with self.outputs.tolerating(f"could not write TensorBoard's events to {log_dir}"):
                 logger = TensorBoardLogger(log_dir, name="", version="")
                 if logger.experiment:  # if this raises, so would every later use

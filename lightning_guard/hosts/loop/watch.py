@@ -1,6 +1,6 @@
 """What `Guard.watch` returns."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Generic, Literal, TypeVar
@@ -15,11 +15,9 @@ from lightning_guard.engine.dispatcher import Dispatcher
 from lightning_guard.engine.run import Guarding
 from lightning_guard.engine.runner import Runner
 from lightning_guard.findings.errors import GuardWarning, warn
-from lightning_guard.hosts.base import Plan
 from lightning_guard.hosts.loop.events import LoopEvents
 from lightning_guard.hosts.loop.host import LoopHost, Stop
-from lightning_guard.hosts.loop.parts import Parts
-from lightning_guard.hosts.loop.spread import meet
+from lightning_guard.hosts.loop.spread import Place, meet
 from lightning_guard.hosts.loop.step import LoopStep
 
 T = TypeVar("T")
@@ -47,16 +45,8 @@ class Watch:
 
     _expects_steps = True
 
-    def __init__(
-        self,
-        checks: Sequence[Check],
-        guarding: Guarding,
-        parts: Parts,
-        log_dir: str,
-        plan: Plan,
-    ) -> None:
-        self._checks, self._guarding, self._parts = checks, guarding, parts
-        self._log_dir, self._plan = log_dir, plan
+    def __init__(self, guarding: Guarding, new_host: Callable[[Place], LoopHost]) -> None:
+        self._guarding, self._checks, self._new_host = guarding, guarding.checks, new_host
         self._cleanup = ExitStack()
         self._state: Literal["new", "entered", "over"] = "new"
         self._host: LoopHost | None = None
@@ -73,12 +63,7 @@ class Watch:
         self._cleanup.callback(_BUSY.difference_update, self._checks)
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> bool:
+    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> bool:
         host, events = self._host, self._events
         self._state, self._host, self._events = "over", None, None
         is_stop = isinstance(error, Stop) and error.args[0] is host
@@ -87,7 +72,7 @@ class Watch:
                 if events is not None:
                     events.fail(error)
             finally:
-                self._cleanup.__exit__(kind, error, traceback)
+                self._cleanup.__exit__(kind, error, trace)
             return False
         with self._cleanup:
             if events is not None:
@@ -150,16 +135,12 @@ class Watch:
             self._start(has_loader=True)
         return self._events.passes.follow(loader, phase) if self._events else iter(loader)
 
-    def _new_host(self) -> LoopHost:
-        return LoopHost(self._parts, self._log_dir, self._plan, self._place)
-
     @torch.inference_mode(False)
     def _start(self, *, has_loader: bool) -> LoopHost:
         if self._state != "entered":
             raise RuntimeError(_NOT_ENTERED)
-        parts, cleanup = self._parts, self._cleanup
-        parts.look_around()
-        self._host = host = self._new_host()
+        self._host = host = self._new_host(self._place)
+        parts, cleanup = host.parts, self._cleanup
         cleanup.callback(host.close)
         host.run.announce()
         cleanup.enter_context(host.run.call(self._guarding))
@@ -167,7 +148,7 @@ class Watch:
         dispatcher, runners = Dispatcher(host.run), self._runners
         cleanup.callback(runners.clear)
         for check in self._checks:
-            runners[check.check] = check._start(host, dispatcher)
+            runners[check.check] = Runner(check, host, dispatcher)
             cleanup.push(runners[check.check].close)
         if obstacle := parts.obstacle:
             for runner in runners.values():

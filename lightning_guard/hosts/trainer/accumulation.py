@@ -12,8 +12,8 @@ from lightning_guard.compat.patching import Method, wrapped
 from lightning_guard.engine.batches.splits import Loader
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.step import loss_of
+from lightning_guard.hosts.trainer.base_callback import BaseCallback
 from lightning_guard.hosts.trainer.private import is_accumulating, skips_backward
-from lightning_guard.hosts.trainer.scoped import ScopedCallback
 from lightning_guard.hosts.trainer.step import TrainerStep
 from lightning_guard.hosts.trainer.strategies import parallelism_of
 from lightning_guard.remedies.accumulation import CountReader, Window
@@ -22,7 +22,7 @@ EXACT: "WeakSet[Trainer]" = WeakSet()
 """The Trainers whose accumulation is exact at present."""
 
 
-class ExactAccumulation(ScopedCallback):
+class ExactAccumulation(BaseCallback):
     """Makes each update equal that of one large batch over all accumulated batches and ranks.
 
     The step returns `{"loss": mean, "count": n}`, where `n` is what the loss is the mean over, such

@@ -70,7 +70,7 @@ class CheckCallback(Check, EventCallback):
 
     def _enter(self, scope: ExitStack, trainer: Trainer, stage: str) -> None:
         events = scope.enter_context(self._connected(trainer))
-        self._runner = runner = self._start(TrainerHost.of(trainer), events.dispatcher)
+        self._runner = runner = Runner(self, TrainerHost.of(trainer), events.dispatcher)
         scope.callback(setattr, self, "_runner", None)
         scope.push(runner.close)
         scope.push(lambda kind, error, traceback: runner.end(error))

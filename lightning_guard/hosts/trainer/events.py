@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from lightning_guard.compat.compiled import uncompiled
 from lightning_guard.compat.devices import is_capturing
-from lightning_guard.compat.patching import Method, do_nothing, kept_out_of_copies, wrapped
+from lightning_guard.compat.patching import Method, kept_out_of_copies, wrapped
 from lightning_guard.engine.dispatcher import Dispatcher
 from lightning_guard.engine.events import DropUpdate
 from lightning_guard.hosts.trainer.host import TrainerHost, clips_itself
@@ -118,7 +118,6 @@ class TrainerEvents:
         else:
             self._wrap(plugin, "clip_gradients", self._clip)
         self.dispatcher.on_change = self._switch_hooks
-        cleanup.callback(setattr, self.dispatcher, "on_change", do_nothing)
         self._switch_hooks()
         self._send("training_started")
 

@@ -5,7 +5,7 @@ import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, overload
 
 from lightning.fabric import Fabric
@@ -21,11 +21,13 @@ from lightning_guard.findings.errors import GuardWarning, warn
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.render import Silencing
 from lightning_guard.hosts.base import Plan
+from lightning_guard.hosts.loop.host import LoopHost
 from lightning_guard.hosts.loop.parts import Models, Parts
 from lightning_guard.hosts.loop.watch import Watch
 from lightning_guard.hosts.precision.attach import guarded_clipping
 from lightning_guard.hosts.presets import guard_section
 from lightning_guard.hosts.trainer.accumulation import exact_accumulation
+from lightning_guard.hosts.trainer.base_callback import Callback
 from lightning_guard.hosts.trainer.callbacks import (
     PARTS,
     AnomalyLocator,
@@ -38,7 +40,6 @@ from lightning_guard.hosts.trainer.callbacks import (
 )
 from lightning_guard.hosts.trainer.hooks import EventCallback, own_attributes
 from lightning_guard.hosts.trainer.host import TrainerHost
-from lightning_guard.hosts.trainer.namespaces import Callback
 from lightning_guard.hosts.transformers.host import is_transformers_trainer
 from lightning_guard.hosts.transformers.watch import watching
 
@@ -216,13 +217,13 @@ class Guard(EventCallback):
             others = optimizer, fabric, scaler, planned_steps, planned_epochs
             if any(each is not None for each in others):
                 raise TypeError("With a Trainer, `watch` takes no other argument than `log_dir`.")
-            return watching(model, self._parts, self._guarding(), folder)
+            return watching(model, self._guarding(), folder)
         parts = Parts.checked(model, optimizer, fabric, scaler)
         for name, length in ("planned_steps", planned_steps), ("planned_epochs", planned_epochs):
             if length is not None:
                 options.at_least(name, length, 1, whole=True)
         plan = Plan(planned_steps, planned_epochs)
-        return Watch(self._parts, self._guarding(), parts, "." if folder is None else folder, plan)
+        return Watch(self._guarding(), partial(LoopHost, parts, folder or ".", plan))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._refuse_twins(trainer)
@@ -288,6 +289,5 @@ class Guard(EventCallback):
                 )
 
     def _guarding(self) -> Guarding:
-        checks = [part.check for part in self._parts]
         notify = options.function("notify", self.notify)
-        return Guarding(checks, self.silencing, notify, self.ignore)
+        return Guarding(self._parts, self.silencing, notify, self.ignore)

@@ -8,16 +8,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_guard.compat.patching import Method
-from lightning_guard.hosts.misplaced import Misplaced
+from lightning_guard.hosts.trainer.base_callback import BaseCallback, Callback
 from lightning_guard.hosts.trainer.events import TrainerEvents
-from lightning_guard.hosts.trainer.namespaces import Callback
-from lightning_guard.hosts.trainer.scoped import ScopedCallback
 
-_HOOKS = [
-    name
-    for name in dir(Callback)
-    if name.startswith("on_") and name not in (*vars(Misplaced), "on_exception")
-]
+_HOOKS = [name for name in dir(Callback) if name.startswith("on_") and name != "on_exception"]
 _STEP_HOOKS = (
     *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
     *("on_before_optimizer_step", "on_train_batch_end"),
@@ -27,7 +21,7 @@ _LENT = ("log", "log_dict")
 """Lightning gives every callback these methods of the module, and with them the whole model."""
 
 
-class EventCallback(ScopedCallback):
+class EventCallback(BaseCallback):
     """The first of our callbacks in a Trainer sends the events for all of them."""
 
     _senders: Mapping[str, Method | None] = {}

@@ -2,10 +2,8 @@
 
 from functools import cache
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from lightning_guard.hosts.imports import import_undisturbed
-from lightning_guard.hosts.misplaced import Misplaced
 
 NAMESPACES = tuple(name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name))
 
@@ -15,11 +13,3 @@ def lightning_classes(path: str) -> tuple[type, ...]:
     """Return every copy of a Lightning class, such as `"callbacks.ModelCheckpoint"`."""
     module, _, name = f".{path}".rpartition(".")
     return tuple(getattr(import_undisturbed(namespace + module), name) for namespace in NAMESPACES)
-
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Callback as Callback
-else:
-
-    class Callback(*lightning_classes("Callback"), Misplaced):
-        """A callback that the Trainer and the CLI of either namespace accept."""

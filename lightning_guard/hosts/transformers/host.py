@@ -1,12 +1,13 @@
 """What a check may know of transformers' Trainer, beyond what it knows of any loop."""
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from lightning_guard.hosts.base import Plan
+from lightning_guard.hosts.imports import is_instance
 from lightning_guard.hosts.loop.host import LoopHost
 from lightning_guard.hosts.loop.parts import Parts
 from lightning_guard.hosts.loop.spread import Place
@@ -17,8 +18,15 @@ class TransformersHost(LoopHost):
 
     only_clips = True
 
-    def __init__(self, trainer: Any, parts: Parts, log_dir: str, plan: Plan, place: Place) -> None:
-        super().__init__(parts, log_dir, plan, place)
+    def __init__(self, trainer: Any, log_dir: str | None, place: Place) -> None:
+        model, args = trainer.model, trainer.args
+        if trainer.is_deepspeed_enabled:
+            parts = replace(Parts.of_model(model), has_deepspeed=True)
+        else:
+            parts = Parts.checked(model, trainer.optimizer, None, trainer.accelerator.scaler)
+        # Bundles hold training data, and a push to the Hub leaves out what begins with `_`.
+        default = os.path.join(args.output_dir, "_guard") if args.push_to_hub else args.output_dir
+        super().__init__(parts, log_dir or default, Plan(trainer.state.max_steps, None), place)
         self._trainer, state = trainer, trainer.state
         self.first_step = self.global_step = self.logger_step = state.global_step
         self.epoch, self.is_resumed = int(state.epoch or 0), state.global_step > 0
@@ -39,13 +47,7 @@ class TransformersHost(LoopHost):
 
 
 def is_transformers_trainer(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
-
-
-def log_dir_of(trainer: Any) -> str:
-    """Bundles hold training data, and a push to the Hub leaves out what begins with `_`."""
-    args = trainer.args
-    return os.path.join(args.output_dir, "_guard") if args.push_to_hub else args.output_dir
+    return is_instance(value, "transformers.trainer", "Trainer")
 
 
 def _hints(trainer: Any) -> dict[str, str]:

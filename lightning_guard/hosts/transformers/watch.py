@@ -20,11 +20,9 @@ from lightning_guard.engine.check import Check
 from lightning_guard.engine.refusals import CannotRerun, current
 from lightning_guard.engine.rerun.sandbox import lone_sandbox
 from lightning_guard.engine.run import Guarding
-from lightning_guard.hosts.base import Plan
-from lightning_guard.hosts.loop.host import LoopHost
-from lightning_guard.hosts.loop.parts import Parts, real_optimizer
+from lightning_guard.hosts.loop.parts import real_optimizer
 from lightning_guard.hosts.loop.watch import Watch
-from lightning_guard.hosts.transformers.host import TransformersHost, log_dir_of
+from lightning_guard.hosts.transformers.host import TransformersHost
 from lightning_guard.hosts.transformers.loss import (
     COUNT,
     BatchLoss,
@@ -49,9 +47,7 @@ _NEW_OPTIMIZER = (
 
 
 @contextmanager
-def watching(
-    trainer: Any, checks: Sequence[Check], guarding: Guarding, log_dir: str | None
-) -> Iterator[None]:
+def watching(trainer: Any, guarding: Guarding, log_dir: str | None) -> Iterator[None]:
     """Check each call of `trainer.train` that the block makes."""
     if trainer in WATCHED:
         raise RuntimeError("This Trainer is being watched already. Give it one Guard.")
@@ -64,8 +60,8 @@ def watching(
         def begin(announce: Method, *args: Any, **kwargs: Any) -> Any:
             control = announce(*args, **kwargs)
             attempt.close()  # `auto_find_batch_size` begins again
-            _load_state(checks, trainer, checkpoint)
-            attempt.enter_context(TransformersWatch(trainer, checks, guarding, log_dir))
+            _load_state(guarding.checks, trainer, checkpoint)
+            attempt.enter_context(TransformersWatch(trainer, guarding, log_dir))
             return control
 
         with wrapped(trainer.callback_handler, "on_train_begin", begin), ExitStack() as attempt:
@@ -83,17 +79,8 @@ class TransformersWatch(Watch):
 
     _expects_steps = False  # a run that is resumed at its end makes none
 
-    def __init__(
-        self, trainer: Any, checks: Sequence[Check], guarding: Guarding, log_dir: str | None
-    ) -> None:
-        if trainer.is_deepspeed_enabled:
-            parts = replace(Parts.of_model(trainer.model), has_deepspeed=True)
-        else:
-            parts = Parts.checked(
-                trainer.model, trainer.optimizer, None, trainer.accelerator.scaler
-            )
-        plan = Plan(trainer.state.max_steps or None, None)
-        super().__init__(checks, guarding, parts, log_dir or log_dir_of(trainer), plan)
+    def __init__(self, trainer: Any, guarding: Guarding, log_dir: str | None) -> None:
+        super().__init__(guarding, partial(TransformersHost, trainer, log_dir))
         self._trainer = trainer
         self._epoch: tuple[Iterator[Any], Iterator[Any]] | None = None
         self._window: list[int] = []
@@ -115,9 +102,6 @@ class TransformersWatch(Watch):
             ):
                 self._cleanup.enter_context(wrapped(owner, name, wrapper))
         return self
-
-    def _new_host(self) -> LoopHost:
-        return TransformersHost(self._trainer, self._parts, self._log_dir, self._plan, self._place)
 
     @property
     def _is_nested(self) -> bool:

@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_guard.hosts.precision.attach import guarded_clipping
+from lightning_guard.hosts.trainer.base_callback import BaseCallback
 from lightning_guard.hosts.trainer.host import TrainerHost
-from lightning_guard.hosts.trainer.scoped import ScopedCallback
 from tests.support import quiet_trainer
 
 
@@ -53,7 +53,7 @@ class Manual(Model):
         self.step(self, batch)
 
 
-class Attach(ScopedCallback):
+class Attach(BaseCallback):
     """What `Guard` does with `guarded_clipping`."""
 
     def _enter(self, scope, trainer, stage):
