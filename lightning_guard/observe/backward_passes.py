@@ -106,7 +106,10 @@ class BackwardMonitor(BatchMonitor):
 
 
 class _OpenLog:
-    """Tells gradients apart by identity and version, and by a norm if they outlive an update."""
+    """Builds a log without reading the gradients, from their identities and version counters.
+
+    Only a gradient that outlives an update is measured, to see whether it was zeroed in place.
+    """
 
     def __init__(self, host: Host, parameters: Mapping[str, Tensor]) -> None:
         self.events: Events = []

@@ -23,7 +23,7 @@ Around = Generator[FunctionCall, Any, None]
 
 
 class CallListener(TorchFunctionMode):
-    """This is a function mode, because a dispatch mode would change which kernels run.
+    """Runs `around` for each call. A dispatch mode would change which kernels run.
 
     Args:
         names: If given, only the functions of these names are listened to, which is much faster.

@@ -22,7 +22,7 @@ class FrozenParts:
         return self._first
 
     def undeclared(self, names: Collection[str]) -> list[str]:
-        """Take the parameters that do not train, and return those that nothing excuses."""
+        """Of some parameters that do not train, return those that are not frozen on purpose."""
         root, idle = self._host.module, set(names)
         modules = dict(root.named_modules())
         active = (n for n, p in root.named_parameters() if p.requires_grad and n not in idle)
@@ -45,7 +45,7 @@ class FrozenParts:
         return held if held and self._has_modes(modules) else []
 
     def _has_modes(self, paths: Iterable[str]) -> bool:
-        """A library may load a whole model in eval mode, which then says nothing."""
+        """Say whether any weights are in train mode. A library may load all in eval mode."""
         modules = map(self._host.module.get_submodule, paths)
         weights = (p for each in modules if each.training for p in each.parameters(recurse=False))
         return any(parameter.requires_grad for parameter in weights)

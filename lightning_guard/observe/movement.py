@@ -31,11 +31,13 @@ class GroupHistory:
     """What the samples so far have shown of one parameter group.
 
     Attributes:
+        latest: The group as the last sample has it.
         start: The last sample after which it moved.
         decayed_at: The run's progress when its rate fell to next to nothing.
         stillness: Is set if it has not moved since `start`.
     """
 
+    latest: ParameterGroup
     start: UpdateSample
     first_rate: float | None
     peak_rate: float = 0.0
@@ -98,8 +100,8 @@ class Movement:
             return
         self.skipped, self.latest = [], sample
         for key, group in sample.groups.items():
-            history = self.groups.setdefault(key, GroupHistory(sample, group.rate))
-            rate, start = group.rate or 0, history.start
+            history = self.groups.setdefault(key, GroupHistory(group, sample, group.rate))
+            history.latest, rate, start = group, group.rate or 0, history.start
             history.peak_rate = max(history.peak_rate, rate)
             history.first_gradient = history.first_gradient or sample.gradient_size(group.rows)
             if rate >= DECAYED * history.peak_rate:

@@ -24,7 +24,7 @@ class ParameterIndex:
         self._shards: dict[str, Tensor] | None = None
 
     def before_first_step(self) -> None:
-        """A sharded module shows its gathered parameters from forward until its own backward."""
+        """Remember a sharded module's shards, which gathered parameters replace during a step."""
         if self._shards is None and self._host.parallelism.is_sharded:
             self._shards = dict(self.module.named_parameters())
 

@@ -52,7 +52,7 @@ class ResumeMonitor(Monitor):
         self._is_due = False
 
     def record(self) -> dict[str, Any]:
-        """Return builtins only."""
+        """Return what a checkpoint keeps, in builtin types that `weights_only` can load."""
         return {
             "global_step": self.host.global_step,
             "epochs": self.host.planned_epochs,
@@ -118,7 +118,7 @@ def _has_state(stateful: Any) -> bool:
 
 
 def _rates(scheduler: LambdaLR) -> Iterator[tuple[float, float, float]]:
-    """Other schedulers save their length with their state. A function's is lost with it."""
+    """Yield a `Resume`'s rates. Unlike others, a `LambdaLR` does not save its schedule's length."""
     rates = scheduler.lr_lambdas, scheduler.get_last_lr(), scheduler.base_lrs
     for function, saved, base in zip(*rates, strict=False) if scheduler.last_epoch > 0 else ():
         yield float(saved), float(base * function(scheduler.last_epoch)), float(base)

@@ -127,7 +127,7 @@ class UnappliedGradientMonitor(Monitor):
                 wait.until, wait.norm = now, norm
 
     def _judge(self, patience: float, patience_if_held: float) -> None:
-        """Observe those that have waited long enough. An optimizer may only be slow to begin."""
+        """Observe those that have waited long enough, which is longer if an optimizer has them."""
         self._read()
         if not self._waits:
             return

@@ -1,7 +1,7 @@
 """Run a function at the start of each DataLoader worker."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, get_args
 
@@ -17,7 +17,7 @@ from lightning_guard.findings.fields import Phase
 
 
 class WorkerStarts(Monitor):
-    """The loader has its own `worker_init_fn` again as soon as its workers have been made.
+    """Runs a function in each new worker, before the loader's own `worker_init_fn`.
 
     Args:
         make_function: Returns the function, which must be picklable. It is called only if needed.
@@ -29,14 +29,11 @@ class WorkerStarts(Monitor):
         self._wrapped: dict[int, ExitStack] = {}
 
     def loader_opened(self, loader: Any) -> None:
-        if (
-            isinstance(loader, DataLoader)
-            and vars(loader).get("num_workers")
-            and id(loader) not in self._wrapped
-        ):
-            wrapper = partial(_with_start, loader, self._make_function())
+        has_workers = isinstance(loader, DataLoader) and vars(loader).get("num_workers")
+        if has_workers and id(loader) not in self._wrapped:
+            start = partial(WorkerStart, self._make_function())
             self._wrapped[id(loader)] = stack = ExitStack()
-            stack.enter_context(around_new_iterators(loader, wrapper))
+            stack.enter_context(wrapped_for_workers(loader, "worker_init_fn", start))
 
     def epoch_started(self) -> None:
         """Let go of loaders that were replaced, so that their workers can exit."""
@@ -51,8 +48,13 @@ class WorkerStarts(Monitor):
             self._wrapped.pop(key).close()
 
 
-def _with_start(
-    loader: DataLoader[Any], function: Callable[[], None], make: Callable[[], Any]
-) -> Any:
-    with replaced(loader, "worker_init_fn", WorkerStart(function, loader.worker_init_fn)):
-        return make()
+def wrapped_for_workers(
+    loader: DataLoader[Any], name: str, wrap: Callable[[Any], Any]
+) -> AbstractContextManager[None]:
+    """Give new workers `wrap(attribute)` in place of one of a loader's attributes."""
+
+    def make_iterator(original: Callable[[], Any]) -> Any:
+        with replaced(loader, name, wrap(getattr(loader, name))):
+            return original()
+
+    return around_new_iterators(loader, make_iterator)

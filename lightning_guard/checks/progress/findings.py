@@ -1,14 +1,13 @@
 """Put a stall and a slow loader into words."""
 
-from typing import Any
-
 from lightning_guard.checks.progress.stacks import Whereabouts
 from lightning_guard.engine.batches.dataset_rows import loaders_by_place
 from lightning_guard.engine.diagnosis import Diagnosis
+from lightning_guard.engine.host import Host
 from lightning_guard.findings.fields import Position
 from lightning_guard.findings.render import counted
 
-STALL = "stalled"
+_STALL = "stalled"
 """The identity of the one stall that can stand at a time."""
 
 
@@ -23,19 +22,15 @@ def stalled(
             "guard/ or on its stderr."
         )
     elif culprit.worker is not None:
-        reason, where = (
-            "worker",
-            f"{who} waits for a batch from DataLoader worker {culprit.worker}.",
-        )
+        reason = "worker"
+        where = f"{who} waits for a batch from DataLoader worker {culprit.worker}."
         hint = (
             "Look at what the worker waits for: a file, the network, or a lock that it inherited "
             "when it was forked. Try `num_workers=0`."
         )
     elif culprit.waits_for_ranks and has_company:
-        reason, where = (
-            "collective",
-            f"All ranks wait in a collective, and rank {culprit.rank} is furthest behind.",
-        )
+        reason = "collective"
+        where = f"All ranks wait in a collective, and rank {culprit.rank} is furthest behind."
         hint = (
             "Make all ranks call the same collectives in the same order, and give them equally "
             "many batches."
@@ -52,27 +47,25 @@ def stalled(
         site=culprit.site,
         evidence={"seconds": seconds, "worker": culprit.worker},
         position={**position, "rank": culprit.rank},
-        identity=STALL,
+        identity=_STALL,
     )
 
 
-def went_on(seconds: float) -> Diagnosis:
-    return Diagnosis("resolved", f"The run went on after {seconds:,.0f} s.", identity=STALL)
+def went_on(seconds: float, position: Position) -> Diagnosis:
+    summary = f"The run went on after {seconds:,.0f} s."
+    return Diagnosis("resolved", summary, position=position, identity=_STALL)
 
 
-def slow_loader(waited: float, total: float, loaders: Any) -> Diagnosis:
-    workers = max(
-        (getattr(each, "num_workers", 0) for _, each in loaders_by_place(loaders)), default=0
-    )
-    fix = (
-        f"Try more than {counted(workers, 'worker')}, `persistent_workers=True`,"
-        if workers
-        else "Try `num_workers` above 0,"
-    )
+def slow_loader(waited: float, total: float, host: Host) -> Diagnosis:
+    loaders = loaders_by_place(host.loaders(host.first_phase))
+    workers = max((getattr(each, "num_workers", 0) for _, each in loaders), default=0)
+    more_workers = f"Try more than {counted(workers, 'worker')}, `persistent_workers=True`,"
+    fix = more_workers if workers else "Try `num_workers` above 0,"
     return Diagnosis(
         "slow_loader",
         f"Waiting for batches has taken {waited / total:.0%} of the time, or {waited:,.0f} s. "
         f"{fix} or prepare the samples once and cache them.",
         severity="note",
         evidence={"wait_share": waited / total, "workers": workers},
+        position=host.position(),
     )

@@ -4,11 +4,11 @@ import os
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import takewhile
-from traceback import StackSummary
+from traceback import StackSummary, walk_stack
 from types import FrameType
 from typing import NamedTuple
 
@@ -41,7 +41,7 @@ class Whereabouts(NamedTuple):
     """Where one rank stands still.
 
     Attributes:
-        advances: How many batches and other events it has seen.
+        advances: How many batches and other events it has seen, or -1 if it does not answer.
         waits_for_ranks: It is in a collective, or in a backward pass that may hold one.
         is_excused: It is in a debugger, or is compiling.
         worker: The number of the DataLoader worker that it waits for. `site` is then the worker's.
@@ -49,52 +49,46 @@ class Whereabouts(NamedTuple):
 
     rank: int
     advances: int
-    waits_for_ranks: bool
-    is_excused: bool
+    waits_for_ranks: bool = False
+    is_excused: bool = False
     is_fetching: bool = False
     worker: int | None = None
     site: Site | None = None
 
 
-def frames_of(thread: int) -> Iterator[FrameType]:
-    """Yield a thread's frames, the innermost first."""
-    frame = current_frames().get(thread)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def frames_of(thread: int) -> list[FrameType]:
+    """Return a thread's frames, the innermost first."""
+    innermost = current_frames().get(thread)
+    return [frame for frame, _ in walk_stack(innermost)] if innermost else []
 
 
-def is_in(frames: list[FrameType], packages: tuple[str, ...]) -> bool:
+def _is_in(frames: Iterable[FrameType], packages: tuple[str, ...]) -> bool:
     return any(is_within(frame.f_globals.get("__name__"), packages) for frame in frames)
 
 
 def is_fetching(frames: list[FrameType]) -> bool:
     fetching = [each for each in frames if each.f_code.co_name in ("__next__", "__iter__", "_draw")]
-    return is_in(fetching, _FETCHING)
+    return _is_in(fetching, _FETCHING)
 
 
 def is_excused(frames: list[FrameType]) -> bool:
     # A debugger that has only started the program lies beneath all of its frames.
     inner = takewhile(lambda frame: frame.f_globals.get("__name__") != "__main__", frames)
-    return is_in(list(inner), _DEBUGGERS) or is_in(frames, _COMPILERS)
+    return _is_in(inner, _DEBUGGERS) or _is_in(frames, _COMPILERS)
 
 
 def is_saving(frames: list[FrameType]) -> bool:
-    return any(each.f_code.co_name == "save_checkpoint" for each in frames) or is_in(
-        frames, ("torch.serialization",)
-    )
+    is_in_checkpoint = any(each.f_code.co_name == "save_checkpoint" for each in frames)
+    return is_in_checkpoint or _is_in(frames, ("torch.serialization",))
 
 
 def locate(
     frames: list[FrameType], rank: int, advances: int, workers: "WorkerStacks"
 ) -> Whereabouts:
-    stack = StackSummary.extract(
-        ((each, each.f_lineno) for each in reversed(frames)), lookup_lines=False
-    )
-    inner = list(
-        takewhile(lambda each: code_owner(each.f_globals.get("__name__")) != "user", frames)
-    )
-    waits = is_in(inner, _COLLECTIVES) or stack[-1].name == "_engine_run_backward"
+    lines = ((each, each.f_lineno) for each in reversed(frames))
+    stack = StackSummary.extract(lines, lookup_lines=False)
+    inner = takewhile(lambda each: code_owner(each.f_globals.get("__name__")) != "user", frames)
+    waits = _is_in(inner, _COLLECTIVES) or stack[-1].name == "_engine_run_backward"
     found = Whereabouts(rank, advances, waits, is_excused(frames), is_fetching(frames))
     if awaited := awaited_worker(iter(frames)):
         return found._replace(worker=awaited[0], site=workers.site_of(awaited[1]))
@@ -116,7 +110,7 @@ class WorkerStacks:
         return partial(dump_stacks_on, _SIGNAL, self._path)
 
     def site_of(self, pid: int) -> Site | None:
-        """The signal may cut a native sleep short, so call this only in a stall."""
+        """Ask a worker for its line. Do so only in a stall: the signal may end a native sleep."""
         if self._path is None or _SIGNAL is None:
             return None
         with suppress(OSError), open(self._path, encoding="unicode_escape") as file:

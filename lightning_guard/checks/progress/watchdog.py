@@ -2,7 +2,6 @@
 
 import threading
 from collections import Counter, defaultdict
-from dataclasses import replace
 from time import monotonic
 from types import FrameType
 
@@ -101,9 +100,8 @@ class Watchdog(Monitor):
         before = monotonic()
         while not self._is_over.wait(_TICK_SECONDS):
             with BUSY, self.host.outputs.tolerating("could not look for a stall"):
-                self._tick(
-                    min(monotonic() - before, _LONGEST_TICK), list(frames_of(self._trainer_thread))
-                )
+                seconds = min(monotonic() - before, _LONGEST_TICK)
+                self._tick(seconds, frames_of(self._trainer_thread))
             before = monotonic()
 
     def _tick(self, seconds: float, frames: list[FrameType]) -> None:
@@ -111,13 +109,13 @@ class Watchdog(Monitor):
         if self._total - self._postponed_at > min(self._seconds / 4, _SECONDS_PER_POSTPONEMENT):
             self._postponed_at = self._total
             self._dump.postpone()
-            self._note_slow_loader(6 * _LONG_WAIT)
+            self._note_slow_loader(6 * _LONG_WAIT)  # by then a slow start no longer weighs much
         self._waited += seconds * (is_fetching(frames) and not self._is_stalled)
         if self._has_advanced:
             self._note_advance()
         elif is_excused(frames):
             self._still = 0.0
-            self._tell_others(Whereabouts(self.host.rank, self._advances, False, True))
+            self._tell_others(Whereabouts(self.host.rank, self._advances, is_excused=True))
         else:
             self._still += seconds
             if is_saving(frames):
@@ -128,11 +126,8 @@ class Watchdog(Monitor):
     @property
     def _limit(self) -> float:
         stage = self._quiet_stage
-        is_familiar = (
-            stage == "batch"
-            or self._entered[stage] > 1
-            or (stage == "checkpoint" and stage in self._longest)
-        )
+        has_saved_before = stage == "checkpoint" and stage in self._longest
+        is_familiar = stage == "batch" or self._entered[stage] > 1 or has_saved_before
         usual = self._seconds if is_familiar else _FIRST_TIME * self._seconds
         return max(usual, _SLOWER * self._longest.get(stage, 0))
 
@@ -160,25 +155,18 @@ class Watchdog(Monitor):
         if host.rank or (has_company and self._still < limit + _SECONDS_FOR_OTHER_RANKS):
             return
         others = [host.run.mailbox.get("whereabouts", n) for n in range(1, host.world_size)]
-        everyone = [
-            each or Whereabouts(n, -1, False, False) for n, each in enumerate([self._own, *others])
-        ]
+        everyone = [each or Whereabouts(n, -1) for n, each in enumerate([self._own, *others])]
         if any(each.is_excused for each in everyone):
             self._still = 0.0
             return
         # Another rank's limit may be longer. Only one that stays silent beyond that is to blame.
         known = [each for each in everyone if each.advances >= 0]
         is_explained = any(not each.waits_for_ranks for each in known)
-        if (
-            len(known) < len(everyone)
-            and not is_explained
-            and self._still < (_FIRST_TIME + 1) * limit
-        ):
+        may_answer_yet = len(known) < len(everyone) and self._still < (_FIRST_TIME + 1) * limit
+        if may_answer_yet and not is_explained:
             return
-        culprit = min(
-            known if is_explained else everyone,
-            key=lambda each: (each.waits_for_ranks, each.advances),
-        )
+        suspects = known if is_explained else everyone
+        culprit = min(suspects, key=lambda each: (each.waits_for_ranks, each.advances))
         if not self._has_advanced:
             self._is_stalled = True
             position = host.position(host.batch_idx if host.phase == "train" else None)
@@ -187,13 +175,11 @@ class Watchdog(Monitor):
     def _withdraw(self) -> None:
         if self._is_stalled:
             self._is_stalled = False
-            self.runner.report(
-                replace(went_on(self._still), position=self.host.position()), shared=False
-            )
+            self.runner.report(went_on(self._still, self.host.position()), shared=False)
 
     def _note_slow_loader(self, at_least: float) -> None:
-        """A long run is told after a minute of waiting, when its start no longer weighs much."""
+        """Report a slow loader once the run has waited for it for `at_least` seconds in all."""
         if self.host.rank == 0 and self._waited >= max(at_least, _LARGE_SHARE * self._total):
-            note = slow_loader(self._waited, self._total, self.host.loaders(self.host.first_phase))
+            note = slow_loader(self._waited, self._total, self.host)
             if self.runner.is_new(note):
-                self.runner.report(replace(note, position=self.host.position()), shared=False)
+                self.runner.report(note, shared=False)

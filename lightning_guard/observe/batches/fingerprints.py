@@ -13,7 +13,7 @@ from lightning_guard.engine.batches.layout import layouts
 from lightning_guard.engine.batches.tree import leaves
 
 _MOST_ELEMENTS = 2048
-"""Of each sample. Thinning can only make samples look alike, which silences the check."""
+"""So many of a sample are read. Samples may then look alike, which only silences the check."""
 
 
 class Member(NamedTuple):
@@ -30,7 +30,7 @@ class Member(NamedTuple):
 
 
 class Fingerprints(NamedTuple):
-    """Those of a batch: as a whole, by sample and by member."""
+    """The checksums of a batch: of the whole, of each sample, and of each array."""
 
     whole: int
     samples: list[int]
@@ -53,9 +53,8 @@ def fingerprints_of(batch: Any, place: str, loader_size: int | None) -> Fingerpr
         own = zlib.crc32(np.array(each).tobytes())
         whole = zlib.crc32(own.to_bytes(4, "big"), whole)
         if axis is not None:
-            samples = [
-                zlib.crc32(row.to_bytes(4, "big"), s) for s, row in zip(samples, each, strict=True)
-            ]
+            pairs = zip(samples, each, strict=True)
+            samples = [zlib.crc32(row.to_bytes(4, "big"), sample) for sample, row in pairs]
             if len(set(each)) > 1 and not _is_sorted(rows):
                 is_noisy = rows.dtype.kind == "f" and len(set(each)) == len(each)
                 members[where] = Member(own, is_noisy, _is_smooth(rows))
@@ -83,7 +82,7 @@ def _is_sorted(rows: np.ndarray) -> bool:
 
 
 def _is_smooth(rows: np.ndarray) -> bool:
-    """Between independent samples, a step's mean square is twice the variance."""
+    """Say whether neighbours differ by less than half as much as independent samples would."""
     if rows.dtype.kind not in "iuf":
         return False
     with np.errstate(all="ignore"):

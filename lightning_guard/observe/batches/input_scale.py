@@ -54,7 +54,7 @@ class InputScales(NamedTuple):
 
 
 class ScaleMonitor(Monitor):
-    """Looks at the first batch of validations 1, 2, 4, 8 and so on. Only a far one is rerun."""
+    """Observes `InputScales` if the first batch of validation 1, 2, 4... has an unusual scale."""
 
     def __init__(self, runner: Runner, losses: LossMonitor) -> None:
         super().__init__(runner)

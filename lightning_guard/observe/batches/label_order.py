@@ -17,8 +17,7 @@ from lightning_guard.observe.elements import is_plain
 from lightning_guard.observe.losses.monitor import LossMonitor
 from lightning_guard.observe.losses.steps import StepLosses
 
-_MOST_LABELS = 64
-"""Of each batch."""
+_LABELS_PER_BATCH = 64
 _GAP_GROWS_EVERY, _READS_PER_OBSERVATION = 16, 64
 
 
@@ -47,7 +46,7 @@ class LabelMonitor(Monitor):
         members = {} if is_capturing(self.host.device) else tensor_leaves(batch)
         for place, member in members.items():
             if is_plain(member) and member.ndim and member.numel() == len(member):
-                labels = member.detach().flatten()[:_MOST_LABELS]
+                labels = member.detach().flatten()[:_LABELS_PER_BATCH]
                 self._copies[place].append(QueuedCopy(labels.clone()))
         self._batches += 1
 

@@ -3,14 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_guard.compat.dataloader import around_new_iterators
-from lightning_guard.compat.patching import replaced
 from lightning_guard.engine.batches.dataset_rows import loaders_by_place
 from lightning_guard.engine.batches.splits import Loader
 from lightning_guard.engine.batches.tree import members
@@ -19,6 +17,7 @@ from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.schedule import is_power_of_two
 from lightning_guard.observe.batches.fingerprints import Fingerprints, fingerprints_of
 from lightning_guard.observe.batches.generators import PostingCollate
+from lightning_guard.observe.worker_start import wrapped_for_workers
 
 _MOST_BATCHES = 64
 _MOST_SAMPLES = 4096
@@ -74,8 +73,8 @@ class DeliveryMonitor(Monitor):
             self._open()
         # The workers of a stream may share a seed on purpose, to shuffle alike before they split.
         if self._read is not None and _workers(loader) > 1 and not _is_stream(loader):
-            wrapper = partial(self._with_posting_collate, loader)
-            self._wrappers.enter_context(around_new_iterators(loader, wrapper))
+            wrapper = partial(self._posting, loader)
+            self._wrappers.enter_context(wrapped_for_workers(loader, "collate_fn", wrapper))
 
     def training_started(self) -> None:
         if not self._openings:  # the loaders are an earlier run's
@@ -134,14 +133,10 @@ class DeliveryMonitor(Monitor):
         if is_power_of_two(self._openings):
             self._read, self._batches, self._collates = defaultdict(list), 0, {}
 
-    def _with_posting_collate(self, loader: Any, make_iterator: Callable[[], Any]) -> Any:
-        try:
-            collate = PostingCollate(loader.collate_fn, loader.num_workers)
-        except RuntimeError:  # no shared memory is left, which is for the loader to report
-            return make_iterator()
-        self._collates[id(loader)] = collate
-        with replaced(loader, "collate_fn", collate):
-            return make_iterator()
+    def _posting(self, loader: Any, collate: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        with suppress(RuntimeError):  # no shared memory is left, which is for the loader to report
+            collate = self._collates[id(loader)] = PostingCollate(collate, loader.num_workers)
+        return collate
 
     def _add(self, batch: Any) -> None:
         if self._read is None:

@@ -1,7 +1,6 @@
 """Compare the validation samples with the training samples, by their fingerprints."""
 
 import math
-from collections import defaultdict
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -24,10 +23,11 @@ from lightning_guard.observe.losses.calls import LossCall
 from lightning_guard.observe.losses.monitor import LossMonitor
 
 MOST_SAMPLES = 32_768
-"""Of training and of each validation loader, over all ranks. Each takes 16 bytes."""
+"""The limit for training and for each validation loader, over all ranks, at 16 bytes a sample."""
 _MOST_LOADERS, _MOST_ELEMENTS = 8, 512
 _FEWEST_NUMBERS = 4
 _RICH_COLUMNS, _RICH_VALUES = 4, 16
+_NOT_COMPARED = "Validation's samples were not compared with training's."
 
 
 class SampleFingerprints(NamedTuple):
@@ -94,10 +94,9 @@ class _Reader:
                 found = kept or found
                 self.axes = {place: self.axes[place] for place in found}
             self._is_continuous = any(map(_is_continuous, found.values()))
+            first = next(iter(found.values()))
             with torch.inference_mode(False):
-                self._fingerprints = next(iter(found.values())).new_zeros(
-                    len(self._rows), dtype=torch.long
-                )
+                self._fingerprints = first.new_zeros(len(self._rows), dtype=torch.long)
         end, device = min(self.count + size, len(self._rows)), self._fingerprints.device
         new = torch.stack([_fingerprints(each).to(device) for each in found.values()]).sum(0)
         self._fingerprints[self.count : end] = new[: end - self.count]
@@ -105,15 +104,10 @@ class _Reader:
         self.count, self.batches = end, self.batches + 1
 
     def samples(self, batches: int) -> SampleFingerprints:
-        kept = (
-            torch.zeros(0).long()
-            if self._fingerprints is None
-            else self._fingerprints[: self.count]
-        )
+        kept = torch.zeros(0).long() if self._fingerprints is None else self._fingerprints
+        fingerprints, rows = kept[: self.count].cpu().numpy(), self._rows[: self.count]
         share = min(self.batches / max(batches, 1), 1) if self.is_full else 1
-        return SampleFingerprints(
-            kept.cpu().numpy(), self._rows[: self.count], share, self._is_continuous
-        )
+        return SampleFingerprints(fingerprints, rows, share, self._is_continuous)
 
 
 class SplitMonitor(Monitor):
@@ -121,19 +115,15 @@ class SplitMonitor(Monitor):
 
     def __init__(self, runner: Runner, losses: LossMonitor) -> None:
         super().__init__(runner)
-        self._losses, room = losses, max(MOST_SAMPLES // self.ranks.world_size, 64)
+        self._losses, self._is_compared = losses, True
+        self._room = max(MOST_SAMPLES // self.ranks.world_size, 64)
         self._finder = runner.cleanup.enter_context(RowFinder.shared(self.host))
-        self._training, self._is_compared = _Reader(room), True
-        self._validation: dict[int, _Reader] = defaultdict(
-            lambda: _Reader(room, self._training.axes)
-        )
+        self._training, self._validation = _Reader(self._room), dict[int, _Reader]()
         self._evaluations = self._loader_idx = self._first_epoch = self._last_batch = 0
 
     @property
     def remark(self) -> str:
-        return (
-            "" if self._is_compared else "Validation's samples were not compared with training's."
-        )
+        return "" if self._is_compared else _NOT_COMPARED
 
     def loader_opened(self, loader: Any) -> None:
         self._finder.tap(loader)
@@ -159,6 +149,8 @@ class SplitMonitor(Monitor):
                 self._training.add(batch, self._finder, None)
             self._last_batch = self.counts.batches
         elif not step.is_training and self._evaluations == 1 and self._loader_idx < _MOST_LOADERS:
+            if self._loader_idx not in self._validation:
+                self._validation[self._loader_idx] = _Reader(self._room, self._training.axes)
             self._validation[self._loader_idx].add(batch, self._finder, self._loader_idx)
 
     def batch_ended(self, batch: Any) -> None:
@@ -180,11 +172,9 @@ class SplitMonitor(Monitor):
     def _compare(self, *, is_last: bool) -> None:
         batches = self._first_epoch or self.counts.batches
         validation = {n: reader.samples(0) for n, reader in self._validation.items()}
-        everyones = self.ranks.collect(
-            (self.host.parallelism.data_rank, self._training.samples(batches), validation)
-        )
+        sent = self._training.samples(batches), validation
         # Of the ranks that hold parts of one model, one speaks for all.
-        speakers = list({each[0]: each[1:] for each in everyones}.values())
+        speakers = dict(self.ranks.collect((self.host.parallelism.data_rank, sent))).values()
         if is_last:
             self.runner.remove(self)
         self._is_compared = all(len(each.rows) for each in validation.values())
@@ -194,7 +184,7 @@ class SplitMonitor(Monitor):
             self.runner.observe(Splits(_joined([training for training, _ in speakers]), loaders))
 
     def _uses_all_samples(self, batches: int) -> bool:
-        """A graph's nodes come in one batch for both purposes, and masks pick from it."""
+        """Say whether training uses whole batches. On a graph, masks split one shared batch."""
         calls = self._losses.early.calls if self._losses.early else []
         counts = [each.rows - _masked_rows(each) for each in calls]
         size = self._training.count // max(self._training.batches, 1)
@@ -202,14 +192,11 @@ class SplitMonitor(Monitor):
             return max(counts) >= size
         # A loss that is written by hand does not show what it uses, and a forecaster's steps cut
         # different windows from the same series.
-        training, validation = (
-            {
-                id(getattr(loader, "dataset", loader))
-                for _, loader in loaders_by_place(self.host.loaders(phase))
-            }
-            for phase in ("train", "validation")
-        )
-        return batches > 1 and training.isdisjoint(validation)
+        return batches > 1 and self._datasets("train").isdisjoint(self._datasets("validation"))
+
+    def _datasets(self, phase: Phase) -> set[int]:
+        loaders = loaders_by_place(self.host.loaders(phase))
+        return {id(getattr(loader, "dataset", loader)) for _, loader in loaders}
 
 
 def _joined(parts: list[SampleFingerprints]) -> SampleFingerprints:
@@ -231,9 +218,8 @@ def _fingerprints(samples: Tensor) -> Tensor:
 
 @cache
 def _factors(device: torch.device) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(0).integers(2**62, size=_MOST_ELEMENTS) | 1).to(
-        device
-    )
+    odd_numbers = np.random.default_rng(0).integers(2**62, size=_MOST_ELEMENTS) | 1
+    return torch.from_numpy(odd_numbers).to(device)
 
 
 def _is_continuous(samples: Tensor) -> bool:
@@ -242,9 +228,8 @@ def _is_continuous(samples: Tensor) -> bool:
     rows = samples.reshape(len(samples), -1)
     ordered = rows[:, :: rows.shape[1] // _MOST_ELEMENTS + 1].float().sort(0).values
     values = (ordered.diff(dim=0) != 0).sum(0) + 1
-    return int((values >= min(_RICH_VALUES, len(rows) / 2)).sum()) >= _RICH_COLUMNS * max(
-        _RICH_VALUES // len(rows), 1
-    )
+    rich_columns = int((values >= min(_RICH_VALUES, len(rows) / 2)).sum())
+    return rich_columns >= _RICH_COLUMNS * max(_RICH_VALUES // len(rows), 1)
 
 
 def _masked_rows(call: LossCall) -> int:

@@ -3,8 +3,9 @@
 import inspect
 import sys
 from collections.abc import Iterator
-from enum import Enum, auto
+from traceback import walk_stack
 from types import CodeType, FrameType
+from typing import Literal
 
 import torch
 
@@ -15,13 +16,8 @@ from lightning_guard.engine.ops.source_location import SiteFinder
 from lightning_guard.observe.gradient_flow.graph import CustomCall
 
 _HIDING = ("torch.distributions", *LIGHTNING)
-"""Their `sample` and `all_gather` hand back values that look as if they had a graph."""
-
-
-class _Opener(Enum):
-    USER = auto()
-    HIDING = auto()
-    FRAMEWORK = auto()
+"""Their `sample` and `all_gather` use `no_grad` inside, where the user does not see it."""
+_Opener = Literal["user", "hiding", "framework"]
 
 
 class NoGradBlocks:
@@ -32,14 +28,14 @@ class NoGradBlocks:
 
     @property
     def is_users(self) -> bool:
-        return _Opener.USER in self._open.values() or torch.is_inference_mode_enabled()
+        return "user" in self._open.values() or torch.is_inference_mode_enabled()
 
     @property
     def is_hidden(self) -> bool:
-        return _Opener.HIDING in self._open.values() and not self.is_users
+        return "hiding" in self._open.values() and not self.is_users
 
     def switched(self, is_enabled: bool) -> None:
-        """Take a call of `set_grad_enabled`, from within that call."""
+        """Note that a block begins or ends. Call this from within `set_grad_enabled`."""
         if (frame := _outermost_switch(sys._getframe(1))) is None or frame.f_back is None:
             return
         block = id(locals_of(frame).get("self"))
@@ -49,22 +45,21 @@ class NoGradBlocks:
             self._open[block] = _opener(frame.f_back.f_globals.get("__name__"))
 
 
-def _outermost_switch(frame: FrameType | None) -> FrameType | None:
+def _outermost_switch(innermost: FrameType) -> FrameType | None:
     found = None
-    while frame is not None:
+    for frame, _ in walk_stack(innermost):
         if frame.f_globals is vars(torch.autograd.grad_mode):
             found = frame
         elif found:
             break
-        frame = frame.f_back
     return found
 
 
 def _opener(module: object) -> _Opener:
     if is_within(module, _HIDING):
-        return _Opener.HIDING
+        return "hiding"
     is_decorator = module == torch.no_grad.__call__.__module__
-    return _Opener.USER if is_decorator or code_owner(module) != "framework" else _Opener.FRAMEWORK
+    return "user" if is_decorator or code_owner(module) != "framework" else "framework"
 
 
 class CustomFunctions:
@@ -92,12 +87,8 @@ class CustomFunctions:
         return self._latest[1] if self._latest else None
 
     def _outermost_forward(self) -> FrameType | None:
-        frame: FrameType | None = sys._getframe(1)
-        found = None
-        while frame is not None:
-            found = frame if frame.f_code in self._names else found
-            frame = frame.f_back
-        return found
+        frames = [each for each, _ in walk_stack(sys._getframe(1)) if each.f_code in self._names]
+        return frames[-1] if frames else None
 
 
 def _forwards(base: type[torch.autograd.Function]) -> Iterator[tuple[CodeType, str]]:

@@ -51,7 +51,7 @@ def by_line(paths: Mapping[str, GradientPath], undeclared: Container[str]) -> li
     """Group the parameters whose gradients stop at one line, unless they are frozen on purpose."""
     groups = defaultdict(list)
     for name, path in paths.items():
-        # A teacher's output goes to the loss. What feeds a layer that trains is a backbone.
+        # A frozen teacher feeds the loss directly. A part that feeds trained layers is a backbone.
         if name in undeclared or path.passes_layers:
             groups[path.reason, path.site and (path.site.file, path.site.line)].append(name)
     return list(groups.values())
@@ -68,19 +68,14 @@ def _through(
     if call.is_switched_off:
         return GradientPath(Connection.SWITCHED_OFF, site=call.site)
     is_cut = is_lost and not (function and function.has_graph)
+    if is_cut and path.connection is Connection.BLOCKED:
+        return GradientPath(Connection.SWITCHED_OFF)
     if path.connection is not Connection.FLOWING:
-        return (
-            GradientPath(Connection.SWITCHED_OFF)
-            if is_cut and path.connection is Connection.BLOCKED
-            else path
-        )
-    if is_cut and function:
-        return GradientPath(
-            Connection.CUT, "function_without_graph", function.site, path.passes_layers
-        )
+        return path
     if is_cut:
         how = "rewrapped" if call.is_wrapping else "cut"
-        return GradientPath(Connection.CUT, how, call.site, path.passes_layers)
+        why, site = ("function_without_graph", function.site) if function else (how, call.site)
+        return GradientPath(Connection.CUT, why, site, path.passes_layers)
     if source.arrivals is None or any(source.arrivals):
         return path._replace(passes_layers=path.passes_layers or call.is_layer)
     if function and not source.arrivals:

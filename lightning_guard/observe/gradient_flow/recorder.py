@@ -13,12 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_guard.compat.autograd import newest_node_number, node_number
 from lightning_guard.compat.dispatch import has_tag, ops_named, tensors_in, without_modes
-from lightning_guard.compat.tensors import (
-    memory_of,
-    parameter_registry,
-    storage_key,
-    stored_values,
-)
+from lightning_guard.compat.tensors import memory_of, parameter_registry, storage_key, stored_values
 from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.engine.ops.code_owner import is_within
 from lightning_guard.engine.ops.function_mode import FunctionCall
@@ -43,7 +38,7 @@ _DRAWS = ("normal", "bernoulli", "poisson")
 class FlowRecorder(CallListener):
     """Records the graph of everything that is computed from some parameters.
 
-    It keeps no tensor alive, and reads none.
+    It keeps none of the step's tensors alive, and causes no sync.
 
     Attributes:
         values: In the order in which they were made.
@@ -70,7 +65,7 @@ class FlowRecorder(CallListener):
         self._memories = _Memories()
         for name, parameter in parameters.items():
             self._memories.add(parameter, self.sources[name])
-        self._unsettled: list[tuple[int, FlowValue]] = []  # each with autograd's clock
+        self._unsettled: list[tuple[int, FlowValue]] = []  # each with autograd's newest node
         self._returned_at: float | None = None
         self._no_grad = NoGradBlocks()
         self._functions = CustomFunctions(self._sites)
@@ -154,7 +149,7 @@ class FlowRecorder(CallListener):
         self._unsettled = [each for each in self._unsettled if each[0] >= made_at]
 
     def _note_use(self, tensor: Tensor, value: FlowValue, function: CustomCall | None) -> None:
-        """A custom function's result joins the graph only after the call that made it."""
+        """Hook a value at its first use. A custom function's result has no graph before that."""
         if not tensor.requires_grad or value.arrivals is not None:
             return
         if value.call and value.call.function:
@@ -209,7 +204,7 @@ def _writes_first_argument(call: FunctionCall) -> bool:
 
 
 def _made_at(losses: Iterable[Tensor]) -> float:
-    """Return autograd's clock at the last one's making. A leaf may have been made at any time."""
+    """Return the number of the newest loss's autograd node. A leaf counts as newer than any."""
     numbers = [node_number(each.grad_fn) for each in losses if each.requires_grad]
     return max((math.inf if each is None else each for each in numbers), default=math.inf)
 

@@ -15,7 +15,6 @@ from lightning_guard.engine.rerun.sandbox import lone_sandbox
 from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.step import LossCollector, Step
 from lightning_guard.observe.call_listener import rerunning
-from lightning_guard.observe.gradient_flow.graph import BackwardCall
 from lightning_guard.observe.gradient_flow.paths import Connection, GradientPath, by_line, paths_to
 from lightning_guard.observe.gradient_flow.recorder import FlowRecorder
 from lightning_guard.observe.missing_gradients import (
@@ -27,7 +26,7 @@ from lightning_guard.observe.missing_gradients import (
 _MOST_STEPS = 3
 """Tasks may take turns, so a parameter that one batch does not use may serve in the next."""
 _MOST_BATCHES = 64
-"""So long a trace waits for its optimizer to step."""
+"""A trace waits for at most this many batches for its optimizer to step."""
 _NO_LOSS = 1e-6
 
 
@@ -45,7 +44,7 @@ class Reruns:
 
 
 class GradientTrace(BatchMonitor):
-    """Fills in `found`, leaves it with the optimizer's history, and then removes itself.
+    """Fills in `found` from a few steps, hands it to the `history`, and then removes itself.
 
     Args:
         is_compiled: No listener can see into the step, so an eager rerun is traced instead.
@@ -65,12 +64,12 @@ class GradientTrace(BatchMonitor):
         self._unexplained = {name: history.missing[name].parameter for name in found.names}
         self._escaped: dict[str, GradientPath] = {}  # only a rerun can confirm these
         self._flow: FlowRecorder | None = None
-        self._last_pass: BackwardCall | None = None
+        self._passes: int | None = None  # how many backward passes came before the batch's update
         self._steps = self._batches = 0
-        self._has_updated = self._has_loss = False
+        self._has_loss = False
 
     def batch_started(self, batch: Any, batch_idx: int) -> None:
-        host, self._has_updated = self.host, False
+        host, self._passes = self.host, None
         if self._escaped:
             self._confirm_escapes(host.training_step(batch_idx), batch)
         if not self._unexplained:
@@ -103,8 +102,8 @@ class GradientTrace(BatchMonitor):
             self._note_update(None)  # the pass can be for no other optimizer
         if flow and flow.failure:
             self._give_up(flow.failure)
-        elif flow and self._has_updated:
-            self._read(flow, self._last_pass)
+        elif flow and self._passes is not None:
+            self._read(flow, self._passes)
         self._flow, self._batches = None, self._batches + (not host.is_accumulating)
         if not (self._unexplained or self._escaped) or self._batches >= _MOST_BATCHES:
             self.runner.remove(self)
@@ -113,11 +112,12 @@ class GradientTrace(BatchMonitor):
                 self.runner.observe(lasting)
 
     def _note_update(self, optimizer: Optimizer | None) -> None:
-        if self._flow and optimizer in (None, self._history.optimizer) and not self._has_updated:
-            self._has_updated, self._last_pass = True, next(reversed(self._flow.passes), None)
+        if self._flow and optimizer in (None, self._history.optimizer) and self._passes is None:
+            self._passes = len(self._flow.passes)
 
-    def _read(self, flow: FlowRecorder, last_pass: BackwardCall | None) -> None:
-        found, paths = self._found, paths_to(flow, last_pass.losses) if last_pass else {}
+    def _read(self, flow: FlowRecorder, passes: int) -> None:
+        losses, sizes = flow.passes[passes - 1] if passes else ([], [])
+        found, paths = self._found, paths_to(flow, losses)
         found.paths |= paths
         self._escaped = {
             name: path
@@ -127,8 +127,8 @@ class GradientTrace(BatchMonitor):
         held = (p for group in self._history.optimizer.param_groups for p in group["params"])
         is_whole = len(flow.sources) == sum(parameter.requires_grad for parameter in held)
         if is_whole and flow.has_seen_use and not self._escaped:
-            is_zero = bool(last_pass and sum(map(float, last_pass.sizes)) < _NO_LOSS)
-            found.whole_optimizer = WholeOptimizer(self._has_loss, bool(last_pass), is_zero)
+            is_zero = passes > 0 and sum(map(float, sizes)) < _NO_LOSS
+            found.whole_optimizer = WholeOptimizer(self._has_loss, passes > 0, is_zero)
         self._steps += 1
         is_last = self._is_compiled or self._steps == _MOST_STEPS
         for name in list(self._unexplained) if is_last else (*paths, *self._escaped):

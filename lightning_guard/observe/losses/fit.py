@@ -100,7 +100,7 @@ class Fit:
 
     @property
     def can_fail(self) -> bool:
-        """Constant targets, and the weights of both signs of a policy gradient, show nothing."""
+        """Whether a lack of gain is a fault. It is none with constant targets or mixed signs."""
         kept = self.comparisons
         if len(kept) < _FEWEST_TO_FAIL or len(self.signs) > 1:
             return False

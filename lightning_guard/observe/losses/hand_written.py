@@ -51,7 +51,7 @@ class LabelSwap:
         return LossPair(own, other, float(checksum), rows) if math.isfinite(own + other) else None
 
     def _is_safe(self) -> bool:
-        """A mask beside other samples' labels may pick a wrong index, which ends a GPU's run."""
+        """Say whether swapped labels cannot cause a device-side assert, as they may with a mask."""
         members = [self._members[place] for place in self._axes]
         is_pair = len(members) == 2 and any(x.is_floating_point() or x.ndim == 1 for x in members)
         return is_pair or all(each.is_cpu for each in self._rerun.step.module.parameters())

@@ -68,11 +68,11 @@ class ComparisonPlan:
             self._next = batch
 
     def note_hand_written(self) -> None:
-        """Its comparisons are reruns, which a short trial is spared."""
+        """Put off the comparisons of a hand-written loss, so that a short run has no reruns."""
         self._next = max(self._next, _FIRST_HAND_WRITTEN)
 
     def end(self) -> None:
-        """Judge a run that has ended before its plan, or has had none."""
+        """Make the verdict due at the end of a run, if a whole window has been compared."""
         if self.has_begun_window and not (self._left or self._is_warming_up):
             self._progress.is_due = True
 

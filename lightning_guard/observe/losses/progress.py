@@ -45,7 +45,7 @@ class Progress:
 
     @property
     def level(self) -> float:
-        """The loss of late, without a single batch's noise."""
+        """The median of the latest losses."""
         return median(loss for _, loss in self.losses[-_SMOOTHING:])
 
     @property
@@ -54,7 +54,7 @@ class Progress:
 
     @property
     def main_fit(self) -> Fit | None:
-        """The one that speaks for the run. A loss that learns excuses an adversarial one."""
+        """The fit that the run is judged by: the best, since an adversarial loss never learns."""
         fits = [fit for fit in self.major_fits if len(fit.comparisons) > 1]
         return max(
             fits, key=lambda fit: (fit.is_learning, fit.can_fail, fit.gain()[0]), default=None

@@ -92,7 +92,7 @@ class Clock:
 
     def passes(self, seconds):
         for _ in range(seconds + 1):
-            self.dog._tick(1.0, list(frames_of(threading.get_ident())))
+            self.dog._tick(1.0, frames_of(threading.get_ident()))
 
 
 def stalls(hook, seconds, **options):

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_guard import UpdateCheck
+from lightning_guard import Guard, UpdateCheck
 from tests.checks.update.programs import (
     Model,
     Validated,
@@ -125,3 +125,15 @@ def test_a_step_that_sets_the_mode_itself(mode):
         return F.cross_entropy(model.head(hidden), y)
 
     assert_passes(lambda: Model(loss, body=normalised))
+
+
+def test_an_evaluation_step_that_raises_is_no_longer_traced():
+    model, inputs = nn.Linear(2, 1), torch.ones(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    original = torch.overrides.has_torch_function
+    with Guard(anomaly=False, gradient=False).watch(model, optimizer) as watch:
+        watch.step(lambda batch: model(batch).mean(), inputs).backward()
+        optimizer.step()
+        with torch.no_grad(), pytest.raises(ZeroDivisionError):
+            watch.evaluate(lambda batch: 1 / 0, inputs)
+        assert torch.overrides.has_torch_function is original

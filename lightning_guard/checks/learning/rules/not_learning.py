@@ -21,9 +21,8 @@ def no_gain(seen: Progress) -> Iterator[Diagnosis]:
     if fit is None:
         return
     if seen.is_learning:
-        yield Diagnosis(
-            "resolved", f"The model is learning now: its loss is {seen.level:.3g}.", identity=_KEY
-        )
+        summary = f"The model is learning now: its loss is {seen.level:.3g}."
+        yield Diagnosis("resolved", summary, identity=_KEY)
     elif (seen.is_due and seen.is_failing) or _is_maximised(seen, fit):
         (reason, why, fix), gain = _explain(seen, fit), float(fit.gain()[0])
         collapse = seen.collapse.site if seen.collapse and reason == "collapsed" else None
@@ -59,15 +58,14 @@ def no_gain(seen: Progress) -> Iterator[Diagnosis]:
 
 @rule(on=Progress)
 def below_zero(seen: Progress) -> Iterator[Diagnosis]:
-    """A likelihood may fall far below zero too, but it slows down."""
+    """Find a loss that falls ever faster. A likelihood may be negative too, but it slows down."""
     (start, first), (now, _) = seen.losses[0], seen.losses[-1]
     if now - start < _FEWEST_STEPS or seen.level > -_RUNAWAY * max(abs(first), 1):
         return
     fit, steps = seen.main_fit, [start + (now - start) / parts for parts in (4, 2, 1)]
     quarter, half, whole = np.interp(steps, *np.array(seen.losses).T)
-    if whole < _STILL_GROWING * half < _STILL_GROWING**2 * quarter < 0 and not (
-        fit and _is_maximised(seen, fit)
-    ):
+    is_speeding_up = whole < _STILL_GROWING * half < _STILL_GROWING**2 * quarter < 0
+    if is_speeding_up and not (fit and _is_maximised(seen, fit)):
         yield Diagnosis(
             "not_learning",
             f"The loss is running away below zero: it went from {first:.3g} to {half:.3g} and "
@@ -82,7 +80,7 @@ def below_zero(seen: Progress) -> Iterator[Diagnosis]:
 
 
 def _is_maximised(seen: Progress, fit: Fit) -> bool:
-    """This needs no waiting. Unlearning looks the same, but begins with a model that fits."""
+    """Say whether training makes the fit worse. Unlearning does too, but starts from a good fit."""
     if any(each.signs != {-1} for each in seen.fits.values()) or len(fit.comparisons) < 5:
         return False
     first = fit.comparisons[0]
@@ -126,11 +124,7 @@ def _explain(seen: Progress, fit: Fit) -> tuple[str, str, str]:
     if change is not None and change < _STILL:
         return "rate_too_small", moved, "Raise the learning rate, and check its schedule."
     if fit.is_worse_than_guessing or (change or 0) > _GROWN:
-        return (
-            "rate_too_large",
-            moved,
-            "Lower the learning rate, or warm it up.",
-        )
+        return "rate_too_large", moved, "Lower the learning rate, or warm it up."
     return (
         "no_signal",
         "The weights move and the inputs differ, so the inputs may say nothing about the targets.",

@@ -10,7 +10,7 @@ from lightning_guard.observe.losses.steps import StepLosses
 _TAKES_LOGITS = ("cross_entropy", "log_softmax", "binary_cross_entropy_with_logits")
 _TAKES_LOGARITHMS = ("nll_loss", "kl_div")
 _ROUNDING = 0.02
-"""Of a sum of probabilities in bfloat16."""
+"""How far a sum of probabilities may be from 1 in bfloat16."""
 
 
 @rule(on=StepLosses)

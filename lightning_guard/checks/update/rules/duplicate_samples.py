@@ -57,10 +57,8 @@ def duplicate_samples(seen: Deliveries) -> Iterator[Diagnosis]:
         yield found
     elif seen.shared_generators:
         generator, workers = next(iter(seen.shared_generators.items()))
-        group, share = (
-            [BatchSource(0, worker) for worker in workers],
-            (len(workers) - 1) / seen.workers,
-        )
+        group = [BatchSource(0, worker) for worker in workers]
+        share = (len(workers) - 1) / seen.workers
         yield _diagnosis(seen, "same_generator", [group], share, generator=generator)
 
 
@@ -75,10 +73,8 @@ def _in_batches(seen: Deliveries, rounds: int) -> Diagnosis | None:
         return None
     for place in next(iter(first.values()))[0].members:
         members = {s: [each.members.get(place) for each in batches] for s, batches in first.items()}
-        if (
-            sum(each is None or each.is_smooth for each in next(iter(members.values())))
-            > rounds / 2
-        ):
+        of_one_source = next(iter(members.values()))
+        if sum(each is None or each.is_smooth for each in of_one_source) > rounds / 2:
             continue
         # Samplers may balance labels in the same way on every rank.
         is_noisy = all(each and each.is_noisy for own in members.values() for each in own)
@@ -124,14 +120,10 @@ def _diagnosis(
     share = share or sum(len(group) - 1 for group in groups) / len(seen.batches)
     (what, fix), who = _WORDS[reason], "; ".join(map(_in_words, groups))
     repeating = [[source._asdict() for source in group] for group in groups]
-    return Diagnosis(
-        "duplicate_samples",
-        f"{who.capitalize()} {what.format(share=share, **named)}",
-        fix.format(divide=_SHARD if seen.is_stream else _SAMPLER),
-        reason,
-        evidence={"repeating": repeating, "wasted_share": share, "is_stream": seen.is_stream}
-        | named,
-    )
+    summary = f"{who.capitalize()} {what.format(share=share, **named)}"
+    hint = fix.format(divide=_SHARD if seen.is_stream else _SAMPLER)
+    evidence = {"repeating": repeating, "wasted_share": share, "is_stream": seen.is_stream}
+    return Diagnosis("duplicate_samples", summary, hint, reason, evidence=evidence | named)
 
 
 def _in_words(sources: Sequence[BatchSource]) -> str:

@@ -11,7 +11,7 @@ from lightning_guard.observe.missing_gradients import MissingGradients
 from lightning_guard.observe.parameters import ParameterIndex
 
 _FEW_DEAD = 0.01
-"""Of the trainable weights. Healthy networks have a small gate or two that has died."""
+"""A smaller share of the weights is not reported: healthy networks have a dead gate or two."""
 _FREEZE = "If they are meant to stay as they are, declare it with `requires_grad_(False)`"
 _NONE, _ZEROS = "got no gradient", "got only gradients of 0"
 # By reason: what the parameters got, why, and the fix.

@@ -12,16 +12,10 @@ from lightning_guard.engine.diagnosis import Diagnosis
 from lightning_guard.engine.rule import rule
 from lightning_guard.engine.tensors.describe import spell_dtype
 from lightning_guard.observe.elements import Numbers
-from lightning_guard.observe.movement import (
-    DECAYED,
-    SLIGHT_CHANGE,
-    GroupHistory,
-    Movement,
-    RateSchedule,
-)
+from lightning_guard.observe.movement import DECAYED, SLIGHT_CHANGE, GroupHistory, Movement
 from lightning_guard.observe.parameters import ParameterIndex
 from lightning_guard.observe.scaled_clipping import ShrunkGradient
-from lightning_guard.observe.update_sample import ParameterGroup, UpdateSample
+from lightning_guard.observe.update_sample import UpdateSample
 
 _FEW_SPACINGS = 8
 """Our figure for an update is an upper bound: Adam's are mostly a fraction of its rate."""
@@ -101,11 +95,8 @@ def not_moving(movement: Movement) -> Iterator[Diagnosis]:
     sample, found = movement.latest, dict[str, _Stall]()
     if sample is None or movement.skipped:
         return
-    for key, group in sample.groups.items():
-        history = movement.groups[key]
-        stall = _slow_warm_up(movement, sample, group, history) or _stall(
-            movement, sample, group, history
-        )
+    for history in (movement.groups[key] for key in sample.groups):
+        stall = _slow_warm_up(movement, sample, history) or _stall(movement, sample, history)
         if stall and found.setdefault(stall.reason, stall) is not stall:
             found[stall.reason].names.extend(stall.names)
     yield from (_diagnosis(movement.model, stall) for stall in found.values())
@@ -131,32 +122,26 @@ def scaled_clipping(seen: ShrunkGradient) -> Iterator[Diagnosis]:
         yield replace(diagnosis, site=seen.site, facts=facts)
 
 
-def _stall(
-    movement: Movement, sample: UpdateSample, group: ParameterGroup, history: GroupHistory
-) -> _Stall | None:
-    still, updates, rate = history.stillness, sample.update - history.start.update, group.rate
+def _stall(movement: Movement, sample: UpdateSample, history: GroupHistory) -> _Stall | None:
+    group, still = history.latest, history.stillness
+    updates, rate = sample.update - history.start.update, group.rate
     if not still or updates < movement.patience or rate is None:
         return None
     parameters, gradient = list(sample.parameters.values()), sample.gradient_size(still.rows)
-    size, dtype = (
-        sum(parameters[row].numel() for row in group.rows),
-        parameters[still.rows[0]].dtype,
-    )
+    size = sum(parameters[row].numel() for row in group.rows)
+    dtype = parameters[still.rows[0]].dtype
     is_small = size < _SMALL_GROUP * sum(each.numel() for each in parameters)
     if rate and (is_small or gradient < max(_VANISHED, _CONVERGED * history.first_gradient)):
         return None
-    reason = _reason(sample, group, history, dtype)
-    if reason is None or _awaits_warm_up(movement.schedule, sample, group, history):
+    reason = _reason(sample, history, dtype)
+    if reason is None or _awaits_warm_up(movement, sample, history):
         return None
     weight = float(np.median(np.abs(sample.before[still.rows])))
     spacing = torch.finfo(dtype).eps * 2.0 ** math.floor(math.log2(weight or 1))
     update = rate * (1 if group.is_adaptive else gradient)
     is_lost = weight and update < _FEW_SPACINGS * max(spacing, SLIGHT_CHANGE * weight)
-    if (
-        reason in ("rounding", "tiny_update")
-        and not is_lost
-        and _are_pinned(sample.after[still.rows])
-    ):
+    may_be_clamped = reason in ("rounding", "tiny_update") and not is_lost
+    if may_be_clamped and _are_pinned(sample.after[still.rows]):
         return None
     evidence = {
         "updates": updates,
@@ -172,27 +157,23 @@ def _stall(
     return _Stall(reason, [sample.names[n] for n in (still.rows if rate else group.rows)], evidence)
 
 
-def _reason(
-    sample: UpdateSample, group: ParameterGroup, history: GroupHistory, dtype: torch.dtype
-) -> str | None:
+def _reason(sample: UpdateSample, history: GroupHistory, dtype: torch.dtype) -> str | None:
     """Return `None` where a schedule means the weights to stand still."""
-    rate, peak = group.rate, history.peak_rate
+    rate, peak = history.latest.rate, history.peak_rate
     progress = max(history.start.progress or 0, history.decayed_at or 0)
     if not rate:
         return "zero_rate" if progress < _LAST else None
     if rate < DECAYED * peak:
         is_trough = sample.update - history.start.update < _TROUGH * sample.update
         return None if is_trough or progress >= _LATE else "decayed_rate"
-    if rate < _FULL_RATE * max(peak, group.base_rate or 0):
+    if rate < _FULL_RATE * max(peak, history.latest.base_rate or 0):
         return None
     return "rounding" if dtype.itemsize < 4 else "tiny_update"
 
 
-def _awaits_warm_up(
-    schedule: RateSchedule, sample: UpdateSample, group: ParameterGroup, history: GroupHistory
-) -> bool:
-    """A schedule that goes by epochs shows nothing of its course in the first."""
-    base = group.base_rate
+def _awaits_warm_up(movement: Movement, sample: UpdateSample, history: GroupHistory) -> bool:
+    """Say whether the rate is still low because its schedule advances only between epochs."""
+    schedule, base = movement.schedule, history.latest.base_rate
     if base is None and not any(each.rate for each in sample.groups.values()):
         base = schedule.default_rate  # a hook has set every rate
     has_more = (schedule.planned_epochs or math.inf) > 1 and schedule.has_finite_epochs
@@ -201,11 +182,10 @@ def _awaits_warm_up(
     return sample.epoch == 0 and has_more and is_cold and not goes_by_steps
 
 
-def _slow_warm_up(
-    movement: Movement, sample: UpdateSample, group: ParameterGroup, history: GroupHistory
-) -> _Stall | None:
+def _slow_warm_up(movement: Movement, sample: UpdateSample, history: GroupHistory) -> _Stall | None:
     """Recognise a warm-up whose length is in steps, and which advances once an epoch."""
-    schedule, first, rate, base = movement.schedule, history.first_rate, group.rate, group.base_rate
+    schedule, group = movement.schedule, history.latest
+    first, rate, base = history.first_rate, group.rate, group.base_rate
     is_due = sample.epoch and sample.update >= movement.patience and not schedule.is_resumed
     if first is None or not (is_due and rate and base and schedule.planned_epochs):
         return None
@@ -227,9 +207,8 @@ def _are_pinned(weights: Numbers) -> bool:
 def _diagnosis(model: ParameterIndex, stall: _Stall) -> Diagnosis:
     (reason, names, evidence), (what, hint) = stall, _WORDS[stall.reason]
     weights, peak = model.select(names), evidence.get("peak_learning_rate")
-    summary = f"{weights} " + what.format(
-        **evidence, fallen=f", down from {peak:.3g}" if peak else ""
-    )
+    fallen = f", down from {peak:.3g}" if peak else ""
+    summary = f"{weights} {what.format(**evidence, fallen=fallen)}"
     has_figures = "spacing" in evidence and reason != "zero_rate"
     facts = {label: text.format(**evidence) for label, text in _MOVEMENT.items() if has_figures}
     return Diagnosis(

@@ -10,7 +10,7 @@ from lightning_guard.findings.render import listed
 from lightning_guard.observe.backward_passes import BackwardLog, BackwardPass, Events
 
 _SIGHTINGS = 2
-"""One may be the seam between two stages of training."""
+"""A single stale update may be the change from one stage of training to the next."""
 
 
 class _Stale(NamedTuple):
