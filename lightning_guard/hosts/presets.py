@@ -19,7 +19,7 @@ _FOLDER = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "
 def presets() -> dict[str, Path]:
     """Return the files that have a `guard:` section, by name."""
     paths = sorted(_FOLDER.glob("*.yaml"))
-    return {path.stem: path for path in paths if b"guard:" in path.read_bytes().splitlines()}
+    return {path.stem: path for path in paths if "guard" in yaml.safe_load(path.read_bytes())}
 
 
 def guard_section(name: str) -> dict[str, Any]:

@@ -61,7 +61,8 @@ def watching(trainer: Any, guarding: Guarding, log_dir: str | None) -> Iterator[
             control = announce(*args, **kwargs)
             attempt.close()  # `auto_find_batch_size` begins again
             _load_state(guarding.checks, trainer, checkpoint)
-            attempt.enter_context(TransformersWatch(trainer, guarding, log_dir))
+            attempt.enter_context(watch := TransformersWatch(trainer, guarding, log_dir))
+            watch.attach()
             return control
 
         with wrapped(trainer.callback_handler, "on_train_begin", begin), ExitStack() as attempt:
@@ -86,8 +87,8 @@ class TransformersWatch(Watch):
         self._window: list[int] = []
         self._divides_by_count: bool | None = None
 
-    def __enter__(self) -> "TransformersWatch":
-        super().__enter__()
+    def attach(self) -> None:
+        """Start the checks, and wrap the Trainer's methods until the block ends."""
         self._start(has_loader=True)
         trainer = self._trainer
         if self._events is not None:
@@ -101,7 +102,6 @@ class TransformersWatch(Watch):
                 (trainer.callback_handler, "on_save", self._save_state),
             ):
                 self._cleanup.enter_context(wrapped(owner, name, wrapper))
-        return self
 
     @property
     def _is_nested(self) -> bool:

@@ -257,6 +257,17 @@ def test_under_deepspeed_it_says_that_nothing_was_checked():
     assert all(each.cause == "not_checked" and "DeepSpeed" in each.summary for each in found)
 
 
+def test_a_guard_that_failed_to_start_can_watch_again():
+    class Spoiling(transformers.TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            trainer.optimizer = "no optimizer"
+
+    trainer = trainer_for(Regressor(), table(8), callbacks=[Spoiling()])
+    with pytest.raises(TypeError, match="must be a torch optimizer"):
+        train(trainer, guard := Guard())
+    assert train(trainer_for(Regressor(), table(8)), guard) == []
+
+
 def test_a_guard_among_the_callbacks_is_shown_the_line():
     with pytest.raises(TypeError, match=r"with Guard\(\).watch\(trainer\): trainer.train\(\)"):
         trainer_for(Regressor(), table(), callbacks=[Guard()])
