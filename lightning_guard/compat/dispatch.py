@@ -4,19 +4,31 @@ import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils import _python_dispatch
 
-from lightning_guard.compat.private import private
+from lightning_guard.compat.private import Unsupported, private
 
 Op = Any
 """An operator overload such as `aten.log.default`, as a dispatch mode receives it."""
 
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode as _Base
+else:
+    try:
+        from torch.utils._python_dispatch import TorchDispatchMode as _Base
+    except ImportError:
 
-class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+        class _Base:
+            def __enter__(self) -> None:
+                raise Unsupported("this version of torch has no TorchDispatchMode")
+
+            def __exit__(self, *exception: object) -> None: ...
+
+
+class TorchDispatchMode(_Base):
     """Takes a higher-order op, such as `flex_attention`, whole. It has no schema and no tags."""
 
     supports_higher_order_operators = True
@@ -125,7 +137,7 @@ def has_compiled_code() -> bool:
 @private
 def without_modes() -> AbstractContextManager[Any]:
     """Hide our own ops from the active dispatch modes."""
-    return _python_dispatch._disable_current_modes()
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 @cache
