@@ -78,11 +78,9 @@ class Crashes:
         elif open_batch and (is_from_backward(error) or is_out_of_memory(error)):
             record, loader_idx, bookmark = open_batch, None, None
         elif host.rank:  # rank zero may be killed before it can record why the run has ended
-            summary, hint = (
-                f"Rank {host.rank} raised {message_of(error)}",
-                "See that rank's traceback.",
-            )
-            return exception_fault(error, host.position(), summary, hint, "elsewhere", [])
+            summary = f"Rank {host.rank} raised {message_of(error)}"
+            hint = "See that rank's traceback."
+            return exception_fault(error, host.position(), summary, hint, "elsewhere")
         else:
             return None
         if record is None:

@@ -1,6 +1,6 @@
 """What to change, by cause and op. `None` in place of an op is the cause's general advice."""
 
-_SAFE_WHERE = (
+SAFE_WHERE = (
     "if torch.where or a mask discards these elements, make the input safe before the op too, "
     "since 0 times NaN is NaN in backward"
 )
@@ -67,15 +67,15 @@ _HINTS: dict[str, dict[str | None, str]] = {
         None: "Scale down or normalise what feeds this op, or lower the learning rate if it grew.",
     },
     "singular_gradient": {
-        "sqrt": f"Add an epsilon inside the root, (x + eps).sqrt(); {_SAFE_WHERE}.",
-        "pow": f"Use x.clamp_min(eps) as the base of a fractional power; {_SAFE_WHERE}.",
+        "sqrt": f"Add an epsilon inside the root, (x + eps).sqrt(); {SAFE_WHERE}.",
+        "pow": f"Use x.clamp_min(eps) as the base of a fractional power; {SAFE_WHERE}.",
         **dict.fromkeys(("acos", "asin", "atanh"), _ARC),
         **dict.fromkeys(("linalg_eigh", "linalg_eig", "linalg_svd"), _DEGENERATE),
         **dict.fromkeys(("std", "std_mean"), "The spread is 0 here: use (x.var() + eps).sqrt()."),
         **dict.fromkeys(("linalg_vector_norm", "norm", "hypot", "cdist"), _ZERO_NORM),
         "angle": "The magnitude is next to 0 here: leave such bins out, or give them a floor.",
         "atan2": "Both arguments are 0 here: add an epsilon to one of them.",
-        None: f"Keep the argument away from this point with a clamp or an epsilon; {_SAFE_WHERE}.",
+        None: f"Keep the argument away from this point with a clamp or an epsilon; {SAFE_WHERE}.",
     },
     "bad_input": {
         None: (
@@ -106,49 +106,6 @@ _HINTS: dict[str, dict[str | None, str]] = {
         None: "Run this batch with Trainer(detect_anomaly=True), or test the step's tensors with "
         "torch.isfinite.",
     },
-}
-
-LEAKED_THROUGH_BACKWARD = (
-    f"The forward pass discarded the value but backward used it: {_SAFE_WHERE}."
-)
-WRONG_SIGN = "The negative sign comes from {}, which goes down to {:.3g}. Correct it there."
-IN_A_LIBRARY = "The op is inside a library: change the data or the settings that reach it."
-
-_LOG_SPACE = "Stay in log space: the {} rounds to 0, although its logarithm is an ordinary number."
-FOR_CHANGE = {
-    "log_softmax": _LOG_SPACE.format("softmax"),
-    "logsigmoid": _LOG_SPACE.format("sigmoid"),
-    "logsigmoid_of_negative": _LOG_SPACE.format("value of 1 - sigmoid"),
-    **dict.fromkeys(
-        ("exponent", "softplus", "logsumexp"),
-        "Stay in log space: the exponential is out of range, although its logarithm is ordinary.",
-    ),
-}
-"""Advice that takes the place of the op's, now that it is known what fed it."""
-
-CHANGE_NAMES = {
-    "log_softmax": "log_softmax(logits) here",
-    "logsigmoid": "logsigmoid(logits) here",
-    "logsigmoid_of_negative": "logsigmoid(-logits) here",
-    "exponent": "the exponent in place of log(exp(x)) here",
-    "softplus": "softplus(x) in place of log(1 + exp(x))",
-    "logsumexp": "logsumexp in place of the log of a sum of exponentials",
-    "masked": "torch.where in place of the product here",
-    "floor": "x.clamp_min({}) here",
-    "ceiling": "x.clamp_max({}) here",
-    "between": "x clamped to a size of {} here",
-    "divisor": "divisor.clamp_min({}) here",
-    "nonzero_divisor": "{} in place of a smaller divisor here",
-    "count": "sum / max(count, 1) here",
-    "correction": "correction=0 here",
-    "root": "(x.var() + {}).sqrt() here",
-    "away_from_zero": "{} in place of a smaller x here",
-    "eps": "eps={} here",
-    "finite_mask": "torch.finfo(dtype).min in place of -inf here",
-    "zero_infinity": "zero_infinity=True here",
-    "diagonal": "{} of the matrix's size added to its diagonal here",
-    "wider_from_here": "{} from this line on",
-    "wider": "the whole model in {}",
 }
 
 

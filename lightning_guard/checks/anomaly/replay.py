@@ -72,7 +72,7 @@ def _raise_again(record: StepRecord, options: RerunOptions, original: Finding) -
         if message_of(error) == original.evidence["exception"]:
             return original
         summary, hint = f"The step now raises {message_of(error)}", "Look at this line."
-        fault = exception_fault(error, record.position, summary, hint, "step", [])
+        fault = exception_fault(error, record.position, summary, hint, "step")
         return replace(fault.to_finding("anomaly"), run_id=original.run_id)
     return _note_on(original, "resolved", "The step that raised an exception passes now.")
 

@@ -6,12 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from lightning_guard.checks.anomaly.explain.located import Located, Sink
 from lightning_guard.checks.anomaly.explain.not_reproduced import not_reproduced
-from lightning_guard.checks.anomaly.explain.observer import Observation
+from lightning_guard.checks.anomaly.explain.observer import Observation, Sink
 from lightning_guard.checks.anomaly.explain.samples import find_samples
 from lightning_guard.checks.anomaly.explain.sign import find_sign
-from lightning_guard.checks.anomaly.explain.wording import describe
+from lightning_guard.checks.anomaly.explain.wording import Located, describe
 from lightning_guard.checks.anomaly.fault import Fault, Symptom
 from lightning_guard.checks.anomaly.fix.proof import try_fixes
 from lightning_guard.checks.anomaly.trace.decisions import DecisionTracer
@@ -69,10 +68,8 @@ def diagnose(
 
     So a caller has the best so far if a rerun is cut short. Deliberate values yield nothing.
     """
-    record = rerun.record
-    seen = rerun.run(
-        mode=(DecisionTracer if rerun.options.has_decided else NanTracer)(rerun.module)
-    )
+    record, tracer = rerun.record, DecisionTracer if rerun.options.has_decided else NanTracer
+    seen = rerun.run(mode=tracer(rerun.module))
 
     def with_caveat(fault: Fault) -> Fault:
         state = listed(rerun.not_rewound, 3)
@@ -103,7 +100,7 @@ def diagnose(
             find_samples(rerun, found, taint, layout)
         yield with_caveat(describe(found, record.position)), True
         found.sign = find_sign(rerun, origin)
-        try_fixes(rerun, found, scope.usual_loss)
+        found.fix, found.underflow = try_fixes(rerun, origin, scope.usual_loss)
         yield with_caveat(describe(found, record.position)), False
 
 
@@ -128,13 +125,12 @@ def _is_deliberate(sink: Sink, taint: Taint) -> bool:
     """A buffer or an output may hold a mask, a sentinel, or a missing target passed along."""
     if sink.kind not in ("buffer", "output"):
         return False
-    if sink.has_nan and taint and all(origin.is_mask or origin.could_be_mask for origin in taint):
+    if sink.has_nan and taint and all(origin.is_like_a_mask for origin in taint):
         return False  # a mask holds no NaN
     if sink.is_number and any(map(_is_log_of_zero, taint)):
         return False  # nor does one number mask anything
     return all(
-        origin.is_mask
-        or origin.could_be_mask
+        origin.is_like_a_mask
         or (sink.kind == "buffer" and _is_log_of_zero(origin) and only_copied(trail, origin.site))
         or origin.kind in ("constant", "uninitialised")
         or (origin.kind == "state" and sink.kind == "buffer")
@@ -180,9 +176,8 @@ def _is_rid_of(sink: Sink, experiment: Callable[[], Observation]) -> bool:
 
 def _run_healed(rerun: Rerun[Observation], origin: Origin) -> Observation:
     if origin.kind != "input":
-        return rerun.run(
-            mode=NanTracer(rerun.module, heals=lambda o: o.identity == origin.identity)
-        )
+        tracer = NanTracer(rerun.module, heals=lambda other: other.identity == origin.identity)
+        return rerun.run(mode=tracer)
     batch = clone_batch(rerun.record.batch)
     exact_values(tensor_leaves(batch)[str(origin.place)]).nan_to_num_(1, 1, 1)
     return rerun.run(batch)

@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_guard.checks.anomaly.explain.observer import raises_again
 from lightning_guard.checks.anomaly.fault import Fault
 from lightning_guard.checks.anomaly.trace.origins import by_axis
 from lightning_guard.compat.devices import device_memory
@@ -24,10 +24,10 @@ from lightning_guard.engine.batches.tree import tensor_leaves, with_members
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ops.source_location import site_in
 from lightning_guard.engine.ranks import Ranks
-from lightning_guard.engine.refusals import CannotRerun, current, handled_error
-from lightning_guard.engine.rerun.rerun import Attempt, Rerun, RerunOptions
+from lightning_guard.engine.refusals import CannotRerun
+from lightning_guard.engine.rerun.rerun import Rerun, RerunOptions
 from lightning_guard.engine.rerun.step_record import StepRecord
-from lightning_guard.engine.step import LossCollector
+from lightning_guard.engine.step import Observer
 from lightning_guard.findings.errors import is_a_device_assert, is_out_of_memory
 from lightning_guard.findings.fields import Position
 from lightning_guard.findings.render import counted
@@ -43,6 +43,7 @@ NO_SEARCH = "No search"
 """The label of the fact that says why the samples were not tested."""
 _LONGEST_MESSAGE = 300
 _ABOUT_SIZES = (RuntimeError, ValueError, IndexError, AssertionError)
+_ABOUT_AN_INDEX = re.compile(r"(?i)index|out of bounds")
 _HINTS = {
     "index": (
         "Correct these samples, or give the layer room for their values. Classes are counted "
@@ -67,13 +68,9 @@ def message_of(error: BaseException) -> str:
 
 
 def exception_fault(
-    error: BaseException,
-    position: Position,
-    summary: str,
-    hint: str,
-    reason: str,
-    differs: list[str],
+    error: BaseException, position: Position, summary: str, hint: str, reason: str, *differs: str
 ) -> Fault:
+    """Make a finding of an exception. `differs` are sentences on what sets its batch apart."""
     return Fault(
         "exception",
         f"{summary.rstrip('.:')}.",
@@ -81,7 +78,7 @@ def exception_fault(
         reason,
         site=site_in(extract_tb(error.__traceback__)),
         facts={"Differs": " ".join(differs)} if differs else {},
-        evidence={"exception": message_of(error), "differs": differs},
+        evidence={"exception": message_of(error), "differs": list(differs)},
         position=position,
         stage="backward" if is_from_backward(error) else "forward",
     )
@@ -112,9 +109,7 @@ def step_fault(
         with suppress(RuntimeError):
             bounds = bounds_in(error, record.batch) or bounds
         # The step may mask a value that is out of range, and fail for another reason.
-        is_about_an_index = is_a_device_assert(error) or re.search(
-            r"(?i)index|out of bounds", message_of(error)
-        )
+        is_about_an_index = is_a_device_assert(error) or _ABOUT_AN_INDEX.search(message_of(error))
         if is_about_an_index and (beyond := next(_beyond_bounds(tensors, bounds, layout), None)):
             differs, samples, reason = [beyond[0], *differs], beyond[1], "index"
     if is_out_of_memory(error):
@@ -127,7 +122,7 @@ def step_fault(
         reason = "samples" if samples else reason
     who = "Backward" if is_from_backward(error) else "The step"
     summary = f"{who} raised {message_of(error)}"
-    fault = exception_fault(error, record.position, summary, _HINTS[reason], reason, differs)
+    fault = exception_fault(error, record.position, summary, _HINTS[reason], reason, *differs)
     if obstacle:
         fault.facts[NO_SEARCH] = f"The samples were not tested one by one: {obstacle}."
     if reason == "out_of_memory":
@@ -179,33 +174,15 @@ def _search(
     """Rerun the step on batches in which other samples stand in for the suspects."""
     if (is_alone and record.step.is_sharded) or has_cross_references(record.batch, layout):
         raise CannotRerun("this batch cannot be rearranged, or this rank cannot rerun it alone")
-    with Rerun(
-        record, RerunOptions(), Ranks(), partial(raises_again, type(error)), alone=is_alone
-    ).opened() as rerun:
+    options = RerunOptions(error=type(error))
+    work = partial(raises_again, observer=Observer())
+    with Rerun(record, options, Ranks(), work, alone=is_alone).opened() as rerun:
         if not rerun.run():
             raise CannotRerun("the step passed when it was run again")
         if layout.size == 1:
             return [0] if has_passed else None
-        return (
-            SampleSearch(record.batch, layout, rerun.run).find()
-            or SampleSearch(
-                record.batch, layout, lambda batch: rerun.run(_without_padding(batch))
-            ).find()
-        )
-
-
-def raises_again(kind: type[BaseException], attempt: Attempt) -> bool:
-    outer = sys.exc_info()[1]
-    try:
-        attempt.step.run(attempt.batch, LossCollector(factor=1.0))
-    except kind:
-        return True
-    except CannotRerun as refusal:
-        if not isinstance(handled_error(refusal, outer), kind):
-            raise
-        current.refusal = None
-        return True
-    return False
+        search = partial(SampleSearch, record.batch, layout)
+        return search(rerun.run).find() or search(lambda b: rerun.run(_without_padding(b))).find()
 
 
 def _without_padding(batch: Any) -> Any:
@@ -223,26 +200,19 @@ def _beside_the_largest(shapes: BatchShapes, earlier: ShapeRange) -> str:
     places = sorted(shapes, key=lambda place: -math.prod(shapes[place]))[:3]
     now = "; ".join(f"`{place}` is {list(shapes[place])}" for place in places)
     largest = [str(list(earlier.highest[place])) for place in places if place in earlier.highest]
-    return f"{now}. " + (
-        f"Those that fitted were up to {' and '.join(largest)}."
-        if largest
-        else "No batch has fitted yet."
-    )
+    if not largest:
+        return f"{now}. No batch has fitted yet."
+    return f"{now}. Those that fitted were up to {' and '.join(largest)}."
 
 
 def memory_in_words(host: Host) -> str:
     """Say how the device's memory is divided. None of this runs anything on the device."""
     weights = [*host.module.parameters(), *host.module.buffers()]
-    states = [
-        list(each.values())
-        for o in host.optimizers
-        for each in o.state.values()
-        if isinstance(each, dict)
-    ]
+    states = [state for each in host.optimizers for state in each.state.values()]
     parts = {
         "weights": weights,
         "gradients": [each.grad for each in host.module.parameters() if each.grad is not None],
-        "optimizer state": tensors_in(states),
+        "optimizer state": tensors_in([[*s.values()] for s in states if isinstance(s, dict)]),
     }
     sizes = {
         name: sum(stored_values(x).nbytes for x in tensors if x.device == host.device)

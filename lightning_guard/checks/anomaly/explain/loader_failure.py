@@ -32,12 +32,11 @@ def dead_worker_fault(error: BaseException, signals: list[str], position: Positi
     text = f"{error} {error.__cause__} {signals}"
     why, hint = next(words for signal, words in _DEATHS.items() if signal in text)
     summary = f"A DataLoader worker has died. {why}"
-    fault = exception_fault(error, position, summary, hint, "worker_died", [])
+    fault = exception_fault(error, position, summary, hint, "worker_died")
     fault.facts["Raised"] = message_of(error)
     if kills := out_of_memory_kills():
-        fault.facts["System"] = (
-            f"Its control group counts {counted(kills, 'kill')} for lack of memory."
-        )
+        count = counted(kills, "kill")
+        fault.facts["System"] = f"Its control group counts {count} for lack of memory."
     return replace(fault, site=None, stage="input")
 
 
@@ -52,19 +51,12 @@ def fetch_fault(
     if odd:
         usual = next(form for n, form in enumerate(failure.forms) if n not in odd)
         differs = [f"Sample {odd[0]} has the form {failure.forms[odd[0]]}; most have {usual}."]
+    who, reason = "The dataset", "dataset"
+    hint = "Repair this row's data, or leave it out of the dataset."
     if failure.is_in_collation:
-        who, reason, hint = (
-            "Collation",
-            "collation",
-            "Bring the samples to one shape and type, or pad them in a `collate_fn`.",
-        )
-    else:
-        who, reason, hint = (
-            "The dataset",
-            "dataset",
-            "Repair this row's data, or leave it out of the dataset.",
-        )
-    fault = exception_fault(error, position, f"{who} raised {message}", hint, reason, differs)
+        who, reason = "Collation", "collation"
+        hint = "Bring the samples to one shape and type, or pad them in a `collate_fn`."
+    fault = exception_fault(error, position, f"{who} raised {message}", hint, reason, *differs)
     fault = replace(fault, site=site_in(stack) if stack else fault.site, stage="input")
     fault.evidence["exception"] = message
     if batch is None:

@@ -4,15 +4,15 @@ import math
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_guard.checks.anomaly.explain.located import Sink
 from lightning_guard.checks.anomaly.trace.decisions import DecisionTracer
 from lightning_guard.checks.anomaly.trace.origins import Origin, Taint
 from lightning_guard.checks.anomaly.trace.taint import NanTracer
+from lightning_guard.compat.patching import do_nothing
 from lightning_guard.compat.tensors import unobserved
 from lightning_guard.engine.batches.tree import leaves, tensor_leaves
 from lightning_guard.engine.ops.graph import Trace
@@ -25,26 +25,53 @@ from lightning_guard.engine.tensors.finite import has_nan, is_finite, is_inexact
 from lightning_guard.engine.tensors.norms import exact_norm
 
 
+class Sink(NamedTuple):
+    """A non-finite result of a step, or what the step did in place of returning one.
+
+    Attributes:
+        has_nan: An output or a buffer holds more than infinities.
+        is_number: An output is a single number.
+    """
+
+    kind: Literal["loss", "buffer", "gradient", "output", "error", "stand_in"]
+    name: str
+    has_nan: bool = False
+    is_number: bool = False
+
+
 def observe(attempt: Attempt, *, measure: bool = False) -> "Observation":
     """Run the step. With `measure`, also compute the gradient's norm."""
-    seen, outer = Observation(attempt, measure), sys.exc_info()[1]
+    seen = Observation(attempt, measure)
     try:
-        attempt.step.run(attempt.batch, seen)
-    except (Exception, SystemExit) as error:
-        if type(error) is not attempt.options.error:
-            raise
-        seen.on_error(error)
+        raises_again(attempt, seen, seen.on_error)
     except CannotRerun as refusal:
-        if type(refusal) is not CannotRerun:
-            raise
-        if (handled := handled_error(refusal, outer)) and type(handled) is attempt.options.error:
-            current.refusal = None
-            seen.on_error(handled)
-        elif not seen.on_refusal():
+        if type(refusal) is not CannotRerun or not seen.on_refusal():
             raise
         current.refusal = None
     seen.let_go()
     return seen
+
+
+def raises_again(
+    attempt: Attempt, observer: Observer, on_error: Callable[[BaseException], None] = do_nothing
+) -> bool:
+    """Run the step, and say whether it raises the type of exception that the real step did."""
+    outer = sys.exc_info()[1]
+    try:
+        attempt.step.run(attempt.batch, observer)
+    except (Exception, SystemExit) as error:
+        if type(error) is not attempt.options.error:
+            raise
+        on_error(error)
+    except CannotRerun as refusal:  # the step's own handler of the exception may have been refused
+        handled = handled_error(refusal, outer) if type(refusal) is CannotRerun else None
+        if handled is None or type(handled) is not attempt.options.error:
+            raise
+        current.refusal = None
+        on_error(handled)
+    else:
+        return False
+    return True
 
 
 class Observation(Observer):
@@ -53,7 +80,8 @@ class Observation(Observer):
     Attributes:
         sinks: The non-finite results, each with its origins if the run was traced.
         raised: The lines of the traceback, if the step raised.
-        refused_by_op: A finite value that it raised for; `refused_by_code` needs proof.
+        refused_by_op: A finite value for which an op raised.
+        refused_by_code: One that the step tested just before it raised, which is no proof.
         decisions: How many tests of values it had made by then.
     """
 
@@ -160,11 +188,8 @@ class Observation(Observer):
 
     @property
     def _tested(self) -> Taint:
-        return (
-            self.tracer.tested or self.tracer.born
-            if isinstance(self.tracer, DecisionTracer)
-            else {}
-        )
+        tracer = self.tracer
+        return tracer.tested or tracer.born if isinstance(tracer, DecisionTracer) else {}
 
     def _note_stand_in(self, loss: float) -> None:
         self.sinks[Sink("stand_in", "" if math.isnan(loss) else spell(loss))] = self._tested

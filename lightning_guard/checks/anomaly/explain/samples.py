@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_guard.checks.anomaly.explain.located import Located, SampleTrait
 from lightning_guard.checks.anomaly.explain.observer import Observation
+from lightning_guard.checks.anomaly.explain.wording import Located
 from lightning_guard.checks.anomaly.trace.origins import Origin, Taint, by_axis
 from lightning_guard.engine.batches.bisect import OUTLIER_FACTOR, SampleSearch
 from lightning_guard.engine.batches.layout import Layout
@@ -71,9 +71,7 @@ def _columns(node: Any, size: int, place: str, depth: int) -> Iterator[tuple[str
         yield from _columns(member, size, place + suffix, depth + 1)
 
 
-def _traits(
-    batch: Any, layout: Layout, samples: list[int], origin: Origin
-) -> Iterator[SampleTrait]:
+def _traits(batch: Any, layout: Layout, samples: list[int], origin: Origin) -> Iterator[str]:
     """Describe the members that feed the op, where the guilty samples differ from the others."""
     leaves, operand = tensor_leaves(batch), origin.op_fault.value if origin.op_fault else None
     # With no weights in between, the operand is a function of the data alone.
@@ -89,15 +87,15 @@ def _traits(
         is_guilty = torch.tensor([not samples or n in samples for n in range(layout.size)])
         typical = peaks[~is_guilty].max() if not is_guilty.all() else torch.inf
         tests = {
-            "large": (peaks > OUTLIER_FACTOR * typical, peaks, False),
-            "negative": (lows < 0, lows, direct is not None and direct < 0),
-            "constant": ((lows == highs) & (rows.shape[1] > 1), lows, False),
-            "zero": ((rows == 0).any(1).cpu(), lows * 0, direct == 0),
+            "reaches {:.3g}": (peaks > OUTLIER_FACTOR * typical, peaks, False),
+            "has negative values, such as {:.3g}": (lows < 0, lows, (direct or 0) < 0),
+            "is {:.3g} throughout a sample": ((lows == highs) & (rows.shape[1] > 1), lows, False),
+            "has zeros": ((rows == 0).any(1).cpu(), lows, direct == 0),
         }
-        for kind, (has_it, values, explains) in tests.items():
+        for words, (has_it, values, explains) in tests.items():
             sets_apart = has_it.equal(is_guilty) and not is_guilty.all()
             if sets_apart or (explains and (has_it & is_guilty).any()):
-                yield SampleTrait(place, kind, float(values[has_it & is_guilty][0]))
+                yield f"`{place}` {words.format(float(values[has_it & is_guilty][0]))}"
                 break
 
 
@@ -112,8 +110,7 @@ def _input_guesses(batch: Any, taint: Taint, layout: Layout) -> list[list[int]]:
         axis = layout.axis_within(batch, leaf)
         if axis is None or leaf.layout != torch.strided:
             return []
-        groups += [
-            by_axis(bad)[axis].nonzero().flatten().tolist() for bad in (leaf.isnan(), leaf.isinf())
-        ]
+        for bad in (leaf.isnan(), leaf.isinf()):
+            groups.append(by_axis(bad)[axis].nonzero().flatten().tolist())
     groups.append(sorted({sample for group in groups for sample in group}))
     return [list(group) for group in dict.fromkeys(map(tuple, groups)) if group]

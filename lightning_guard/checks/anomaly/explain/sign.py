@@ -6,11 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_guard.checks.anomaly.explain.located import Sign
 from lightning_guard.checks.anomaly.explain.observer import Observation
 from lightning_guard.checks.anomaly.fix.changes import LOGARITHMS
-from lightning_guard.checks.anomaly.trace.origins import Origin
-from lightning_guard.checks.anomaly.trace.sources import COPYING_OPS
+from lightning_guard.checks.anomaly.trace.origins import COPYING_OPS, Origin
 from lightning_guard.engine.ops.graph import Trace, Value
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.refusals import CannotRerun
@@ -18,9 +16,18 @@ from lightning_guard.engine.rerun.rerun import Rerun
 from lightning_guard.engine.tensors.norms import exact_values
 
 _KEEPING_THE_SIGN = COPYING_OPS | {"mul", "div", "add", "sum", "mean", "cumsum", "where"}
+_KEEPING_THE_SIGN |= {"clamp", "clamp_min", "clamp_max", "maximum", "minimum"}
 _NEED_A_POSITIVE = (*LOGARITHMS, "sqrt", "rsqrt", "pow")
 _WITHIN_ROUNDING = 16
 """So many units in the last place of its operands are what a subtraction can lose."""
+
+
+class Sign(NamedTuple):
+    """Where a negative operand got its sign: in a tensor that the step was given, or from an op."""
+
+    place: str | None
+    site: Site | None
+    lowest: float
 
 
 class _Range(NamedTuple):
@@ -35,7 +42,7 @@ def find_sign(rerun: Rerun[Observation], origin: Origin) -> Sign | None:
     fault, site = origin.op_fault, origin.site
     if not (fault and site and fault.cause == "domain" and (fault.value or 0) < 0):
         return None
-    if site.backward or fault.refused or site.op not in _NEED_A_POSITIVE:
+    if site.backward or fault.refused_by or site.op not in _NEED_A_POSITIVE:
         return None
     with suppress(Exception, CannotRerun):
         rerun.run(mode=(trace := Trace(rerun.module, measure=_range_of)))
@@ -72,6 +79,5 @@ def _range_of(tensor: Tensor) -> _Range:
     if not values.numel() or not values.dtype.is_signed or values.is_complex():
         return _Range()
     eps = torch.finfo(values.dtype).eps if values.is_floating_point() else 0
-    return _Range(
-        float(values.nan_to_num(0).min()), _WITHIN_ROUNDING * eps * float(values.abs().max())
-    )
+    rounding = _WITHIN_ROUNDING * eps * float(values.abs().max())
+    return _Range(float(values.nan_to_num(0).min()), rounding)

@@ -1,23 +1,21 @@
 """Put a located NaN or Inf into words."""
 
-from typing import Any, NamedTuple, cast
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
-from lightning_guard.checks.anomaly.explain.classify import OpFault, Refused
-from lightning_guard.checks.anomaly.explain.located import Fix, Located
+from lightning_guard.checks.anomaly.explain.classify import OpFault
+from lightning_guard.checks.anomaly.explain.observer import Sink
+from lightning_guard.checks.anomaly.explain.sign import Sign
 from lightning_guard.checks.anomaly.fault import Fault
-from lightning_guard.checks.anomaly.hints import (
-    CHANGE_NAMES,
-    FOR_CHANGE,
-    IN_A_LIBRARY,
-    LEAKED_THROUGH_BACKWARD,
-    WRONG_SIGN,
-    hint_for,
-)
+from lightning_guard.checks.anomaly.fix import log_space
+from lightning_guard.checks.anomaly.fix.proof import Fix
+from lightning_guard.checks.anomaly.hints import SAFE_WHERE, hint_for
+from lightning_guard.checks.anomaly.trace.origins import Origin
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.tensors.describe import spell
-from lightning_guard.findings.fields import Position, Stage
+from lightning_guard.findings.fields import Position
 from lightning_guard.findings.render import CALLER, OWN_LINE
 
 _CAUSES = {"input": "bad_input", "state": "bad_state", "constant": "domain"}
@@ -38,54 +36,67 @@ _SINKS = {
     "error": "the step's {}",
     "stand_in": "a test in the step",
 }
-_TRAITS = {
-    "large": "`{place}` reaches {value:.3g}",
-    "negative": "`{place}` has negative values, such as {value:.3g}",
-    "constant": "`{place}` is {value:.3g} throughout a sample",
-    "zero": "`{place}` has zeros",
+_TEST_THE_OPERANDS = "Test the operands of this line, and the code that computes them."
+# For the values that no op has computed: how the summary begins, and the hint.
+_BROUGHT_IN = {
+    "uninitialised": (
+        "Uninitialised memory held NaN or Inf, which",
+        "Write every element before it is read, or allocate with torch.zeros.",
+    ),
+    "kernel": (
+        "Code outside torch wrote NaN or Inf to the tensor that this line allocates, which",
+        "Compare the kernel with a plain torch version of it on this batch.",
+    ),
+    "constant": (
+        "A NaN or Inf given as a constant",
+        "Keep this value out of the result; for a mask, use torch.finfo(dtype).min. If it comes "
+        "from Python or NumPy arithmetic, look there.",
+    ),
+    "remote": ("A NaN or Inf came in from another rank and", _TEST_THE_OPERANDS),
+    "outside": (
+        "A NaN or Inf came in from a global, NumPy or a custom kernel and",
+        _TEST_THE_OPERANDS,
+    ),
 }
 
 
-class _Words(NamedTuple):
-    """What one kind of origin adds to a fault. No `hint` means the cause's usual one."""
+@dataclass
+class Located:
+    """A NaN or Inf whose origin is known. Each further rerun fills in some of this.
 
-    summary: str
-    evidence: dict[str, Any]
-    facts: dict[str, str]
-    hint: str | None = None
+    Attributes:
+        path: One site for each line that the value passed.
+        finite_on_cpu: For an input on a device, whether it was finite before its transfer.
+        follows_data: Replacing the `samples` removes the fault.
+        traits: What sets those samples apart, in words.
+        sign: For an operand that is too negative for rounding to explain, where that began.
+        underflow: The op's operand had vanished, and in this dtype the step is finite.
+    """
+
+    origin: Origin
+    sink: Sink
+    path: list[Site]
+    finite_on_cpu: bool | None = None
+    samples: list[int] | None = None
+    batch_size: int | None = None
+    follows_data: bool = True
+    traits: Sequence[str] = ()
+    sign: Sign | None = None
+    fix: Fix | None = None
+    underflow: str | None = None
 
 
 def describe(found: Located, position: Position) -> Fault:
     origin, sink = found.origin, _SINKS[found.sink.kind].format(found.sink.name)
-    site, stage = origin.site, "backward" if origin.site and origin.site.backward else "forward"
-    if origin.kind in ("input", "state"):
-        words, site, stage = _already_there(found, origin.place, sink), None, origin.kind
-    elif origin.op_fault and site:
-        words = _of_op(found, site, origin.op_fault, sink)
-    else:
-        words = _brought_in(found, sink)
-    summary, evidence, facts, hint = words
-    names = [f"{each.op} ({each.module})" if each.module else each.op for each in found.path]
-    if len(names) > 1:
-        shown = names if len(names) <= 5 else [*names[:3], "...", names[-1]]
-        facts["Path"] = " -> ".join([*shown, sink])
-    if not found.follows_data:
-        doubt = "it may follow their position or a random draw"
-        facts["Caveat"] = f"Replacing these samples did not remove the fault: {doubt}."
-    if is_handled := found.sink.kind == "stand_in":
-        instead = f"a loss of {found.sink.name}" if found.sink.name else "no loss"
-        summary += f" The step then gave {instead}."
+    site, op_fault = origin.site, origin.op_fault
     path = [s.fields() | {"stage": "backward" if s.backward else "forward"} for s in found.path]
-    evidence.update(reached=sink, path=path, reproducible=True, element=origin.element)
-    return Fault(
-        origin.op_fault.cause if origin.op_fault else _CAUSES.get(origin.kind, "unknown"),
-        summary,
-        hint,
+    fault = Fault(
+        op_fault.cause if op_fault else _CAUSES.get(origin.kind, "unknown"),
+        "",
         site=site,
-        facts=facts,
-        evidence=evidence,
+        evidence={"reached": sink, "path": path, "reproducible": True, "element": origin.element},
         position=position,
-        stage=cast(Stage, stage),
+        stage="backward" if site and site.backward else "forward",
         place=origin.place,
         origin=origin.kind,
         samples=found.samples,
@@ -93,166 +104,148 @@ def describe(found: Located, position: Position) -> Fault:
         may_be_from_weights=origin.fed_by.uses_state and not found.traits,
         is_from_data=origin.is_from_data,
         follows_data=found.follows_data,
-        is_handled=is_handled,
+        is_handled=found.sink.kind == "stand_in",
     )
-
-
-def _of_op(found: Located, site: Site, fault: OpFault, sink: str) -> _Words:
-    if fault.refused:
-        words = _refused(found, site, fault, fault.refused)
+    if origin.kind == "input" or origin.kind == "state":
+        fault.site, fault.stage = None, origin.kind
+        _describe_old_value(fault, found, sink)
+    elif op_fault and site:
+        if op_fault.refused_by:
+            _describe_refusal(fault, found, op_fault)
+        else:
+            _describe_op(fault, found, site, op_fault, sink)
+        _add_advice(fault, found, site, op_fault)
     else:
-        words = _born(site, fault, sink, found)
-    fix, hint = found.fix, words.hint
-    if fix:
-        hint = FOR_CHANGE.get(fix.changes[0].kind, hint)
-    if sign := found.sign:
-        made = sign.site and f"`{sign.site.op}` at {sign.site.file}:{sign.site.line}"
-        source = WRONG_SIGN.format(made or f"`{sign.place}`", sign.lowest)
-        # A clamp would only hide a wrong sign under a root. The other hints also fit real data.
-        is_root = site.op in ("sqrt", "rsqrt")
-        hint, fix = (source, None) if is_root else (f"{hint} {source}", fix)
-        words.evidence["sign_from"] = sign.place or made
-    if found.underflow:
-        words.evidence["underflow"] = True
-        lost = f"The operand was lost to underflow or rounding in {fault.dtype}"
-        words.facts["Underflow"] = f"{lost}: in {found.underflow} the step is finite."
-    traits = " and ".join(_TRAITS[each.kind].format(**each._asdict()) for each in found.traits[:2])
-    if site.is_in_library:
-        hint = f"{IN_A_LIBRARY} Here {traits}." if traits else f"{IN_A_LIBRARY} {hint}"
-    elif traits:
-        words.facts["Data"] = f"{traits}."
-    if fix:
-        words.evidence["fix_verified"] = fix.is_verified
-        hint = f"{hint} {_proof(fix)}"
-    return words._replace(hint=hint)
+        subject, fault.hint = _BROUGHT_IN[origin.kind]
+        fault.summary = f"{subject} reached {sink}."
+        if origin.description:
+            fault.facts["Values"] = _values(origin)
+        if origin.kind in ("remote", "outside"):
+            fault.evidence["from_another_rank"] = origin.kind == "remote"
+    names = [f"{each.op} ({each.module})" if each.module else each.op for each in found.path]
+    if len(names) > 1:
+        shown = names if len(names) <= 5 else [*names[:3], "...", names[-1]]
+        fault.facts["Path"] = " -> ".join([*shown, sink])
+    if not found.follows_data:
+        doubt = "it may follow their position or a random draw"
+        fault.facts["Caveat"] = f"Replacing these samples did not remove the fault: {doubt}."
+    if fault.is_handled:
+        instead = f"a loss of {found.sink.name}" if found.sink.name else "no loss"
+        fault.summary += f" The step then gave {instead}."
+    return fault
 
 
-def _proof(fix: Fix) -> str:
-    names = (CHANGE_NAMES[kind].format(spell(setting)) for kind, setting in fix.changes)
-    changes = " and ".join(name.removesuffix(" here") for name in names)
-    changes += " here" * CHANGE_NAMES[fix.changes[0].kind].endswith(" here")
-    losses = " and ".join(f"{loss:.3g}" for loss in fix.losses)
-    subject = "losses are" if len(fix.losses) > 1 else "loss is"
-    if not fix.is_finite:
-        return f"With {changes}, the step still fails, so that is not enough."
-    if fix.is_huge:
-        return (
-            f"With {changes}, this step's {subject} {losses}: finite, but far too large for that "
-            "to be a fix. Look at the scale of the data, and at the learning rate."
-        )
-    if not fix.losses:
-        return f"With {changes}, this step's results are finite."
-    return f"With {changes}, this step's {subject} {losses} and every gradient is finite."
-
-
-def _refused(found: Located, site: Site, fault: OpFault, refused: Refused) -> _Words:
-    source, index = refused.source, list(found.origin.element)
-    value = f"the value {fault.result}"
-    hint = "Bring this value into range where it is made: by a clamp, or by scaling it."
-    if refused.operand == "matrix":
-        value = f"a matrix whose least eigenvalue or singular value is {fault.result}"
-        hint = "Add a small multiple of the identity to the matrix, or compute it in float64."
-    facts = {"Operands": f"{refused.operand} = {fault.operands[refused.operand]}"}
-    facts["Operands"] += f", at index {index}" * bool(index)
-    if made := source.site:
-        facts["From"] = f"`{made.op}` at {made.file}:{made.line}"
-    elif source.place:
-        facts["From"], value = source.place, f"{value} in {source.place}"
-        hint = hint if source.uses_state else "Repair or drop these samples in the data pipeline."
-    summary = f"The step raised {found.sink.name} after `{site.op}` had tested {value}."
-    if refused.by_op:
-        summary = f"`{site.op}` cannot take {value}, and the step raised {found.sink.name}."
-    evidence = {"operands": fault.operands, "dtype": fault.dtype, "value": fault.value}
-    return _Words(
-        summary, evidence | {"place": source.place} if source.place else evidence, facts, hint
-    )
-
-
-def _already_there(found: Located, place: str | None, sink: str) -> _Words:
-    facts, site = (
-        {"Values": f"{place}: {found.origin.description}{_first_at(found)}"},
-        found.origin.site,
-    )
+def _describe_old_value(fault: Fault, found: Located, sink: str) -> None:
+    """Describe a value that the batch or the model already held."""
+    place, site = found.origin.place, found.origin.site
+    when = "when it arrived" if fault.stage == "input" else "before the step"
+    fault.summary = f"{place} already held NaN or Inf {when}, which reached {sink}."
+    fault.facts["Values"] = f"{place}: {_values(found.origin)}"
     # The op that first read the value is innocent, so it is a fact and not the finding's place.
-    evidence = site.evidence() if site else {}
-    evidence.pop("source", None)
     if site and site.file:
-        caller = evidence["facts"].get(OWN_LINE) or evidence["facts"].get(CALLER)
+        fault.evidence |= {k: v for k, v in site.evidence().items() if k != "source"}
+        caller = fault.evidence["facts"].get(OWN_LINE) or fault.evidence["facts"].get(CALLER)
         use = f"{site.op} at {site.file}:{site.line}"
-        facts["First use"] = f"{use}, called from {caller}" if caller else use
+        fault.facts["First use"] = f"{use}, called from {caller}" if caller else use
     if found.finite_on_cpu is not None:
-        evidence["finite_on_host"] = found.finite_on_cpu
+        fault.evidence["finite_on_host"] = found.finite_on_cpu
     if found.finite_on_cpu:
-        hint = (
+        fault.summary = f"{place} was finite on the CPU and holds NaN or Inf on the device."
+        fault.hint = (
             "Check on_after_batch_transfer and transfer_batch_to_device if you define them, and "
             "any cast to half precision; otherwise suspect the copy: a pinned buffer reused "
             "during a non_blocking transfer, or faulty device memory."
         )
-        summary = f"{place} was finite on the CPU and holds NaN or Inf on the device."
-        return _Words(summary, evidence, facts, hint)
-    if found.finite_on_cpu is False:
-        facts["Transfer"] = "Not at fault: the values were bad on the CPU already."
-    when = "when it arrived" if found.origin.kind == "input" else "before the step"
-    return _Words(f"{place} already held NaN or Inf {when}, which reached {sink}.", evidence, facts)
+    elif found.finite_on_cpu is False:
+        fault.facts["Transfer"] = "Not at fault: the values were bad on the CPU already."
 
 
-def _born(site: Site, fault: OpFault, sink: str, found: Located) -> _Words:
-    evidence: dict[str, Any] = {key: getattr(fault, key) for key in ("operands", "result", "dtype")}
-    operands = "; ".join(f"{name} = {value}" for name, value in fault.operands.items())
+def _describe_refusal(fault: Fault, found: Located, op: OpFault) -> None:
+    """Describe a finite value for which the step raised."""
+    source, index = found.origin.fed_by, list(found.origin.element)
+    [(operand, description)] = op.operands.items()
+    value = f"the value {op.result}"
+    fault.hint = "Bring this value into range where it is made: by a clamp, or by scaling it."
+    if operand == "matrix":
+        value = f"a matrix whose least eigenvalue or singular value is {op.result}"
+        fault.hint = "Add a small multiple of the identity to the matrix, or compute it in float64."
+    fault.facts["Operands"] = f"{operand} = {description}" + f", at index {index}" * bool(index)
+    fault.evidence |= {"operands": op.operands, "dtype": op.dtype, "value": op.value}
+    if source.site:
+        fault.facts["From"] = _op_at(source.site)
+    elif source.place:
+        fault.facts["From"] = fault.evidence["place"] = source.place
+        value = f"{value} in {source.place}"
+        if not source.uses_state:
+            fault.hint = "Repair or drop these samples in the data pipeline."
+    fault.summary = f"The step raised {found.sink.name} after `{op.op}` had tested {value}."
+    if op.refused_by == "op":
+        fault.summary = f"`{op.op}` cannot take {value}, and the step raised {found.sink.name}."
+
+
+def _describe_op(fault: Fault, found: Located, site: Site, op: OpFault, sink: str) -> None:
+    """Describe a value that an op has made from its operands."""
+    operands = "; ".join(f"{name} = {value}" for name, value in op.operands.items())
     if site.derivative:
-        operands = f"the derivative ran {fault.op} with {operands}"
-    if fault.elements > 1:
-        operands += f" (the first of {fault.elements:,} elements)"
+        operands = f"the derivative ran {op.op} with {operands}"
+    if op.elements > 1:
+        operands += f" (the first of {op.elements:,} elements)"
     if found.origin.element:
         operands += f", for the result's index {list(found.origin.element)}"
-    facts, hint = {"Operands": operands}, hint_for(fault.cause, site.op)
-    if fault.cause == "overflow":
-        evidence |= {"wider_dtype": fault.wider, "true_magnitude": fault.true_magnitude}
-        facts["Verdict"] = _overflow_verdict(fault)
-        if fault.wider and fault.dtype == "float16":
-            hint = f"Run this op in {fault.wider}, or train with bf16-mixed. {hint}"
-    elif fault.finite_on_repeat:
-        facts["Verdict"] = "The same op on the same operands is finite on the CPU: not overflow."
-        hint = hint_for("not_reproducible")
+    fault.facts["Operands"], fault.hint = operands, hint_for(op.cause, site.op)
+    fault.evidence |= {"operands": op.operands, "result": op.result, "dtype": op.dtype}
+    if op.cause == "overflow":
+        fault.evidence |= {"wider_dtype": op.wider, "true_magnitude": op.true_magnitude}
+        fault.facts["Verdict"] = _overflow_verdict(op)
+        if op.wider and op.dtype == "float16":
+            fault.hint = f"Run this op in {op.wider}, or train with bf16-mixed. {fault.hint}"
+    elif op.finite_on_repeat:
+        verdict = "The same op on the same operands is finite on the CPU: not overflow."
+        fault.facts["Verdict"], fault.hint = verdict, hint_for("not_reproducible")
     if found.sink.kind == "gradient" and not site.backward:
-        hint = f"{hint} {LEAKED_THROUGH_BACKWARD}"
+        fault.hint += f" The forward pass discarded the value but backward used it: {SAFE_WHERE}."
     subject = f"The derivative of {site.op}" if site.derivative else f"`{site.op}`"
-    how = _HOW[fault.cause]
+    how = _HOW[op.cause].format(result=op.result, dtype=op.dtype)
     if site.backward and not site.derivative:
         subject += " in a custom backward"
-        how = "returned {result}" if fault.cause == "singular_gradient" else how
-    how = how.format(result=fault.result, dtype=fault.dtype)
-    return _Words(f"{subject} {how}, which reached {sink}.", evidence, facts, hint)
+        how = f"returned {op.result}" if op.cause == "singular_gradient" else how
+    fault.summary = f"{subject} {how}, which reached {sink}."
 
 
-def _brought_in(found: Located, sink: str) -> _Words:
-    facts = {"Values": found.origin.description} if found.origin.description else {}
-    if found.origin.kind == "uninitialised":
-        hint = "Write every element before it is read, or allocate with torch.zeros."
-        return _Words(
-            f"Uninitialised memory held NaN or Inf, which reached {sink}.", {}, facts, hint
-        )
-    if found.origin.kind == "kernel":
-        facts["Values"] += _first_at(found)
-        hint = "Compare the kernel with a plain torch version of it on this batch."
-        summary = "Code outside torch wrote NaN or Inf to the tensor that this line allocates"
-        return _Words(f"{summary}, which reached {sink}.", {}, facts, hint)
-    if found.origin.kind == "constant":
-        hint = (
-            "Keep this value out of the result; for a mask, use torch.finfo(dtype).min. If it "
-            "comes from Python or NumPy arithmetic, look there."
-        )
-        return _Words(f"A NaN or Inf given as a constant reached {sink}.", {}, facts, hint)
-    source = (
-        "another rank" if found.origin.kind == "remote" else "a global, NumPy or a custom kernel"
-    )
-    hint = "Test the operands of this line, and the code that computes them."
-    summary = f"A NaN or Inf came in from {source} and reached {sink}."
-    return _Words(summary, {"from_another_rank": found.origin.kind == "remote"}, facts, hint)
+def _add_advice(fault: Fault, found: Located, site: Site, op: OpFault) -> None:
+    """Add what the further reruns have shown about an op's operands and its fix."""
+    fix, hint = found.fix, fault.hint
+    if fix:
+        hint = log_space.HINTS.get(fix.changes[0], hint)
+    if sign := found.sign:
+        made = _op_at(sign.site) if sign.site else f"`{sign.place}`"
+        source = f"The negative sign comes from {made}, which goes down to {sign.lowest:.3g}."
+        # A clamp would only hide a wrong sign under a root. The other hints also fit real data.
+        hint, fix = (source, None) if site.op in ("sqrt", "rsqrt") else (f"{hint} {source}", fix)
+        hint += " Correct it there."
+        fault.evidence["sign_from"] = sign.place or made
+    if found.underflow:
+        fault.evidence["underflow"] = True
+        lost = f"The operand was lost to underflow or rounding in {op.dtype}"
+        fault.facts["Underflow"] = f"{lost}: in {found.underflow} the step is finite."
+    traits = " and ".join(found.traits[:2])
+    if site.is_in_library:
+        advice = "The op is inside a library: change the data or the settings that reach it."
+        hint = f"{advice} Here {traits}." if traits else f"{advice} {hint}"
+    elif traits:
+        fault.facts["Data"] = f"{traits}."
+    if fix:
+        fault.evidence["fix_verified"] = fix.is_verified
+    fault.hint = f"{hint} {fix}" if fix else hint
 
 
-def _first_at(found: Located) -> str:
-    return f", the first at index {list(found.origin.element)}" if found.origin.element else ""
+def _op_at(site: Site) -> str:
+    return f"`{site.op}` at {site.file}:{site.line}"
+
+
+def _values(origin: Origin) -> str:
+    first = f", the first at index {list(origin.element)}" if origin.element else ""
+    return origin.description + first
 
 
 def _overflow_verdict(fault: OpFault) -> str:

@@ -1,52 +1,20 @@
 """The edits that hints suggest, made to one call of a torch function.
 
-Each takes the call and returns what it changed with the new result, or `None` if it does not fit.
+Each takes the call and returns the edit in words with the new result, or `None` if it does not fit.
 """
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_guard.engine.ops.function_mode import FunctionCall
 
-Kind = Literal[
-    "log_softmax",
-    "logsigmoid",
-    "logsigmoid_of_negative",
-    "exponent",
-    "softplus",
-    "logsumexp",
-    "masked",
-    "floor",
-    "ceiling",
-    "between",
-    "divisor",
-    "nonzero_divisor",
-    "count",
-    "correction",
-    "root",
-    "away_from_zero",
-    "eps",
-    "finite_mask",
-    "zero_infinity",
-    "diagonal",
-    "wider_from_here",
-    "wider",
-]
-
-
-class Change(NamedTuple):
-    """An edit, with the bound, epsilon or dtype that it used."""
-
-    kind: Kind
-    setting: float | str = 0
-
-
-Changed = tuple[Change, Any] | None
+Changed = tuple[str, Any] | None
+_SAFE_MEAN = "sum / max(count, 1) here"
 
 
 def _tiny(tensor: Tensor) -> float:
@@ -64,7 +32,7 @@ def _floor(call: FunctionCall, edge: float = 0, position: int = 0) -> Changed:
     low = edge + (_margin(x) if edge else _tiny(x))
     if x.is_complex():
         return _away_from_zero(call)
-    return Change("floor", low), call.on(x.clamp_min(low), position)
+    return f"x.clamp_min({low:g}) here", call.on(x.clamp_min(low), position)
 
 
 def _power(call: FunctionCall) -> Changed:
@@ -74,41 +42,37 @@ def _power(call: FunctionCall) -> Changed:
 
 
 def _between(call: FunctionCall, low: float = -1) -> Changed:
-    x = call.args[0]
-    return Change("between", 1 - _margin(x)), call.on(x.clamp(low + _margin(x), 1 - _margin(x)))
+    x, margin = call.args[0], _margin(call.args[0])
+    return f"x clamped to a size of {1 - margin:g} here", call.on(x.clamp(low + margin, 1 - margin))
 
 
 def _ceiling(call: FunctionCall) -> Changed:
     x = call.args[0]
     high = 10 if x.dtype == torch.float16 else 20  # the result can still be squared and summed
-    return Change("ceiling", high), call.on(x.clamp_max(high))
+    return f"x.clamp_max({high}) here", call.on(x.clamp_max(high))
 
 
 def _divisor(call: FunctionCall, position: int = 1) -> Changed:
     divisor = call.args[position]
     if not isinstance(divisor, Tensor):
         return None
-    if not divisor.is_floating_point() or bool((divisor == divisor.abs().round()).all()):
-        is_count = divisor.dim() == 0 or not divisor.requires_grad
-        change = Change("divisor", 1 if is_count else _tiny(divisor))
-    else:
-        change = Change("nonzero_divisor" if (divisor < 0).any() else "divisor", _tiny(divisor))
-    low = float(change.setting)
-    if change.kind == "divisor":
-        return change, call.on(divisor.clamp_min(low), position)
-    return change, call.on(divisor.where(divisor.abs() > low, low), position)
+    is_whole = not divisor.is_floating_point() or bool((divisor == divisor.abs().round()).all())
+    is_count = is_whole and (divisor.dim() == 0 or not divisor.requires_grad)
+    low = 1.0 if is_count else _tiny(divisor)
+    if is_whole or not (divisor < 0).any():
+        return f"divisor.clamp_min({low:g}) here", call.on(divisor.clamp_min(low), position)
+    nonzero = divisor.where(divisor.abs() > low, low)
+    return f"{low:g} in place of a smaller divisor here", call.on(nonzero, position)
 
 
 def _mean(call: FunctionCall) -> Changed:
-    if call.args[0].numel():
-        return None
-    return Change("count"), torch.sum(*call.args, **call.kwargs)
+    return None if call.args[0].numel() else (_SAFE_MEAN, torch.sum(*call.args, **call.kwargs))
 
 
 def _mean_of_targets(call: FunctionCall) -> Changed:
     if call.kwargs.get("reduction") != "mean" or not call.run().isnan():
         return None
-    return Change("count"), call.with_options(reduction="sum")
+    return _SAFE_MEAN, call.with_options(reduction="sum")
 
 
 def _divergence_of_targets(call: FunctionCall) -> Changed:
@@ -121,35 +85,35 @@ def _masked(call: FunctionCall) -> Changed:
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return None
     values, mask = (first, second) if first.isinf().any() else (second, first)
-    return Change("masked"), values.where(mask != 0, 0) * mask
+    return "torch.where in place of the product here", values.where(mask != 0, 0) * mask
 
 
 def _spread(call: FunctionCall) -> Changed:
     variance = torch.var(*call.args, **call.kwargs)
     if variance.isnan().any():
         options = {k: v for k, v in call.kwargs.items() if k not in ("unbiased", "correction")}
-        return Change("correction"), call.function(*call.args, **options, correction=0)
+        return "correction=0 here", call.function(*call.args, **options, correction=0)
     if call.name == "var":
         return None
-    return Change("root", _tiny(variance)), (variance + _tiny(variance)).sqrt()
+    return f"(x.var() + {_tiny(variance):g}).sqrt() here", (variance + _tiny(variance)).sqrt()
 
 
 def _away_from_zero(call: FunctionCall) -> Changed:
-    x = call.args[0]
-    return Change("away_from_zero", _margin(x)), call.on(x.where(x.abs() > _margin(x), _margin(x)))
+    x, margin = call.args[0], _margin(call.args[0])
+    return f"{margin:g} in place of a smaller x here", call.on(x.where(x.abs() > margin, margin))
 
 
 def _eps(call: FunctionCall) -> Changed:
-    return Change("eps", 1e-4), call.with_options(eps=1e-4)
+    return "eps=0.0001 here", call.with_options(eps=1e-4)
 
 
 def _finite_mask(call: FunctionCall) -> Changed:
-    scores = call.args[0]
-    return Change("finite_mask"), call.on(scores.clamp_min(torch.finfo(scores.dtype).min))
+    scores = call.args[0].clamp_min(torch.finfo(call.args[0].dtype).min)
+    return "torch.finfo(dtype).min in place of -inf here", call.on(scores)
 
 
 def _zero_infinity(call: FunctionCall) -> Changed:
-    return Change("zero_infinity"), call.with_options(zero_infinity=True)
+    return "zero_infinity=True here", call.with_options(zero_infinity=True)
 
 
 def _diagonal(call: FunctionCall) -> Changed:
@@ -158,7 +122,8 @@ def _diagonal(call: FunctionCall) -> Changed:
     steps = torch.linspace(1, 2, min(matrix.shape[-2:]), device=matrix.device)
     size = matrix.detach().abs().amax((-2, -1)).clamp_min(share)
     diagonal = matrix.diagonal(0, -2, -1) + share * size[..., None] * steps
-    return Change("diagonal", share), call.on(matrix.diagonal_scatter(diagonal, 0, -2, -1))
+    change = f"{share:g} of the matrix's size added to its diagonal here"
+    return change, call.on(matrix.diagonal_scatter(diagonal, 0, -2, -1))
 
 
 LOGARITHMS = {"log": 1.0, "log2": math.log(2), "log10": math.log(10)}

@@ -2,13 +2,13 @@
 
 import dis
 import traceback
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from lightning_guard.checks.anomaly.explain.classify import OpFault, Refused
+from lightning_guard.checks.anomaly.explain.classify import OpFault
 from lightning_guard.checks.anomaly.trace.origins import (
     Origin,
     Taint,
@@ -16,12 +16,12 @@ from lightning_guard.checks.anomaly.trace.origins import (
     most_relevant,
     only_copied,
 )
-from lightning_guard.checks.anomaly.trace.taint import NanTracer, inputs_of
+from lightning_guard.checks.anomaly.trace.taint import NanTracer, bad_inputs
 from lightning_guard.compat.dispatch import all_arguments, call_with, result_names, tensors_in
 from lightning_guard.compat.tensors import storage_key
 from lightning_guard.engine.ops.mode import OpCall
 from lightning_guard.engine.tensors.describe import describe_tensor, spell, spell_dtype
-from lightning_guard.engine.tensors.finite import first_index, is_finite, is_inexact
+from lightning_guard.engine.tensors.finite import first_index, is_inexact
 
 # The domains that ops insist on, from the widest to the narrowest.
 _DOMAINS = ((0, None), (1e-4, None), (0, 1), (0.5, 0.5))
@@ -63,8 +63,8 @@ class DecisionTracer(NanTracer):
 
     Attributes:
         last_read: The origins of the last non-finite value that any op read.
-        tested: Those of all that the step computed and then tested.
-        decisions: How many the step has taken.
+        tested: The origins of all non-finite values that the step computed and then tested.
+        decisions: How many tests of tensors the step has branched on.
     """
 
     def __init__(self, module: nn.Module, *, overrule: int | None = None) -> None:
@@ -94,12 +94,12 @@ class DecisionTracer(NanTracer):
             if bad.any():
                 operand = call.reads[0]
                 known = self._failed_matrices.get(storage_key(operand))
-                return known or self._origin(call, "input", operand, bad, by_op=False)
+                return known or self._origin(call, "input", operand, bad, "code")
         return None
 
     def on_op(self, call: OpCall) -> Any:
-        bad = [tensor for tensor in inputs_of(call) if not is_finite(tensor)]
-        self.last_read = self._inherited(bad, call.site) or self.last_read
+        bad = bad_inputs(call)
+        self.last_read = self.inherited(bad, call.site) or self.last_read
         try:
             result = super().on_op(call)
         except RuntimeError as error:
@@ -136,7 +136,7 @@ class DecisionTracer(NanTracer):
     def _note_matrices(self, call: OpCall, info: Tensor) -> None:
         """A factorisation raises nothing itself. It returns `info` for a later test."""
         if (bad := info != 0).any():
-            origin = self._origin(call, "matrix", call.reads[0], bad, by_op=True)
+            origin = self._origin(call, "matrix", call.reads[0], bad, "op")
             self._failed_matrices[storage_key(info)] = origin
 
     def _refused_operand(self, call: OpCall) -> Origin | None:
@@ -155,27 +155,21 @@ class DecisionTracer(NanTracer):
                     continue
                 if (bad := mended != operand).any():
                     label = "input" if name == "self" else name
-                    return self._origin(call, label, operand, bad, by_op=True)
+                    return self._origin(call, label, operand, bad, "op")
         return None
 
     def _origin(
-        self, call: OpCall, name: str, operand: Tensor, bad: Tensor, *, by_op: bool
+        self, call: OpCall, name: str, operand: Tensor, bad: Tensor, by: Literal["op", "code"]
     ) -> Origin:
         element = first_index(bad)
         value = operand.detach()[element].cpu()
         number = _least_eigenvalue(value) if value.ndim == 2 else value.flatten()[0].item()
-        refused = Refused(name, by_op, self.sources.of(operand))
-        fault = OpFault("domain", spell(number), spell_dtype(operand.dtype), call.site.op, 1)
-        fault.operands, fault.refused = {name: describe_tensor(operand)}, refused
+        dtype, operands = spell_dtype(operand.dtype), {name: describe_tensor(operand)}
+        fault = OpFault("domain", spell(number), dtype, call.site.op, 1, operands, refused_by=by)
         fault.value = abs(number) if isinstance(number, complex) else number
-        return Origin(
-            "op",
-            call.site,
-            bad=by_axis(bad),
-            element=element,
-            op_fault=fault,
-            fed_by=refused.source,
-        )
+        origin = Origin("op", call.site, bad=by_axis(bad), op_fault=fault, element=element)
+        origin.fed_by = self.source_of(operand)
+        return origin
 
 
 def _least_eigenvalue(matrix: Tensor) -> float:

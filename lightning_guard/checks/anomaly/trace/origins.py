@@ -1,14 +1,13 @@
-"""Where a non-finite value entered a step, and the way that it took."""
+"""Where a non-finite value entered a step, the way that it took, and what it was computed from."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from lightning_guard.checks.anomaly.explain.classify import OpFault
-from lightning_guard.checks.anomaly.trace.sources import COPYING_OPS, Source
 from lightning_guard.engine.ops.source_location import Site
 from lightning_guard.engine.tensors.describe import describe_tensor
 from lightning_guard.engine.tensors.finite import first_index, non_finite_mask, pieces
@@ -17,6 +16,24 @@ from lightning_guard.engine.tensors.norms import exact_values
 Kind = Literal["input", "state", "op", "kernel", "outside", "constant", "uninitialised", "remote"]
 MOST_ORIGINS = 12
 LONGEST_PATH = 24
+COPYING_OPS = frozenset({"clone", "to", "cat", "stack", "index", "index_select", "copy", "gather"})
+
+
+class Source(NamedTuple):
+    """Where a tensor's values came from.
+
+    Attributes:
+        site: The op that computed them, unless they are only copies of the tensor named `place`.
+        inputs: The members of the batch that they depend on.
+    """
+
+    site: Site | None = None
+    place: str | None = None
+    inputs: frozenset[str] = frozenset()
+    uses_state: bool = False
+
+
+UNKNOWN_SOURCE = Source()
 
 
 @dataclass(eq=False)
@@ -42,7 +59,7 @@ class Origin:
     is_mask: bool = False
     could_be_mask: bool = False
     element: tuple[int, ...] = ()
-    fed_by: Source = field(default_factory=Source)
+    fed_by: Source = UNKNOWN_SOURCE
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -55,6 +72,10 @@ class Origin:
     def is_from_data(self) -> bool:
         """Whether the values depend on the batch alone, whatever the weights are."""
         return self.kind == "input" or (bool(self.fed_by.inputs) and not self.fed_by.uses_state)
+
+    @property
+    def is_like_a_mask(self) -> bool:
+        return self.is_mask or self.could_be_mask
 
 
 class Trail(NamedTuple):
@@ -93,11 +114,6 @@ def by_axis(bad: Tensor) -> list[Tensor]:
         return [bad.cpu()]
     axes = range(bad.ndim)
     return [bad.any([other for other in axes if other != axis]).cpu() for axis in axes]
-
-
-def only_masks(origin: Origin) -> bool:
-    """Say whether -inf from this origin, on reaching a softmax, is there to mask."""
-    return origin.is_mask or origin.could_be_mask or origin.kind not in ("input", "op")
 
 
 def distinct_origins(taint: Taint) -> list[Origin]:

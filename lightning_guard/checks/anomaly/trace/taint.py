@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -12,30 +11,32 @@ from torch import Tensor, nn
 from lightning_guard.checks.anomaly.explain.classify import (
     EXTREMES,
     SOFTMAX_LIKE,
+    Birth,
     classify,
+    outputs_of,
 )
-from lightning_guard.checks.anomaly.trace.birth import Birth, is_pointwise
 from lightning_guard.checks.anomaly.trace.origins import (
+    COPYING_OPS,
+    UNKNOWN_SOURCE,
     Kind,
     Origin,
+    Source,
     Taint,
     Trail,
     by_axis,
     found,
     is_mask_like,
     most_relevant,
-    only_masks,
 )
-from lightning_guard.checks.anomaly.trace.sources import Sources
 from lightning_guard.checks.anomaly.trace.unwritten import is_only_unwritten, mark_unwritten
 from lightning_guard.compat.dispatch import (
     Op,
+    has_tag,
     is_collective,
     is_view,
     only_reshapes,
     result_names,
     tensors_in,
-    written_tensors,
 )
 from lightning_guard.compat.tensors import storage_key, stored_values
 from lightning_guard.engine.ops.mode import OpCall, OpMode
@@ -60,18 +61,19 @@ class NanTracer(OpMode):
     """Tracks origins per storage, so that views and in-place edits need no rules of their own.
 
     Args:
-        heals: Replace what such origins give birth to with ones, to see if the fault needs it.
+        heals: Chooses origins whose values are replaced with ones, to see if the fault needs them.
     """
 
     def __init__(
         self, module: nn.Module, *, heals: Callable[[Origin], bool] = lambda origin: False
     ) -> None:
         super().__init__(module)
-        self.sources = Sources()
         self.last_extracted: Taint = {}
         self._heals = heals
         self._taints: WeakKeyDictionary[Any, Taint] = WeakKeyDictionary()
         self._named: WeakKeyDictionary[Any, list[tuple[Kind, str, Tensor]]] = WeakKeyDictionary()
+        self._sources: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
+        self._read_at: dict[Site, Source] = {}
         self._exchanged: Taint = {}
         self._so_far: Taint = {}
         self._allocated: WeakKeyDictionary[Any, Site] = WeakKeyDictionary()
@@ -80,16 +82,18 @@ class NanTracer(OpMode):
     def name(self, kind: Kind, tensors: Mapping[str, Tensor]) -> None:
         """Introduce tensors that exist before the step. They are read only if something fails."""
         for place, tensor in tensors.items():
-            self.sources.name(place, tensor, is_input=kind == "input")
+            inputs = frozenset([place] if kind == "input" else [])
+            self._sources.setdefault(storage_key(tensor), Source(None, place, inputs, not inputs))
             if is_inexact(tensor):
                 self._named.setdefault(storage_key(tensor), []).append((kind, place, tensor))
 
     @property
     def born(self) -> Taint:
-        """What ops have made so far, other than masks."""
-        return {
-            o: trail for o, trail in self._so_far.items() if o.kind == "op" and not o.could_be_mask
-        }
+        """The origins among the ops so far, other than those of masks."""
+        return {o: t for o, t in self._so_far.items() if o.kind == "op" and not o.could_be_mask}
+
+    def source_of(self, tensor: Tensor) -> Source:
+        return self._sources.get(storage_key(tensor), UNKNOWN_SOURCE)
 
     def taint_of(self, tensor: Tensor, reader: Site | None = None) -> Taint:
         """Return the origins of a tensor that is known to hold a non-finite value."""
@@ -100,20 +104,28 @@ class NanTracer(OpMode):
             self._taints[storage] = dict.fromkeys(origins) or self._unexplained(tensor, reader)
         return self._taints[storage]
 
+    def inherited(self, carriers: list[Tensor], site: Site) -> Taint:
+        """Return the origins that an op's non-finite inputs pass on to its results."""
+        taint: Taint = {}
+        for tensor in carriers:
+            for origin, trail in self.taint_of(tensor, site).items():
+                taint.setdefault(origin, Trail(site, trail))
+        return taint
+
     def on_op(self, call: OpCall) -> Any:
-        op, args, kwargs, site = call
+        op, args, _, site = call
         if is_collective(op):
-            return self._communicate(op, args, kwargs, site)
+            return self._communicate(call)
         written = call.writes
         before = {id(tensor): tensor.clone() for tensor in written if is_inexact(tensor)}
-        result = op(*args, **kwargs)
+        result = call.run()
         if isinstance(result, float) and not math.isfinite(result):
-            self.last_extracted = self._inherited(inputs_of(call), site)
-        outputs = _outputs(result, written)
+            self.last_extracted = self.inherited(bad_inputs(call), site)
+        outputs = outputs_of(result, written)
         if outputs and _is_view(op, outputs[0], args):
             return result
         if not site.backward:
-            self.sources.note(site, call.reads if _reads_values(op) else [], outputs)
+            self._note_source(call, outputs)
         for position, output in enumerate(outputs):
             if not is_inexact(output):
                 continue
@@ -129,6 +141,14 @@ class NanTracer(OpMode):
             else:
                 self._mark(call, before, output, position)
         return result
+
+    def _note_source(self, call: OpCall, outputs: list[Tensor]) -> None:
+        read = list(map(self.source_of, _values_read(call)))
+        inputs = frozenset[str]().union(*(each.inputs for each in read))
+        site, place = read[0][:2] if read and call.site.op in COPYING_OPS else (call.site, None)
+        source = Source(site, place, inputs, any(each.uses_state for each in read))
+        self._read_at[call.site] = source
+        self._sources.update((storage_key(output), source) for output in outputs)
 
     def _unexplained(self, tensor: Tensor, reader: Site | None) -> Taint:
         """Return the possible origins of a value that no op has written."""
@@ -156,35 +176,33 @@ class NanTracer(OpMode):
         }
 
     def _mark(self, call: OpCall, before: dict[int, Tensor], output: Tensor, position: int) -> None:
+        """Give a non-finite output its inputs' origins, and a new one if this op is at fault."""
         op, args, kwargs, site = call
-        inputs = [t for t in inputs_of(call) if storage_key(t) not in self._padded]
+        name, values = display_name(op), exact_values(output)
+        inputs = [t for t in _values_read(call) if storage_key(t) not in self._padded]
         carriers = [t for t in inputs if not is_finite(before.get(id(t), t))]
-        is_fresh = display_name(op) == "lift_fresh"
-        taint = {} if is_fresh else self._inherited(carriers, site, before)
-        values = exact_values(output)
-        bad = non_finite_mask(values)
-        name = display_name(op)
-        born: Origin | None = None
-        if is_fresh or (_has_constant(args, kwargs) and not _has_nan(carriers)):
-            is_mask = not has_nan(values)
-            description = describe_tensor(output)
-            born = Origin("constant", site, None, by_axis(bad), description, is_mask=is_mask)
+        earlier = [before.get(id(t), t) for t in carriers]
+        is_fresh = name == "lift_fresh"
+        taint = {} if is_fresh else self.inherited(carriers, site)
+        bad, born = non_finite_mask(values), None
+        if is_fresh or (_has_constant(args, kwargs) and not any(map(has_nan, carriers))):
+            born = Origin("constant", site, None, by_axis(bad), describe_tensor(output))
+            born.is_mask = not has_nan(values)
             if is_fresh and bad.ndim:  # perhaps back from NumPy
                 taint = self._suspects(born)
-        else:
-            earlier = [before.get(id(t), t) for t in carriers]
-            new = _newly_bad(op, values, bad, earlier, taint)
-            if new is not None:
-                old_args = tuple(self._unpadded(before.get(id(arg), arg)) for arg in args)
-                birth = Birth(op, old_args, kwargs, output, position, new, partial(_run, op))
-                op_fault, bad = classify(birth, site), new
-                like_mask = is_mask_like(values) or name in EXTREMES
-                born = Origin(
-                    "op", site, bad=by_axis(bad), op_fault=op_fault, could_be_mask=like_mask
-                )
-                born.element, born.fed_by = birth.first_bad, self.sources.feeding(site)
-                if name in _NORMALISING and op_fault.cause == "empty_reduction":
-                    taint = {o: trail for o, trail in taint.items() if not only_masks(o)}
+        elif (new := _newly_bad(op, values, bad, earlier, taint)) is not None:
+            old_args = tuple(self._unpadded(before.get(id(arg), arg)) for arg in args)
+            birth = Birth(op, old_args, kwargs, output, position, bad := new)
+            op_fault = classify(birth, site)
+            born = Origin("op", site, bad=by_axis(bad), op_fault=op_fault, element=birth.first_bad)
+            born.could_be_mask = is_mask_like(values) or name in EXTREMES
+            # A derivative's operands come from what its forward op has read.
+            forward = site._replace(backward=False, derivative=False)
+            born.fed_by = self._read_at.get(forward, UNKNOWN_SOURCE)
+            if name in _NORMALISING and op_fault.cause == "empty_reduction":
+                # Any other -inf that reaches a softmax is there to mask.
+                kept = [o for o in taint if o.kind in ("input", "op") and not o.is_like_a_mask]
+                taint = {origin: taint[origin] for origin in kept}
         if born is not None and self._heals(born):
             values.masked_fill_(bad, 1)
         elif born is not None:
@@ -198,24 +216,14 @@ class NanTracer(OpMode):
         is_padded = isinstance(operand, Tensor) and storage_key(operand) in self._padded
         return operand.nan_to_num(0, 0, 0) if is_padded else operand
 
-    def _inherited(
-        self, inputs: list[Tensor], site: Site, before: dict[int, Tensor] | None = None
-    ) -> Taint:
-        taint: Taint = {}
-        for tensor in inputs:
-            if before is not None or not is_finite(tensor):
-                for origin, trail in self.taint_of(tensor, site).items():
-                    taint.setdefault(origin, Trail(site, trail))
-        return taint
-
-    def _communicate(self, op: Op, args: Any, kwargs: dict[str, Any], site: Site) -> Any:
+    def _communicate(self, call: OpCall) -> Any:
         """Mark a collective's buffers without reading them: it may still be running."""
-        tensors = [t for t in tensors_in([*args, *kwargs.values()]) if is_inexact(t)]
-        taint: Taint = {Origin("remote", site): None}
+        tensors = list(filter(is_inexact, tensors_in([*call.args, *call.kwargs.values()])))
+        taint: Taint = {Origin("remote", call.site): None}
         for tensor in tensors:
             taint = self._taints.get(storage_key(tensor), {}) | taint
         self._exchanged = most_relevant(self._exchanged | taint)
-        result = op(*args, **kwargs)
+        result = call.run()
         for tensor in (*tensors, *tensors_in(result)):
             if storage_key(tensor) not in self._named:
                 self._taints[storage_key(tensor)] = most_relevant(taint)
@@ -229,17 +237,17 @@ def _newly_bad(
     if not carriers:
         return bad
     masks_only = all(origin.is_mask for origin in taint)
-    if masks_only and display_name(op) in EXTREMES and not is_pointwise(op):
+    if masks_only and display_name(op) in EXTREMES and not has_tag(op, "pointwise"):
         return bad
     if masks_only or display_name(op) in _NORMALISING:
         nans = values.isnan()
         only_negative = not any((t == math.inf).any() for t in map(exact_values, carriers))
-        if nans.any() and not _has_nan(carriers) and (masks_only or only_negative):
+        if nans.any() and not any(map(has_nan, carriers)) and (masks_only or only_negative):
             return nans
         # A masked class that is then chosen as the target gives a loss of +inf.
         if masks_only and "loss" in display_name(op):
             return bad
-    if is_pointwise(op) and all(t.layout == torch.strided for t in carriers):
+    if has_tag(op, "pointwise") and all(t.layout == torch.strided for t in carriers):
         new = bad.clone()
         for carrier in carriers:
             spread = exact_values(carrier).expand(bad.shape)
@@ -249,41 +257,26 @@ def _newly_bad(
     return None
 
 
-def inputs_of(call: OpCall) -> list[Tensor]:
-    """Return the floating-point arguments whose values the result depends on."""
-    return list(filter(is_inexact, call.reads)) if _reads_values(call.op) else []
+def bad_inputs(call: OpCall) -> list[Tensor]:
+    return [tensor for tensor in _values_read(call) if not is_finite(tensor)]
 
 
-def _reads_values(op: Op) -> bool:
-    name = display_name(op)
-    return not (name.endswith("_like") or name.startswith("new_"))
-
-
-def _outputs(result: Any, written: list[Tensor]) -> list[Tensor]:
-    return list({id(tensor): tensor for tensor in (*tensors_in(result), *written)}.values())
-
-
-def _run(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    return _outputs(op(*args, **kwargs), written_tensors(op, args, kwargs))
+def _values_read(call: OpCall) -> list[Tensor]:
+    """Return the arguments whose values, and not only whose shapes, the result depends on."""
+    name = display_name(call.op)
+    return [] if name.endswith("_like") or name.startswith("new_") else call.reads
 
 
 def _is_view(op: Op, output: Tensor, args: tuple[Any, ...]) -> bool:
     if only_reshapes(op):
         return True
-    is_alias = is_view(op) or display_name(op) == "unsafe_view"
-    return (
-        is_alias
-        and display_name(op) != "lift_fresh"
-        and storage_key(output) is storage_key(args[0])
-    )
+    name = display_name(op)
+    is_alias = (is_view(op) or name == "unsafe_view") and name != "lift_fresh"
+    return is_alias and storage_key(output) is storage_key(args[0])
 
 
 def _has_constant(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(isinstance(v, float) and not math.isfinite(v) for v in (*args, *kwargs.values()))
-
-
-def _has_nan(tensors: list[Tensor]) -> bool:
-    return any(map(has_nan, tensors))
 
 
 def _fills_storage(tensor: Tensor) -> bool:
