@@ -1,13 +1,14 @@
 """The anomaly check's causes and options."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, cast, get_args
+from dataclasses import fields
+from typing import Any, Literal, get_args
 
-from lightning_guard.checks.anomaly.explain.explainer import RerunLimits
+from lightning_guard.checks.anomaly.fault import Action
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts, in_order
 from lightning_guard.checks.anomaly.monitor import AnomalyMonitor
-from lightning_guard.checks.anomaly.policy import ENDINGS, Action, Policy
-from lightning_guard.checks.anomaly.recovery import Rollbacks
+from lightning_guard.checks.anomaly.policy import Policy
+from lightning_guard.checks.anomaly.reporter import FaultReporter
 from lightning_guard.engine import options
 from lightning_guard.engine.check import Check
 from lightning_guard.engine.monitor import Monitor
@@ -119,22 +120,7 @@ class AnomalyOptions(Check):
         self._counts.load_state_dict(state_dict)
 
     def _monitors(self, runner: Runner) -> Iterator[Monitor]:
-        on_finding = cast(Action, self.on_finding)
-        on_spike, on_divergence = (
-            None if self.ignores(c) else self.on_spike for c in ("spike", "divergence")
-        )
-        policy = Policy(on_finding, on_spike, on_divergence, self.patience, self.ignores)
-        monitor = AnomalyMonitor(
-            runner,
-            self._counts,
-            policy,
-            Recorder(runner.host, budget_bytes=self.max_snapshot_mb * 1e6, rerun=self.rerun),
-            RerunLimits(
-                self.max_bundles,
-                self.max_bundle_mb * 1e6,
-                self.timeout_seconds,
-                on_finding in ENDINGS,
-            ),
-            Rollbacks(policy.may_roll_back, self.max_rollbacks, self.lr_backoff),
-        )
+        policy = Policy(**{each.name: getattr(self, each.name) for each in fields(Policy)})
+        recorder = Recorder(runner.host, budget_bytes=self.max_snapshot_mb * 1e6, rerun=self.rerun)
+        monitor = AnomalyMonitor(runner, policy, FaultReporter(runner, self._counts), recorder)
         yield from (monitor, *monitor.crashes.monitors)

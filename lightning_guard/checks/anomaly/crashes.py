@@ -1,5 +1,6 @@
 """Report the exception that ends a run, with the data behind it. It goes on unchanged."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_guard.checks.anomaly.explain.exception import (
@@ -13,9 +14,9 @@ from lightning_guard.checks.anomaly.explain.exception import (
 from lightning_guard.checks.anomaly.explain.explainer import Explainer
 from lightning_guard.checks.anomaly.explain.loader_failure import dead_worker_fault, fetch_fault
 from lightning_guard.checks.anomaly.fault import Fault
-from lightning_guard.checks.anomaly.reporter import FaultReporter
 from lightning_guard.compat.workers import describe_failures, failed_fetch, workers_signals
 from lightning_guard.engine.batches.dataset_rows import Bookmark, rows_being_fetched
+from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.rerun.rerun import RerunOptions, weights_over_time
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.runner import Runner
@@ -37,19 +38,16 @@ class _Raised(NamedTuple):
 class Crashes:
     """Follows a call's exceptions. One that is explained by a NaN gets no second finding."""
 
-    def __init__(self, runner: Runner, explainer: Explainer, reporter: FaultReporter) -> None:
-        self._host, self._explainer, self._reporter = runner.host, explainer, reporter
+    def __init__(self, runner: Runner, explainer: Explainer) -> None:
+        self._runner, self._host, self._explainer = runner, runner.host, explainer
         self._history, self._bounds = BatchHistory(runner), IndexBounds(runner)
-        self.monitors = [
-            self._history,
-            self._bounds,
-            WorkerStarts(runner, lambda: describe_failures),
-        ]
+        workers = WorkerStarts(runner, lambda: describe_failures)
+        self.monitors = self._history, self._bounds, workers
         self._raised: _Raised | None = None
         self._is_over = False
 
     def note(self, error: BaseException, record: StepRecord | None, loader_idx: int | None) -> None:
-        """A step has raised. Without a record, it needs no further finding."""
+        """Note that a step has raised. Without a record, that needs no further finding."""
         # A loop's iterator is gone by the time that the exception has left the loop.
         rows = self._explainer.rows.bookmark()
         self._raised = _Raised(id(error), record, loader_idx, rows)
@@ -58,14 +56,14 @@ class Crashes:
         self._raised = None
 
     def report(self, error: BaseException, open_batch: StepRecord | None) -> None:
-        """The run ends on this error, perhaps in the backward pass or the update of a batch."""
+        """Report the error that ends the run, perhaps in the open batch's backward pass."""
         is_over, self._is_over = self._is_over, True
         if is_over or isinstance(error, GuardError) or not isinstance(error, Exception):
             return
         # The other ranks then fail on their connections, which says nothing.
         with self._host.run.failing(error) as is_first:
             if is_first and (fault := self._explain(error, open_batch)):
-                self._reporter.report_ending(fault)
+                self._runner.report(fault, shared=False)  # and raise nothing in the error's place
 
     def _explain(self, error: Exception, open_batch: StepRecord | None) -> Fault | None:
         host, rows, raised = self._host, self._explainer.rows, self._raised
@@ -85,22 +83,18 @@ class Crashes:
             return None
         if record is None:
             return None
-        earlier = self._history.shapes[record.step.name]
+        earlier, explainer = self._history.shapes[record.step.name], self._explainer
+        options = RerunOptions(weights=weights_over_time(record))
         with rows.as_at(bookmark), terminal.progress("looking for the samples that raise"):
             size, is_alone = rows.batch_size(loader_idx), host.world_size > 1
             fault = step_fault(error, record, earlier, self._bounds.found, size, is_alone)
-            fault = self._explainer.with_rows(fault, record, loader_idx)
+            fault = explainer.with_rows(fault, record, loader_idx)
             if NO_SEARCH in fault.facts and record.obstacle is None:
                 # The run is over now, so the step may be traced with its outside effects dropped.
-                options = RerunOptions(
-                    weights=weights_over_time(record), error=type(error), is_broken=True
-                )
-                if from_a_value := self._explainer.lone_fault(
-                    record, options, loader_idx=loader_idx
-                ):
+                traced = replace(options, error=type(error), is_broken=True)
+                if from_a_value := explainer.lone_fault(record, traced, loader_idx=loader_idx):
                     return from_a_value
         if fault.reason == "out_of_memory":
             return fault.with_fact("Memory", memory_in_words(host))
-        return (
-            self._explainer.with_bundle_if_due(fault, record) if record.step.is_training else fault
-        )
+        can_replay = record.step.is_training and not record.obstacle
+        return explainer.with_bundle(fault, record, options, Ranks()) if can_replay else fault

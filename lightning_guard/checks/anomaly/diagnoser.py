@@ -5,20 +5,19 @@ from dataclasses import dataclass, replace
 
 from lightning_guard.checks.anomaly.detect.batch_state import BatchState, TrainingState
 from lightning_guard.checks.anomaly.detect.loss_history import LossHistory
-from lightning_guard.checks.anomaly.detect.spikes import HUGE_GRADIENT
-from lightning_guard.checks.anomaly.explain.between_steps import functions_of
+from lightning_guard.checks.anomaly.detect.spikes import HUGE_GRADIENT, Spike
+from lightning_guard.checks.anomaly.explain.between_steps import users_hooks
 from lightning_guard.checks.anomaly.explain.blame import Scope
 from lightning_guard.checks.anomaly.explain.divergence import (
     divergence_fault,
+    explain_rise,
     has_left_the_weights_alone,
 )
 from lightning_guard.checks.anomaly.explain.explainer import Explainer
 from lightning_guard.checks.anomaly.explain.observer import state_of
-from lightning_guard.checks.anomaly.explain.spike import Spiked
+from lightning_guard.checks.anomaly.explain.spike import explain_spike
 from lightning_guard.checks.anomaly.explain.update_damage import Suspect, explain_damage
 from lightning_guard.checks.anomaly.fault import Fault, Symptom
-from lightning_guard.checks.anomaly.policy import Policy
-from lightning_guard.checks.anomaly.reporter import FaultReporter
 from lightning_guard.engine.rerun.rerun import RerunOptions, weights_over_time
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.tensors.finite import has_nan
@@ -51,11 +50,9 @@ class RerunAllowance:
 class Diagnoser:
     """Decides which reruns a batch is worth, and whether divergence is the real cause."""
 
-    def __init__(
-        self, state: TrainingState, explainer: Explainer, reporter: FaultReporter, policy: Policy
-    ) -> None:
-        self._state, self._host, self._ranks = state, state.host, state.weights.ranks
-        self._explainer, self._reporter, self._policy = explainer, reporter, policy
+    def __init__(self, state: TrainingState, explainer: Explainer) -> None:
+        self._state, self._host, self._policy = state, state.host, state.policy
+        self._explainer, self._ranks = explainer, explainer.ranks
         self._spikes, self._stand_ins = RerunAllowance(200), RerunAllowance(500)
         self._handled: deque[int] = deque(maxlen=_MOST_DIAGNOSED_IN_A_ROW)
 
@@ -126,14 +123,14 @@ class Diagnoser:
                 ordinary=state.last_ordinary,
                 usual_loss=max(starts, default=None),
                 was_edited=bool(batch.scan and not batch.scan.symptom),
-                hooks=[f.__qualname__ for f in functions_of(host.users_hooks("after_backward"))],
+                hooks=[f.__qualname__ for f in users_hooks(host, "after_backward")],
             )
             fault = self._explainer.training_fault(record, options, own, shared, scope)
         if diverged and not (fault and fault.is_from_data):
             fault = diverged
         is_unproven = fault and not (fault.was_rerun or options.is_broken)
         if fault and is_unproven and not self._ranks.any(record.obstacle is not None):
-            self._reporter.report(replace(fault, severity="note"))
+            self._state.reporter.report(replace(fault, severity="note"))
             fault = None
         if fault is None:
             batch.is_bad = False
@@ -155,7 +152,7 @@ class Diagnoser:
         self, history: LossHistory, record: StepRecord, *, has_ended: bool
     ) -> Fault | None:
         options = replace(self._options(record), is_broken=has_ended)
-        history.diverged = self._explainer.divergence(record, options, history)
+        history.diverged = explain_rise(self._explainer, record, options, history)
         if history.diverged is not None:
             return divergence_fault(record.position, history, history.diverged, has_ended=has_ended)
         if not has_ended:
@@ -165,11 +162,8 @@ class Diagnoser:
     def _blame_first_updates(self, fault: Fault) -> Fault:
         """So early there is no history to show divergence, but the rate is the likeliest reason."""
         updates = self._state.weights.updates
-        if not (
-            fault.cause == "overflow"
-            and fault.may_be_from_weights
-            and 0 < updates <= _FIRST_UPDATES
-        ):
+        is_early = 0 < updates <= _FIRST_UPDATES
+        if not (is_early and fault.cause == "overflow" and fault.may_be_from_weights):
             return fault
         groups = (group for each in self._host.optimizers for group in each.param_groups)
         rate = max(float(group.get("lr") or 0) for group in groups)
@@ -186,16 +180,15 @@ class Diagnoser:
             return fault
         return explain_damage(record.position, name, Suspect(parameter), self._host.optimizers)
 
-    def _spike(self, batch: BatchState, spiked: Spiked) -> Fault | None:
+    def _spike(self, batch: BatchState, spike: Spike) -> Fault | None:
         record, batch.is_bad = batch.recorded, self._policy.drops_spikes
-        is_needed = batch.is_bad or spiked.spike.value >= HUGE_GRADIENT
+        is_needed = batch.is_bad or spike.value >= HUGE_GRADIENT
         if not (is_needed or self._spikes.take(self._host.total_batch_idx)):
-            self._reporter.counts.count_unlocated("spike")
+            self._state.reporter.counts.count_unlocated("spike")
             return None
         # Located even if ignored: a huge gradient's samples explain the optimizer's overflow.
-        fault = self._explainer.spike(
-            record, self._options(record), spiked, self._state.last_ordinary
-        )
+        ordinary = self._state.last_ordinary
+        fault = explain_spike(self._explainer, record, self._options(record), spike, ordinary)
         if self._is_a_new_objective(fault):
             batch.is_bad = False
             self._state.spikes.restart(self._host.objective)
@@ -210,9 +203,7 @@ class Diagnoser:
         if not (last and histories and spike.is_in_state and self._host.world_size == 1):
             return False
         is_next = (last.position["global_step"] or 0) + 1 == step and not last.step.updates_itself
-        return is_next and all(
-            has_left_the_weights_alone(h, self._host.module, step) for h in histories
-        )
+        return is_next and all(has_left_the_weights_alone(each, step) for each in histories)
 
     def _options(self, record: StepRecord, scale: float | None = None) -> RerunOptions:
         record.step.updates_made = self._host.global_step - (record.position["global_step"] or 0)

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from lightning_guard.checks.anomaly.hints import hint_for
 from lightning_guard.engine.batches.dataset_rows import Rows
@@ -11,6 +11,7 @@ from lightning_guard.findings.fields import Position, Severity, Stage, utc_now
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.render import listed
 
+Action = Literal["raise", "stop", "skip", "rollback", "warn"]
 _MOST_NAMED = 3
 
 
@@ -66,6 +67,7 @@ class Fault(Diagnosis):
     """What went wrong with one batch, with what the policy and the remedies need to know of it.
 
     Attributes:
+        action: What the policy has decided to do about it.
         place: The name of the tensor that was bad: a batch's member, a parameter or a buffer.
         origin: The kind of place where a rerun saw the value arise, if it did.
         may_be_from_weights: The op at fault got values from the weights, and the data is ordinary.
@@ -73,20 +75,20 @@ class Fault(Diagnosis):
         follows_data: Replacing the samples removes the fault.
         is_handled: The step saw the value itself, and returned nothing or a placeholder.
         harms_model: Dropping the batch is not enough, although its stage does not say so.
-        sound_at: For bad state, the last step that found it sound.
+        sound_at: For bad state, the last step after which it was finite.
         began_at: The last global step before the trouble, if that was not this one.
-        episode: Tells one divergence from another.
+        episode: For a divergence, the step where it began and whether it has reached NaN.
     """
 
     position: Position
     stage: Stage
     severity: Severity = "error"
+    action: Action = "warn"
     place: str | None = None
     origin: str | None = None
     samples: list[int] | None = None
     batch_size: int | None = None
     rows: Rows | None = None
-    was_rerun: bool = True
     may_be_from_weights: bool = False
     is_from_data: bool = False
     follows_data: bool = True
@@ -114,8 +116,11 @@ class Fault(Diagnosis):
             evidence={"not_rerun": reason},
             position=position,
             stage=symptom.stage,
-            was_rerun=False,
         )
+
+    @property
+    def was_rerun(self) -> bool:
+        return "not_rerun" not in self.evidence
 
     @property
     def is_in_state(self) -> bool:
@@ -144,9 +149,12 @@ class Fault(Diagnosis):
     def with_fact(self, label: str, text: str, **evidence: Any) -> "Fault":
         return replace(self, facts=self.facts | {label: text}, evidence=self.evidence | evidence)
 
-    def with_outcome(self, severity: Severity, label: str, text: str) -> "Fault":
-        """Say what was done about it, and why."""
-        return replace(self.with_fact(label, text), severity=severity)
+    def as_error(self, label: str, text: str, action: Action = "raise") -> "Fault":
+        """Decide on an action, with a line of the report that says why."""
+        return replace(self.with_fact(label, text), severity="error", action=action)
+
+    def as_warning(self, label: str, text: str, action: Action = "warn") -> "Fault":
+        return replace(self.with_fact(label, text), severity="warning", action=action)
 
     def with_rows(self, rows: Rows | None, names: dict[str, list[int | str]]) -> "Fault":
         """Add the samples' rows in the dataset, and what the batch calls them."""
@@ -160,14 +168,11 @@ class Fault(Diagnosis):
                 facts["Rows"] += f" (index {listed(rows.underlying)} in the full dataset)"
             if rows.of_batch is not None:
                 facts["Rows"] += ", if your collate_fn keeps the samples in order"
-            evidence["dataset_indices"], evidence["batch_dataset_indices"] = (
-                rows.indices,
-                rows.of_batch,
-            )
+            evidence["dataset_indices"] = rows.indices
+            evidence["batch_dataset_indices"] = rows.of_batch
             evidence["underlying_dataset_indices"] = rows.underlying
-        return replace(
-            self, rows=rows, facts=facts | self.facts, evidence=self.evidence | _given(evidence)
-        )
+        evidence = self.evidence | _given(evidence)
+        return replace(self, rows=rows, facts=facts | self.facts, evidence=evidence)
 
     def to_finding(self, check: str) -> Finding:
         finding = super().to_finding(check)

@@ -7,12 +7,11 @@ from typing import Any
 from lightning_guard.checks.anomaly.detect.spikes import SpikeDetector
 from lightning_guard.checks.anomaly.fault import Fault
 
+RowsByPhase = dict[str, set[int | str]]
+
 MOST_ROWS = 10_000
 _MOST_SKIPS = 1000
 _UNLOCATED = {"spike": "spike, not located", "removed": "NaN or Inf that was removed, not located"}
-
-
-RowsByPhase = dict[str, set[int | str]]
 
 
 @dataclass
@@ -67,21 +66,13 @@ class FaultCounts:
 
     def count_unlocated(self, kind: str) -> None:
         """Count a fault that was not rerun, since others of its kind have been."""
-        label = _UNLOCATED[kind]
-        self.faults.setdefault(kind, {"time": None, "label": label, "count": 0})["count"] += 1
-        self.own.faults[kind] += 1
-        self.own.labels[kind] = label
+        self._count(kind, _UNLOCATED[kind])
 
     def enter(self, fault: Fault) -> bool:
         """Count a fault, and return whether it is new."""
-        first = {"time": fault.time, "label": fault.label, "count": 0}
-        is_new = not self.knows(fault.key)
-        entry = self.faults.setdefault(fault.key, first)
+        is_new, entry = not self.knows(fault.key), self._count(fault.key, fault.label)
         if is_new:
             entry["time"] = fault.time
-        entry["count"] += 1
-        self.own.faults[fault.key] += 1
-        self.own.labels[fault.key] = entry["label"]
         # Only a fault's first batch gets the experiment that can show its rows to be innocent.
         if entry.setdefault("follows_data", fault.follows_data) and fault.rows:
             for by_phase in (self.rows, self.own.rows):
@@ -89,6 +80,13 @@ class FaultCounts:
                 for row in fault.rows.indices[: MOST_ROWS - len(rows)]:
                     rows.add(row if isinstance(row, int) else str(row))
         return is_new
+
+    def _count(self, key: str, label: str) -> dict[str, Any]:
+        entry = self.faults.setdefault(key, {"time": None, "label": label, "count": 0})
+        entry["count"] += 1
+        self.own.faults[key] += 1
+        self.own.labels[key] = entry["label"]
+        return entry
 
     @property
     def total(self) -> int:

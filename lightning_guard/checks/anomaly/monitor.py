@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,19 +18,13 @@ from lightning_guard.checks.anomaly.detect.silent_failures import LoggedMetrics
 from lightning_guard.checks.anomaly.detect.step_scan import StepScanner
 from lightning_guard.checks.anomaly.detect.training import TrainingDetector
 from lightning_guard.checks.anomaly.detect.weight_scan import WeightScanner
-from lightning_guard.checks.anomaly.diagnoser import Diagnoser
-from lightning_guard.checks.anomaly.ending import ending
 from lightning_guard.checks.anomaly.explain.between_steps import dated_back
-from lightning_guard.checks.anomaly.explain.explainer import Explainer, RerunLimits
+from lightning_guard.checks.anomaly.explain.explainer import Explainer
 from lightning_guard.checks.anomaly.explain.observer import logged_name
 from lightning_guard.checks.anomaly.fault import Fault
-from lightning_guard.checks.anomaly.fault_counts import FaultCounts
 from lightning_guard.checks.anomaly.policy import Policy
-from lightning_guard.checks.anomaly.recovery import Recovery, Rollbacks
 from lightning_guard.checks.anomaly.reporter import FaultReporter
-from lightning_guard.checks.anomaly.response import Response
 from lightning_guard.compat.devices import CPU
-from lightning_guard.engine.batches.dataset_rows import RowFinder
 from lightning_guard.engine.batches.tree import tensor_leaves
 from lightning_guard.engine.diagnosis import Diagnosis
 from lightning_guard.engine.events import DropUpdate
@@ -75,27 +68,20 @@ class AnomalyMonitor(Monitor):
     handles_failures = True
 
     def __init__(
-        self,
-        runner: Runner,
-        counts: FaultCounts,
-        policy: Policy,
-        recorder: Recorder,
-        limits: RerunLimits,
-        rollbacks: Rollbacks,
+        self, runner: Runner, policy: Policy, reporter: FaultReporter, recorder: Recorder
     ) -> None:
         super().__init__(runner)
         host, self._safely, self.drops_updates = self.host, runner.safely, policy.drops_batches
-        self._policy, self._recorder, self._rollbacks = policy, recorder, rollbacks
-        self._rows = runner.cleanup.enter_context(RowFinder.shared(host))
-        self._reporter = FaultReporter(runner, counts)
-        self._explainer = Explainer(runner, self._rows, self._reporter, limits)
+        self._policy, self._reporter, self._recorder = policy, reporter, recorder
+        self._explainer = Explainer(runner, reporter, policy)
         self._evaluation = EvaluationDetector(host, recorder, self._explainer)
-        self.crashes = Crashes(runner, self._explainer, self._reporter)
+        self.crashes = Crashes(runner, self._explainer)
         self._scanner = StepScanner(host, self.ranks, recorder)
-        self._logged_metrics, self._fallback = LoggedMetrics(host, counts), Fallback(runner, policy)
+        self._logged_metrics = LoggedMetrics(host, reporter.counts)
+        self._fallback = Fallback(runner, policy)
         self._training: TrainingDetector | None = None
         self._quick: QuickTest | None = None
-        self._manual_step: Step | None = None
+        self._is_in_manual_step = False
         self._cpu_batch: dict[str, Tensor] = {}
         self._progress, self._held, self._has_judged = _Progress.NO_STEP, 0, False
         # A skip has to come before the next batch, and a read on one CPU costs nothing.
@@ -104,11 +90,9 @@ class AnomalyMonitor(Monitor):
         self._measures_before_edits = host.edits_gradients and not host.exposes_gradients
         runner.cleanup.callback(self._reporter.summarise)
         if engine := host.parallelism.opaque_engine:
-            limit = (
-                f"Under {engine} only the loss and the buffers are tested, and no step is rerun."
-            )
+            limit = "only the loss and the buffers are tested, and no step is rerun"
             hint = "To locate a fault, run the model under DDP or ModelParallelStrategy."
-            self._reporter.note(Diagnosis("not_checked", limit, hint))
+            self._reporter.note(Diagnosis("not_checked", f"Under {engine} {limit}.", hint))
 
     @property
     def has_judged(self) -> bool:
@@ -130,7 +114,7 @@ class AnomalyMonitor(Monitor):
         return self._training is not None and self._training.is_damaged()
 
     def loader_opened(self, loader: Any) -> None:
-        self._rows.tap(loader)
+        self._explainer.rows.tap(loader)
 
     def training_started(self) -> None:
         self._safely(self._start_training)
@@ -148,16 +132,13 @@ class AnomalyMonitor(Monitor):
 
     def step_started(self, step: Step, batch: Any, record: StepRecord | None = None) -> None:
         if step.is_training:
-            self._progress, self._manual_step = (
-                _Progress.UNTESTED,
-                step if step.updates_itself else None,
-            )
+            self._progress, self._is_in_manual_step = _Progress.UNTESTED, step.updates_itself
             self._train(TrainingDetector.before_step, step, batch, self._cpu_batch, record)
         else:
             self._evaluate(self._evaluation.before_step, step, batch, self._cpu_batch)
 
     def before_backward(self, loss: Tensor) -> None:
-        if self._manual_step:
+        if self._is_in_manual_step:
             self._progress = _Progress.UNTESTED
             self._scanner.add_loss(loss)
             self._train(TrainingDetector.before_own_backward)
@@ -174,9 +155,8 @@ class AnomalyMonitor(Monitor):
         self._evaluation.keep(logged_name(name), value)
 
     def step_raised(self, step: Step, error: BaseException) -> None:
-        record, loader_idx = (
-            (self._open_record, None) if step.is_training else self._evaluation.running
-        )
+        running = (self._open_record, None) if step.is_training else self._evaluation.running
+        record, loader_idx = running
         alarms = self._reporter.counts.own.faults.total()
         if isinstance(error, _NEVER_FROM_A_VALUE) or is_a_device_assert(error):
             pass
@@ -193,7 +173,7 @@ class AnomalyMonitor(Monitor):
         if not step.is_training:
             self._has_judged |= self.host.first_phase != "train"
             return self._evaluate(lambda: self._warn(self._evaluation.after_step(output)))
-        loss, self._manual_step = loss_of(output), None
+        loss, self._is_in_manual_step = loss_of(output), False
         is_untested = self._progress is _Progress.UNTESTED
         if is_untested and not (step.updates_itself and self._scanner.losses):
             self._scanner.add_loss(loss)
@@ -276,19 +256,18 @@ class AnomalyMonitor(Monitor):
         self._train(self._end_training)
 
     def run_ended(self, error: BaseException | None) -> None:
-        if error is not None:
-            with self.host.outputs.tolerating("could not explain an exception"):
-                self.crashes.report(error, self._open_record)
-        if error is not None and self.ranks.world_size == 1:
+        if error is None:
+            return
+        with self.host.outputs.tolerating("could not explain an exception"):
+            self.crashes.report(error, self._open_record)
+        if self.ranks.world_size == 1:
             with suppress(GuardError):  # the run has its exception
                 self._catch_up()
             if self._training:
                 self._safely(self._training.response.report_unapplied)
-        elif (
-            error is not None and self._held
-        ):  # the other ranks may be gone, so these stay untested
+        elif self._held:  # the other ranks may be gone, so these stay untested
             self._has_judged = False
-        if error is not None and self._training:
+        if self._training:
             self._training.metrics.draw()
 
     def _start_training(self) -> None:
@@ -296,14 +275,11 @@ class AnomalyMonitor(Monitor):
         self.ranks.any(False)  # the fallback needs all ranks, and one may have failed to start
         runner.fallback = "from now on only tests the loss and the gradients"
         counts.own.is_resumed |= host.is_resumed
-        state = TrainingState(host, self._scanner, WeightScanner(runner), counts.spikes)
-        diagnoser = Diagnoser(state, self._explainer, self._reporter, self._policy)
-        recovery = Recovery(runner, state, counts, self._rollbacks)
-        response = Response(state, diagnoser, self._policy, recovery, self._reporter)
-        self._training = TrainingDetector(self._recorder, self._rows, response)
-        host.run.follow_ending(partial(ending, state, counts.own))
+        weights, reporter = WeightScanner(runner), self._reporter
+        state = TrainingState(host, self._policy, reporter, self._scanner, weights, counts.spikes)
+        self._training = TrainingDetector(runner, state, self._recorder, self._explainer)
         runner.cleanup.enter_context(host.checkpoints_guarded(self))
-        if recovery.is_due(host.global_step):
+        if (recovery := self._training.response.recovery).is_due(host.global_step):
             recovery.keep()
 
     def _list_tensors(self, batch: Any) -> None:
@@ -341,7 +317,7 @@ class AnomalyMonitor(Monitor):
 
     def _change_phase(self) -> None:
         self._recorder.forget()
-        self._rows.release_replaced_loaders()
+        self._explainer.rows.release_replaced_loaders()
         if self._training is not None:
             self._training.pause()
             if self.ranks.world_size > 1 and self.host.saves_checkpoints:
@@ -384,7 +360,7 @@ class AnomalyMonitor(Monitor):
     def _warn(self, found: Diagnosis | None) -> None:
         """Report what this rank has found by itself, and what never ends the run."""
         if isinstance(found, Fault):
-            sound_at = self._scanner.sound_at.get(found.place or "")
-            self._reporter.report(dated_back(found, sound_at, self.host), shared=False)
+            found = dated_back(found, self._scanner.sound_at, self.host)
+            self._reporter.report(found, shared=False)
         elif found is not None:
             self.runner.react(self.runner.report(found, shared=False), "warn")

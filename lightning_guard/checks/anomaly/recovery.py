@@ -2,17 +2,16 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from statistics import median
 
 from torch.optim import Optimizer
 
 from lightning_guard.checks.anomaly.detect.batch_state import TrainingState
 from lightning_guard.checks.anomaly.fault import Fault
-from lightning_guard.checks.anomaly.fault_counts import FaultCounts
 from lightning_guard.checks.anomaly.hints import hint_for
-from lightning_guard.checks.anomaly.policy import Action
 from lightning_guard.compat.limits import free_memory
 from lightning_guard.engine.runner import Runner
+from lightning_guard.findings.render import counted
 from lightning_guard.remedies.backoff import Backoff
 from lightning_guard.remedies.rollback import KeptState, state_bytes
 from lightning_guard.remedies.skip import clear_gradients
@@ -24,38 +23,32 @@ BYTES_PER_UPDATE = 4e6
 """A larger state is copied less often, so that copying takes about 2 ms an update."""
 SHARE_OF_MEMORY = 0.5
 _HINT = "To avoid this, lower the learning rate, warm up for longer or set gradient_clip_val."
-
-
-class Rollbacks(NamedTuple):
-    is_on: bool
-    most: int
-    backoff: float
+_LATEST_LOSSES = 9
 
 
 class Recovery:
-    """Keeps copies of the state, and goes back to one. Every method is a collective."""
+    """Keeps copies of the state, and goes back to one. Doing either is a collective."""
 
-    def __init__(
-        self, runner: Runner, state: TrainingState, counts: FaultCounts, rollbacks: Rollbacks
-    ) -> None:
-        self._training = state
+    def __init__(self, runner: Runner, state: TrainingState) -> None:
         self._runner, self._host, self._ranks = runner, runner.host, runner.ranks
-        self._counts, self._rollbacks, self._made = counts, rollbacks, 0
+        self._training, self._policy, self._counts = state, state.policy, state.reporter.counts
+        self._is_on, self._made = "rollback" in state.policy.actions, 0
         self._states: list[KeptState] = []
         self._flaws: set[str] | None = None
         self._backoff: Backoff | None = None
-        self._due = 0 if rollbacks.is_on and not self._host.parallelism.opaque_engine else math.inf
+        self._due = 0 if self._is_on and not self._host.parallelism.opaque_engine else math.inf
         runner.cleanup.callback(self._states.clear)
         if not self._host.is_resumed:
-            counts.lr_factor = 1.0
-        if counts.lr_factor != 1:
+            self._counts.lr_factor = 1.0
+        if self._counts.lr_factor != 1:
             self._start_backoff()
+        self._host.run.follow_ending(self._summary)
 
     def is_due(self, step: int) -> bool:
         return step >= self._due
 
     def idle_updates(self, step: int) -> float:
-        """Return how many updates after this many have no need of us."""
+        """Return how many updates after this step need neither a copy nor a lowered rate."""
         return 0 if self._backoff else self._due - step - 1
 
     def keep(self) -> None:
@@ -85,32 +78,32 @@ class Recovery:
         if self._backoff is not None:
             self._backoff.before_update(optimizer)
 
-    def with_advice(self, fault: Fault) -> Fault:
-        """Do not recommend rollbacks to a run that has them switched on."""
-        if not (self._rollbacks.is_on and fault.hint):
-            return fault
-        return replace(fault, hint=fault.hint.replace(hint_for("divergence"), _HINT))
+    def recover(self, fault: Fault) -> Fault:
+        """Roll back if that is the fault's action, and save a checkpoint if the run is to raise."""
+        if self._is_on and fault.hint:  # the usual hint recommends rollbacks
+            fault = replace(fault, hint=fault.hint.replace(hint_for("divergence"), _HINT))
+        if fault.action == "rollback":
+            fault = self._roll_back(fault)
+        return self._with_checkpoint(fault) if fault.action == "raise" else fault
 
-    def roll_back(self, fault: Fault) -> tuple[Fault, Action]:
-        if self._made >= self._rollbacks.most:
-            why = f"None is left: `max_rollbacks` is {self._made}."
-            return fault.with_outcome("error", "Rollback", why), "raise"
+    def _roll_back(self, fault: Fault) -> Fault:
+        if self._made >= self._policy.max_rollbacks:
+            return fault.as_error("Rollback", f"None is left: `max_rollbacks` is {self._made}.")
         if (step := self._restore(fault)) is None:
-            why = "No earlier state that would mend this is kept."
-            return fault.with_outcome("error", "Rollback", why), "raise"
+            return fault.as_error("Rollback", "No earlier state that would mend this is kept.")
         self._made += 1
         self._counts.count_rollback(fault.position["global_step"] or 0, step)
         what = f"the run goes on with the weights and the optimizer of global step {step}"
-        fault = fault.with_outcome("warning", "Rollback", f"Number {self._made}: {what}.")
-        if fault.cause == "divergence" and self._rollbacks.backoff != 1:
+        fault = fault.as_warning("Rollback", f"Number {self._made}: {what}.", "rollback")
+        if fault.cause == "divergence" and self._policy.lr_backoff != 1:
             backoff = self._backoff or self._start_backoff()
-            backoff.lower(self._rollbacks.backoff)
+            backoff.lower(self._policy.lr_backoff)
             self._counts.lr_factor = backoff.factor
             rate = f"The learning rate is now {backoff.factor:.3g} times the scheduled one."
             fault = fault.with_fact("New rate", rate)
-        return fault, "rollback"
+        return fault
 
-    def with_checkpoint(self, fault: Fault) -> Fault:
+    def _with_checkpoint(self, fault: Fault) -> Fault:
         """Save the present state if the fault has left it good, or else a kept one."""
         host, outputs = self._host, self._host.outputs
         if not host.saves_checkpoints:
@@ -128,9 +121,9 @@ class Recovery:
         return self._ranks.first(saved) or fault
 
     def _restore(self, fault: Fault) -> int | None:
-        if not self._states or (
-            fault.stage == "state" and not self._states[0].holds(self._host.module, fault.place)
-        ):
+        if not self._states:
+            return None
+        if fault.stage == "state" and not self._states[0].holds(self._host.module, fault.place):
             return None
         began = (fault.position["global_step"] or 0) if fault.began_at is None else fault.began_at
         while len(self._states) > 1 and self._states[-1].step > began:
@@ -146,3 +139,25 @@ class Recovery:
         self._backoff = Backoff(self._host, self._counts.lr_factor)
         self._runner.cleanup.enter_context(self._backoff.kept_by_schedulers())
         return self._backoff
+
+    def _summary(self, has_ended: bool) -> str:
+        """Say in one sentence how the run has come out of any skips, rollbacks and divergence."""
+        state, counts = self._training, self._counts.own
+        histories, parts = list(state.histories.values()), []
+        if rollbacks := len(counts.rollbacks):
+            parts.append(f"rolled back {'once' if rollbacks == 1 else counted(rollbacks, 'time')}")
+        if skipped := counts.skipped_batches:
+            parts.append(f"skipped {skipped:,} batch{'es' * (skipped > 1)}")
+        rising = [each for each in histories if each.diverged and each.curve.streak]
+        if rising and (diverged := rising[0].diverged):
+            outcome = "did not recover" if has_ended else "has not recovered"
+            parts.append(f"diverged at global step {diverged.start_of_rise.step:,} and {outcome}")
+        if not parts:
+            return ""
+        sentence = ", ".join(parts).capitalize()
+        shown = rising[:1] or histories  # no one figure speaks for a GAN's losses
+        if len(shown) == 1 and (points := shown[0].curve.points):
+            loss = median(point.loss for point in points[-1 if rising else -_LATEST_LOSSES :])
+            verb = "loss ended at" if has_ended else "loss was last at"
+            sentence += f"; the {'last finite loss was' if state.streak else verb} {loss:.3g}"
+        return f"{sentence}."

@@ -5,17 +5,17 @@ from dataclasses import replace
 from lightning_guard.checks.anomaly.fault import Fault
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts, in_order
 from lightning_guard.checks.anomaly.metrics import AnomalyMetrics
-from lightning_guard.checks.anomaly.policy import ENDINGS, Action
+from lightning_guard.checks.anomaly.policy import ENDINGS
 from lightning_guard.engine.diagnosis import Diagnosis
 from lightning_guard.engine.runner import Runner
 from lightning_guard.findings import terminal
 
 
 class FaultReporter:
-    """The counts travel in checkpoints, so a resumed run does not report an old fault again.
+    """Counts in `FaultCounts`, so a resumed run does not report an old fault again.
 
     Attributes:
-        metrics: Are brought up to date before each report, once training has begun.
+        metrics: The logged scalars, which are brought up to date before each report.
     """
 
     def __init__(self, runner: Runner, counts: FaultCounts) -> None:
@@ -24,24 +24,20 @@ class FaultReporter:
         counts.begin(self._outputs.run_id)
         self._reports, self._faults_before = 0, counts.own.faults.total()
 
-    def report(self, fault: Fault, action: Action = "warn", *, shared: bool = True) -> None:
+    def report(self, fault: Fault, *, shared: bool = True) -> None:
         """Report a fault if it is new or has consequences, and then raise, stop or warn."""
         runner = self._runner
         if fault.severity == "note":
             self.note(replace(fault, cause="not_checked"))
         elif runner.ignores(fault.cause):
             return
-        elif self.counts.enter(fault) or action in (*ENDINGS, "rollback"):
+        elif self.counts.enter(fault) or fault.action in (*ENDINGS, "rollback"):
             if self.metrics:
                 self.metrics.flush()
             self._reports += 1
-            runner.react(runner.report(fault, shared=shared), action)
+            runner.react(runner.report(fault, shared=shared), fault.action)
         elif self.counts.faults[fault.key]["time"] < self._outputs.began:
             runner.note_repeat(fault.cause)
-
-    def report_ending(self, fault: Fault) -> None:
-        """Report what ends the run by itself. It is no repeat, and must not raise in its place."""
-        self._runner.report(fault, shared=False)
 
     def note(self, note: Diagnosis) -> None:
         """Leave a note, unless an earlier call of this run has left it."""

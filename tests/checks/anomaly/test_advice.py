@@ -42,10 +42,11 @@ def test_an_overflow_after_the_first_update_blames_the_rate_and_offers_no_checkp
     ("root", "source"),
     [
         (lambda m, x: (x.sum(1) * 2).sqrt(), "batch[0]"),
+        (lambda m, x: x.clamp_min(-5).sqrt(), "batch[0]"),
         (lambda m, x: (x.square().mean() - 1e6).sqrt(), "`sub` at"),
         (lambda m, x: (x.abs().mean() * 1e3 - (x.abs().mean() * 1e3 + 5e-4)).sqrt(), None),
     ],
-    ids=["data", "op", "rounding"],
+    ids=["data", "clamped data", "op", "rounding"],
 )
 def test_a_negative_root_is_followed_back_to_its_sign(root, source):
     module = Model(lambda m, x, y: plain_loss(m, x, y) + root(m, x).mean())

@@ -46,7 +46,7 @@ def broken(*args, **kwargs):
         ("lightning_guard.engine.rerun.sandbox.Sandbox.attempt", "unknown"),
         (f"{ANOMALY}.detect.spikes.SpikeDetector.judge", "unknown"),
         (f"{ANOMALY}.response.Response.handle", "unknown"),
-        (f"{ANOMALY}.monitor.Recovery", "unknown"),
+        (f"{ANOMALY}.response.Recovery", "unknown"),
     ],
 )
 def test_a_nan_is_stopped_after_a_part_has_failed(part, cause, monkeypatch):

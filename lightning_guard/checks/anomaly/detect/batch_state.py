@@ -7,11 +7,12 @@ from typing import Literal
 from torch.optim import Optimizer
 
 from lightning_guard.checks.anomaly.detect.loss_history import LossHistory
-from lightning_guard.checks.anomaly.detect.spikes import SpikeDetector
+from lightning_guard.checks.anomaly.detect.spikes import Spike, SpikeDetector
 from lightning_guard.checks.anomaly.detect.step_scan import Scan, StepScanner
 from lightning_guard.checks.anomaly.detect.weight_scan import WeightScanner
-from lightning_guard.checks.anomaly.explain.spike import Spiked
 from lightning_guard.checks.anomaly.fault import NO_SYMPTOM, Fault, Symptom
+from lightning_guard.checks.anomaly.policy import Policy
+from lightning_guard.checks.anomaly.reporter import FaultReporter
 from lightning_guard.engine.batches.dataset_rows import Bookmark
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.rerun.step_record import EarlierStep, StepRecord
@@ -33,6 +34,7 @@ class BatchState:
         is_examined: That loss has been examined.
         rows: Where the loaders were, if it is judged after they have gone on.
         is_applied: A manual step has tried to update the weights in spite of the symptom.
+        is_reported: There has been a warning that no update has applied its NaN so far.
         is_bad: It counts towards `patience`.
     """
 
@@ -47,7 +49,7 @@ class BatchState:
     symptom: Symptom = NO_SYMPTOM
     own_symptom: Symptom = NO_SYMPTOM
     diagnosed: Fault | None = None
-    spiked: Spiked | None = None
+    spiked: Spike | None = None
     spike_fault: Fault | None = None
     rising: LossHistory | None = None
     stand_in: float | None = None
@@ -55,6 +57,7 @@ class BatchState:
     scale: float | None = None
     rows: Bookmark | None = None
     is_applied: bool = False
+    is_reported: bool = False
     is_bad: bool = False
     is_dropped: bool = False
 
@@ -65,27 +68,8 @@ class BatchState:
 
     def clear(self) -> None:
         """Leave nothing that awaits a diagnosis."""
-        self.symptom, self.own_symptom, self.spiked, self.rising = (
-            NO_SYMPTOM,
-            NO_SYMPTOM,
-            None,
-            None,
-        )
-        self.diagnosed = None
-
-
-@dataclass
-class Unapplied:
-    """A NaN that would end the run, but that the user's code may still remove before an update.
-
-    Attributes:
-        batch: A copy of the batch's state, with its symptom.
-        fault: Its diagnosis, unless that was put off because such values were removed before.
-    """
-
-    batch: BatchState
-    fault: Fault | None
-    is_reported: bool = False
+        self.symptom = self.own_symptom = NO_SYMPTOM
+        self.spiked = self.rising = self.diagnosed = None
 
 
 @dataclass
@@ -97,11 +81,15 @@ class TrainingState:
         window: What an earlier batch of this accumulation window has left in the gradients.
         streak: How many batches before this one were bad in a row.
         ordinary: For each of a loop's loss functions, the latest step that passed its test.
+        unapplied: A copy of a batch whose NaN would end the run, but which the user's code may
+            still remove before an update.
         restore_metrics: Takes back what was logged for a dropped batch. It is called once more
             later, since `on_train_batch_end` hooks may log the bad loss too.
     """
 
     host: Host
+    policy: Policy
+    reporter: FaultReporter
     scanner: StepScanner
     weights: WeightScanner
     spikes: SpikeDetector
@@ -109,7 +97,7 @@ class TrainingState:
     window: Literal["clean", "spike", "non-finite"] = "clean"
     streak: int = 0
     ordinary: dict[int, EarlierStep] = field(default_factory=dict)
-    unapplied: Unapplied | None = None
+    unapplied: BatchState | None = None
     histories: dict[Optimizer, LossHistory] = field(default_factory=dict)
     restore_metrics: Callable[[], None] | None = None
 
@@ -126,11 +114,8 @@ class TrainingState:
         for series in range(-1, len(self.host.optimizers)):
             self.spikes.restart(series)
         for history in self.histories.values():
-            history.go_back_to(step, self.host.global_step)
+            history.go_back_to(step)
         if (batch := self.batch) is not None:
             batch.clear()
-            batch.is_dropped, batch.is_bad, self.restore_metrics = (
-                True,
-                False,
-                batch.restore_metrics,
-            )
+            batch.is_dropped, batch.is_bad = True, False
+            self.restore_metrics = batch.restore_metrics

@@ -1,4 +1,4 @@
-"""The last line of defence: what is done about a NaN once the rest of the check has failed."""
+"""What is still done about a NaN once the rest of the check has failed."""
 
 import math
 
@@ -31,9 +31,8 @@ class Fallback:
         fault = Fault.not_rerun(host.training_position(), symptom, _HAS_FAILED)
         # Without a copy, a buffer that the step has spoilt cannot be put back.
         is_reversible = not list(host.module.buffers())
-        decision = self._policy.apply(self._policy.on_finding, fault, self._streak, is_reversible)
-        assert decision is not None
-        fault, action = decision[0], "raise" if decision[1] == "rollback" else decision[1]
+        fault = self._policy.apply(self._policy.on_finding, fault, self._streak, is_reversible)
+        action = "raise" if fault.action == "rollback" else fault.action
         if self._policy.ignores(fault.cause):
             return False
         if action != "warn":

@@ -5,7 +5,7 @@ from collections import deque
 from statistics import median
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -23,6 +23,9 @@ RETEST_FACTOR = 10
 
 STEPS_RELAPSED = 30
 """A loss that had fallen by half is high too, once most of so many lie above the first one."""
+UPDATES_PER_MEASUREMENT = 100
+_MOST_MEASUREMENTS = 40
+_CALM_STEPS_TO_RECOVER = 20
 _HIGHS_UNTIL_NORMAL = 200
 _MOST_POINTS = 512
 _SHORTEST_PLATEAU = 50
@@ -87,10 +90,8 @@ class LossCurve:
         latest, earlier = losses[-STEPS_RELAPSED:], losses[:-STEPS_RELAPSED]
         if sum(loss > self.start for loss in latest) < 0.8 * STEPS_RELAPSED:
             return False
-        levels = (
-            median(earlier[n : n + STEPS_HIGH])
-            for n in range(0, len(earlier) - STEPS_HIGH, STEPS_HIGH)
-        )
+        starts = range(0, len(earlier) - STEPS_HIGH, STEPS_HIGH)
+        levels = (median(earlier[n : n + STEPS_HIGH]) for n in starts)
         self.has_relapsed = min(levels, default=self.start) < self.start - abs(self.start) / 2
         self.streak = STEPS_RELAPSED * self.has_relapsed
         return self.has_relapsed
@@ -149,12 +150,6 @@ def _noticeably_above(level: float) -> float:
     return level + _NOTICEABLE_RISE * abs(level)
 
 
-UPDATES_PER_MEASUREMENT = 100
-
-_MOST_MEASUREMENTS = 40
-_CALM_STEPS_TO_RECOVER = 20
-
-
 class Diverged(NamedTuple):
     """How the weights have run away.
 
@@ -165,7 +160,6 @@ class Diverged(NamedTuple):
     """
 
     start_of_rise: LossPoint
-    schedulers: list[str]
     first_to_grow: tuple[str, float] | None
     scaled_back: float | None
     leap_at: int | None
@@ -177,14 +171,6 @@ class WeightNorms(NamedTuple):
     step: int
     parameters: list[Tensor]
     pending: QueuedCopy
-
-    def norms(self, module: nn.Module) -> dict[str, float]:
-        """Return them under their present names, which pruning and parametrizations change."""
-        names: dict[Tensor, str] = {
-            parameter: name for name, parameter in module.named_parameters()
-        }
-        pairs = zip(self.parameters, self.pending.read(), strict=True)
-        return {names[parameter]: norm for parameter, norm in pairs if parameter in names}
 
 
 class LossHistory:
@@ -200,13 +186,13 @@ class LossHistory:
         self.weight_norms: deque[WeightNorms] = deque(maxlen=_MOST_MEASUREMENTS)
         self.onset: WeightNorms | None = None
         self.diverged: Diverged | None = None
-        self.parameters: dict[str, Tensor] = {}
+        self._parameters: dict[str, Tensor] = {}
         self._host, self._updates, self._last_high = host, 0, 0
 
     def add(self, step: int, loss: float, parameters: dict[str, Tensor]) -> bool:
         """Note an update that is about to be made, and return whether to test for divergence."""
         curve, rate = self.curve, self.optimizer.param_groups[0].get("lr")
-        self.parameters = parameters
+        self._parameters = parameters
         self.add_idle(step, loss, rate)
         if self.diverged is not None:
             self._last_high = self._updates if curve.streak else self._last_high
@@ -233,33 +219,36 @@ class LossHistory:
         """For how many updates the weights need not be measured, if no loss is high."""
         if self.diverged is not None or self.curve.streak:
             return 0
-        updates = self._updates
-        return min(
-            2 ** updates.bit_length() - updates - 1, (-updates - 1) % UPDATES_PER_MEASUREMENT
-        )
+        to_power_of_two = 2 ** self._updates.bit_length() - self._updates - 1
+        return min(to_power_of_two, (-self._updates - 1) % UPDATES_PER_MEASUREMENT)
 
     def add_idle(self, step: int, loss: float, rate: Any) -> None:
         self.curve.add(LossPoint(step, loss, None if isinstance(rate, Tensor) else rate))
         self._updates += 1
 
     def measure_weights(self, step: int, *, with_sparse: bool = True) -> WeightNorms:
-        # A pass over a sparse table would cost more than many steps.
-        chosen = {
-            name: p
-            for name, p in self.parameters.items()
-            if p.requires_grad
-            and not is_lazy(p)
-            and (with_sparse or not getattr(p.grad, "is_sparse", 0))
-        }
+        chosen = {n: p for n, p in self._parameters.items() if p.requires_grad and not is_lazy(p)}
+        if not with_sparse:  # a pass over a sparse table would cost more than many steps
+            chosen = {n: p for n, p in chosen.items() if p.grad is None or not p.grad.is_sparse}
         reading = Norms([], [])
         with self._host.outputs.tolerating("could not measure the weights"):
             reading = measure(chosen)
         tensors = [chosen[name] for name in reading.names]
         return WeightNorms(step, tensors, QueuedCopy(stacked(reading.norms, self._host.device)))
 
-    def go_back_to(self, step: int, now: int) -> None:
+    def named(self, measured: WeightNorms) -> dict[str, float]:
+        """Return norms under their present names, which pruning and parametrizations change."""
+        names: dict[Tensor, str] = {p: name for name, p in self._host.module.named_parameters()}
+        pairs = zip(measured.parameters, measured.pending.read(), strict=True)
+        return {names[parameter]: norm for parameter, norm in pairs if parameter in names}
+
+    @property
+    def schedulers(self) -> list[str]:
+        return [type(s).__name__ for s in self._host.schedulers if s.optimizer is self.optimizer]
+
+    def go_back_to(self, step: int) -> None:
         """Forget what a rollback has undone."""
         self.curve.go_back_to(step)
         self.weight_norms.clear()
-        self.weight_norms.append(self.measure_weights(now))
+        self.weight_norms.append(self.measure_weights(self._host.global_step))
         self.onset = self.diverged = None

@@ -27,10 +27,13 @@ _MARGINS = {"loss": _Margin(10, 5), "gradient norm": _Margin(15, 30)}
 
 
 class Spike(NamedTuple):
+    """A value beyond its limit. `largest` names the parameter with the largest gradient norm."""
+
     quantity: Quantity
     value: float
     limit: float
     recent: tuple[float, float] | None
+    largest: tuple[str, float] | None = None
 
 
 @dataclass
@@ -87,7 +90,7 @@ class SpikeDetector:
 
     >>> detector = SpikeDetector()
     >>> [detector.judge("loss", 0, loss) for loss in [1.0, 1.1] * 30 + [90.0]][-2:]
-    [None, Spike(quantity='loss', value=90.0, limit=5.25..., recent=(1.0, 1.1))]
+    [None, Spike(quantity='loss', value=90.0, limit=5.25..., recent=(1.0, 1.1), largest=None)]
     """
 
     def __init__(self) -> None:

@@ -7,20 +7,20 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_guard.checks.anomaly.detect.batch_state import BatchState
+from lightning_guard.checks.anomaly.detect.batch_state import BatchState, TrainingState
 from lightning_guard.checks.anomaly.detect.loss_history import LossHistory
 from lightning_guard.checks.anomaly.detect.quick_test import QuickLimits
 from lightning_guard.checks.anomaly.detect.silent_failures import MissingLoss
 from lightning_guard.checks.anomaly.detect.spikes import HUGE_GRADIENT
 from lightning_guard.checks.anomaly.detect.step_scan import Scan
-from lightning_guard.checks.anomaly.explain.spike import Spiked
+from lightning_guard.checks.anomaly.explain.explainer import Explainer
 from lightning_guard.checks.anomaly.metrics import AnomalyMetrics
-from lightning_guard.checks.anomaly.policy import SKIPPING, is_routine_overflow
+from lightning_guard.checks.anomaly.policy import SKIPPING
 from lightning_guard.checks.anomaly.response import Response
-from lightning_guard.engine.batches.dataset_rows import RowFinder
 from lightning_guard.engine.events import DropUpdate
 from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.rerun.step_record import EarlierStep, StepRecord
+from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.step import Step
 from lightning_guard.engine.tensors.finite import is_finite, non_finite
 from lightning_guard.findings.fields import Position
@@ -44,18 +44,15 @@ class TrainingDetector:
     A batch that only accumulates may be *held*: it is measured, and judged with the next test.
     """
 
-    def __init__(self, recorder: Recorder, rows: RowFinder, response: Response) -> None:
-        self.state, self.response, self.weights = response.state, response, response.state.weights
-        self._host, self._scanner, self._policy = (
-            self.state.host,
-            self.state.scanner,
-            response.policy,
-        )
-        self.metrics = response.reporter.metrics = AnomalyMetrics(
-            self._host, response.reporter.counts
-        )
-        self.missing_loss = MissingLoss(host := self._host)
-        self._recorder, self._rows, self._recovery = recorder, rows, response.recovery
+    def __init__(
+        self, runner: Runner, state: TrainingState, recorder: Recorder, explainer: Explainer
+    ) -> None:
+        self.state, self.weights, self._scanner = state, state.weights, state.scanner
+        self._host = host = state.host
+        self._policy, self._recorder, self._rows = state.policy, recorder, explainer.rows
+        self.response = Response(runner, state, explainer)
+        self.metrics = state.reporter.metrics = AnomalyMetrics(host, state.reporter.counts)
+        self.missing_loss, self._recovery = MissingLoss(host), self.response.recovery
         self._is_automatic, self._edits_gradients = True, host.edits_gradients
         self._most_updates_per_batch = self._objective = self._ordinary_batches = 0
         self._held: list[BatchState] = []
@@ -66,12 +63,12 @@ class TrainingDetector:
         """Say whether a checkpoint would hold damage, also from a step that no test has seen."""
         with self._host.outputs.tolerating("could not scan the weights before a checkpoint"):
             is_alone = self._host.world_size == 1
-            is_damaged = (
-                self.response.scan_weights() if is_alone else self.weights.is_damaged_here()
-            )
+            scan = self.response.scan_weights if is_alone else self.weights.is_damaged_here
+            if scan():
+                return True
             untested = self._held[0] if self._held else self.state.batch
-            if is_damaged or untested is None or (record := untested.record) is None:
-                return is_damaged
+            if untested is None or (record := untested.record) is None:
+                return False
             buffers = non_finite(self._recorder.changed_buffers(()), record.device)
             return any(map(record.was_finite, buffers))
         return False
@@ -83,11 +80,7 @@ class TrainingDetector:
             self._objective, self._ordinary_batches = self._host.objective, 0
 
     def before_step(
-        self,
-        step: Step,
-        inputs: Any,
-        cpu_batch: dict[str, Tensor],
-        record: StepRecord | None = None,
+        self, step: Step, inputs: Any, cpu_batch: dict[str, Tensor], record: StepRecord | None
     ) -> None:
         batch = self._open_batch()
         self._is_automatic = not step.updates_itself
@@ -117,8 +110,8 @@ class TrainingDetector:
     def explain_exception(self, error: BaseException) -> None:
         if self._host.world_size == 1:
             self.response.read_weights()
-        if fault := self.response.diagnoser.behind_exception(self._open_batch().recorded, error):
-            self.response.respond(fault, shared=False)
+        fault = self.response.diagnoser.behind_exception(self._open_batch().recorded, error)
+        self.response.respond(fault, shared=False)
 
     def before_own_backward(self) -> None:
         if self.state.batch:
@@ -138,14 +131,14 @@ class TrainingDetector:
 
     def before_update(self, optimizer: Optimizer, is_final: bool) -> None:
         batch = self._open_batch()
-        scan = batch.scan
-        result = self._scanner.narrowed(scan, optimizer) if scan else self._test(batch, optimizer)
+        scan = batch.scan and self._scanner.narrowed(batch.scan, optimizer)
+        scan = scan or self._test(batch, optimizer)
         self.state.window = "clean"
         if is_final:
             batch.recorded.step.hooks = "before_update"
         self._recovery.before_update(optimizer)
         if batch.evaluations == 1:  # LBFGS's later ones are trials
-            self._follow_loss(batch, optimizer, result)
+            self._follow_loss(batch, optimizer, scan)
         if is_final:
             self._settle_unapplied(batch, optimizer)
         if self._is_automatic:
@@ -155,11 +148,9 @@ class TrainingDetector:
         else:
             batch.is_applied |= bool(batch.symptom)
             self._vet_manual_update(batch, optimizer)
-        if self._may_be_quick and self._is_automatic and self._scanner.is_plain(result):
-            batch.update = optimizer, result
-        self.weights.before_update(
-            batch.position, optimizer, result.parameters, result.gradient_norm
-        )
+        if self._may_be_quick and self._is_automatic and self._scanner.is_plain(scan):
+            batch.update = optimizer, scan
+        self.weights.before_update(batch.position, optimizer, scan.parameters, scan.gradient_norm)
 
     def after_clipping(self, optimizer: Optimizer) -> None:
         """Test once more, since the module's own clipping may divide by a norm of 0."""
@@ -236,8 +227,8 @@ class TrainingDetector:
         """A loop that has shown us no update may be about to apply a NaN that is still there."""
         response, unapplied = self.response, self.state.unapplied
         if unapplied and not self.weights.updates and self._scanner.bad_gradients(None):
-            self.state.unapplied, unapplied.batch.diagnosed = None, unapplied.fault
-            response.handle(unapplied.batch)
+            self.state.unapplied = None
+            response.handle(unapplied)
         response.report_unapplied()
 
     def _open_batch(self) -> BatchState:
@@ -248,9 +239,8 @@ class TrainingDetector:
         if (record := batch.record) is not None:
             self._most_updates_per_batch = max(self._most_updates_per_batch, len(record.updates))
             if not (batch.is_bad or batch.spike_fault or record.obstacle):
-                self.state.ordinary[self._objective] = EarlierStep(
-                    record.position, record.step, record.batch
-                )
+                earlier = EarlierStep(record.position, record.step, record.batch)
+                self.state.ordinary[self._objective] = earlier
         self.missing_loss.stretch = 0 if batch.has_loss else self.missing_loss.stretch + 1
         if batch.is_bad:
             self.state.streak += 1
@@ -299,13 +289,12 @@ class TrainingDetector:
         return result
 
     def _follow_loss(self, batch: BatchState, optimizer: Optimizer, result: Scan) -> None:
-        histories = self.state.histories
-        history = histories.get(optimizer) or histories.setdefault(
-            optimizer, LossHistory(self._host, optimizer)
-        )
+        if (history := self.state.histories.get(optimizer)) is None:
+            history = self.state.histories[optimizer] = LossHistory(self._host, optimizer)
         if not (batch.is_dropped or result.symptom) and math.isfinite(result.loss):
             step = batch.position["global_step"] or 0
-            if history.add(step, result.loss, result.parameters) and self._policy.on_divergence:
+            is_suspect = history.add(step, result.loss, result.parameters)
+            if is_suspect and not self._policy.ignores("divergence"):
                 batch.rising = batch.rising or history
             if history.diverged is not None:
                 batch.spiked = None
@@ -323,7 +312,8 @@ class TrainingDetector:
         batch.is_bad, batch.scale = True, batch.scale or result.scale
         if symptom.gradients and self._is_automatic:
             self.state.window = "non-finite"
-        if not is_routine_overflow(symptom, result.scale):
+        # Otherwise a GradScaler is only searching for its scale.
+        if symptom.loss or symptom.results or (result.scale or 0) < 1:
             batch.symptom |= symptom
             batch.own_symptom |= result.own
 
@@ -332,10 +322,10 @@ class TrainingDetector:
         of_loss = judge("loss", series, result.loss) if math.isfinite(result.loss) else None
         of_gradient = judge("gradient norm", series, norm) if 0 < norm < math.inf else None
         spike = of_gradient if norm >= HUGE_GRADIENT else of_loss or of_gradient
-        if spike and (norm >= HUGE_GRADIENT or self._policy.on_spike):
+        if spike and (norm >= HUGE_GRADIENT or self._policy.spike_action):
             norms = zip(result.names, result.norms, strict=True)
             largest = max(norms, key=lambda pair: pair[1], default=None)
-            batch.spiked = batch.spiked or Spiked(spike, largest)
+            batch.spiked = batch.spiked or spike._replace(largest=largest)
             if self._is_automatic:
                 self.state.window = "spike"
 
@@ -359,15 +349,14 @@ class TrainingDetector:
     def _settle_unapplied(self, batch: BatchState, optimizer: Optimizer | None) -> None:
         """See whether a NaN that has waited is gone, or reaches this optimizer's update."""
         response, scanner = self.response, self._scanner
-        if (unapplied := self.state.unapplied) is None:
+        if (earlier := self.state.unapplied) is None:
             return
-        earlier = unapplied.batch
         # A loss can be NaN beside finite gradients, and then there is nothing to remove.
         goes_ahead = earlier.record is batch.record and not earlier.symptom.gradients
         if optimizer and (goes_ahead or scanner.bad_gradients(optimizer)):
-            self.state.unapplied, batch.diagnosed = None, unapplied.fault
+            self.state.unapplied, batch.diagnosed = None, earlier.diagnosed
             batch.symptom, batch.own_symptom = earlier.symptom, earlier.own_symptom
-            batch.record, batch.is_bad = batch.record if unapplied.fault else earlier.record, True
+            batch.record, batch.is_bad = batch.record if batch.diagnosed else earlier.record, True
         elif not scanner.bad_gradients(None):
             response.report_unapplied()
             self.state.unapplied, self.state.window = None, "clean"

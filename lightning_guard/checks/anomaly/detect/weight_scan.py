@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from lightning_guard.checks.anomaly.explain.update_damage import (
     tensors_to_scan,
 )
 from lightning_guard.checks.anomaly.fault import Fault
+from lightning_guard.compat.tensors import stored_indices
 from lightning_guard.engine.runner import Runner
 from lightning_guard.engine.tensors.finite import is_inexact, non_finite
 from lightning_guard.engine.tensors.norms import measure
@@ -26,24 +26,6 @@ from lightning_guard.findings.fields import Position
 UPDATES_PER_SCAN = 100
 _FAILURE = "could not scan the weights"
 Groups = list[dict[str, Any]]
-
-
-def violent_norm(groups: Groups) -> float:
-    """Return the gradient norm from which an update may overflow. A NaN rate makes any do so."""
-    rates = sum([abs(g["lr"]) for g in groups if isinstance(g.get("lr"), (int, float))])
-    return 0 if math.isnan(rates) else HUGE_GRADIENT / (1 + rates)
-
-
-class _Harm(Enum):
-    """What has been reported, and is still there."""
-
-    NONE = auto()
-    FATAL = auto()
-    """The weights or the optimizer's state. Further damage is no news."""
-    TOLERATED = auto()
-    """The same, but the run goes on, and its checkpoints need only sound weights."""
-    STATE_ONLY = auto()
-    """Tolerated, and the weights are sound, so damage to them is news again."""
 
 
 class WeightScanner:
@@ -71,17 +53,16 @@ class WeightScanner:
         self._is_half: dict[Optimizer, bool] = {}
         self._scanned: dict[str, Suspect] = {}
         self.poisoned_buffers: set[str] = set()
-        self._harm = _Harm.NONE
+        # After a report, further damage is no news. If the run goes on in spite of it, its
+        # checkpoints need only finite weights, whatever the optimizer's state holds.
+        self._is_reported = self._is_tolerated = False
         self._last_clean_step = host.global_step
         # Such as the -inf of forbidden transitions. If they do harm, the step's test will tell.
-        self._deliberate = set(self._non_finite(self._weights()))
+        self._deliberate: set[str] = set()
+        self._deliberate.update(self._non_finite(self._weights()))
 
     def before_update(
-        self,
-        position: Position,
-        optimizer: Optimizer,
-        parameters: dict[str, Tensor],
-        norm: float,
+        self, position: Position, optimizer: Optimizer, parameters: dict[str, Tensor], norm: float
     ) -> None:
         """Choose what to scan after an update, given its gradient's norm."""
         self.updates += 1
@@ -98,7 +79,8 @@ class WeightScanner:
             self._note_masks(first)
             for name in first:
                 del untried[name]
-        is_violent = violent_norm(groups) <= norm < math.inf
+        rates = sum([abs(g["lr"]) for g in groups if isinstance(g.get("lr"), (int, float))])
+        is_violent = norm < math.inf and not norm * (1 + rates) < HUGE_GRADIENT  # or a NaN rate
         if is_violent or self._is_half[optimizer] or self.updates % UPDATES_PER_SCAN == 0:
             self._suspect(groups, parameters, with_state=True)
             return
@@ -131,7 +113,7 @@ class WeightScanner:
         return self._new_damage(self._damaged(scanned), scanned, spike)
 
     def note_reported(self, *, is_tolerated: bool) -> None:
-        self._harm = _Harm.TOLERATED if is_tolerated else _Harm.FATAL
+        self._is_reported, self._is_tolerated = True, is_tolerated
         self.is_known |= not is_tolerated
 
     def dismiss(self) -> None:
@@ -141,24 +123,21 @@ class WeightScanner:
     def accept(self, *, weights: bool, buffers: list[str]) -> None:
         """Note that a reported fault was let through, so that its damage is no new finding."""
         self.poisoned_buffers.update(buffers)
-        if weights and not self._is_reported:
-            self._harm = _Harm.FATAL if self._harm is _Harm.NONE else _Harm.TOLERATED
+        self._is_reported |= weights
         self.is_known |= weights or bool(buffers)
 
     def start_afresh(self) -> None:
         """Note that a rollback has undone all damage."""
         self.dismiss()
-        self._suspects, self._harm, self.is_known = {}, _Harm.NONE, False
+        self._suspects = {}
+        self.is_known = self._is_reported = self._is_tolerated = False
         self.poisoned_buffers.clear()
         self._last_clean_step = self._host.global_step
 
     def is_ruined(self) -> bool:
         """Say whether weights are still non-finite from damage that has been reported."""
-        if not self._is_reported:
-            return False
-        weights = {n: w for n, w in self._weights().items() if n not in self._deliberate}
-        if not self.ranks.any(bool(self._non_finite(weights))):
-            self._heal()
+        if self._is_reported:
+            self._is_reported = self.ranks.any(bool(self._non_finite(self._weights())))
         return self._is_reported
 
     def scan(self) -> Fault | None:
@@ -173,36 +152,27 @@ class WeightScanner:
         self.is_known = self.ranks.any(self._would_spoil_checkpoint(labels))
         if not self.is_known:
             self._last_clean_step = self._host.global_step
-            self._heal()
+            self._is_reported = False
         return self.is_known
 
     def is_damaged_here(self) -> bool:
         return self._would_spoil_checkpoint(self._damaged(self._every_weight()))
 
-    @property
-    def _is_reported(self) -> bool:
-        return self._harm in (_Harm.FATAL, _Harm.TOLERATED)
-
-    def _heal(self) -> None:
-        """Note that the weights are sound."""
-        is_tolerated = self._harm in (_Harm.TOLERATED, _Harm.STATE_ONLY)
-        self._harm = _Harm.STATE_ONLY if is_tolerated else _Harm.NONE
-
     def _every_weight(self) -> dict[str, Suspect]:
-        return {n: Suspect(p) for n, p in self._weights().items() if n not in self._deliberate}
+        return {name: Suspect(parameter) for name, parameter in self._weights().items()}
 
     def _would_spoil_checkpoint(self, damaged: list[str]) -> bool:
-        if self._harm in (_Harm.TOLERATED, _Harm.STATE_ONLY):
+        if self._is_tolerated:
             damaged = [label for label in damaged if label == parameter_of(label)]
         buffers = {n: b for n, b in self._module.named_buffers() if n in self.poisoned_buffers}
         return bool(damaged or self._non_finite(buffers))
 
     def _suspect(self, groups: Groups, parameters: dict[str, Tensor], *, with_state: bool) -> None:
         settings = {id(p): group for group in map(dict, groups) for p in group["params"]}
-        for name, parameter in parameters.items():
-            if parameter.grad is not None and name not in self._deliberate:
-                own = settings.get(id(parameter), {})
-                self._suspects[name] = Suspect.about_to_change(parameter, own, with_state)
+        for name, p in parameters.items():
+            if p.grad is not None and name not in self._deliberate:
+                rows = stored_indices(p.grad)[0].clone() if p.grad.is_sparse else None
+                self._suspects[name] = Suspect(p, rows, settings.get(id(p)), with_state)
 
     def _note_masks(self, parameters: dict[str, Tensor]) -> None:
         """Excuse infinities that the step itself has put into weights before their first update."""
@@ -212,8 +182,8 @@ class WeightScanner:
     def _weights(self) -> dict[str, Tensor]:
         if self._is_blind:
             return {}
-        parameters = self._module.named_parameters()
-        return {name: p for name, p in parameters if not is_lazy(p) and is_inexact(p)}
+        watched = ((n, p) for n, p in self._module.named_parameters() if n not in self._deliberate)
+        return {name: p for name, p in watched if not is_lazy(p) and is_inexact(p)}
 
     def _damaged(self, suspects: Mapping[str, Suspect]) -> list[str]:
         with self._host.outputs.tolerating(_FAILURE):
@@ -235,12 +205,10 @@ class WeightScanner:
         # The host may still ask about a checkpoint while an exception unwinds.
         if not self._runner.is_running or self.last_update is None:
             return None
-        own = None
+        own, optimizers = None, self._host.optimizers
         if labels:
             name = parameter_of(labels[0])
-            own = explain_damage(
-                self.last_update, name, suspects[name], self._host.optimizers, since, spike
-            )
+            own = explain_damage(self.last_update, name, suspects[name], optimizers, since, spike)
         fault = self.ranks.first_given(own)
         return None if self._is_reported else fault
 

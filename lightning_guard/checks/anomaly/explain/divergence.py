@@ -6,9 +6,8 @@ the objective or the data has changed, that does not bring the loss down.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
-
-from torch import nn
+from dataclasses import replace
+from functools import partial
 
 from lightning_guard.checks.anomaly.detect.loss_history import (
     RUNAWAY_FACTOR,
@@ -17,54 +16,44 @@ from lightning_guard.checks.anomaly.detect.loss_history import (
     LossHistory,
     LossPoint,
 )
+from lightning_guard.checks.anomaly.explain.explainer import Explainer
 from lightning_guard.checks.anomaly.explain.observer import Observation
 from lightning_guard.checks.anomaly.fault import Fault
 from lightning_guard.checks.anomaly.hints import hint_for
-from lightning_guard.engine.host import Host
-from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.budget import SHARE_FOR_COPIES, free_on
-from lightning_guard.engine.rerun.rerun import Rerun
+from lightning_guard.engine.rerun.rerun import Rerun, RerunOptions
+from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.findings.fields import Position
 from lightning_guard.findings.render import listed
 
 SHARE_LEFT = 0.1
-"""Of the loss's rise, once the weights are scaled back."""
+"""At most this share of the loss's rise may remain once the weights are scaled back."""
 MUCH_GROWTH = 3.0
-"""Of all weights together. Healthy training takes far longer for that than such a rise lasts."""
+"""Healthy training takes far longer to grow all weights by this factor than such a rise lasts."""
 GROWTH_AT_ONCE = 1000.0
-"""Makes a NaN suspect although no loss before it was high."""
+"""After this much growth, a NaN may be divergence although no loss before it was high."""
 
 _NOTICEABLE_GROWTH = 1.5
 _POINTS_SHOWN = 6
 
 NormsByName = dict[str, float]
-Experiment = Callable[[dict[str, float]], float | None]
-"""Takes factors by parameter, and returns the step's loss with them, if it can be rerun."""
 
 
 def explain_rise(
-    history: LossHistory,
-    host: Host,
-    ranks: Ranks,
-    step: int,
-    experiment: Experiment,
-    has_ended: bool,
+    explainer: Explainer, record: StepRecord, options: RerunOptions, history: LossHistory
 ) -> Diverged | None:
-    """Diagnose a loss that is high or `has_ended` in a NaN, if the weights are why. Collective."""
-    curve = history.curve
+    """Diagnose a loss that is high or has ended in NaN, if the weights are why. A collective."""
+    curve, ranks, step = history.curve, explainer.ranks, record.position["global_step"] or 0
     if not (curve.points and history.weight_norms):
         return None
     start_of_rise, last = curve.points[curve.start_of_rise()], curve.points[-1]
-    earlier = [each for each in history.weight_norms if each.step <= start_of_rise.step] or [
-        history.weight_norms[0]
-    ]
-    before = {name: norm for each in earlier for name, norm in each.norms(host.module).items()}
-    now = history.measure_weights(step).norms(host.module)
-    onset = history.onset.norms(host.module) if history.onset and curve.streak else before
-    later = [
-        each.norms(host.module) for each in history.weight_norms if each.step > start_of_rise.step
-    ]
+    measured = [(each.step, history.named(each)) for each in history.weight_norms]
+    earlier = [norms for at, norms in measured if at <= start_of_rise.step] or [measured[0][1]]
+    later = [norms for at, norms in measured if at > start_of_rise.step]
+    before = {name: norm for norms in earlier for name, norm in norms.items()}
+    now = history.named(history.measure_weights(step))
+    onset = history.named(history.onset) if history.onset and curve.streak else before
     before, onset, later = ranks.first((before, onset, [*later, now]))  # shards differ
     growth = _growth(before, now := later[-1])
     if any(map(math.isnan, now.values())) or not (curve.streak or growth > GROWTH_AT_ONCE):
@@ -76,7 +65,12 @@ def explain_rise(
     # The measurement before the rise may be old, and then some of the growth since is healthy.
     reference = before if growth > MUCH_GROWTH else onset
     factors = {name: old / now[name] for name, old in reference.items() if now.get(name, 0) > old}
-    scaled_back = experiment(factors) if factors else None
+    scaled_back = None
+    if factors:
+        experiment = partial(_loss_when_scaled, factors, last.loss)
+        losses = ranks.gather(explainer.attempt(experiment, record, replace(options), ranks))
+        numbers = [each for each in losses if not isinstance(each, str)]
+        scaled_back = max(numbers) if len(numbers) == len(losses) else None
     rise = last.loss - curve.start if curve.streak else math.inf
     if scaled_back is None and growth <= MUCH_GROWTH:
         return None
@@ -86,16 +80,11 @@ def explain_rise(
     first_high = curve.points[-min(curve.streak or 1, len(curve.points))]
     is_leap = first_high.loss > RUNAWAY_FACTOR * max(abs(curve.start), abs(start_of_rise.loss))
     is_sudden = is_leap and _growth(before, onset) < _NOTICEABLE_GROWTH
-    return Diverged(
-        start_of_rise,
-        [type(each).__name__ for each in host.schedulers if each.optimizer is history.optimizer],
-        _first_to_grow(before, later),
-        scaled_back,
-        first_high.step if is_sudden and first_high.step - start_of_rise.step <= 2 else None,
-    )
+    leap_at = first_high.step if is_sudden and first_high.step - start_of_rise.step <= 2 else None
+    return Diverged(start_of_rise, _first_to_grow(before, later), scaled_back, leap_at)
 
 
-def loss_when_scaled(rerun: Rerun[Observation], factors: dict[str, float], loss: float) -> float:
+def _loss_when_scaled(factors: dict[str, float], loss: float, rerun: Rerun[Observation]) -> float:
     """Return a step's loss with scaled weights; of several, the one that was nearest `loss`."""
     size = sum(p.nbytes for name, p in rerun.module.named_parameters() if name in factors)
     if rerun.record.step.is_sharded or size > SHARE_FOR_COPIES * free_on(rerun.record.device):
@@ -122,14 +111,11 @@ def divergence_fault(
         summary = f"Training has diverged: the loss went {began}{by_way_of} to NaN or Inf."
     now = float(history.optimizer.param_groups[0].get("lr") or 0)
     rate = now if start.learning_rate is None else start.learning_rate
-    rates = (
-        f"is {now:.3g}"
-        if rate == now
-        else f"was {rate:.3g} when the rise began, and is {now:.3g} now"
-    )
-    schedule = (
-        f"set by {listed(diverged.schedulers)}" if diverged.schedulers else "with no scheduler"
-    )
+    rates = f"is {now:.3g}"
+    if rate != now:
+        rates = f"was {rate:.3g} when the rise began, and {rates} now"
+    schedulers = history.schedulers
+    schedule = f"set by {listed(schedulers)}" if schedulers else "with no scheduler"
     facts, hint = {"Rate": f"The learning rate {rates}, {schedule}."}, hint_for("divergence")
     module, growth = diverged.first_to_grow or (None, 0)
     if diverged.first_to_grow:
@@ -141,17 +127,14 @@ def divergence_fault(
     if diverged.leap_at is not None:
         leap = f"The loss leapt at global step {diverged.leap_at}, before the weights had grown"
         hint = f"{leap}: look at that batch too. {hint}"
+    table = [point._asdict() for point in course]
     return Fault(
         "divergence",
         summary,
         hint,
         severity="error" if has_ended else "warning",
         facts=facts,
-        evidence={
-            "since_step": start.step,
-            "learning_rate": rate,
-            "table": [p._asdict() for p in course],
-        },
+        evidence={"since_step": start.step, "learning_rate": rate, "table": table},
         fields={"module": module},
         position=position,
         stage="optimizer",
@@ -160,24 +143,19 @@ def divergence_fault(
     )
 
 
-def has_left_the_weights_alone(history: LossHistory, module: nn.Module, step: int) -> bool:
+def has_left_the_weights_alone(history: LossHistory, step: int) -> bool:
     """Say whether the update before a leap was as ordinary as those before it."""
-    if len(points := history.curve.points[-STEPS_HIGH:-1]) < 2:
+    points = history.curve.points[-STEPS_HIGH:-1]
+    measured = [each for each in history.weight_norms if each.step < step]
+    if len(points) < 2 or not measured or (rate := points[-1].learning_rate) is None:
         return False
     *earlier, last = points
-    if last.learning_rate is None:
-        return False
-    rate, losses = earlier[-1].learning_rate or 0, [abs(point.loss) for point in earlier]
-    weighed = [each for each in history.weight_norms if each.step < step]
-    growth = (
-        _growth(weighed[-1].norms(module), history.measure_weights(step).norms(module))
-        if weighed
-        else math.inf
+    growth = _growth(history.named(measured[-1]), history.named(history.measure_weights(step)))
+    return (
+        rate <= _NOTICEABLE_GROWTH * (earlier[-1].learning_rate or 0)
+        and abs(last.loss) <= _NOTICEABLE_GROWTH * max(abs(point.loss) for point in earlier)
+        and growth < _NOTICEABLE_GROWTH
     )
-    is_flat = last.learning_rate <= _NOTICEABLE_GROWTH * rate and abs(
-        last.loss
-    ) <= _NOTICEABLE_GROWTH * max(losses)
-    return is_flat and growth < _NOTICEABLE_GROWTH
 
 
 def _growth(before: NormsByName, after: NormsByName) -> float:

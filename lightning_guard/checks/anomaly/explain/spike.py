@@ -2,18 +2,19 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 from torch import Tensor
 
 from lightning_guard.checks.anomaly.detect.spikes import Spike
-from lightning_guard.checks.anomaly.explain.observer import Observation
-from lightning_guard.checks.anomaly.fault import Fault
+from lightning_guard.checks.anomaly.explain.explainer import Explainer
+from lightning_guard.checks.anomaly.explain.observer import Observation, observe
+from lightning_guard.checks.anomaly.fault import Fault, Symptom
 from lightning_guard.engine.batches.bisect import SampleSearch, sample_layout
 from lightning_guard.engine.ops.graph import Key, Trace
 from lightning_guard.engine.ops.source_location import Site
-from lightning_guard.engine.rerun.rerun import Rerun
-from lightning_guard.engine.rerun.step_record import EarlierStep
+from lightning_guard.engine.rerun.rerun import Rerun, RerunOptions
+from lightning_guard.engine.rerun.step_record import EarlierStep, StepRecord
 from lightning_guard.engine.tensors.finite import is_inexact, pieces
 from lightning_guard.engine.tensors.norms import exact_values
 from lightning_guard.findings.fields import Position, Stage
@@ -22,19 +23,34 @@ from lightning_guard.findings.fields import Position, Stage
 # ratio, kept between these: less is ordinary variation, and more is beyond doubt.
 _LEAST_LEAP, _CLEAR_LEAP = 3.0, 30.0
 _MOST_LEFT = 0.25
-"""Of a spike, without the samples that carry it."""
+"""At most this share of a spike may remain without the samples that carry it."""
+_LARGEST = "The gradient of {}, with norm {:.3g}."
 
 
-class Spiked(NamedTuple):
-    """A spike, with the parameter that has the largest gradient and that gradient's norm."""
+def explain_spike(
+    explainer: Explainer,
+    record: StepRecord,
+    options: RerunOptions,
+    spike: Spike,
+    ordinary: EarlierStep | None,
+) -> Fault:
+    """Return the diagnosis of the rank whose rerun spikes most. A collective."""
+    ranks, fault = explainer.ranks, _unlocated(record.position, spike)
+    # Another batch may have another shape, which the other ranks' collectives would not.
+    ordinary = ordinary if ranks.world_size == 1 else None
+    locate = partial(_locate, spike, ordinary, explainer.rows.batch_size(None))
+    with explainer.interruptible(record, Symptom(loss=True), fault):
+        own = explainer.attempt(locate, record, options, ranks, partial(observe, measure=True))
+        if isinstance(own, str):
+            own = fault.with_fact("No rerun", f"The step could not be rerun: {own}.")
+        faults = ranks.gather(explainer.with_rows(own, record))
+        return max(faults, key=lambda each: each.evidence.get("on_rerun", 0))
 
-    spike: Spike
-    largest: tuple[str, float] | None
 
-
-def spike_fault(position: Position, spiked: Spiked) -> Fault:
+def _unlocated(position: Position, spike: Spike) -> Fault:
     """Return what is known of a spike without a rerun."""
-    spike, largest = spiked
+    evidence = spike._asdict()
+    largest = evidence.pop("largest")
     summary = f"The {spike.quantity} is {spike.value:.3g}: finite, but close to overflowing."
     if spike.recent:
         recent = "it was recently between {:.3g} and {:.3g}".format(*spike.recent)
@@ -43,22 +59,19 @@ def spike_fault(position: Position, spiked: Spiked) -> Fault:
         "spike",
         summary,
         severity="warning",
-        facts={"Largest": "The gradient of {}, with norm {:.3g}.".format(*largest)}
-        if largest
-        else {},
-        evidence=spike._asdict(),
+        facts={"Largest": _LARGEST.format(*largest)} if largest else {},
+        evidence=evidence,
         fields={"module": largest and largest[0].rpartition(".")[0]},
         position=position,
         stage="forward" if spike.quantity == "loss" else "backward",
     )
 
 
-def locate_spike(
-    rerun: Rerun[Observation], spiked: Spiked, ordinary: EarlierStep | None, loader_size: int | None
+def _locate(
+    spike: Spike, ordinary: EarlierStep | None, loader_size: int | None, rerun: Rerun[Observation]
 ) -> Fault:
     """Find the samples that carry a spike and the op where it starts."""
-    spike, record = spiked.spike, rerun.record
-    fault = spike_fault(record.position, spiked)
+    record, fault = rerun.record, _unlocated(rerun.record.position, spike)
 
     def size_of(seen: Observation) -> float:
         values = seen.losses if spike.quantity == "loss" else seen.gradient_norms
@@ -81,10 +94,8 @@ def locate_spike(
                 fault.samples = None
     if ordinary is None:
         return fault
-    if (
-        size_of(rerun.run_earlier(ordinary, tame := Trace(rerun.module, measure=_peak)))
-        > spike.limit
-    ):
+    tame = Trace(rerun.module, measure=_peak)
+    if size_of(rerun.run_earlier(ordinary, tame)) > spike.limit:
         hint = "Lower the learning rate or set gradient_clip_val: a recent update overshot."
         verdict = "An earlier batch spikes now too: the weights are at fault."
         return replace(fault, hint=hint, harms_model=True).with_fact("Verdict", verdict)

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_guard.checks.anomaly.fault import Fault
-from lightning_guard.compat.tensors import stored_indices
 from lightning_guard.engine.tensors.describe import describe_tensor, spell, spell_dtype
 from lightning_guard.engine.tensors.finite import is_finite, is_inexact
 from lightning_guard.engine.tensors.norms import exact_values
 from lightning_guard.findings.fields import Position
 
 _STATE_SEPARATOR = " / "
+_WIDER = {"float16": "float32", "float64": None}
 # By what was wrong: what the update did, and the fix.
 _DAMAGE = {
     "option": ("ran with {key} = {setting}", "Look at the scheduler or the code that sets {key}."),
@@ -54,18 +54,6 @@ class Suspect(NamedTuple):
     settings: dict[str, Any] | None = None
     with_state: bool = True
 
-    @classmethod
-    def about_to_change(
-        cls, parameter: Tensor, settings: dict[str, Any], with_state: bool
-    ) -> "Suspect":
-        gradient = parameter.grad
-        rows = (
-            stored_indices(gradient)[0].clone()
-            if gradient is not None and gradient.is_sparse
-            else None
-        )
-        return cls(parameter, rows, settings, with_state)
-
 
 def tensors_to_scan(
     suspects: Mapping[str, Suspect], optimizers: Sequence[Optimizer]
@@ -101,37 +89,26 @@ def explain_damage(
     """Diagnose a parameter that an update left non-finite, or whose state it did.
 
     Args:
-        spike: Of the same batch. Its samples are the culprits.
+        spike: A spike of the same batch, whose samples are then to blame.
     """
     parameter = suspect.parameter
-    owners = (
-        (optimizer, group)
-        for optimizer in optimizers
-        for group in optimizer.param_groups
-        if any(parameter is member for member in group["params"])
-    )
+    groups = ((each, group) for each in optimizers for group in each.param_groups)
+    owners = (pair for pair in groups if any(parameter is member for member in pair[1]["params"]))
     optimizer, group = next(owners, (None, {}))
     state = optimizer.state.get(parameter, {}) if optimizer else {}
     state = {key: value for key, value in state.items() if isinstance(value, Tensor)}
     by, cause, key, setting = _reason(parameter, state, suspect.settings or group)
     kind, dtype = type(optimizer).__name__ if optimizer else None, spell_dtype(parameter.dtype)
-    what, hint = (
-        text.format(key=key, dtype=dtype, setting=spell(float(setting))) for text in _DAMAGE[by]
-    )
-    who, damaged = (
-        kind or "An update",
-        (key, state[key]) if key and by == "state" else (name, parameter),
-    )
+    details = {"key": key, "dtype": dtype, "setting": spell(float(setting))}
+    what, hint = (text.format(**details) for text in _DAMAGE[by])
+    label, damaged = (key, state[key]) if key and by == "state" else (name, parameter)
+    who, state_key = kind or "An update", None if by == "option" else key
     fault = Fault(
         cause,
         f"{who}'s update of {name} {what}.",
         hint,
-        facts={"Values": f"{damaged[0]}: {describe_tensor(damaged[1])}"},
-        evidence={
-            "parameter": name,
-            "state_key": None if by == "option" else key,
-            "optimizer": who,
-        },
+        facts={"Values": f"{label}: {describe_tensor(damaged)}"},
+        evidence={"parameter": name, "state_key": state_key, "optimizer": who},
         fields={"op": kind and f"{kind}.step", "module": name.rpartition(".")[0]},
         position=position | {"rank": spike.position["rank"]} if spike else position,
         stage="optimizer",
@@ -139,9 +116,7 @@ def explain_damage(
         began_at=last_clean_step,
     )
     if cause == "overflow":
-        fault.evidence["wider_dtype"] = {"float16": "float32", "float64": None}.get(
-            dtype, "float64"
-        )
+        fault.evidence["wider_dtype"] = _WIDER.get(dtype, "float64")
     if last_clean_step is not None:
         fault.facts["Clean"] = f"The last full scan was at global step {last_clean_step}."
     if spike is None:
