@@ -31,7 +31,6 @@ class _Raised(NamedTuple):
 
     error_id: int
     record: StepRecord | None
-    loader_idx: int | None
     rows: Bookmark | None
 
 
@@ -46,11 +45,10 @@ class Crashes:
         self._raised: _Raised | None = None
         self._is_over = False
 
-    def note(self, error: BaseException, record: StepRecord | None, loader_idx: int | None) -> None:
+    def note(self, error: BaseException, record: StepRecord | None) -> None:
         """Note that a step has raised. Without a record, that needs no further finding."""
         # A loop's iterator is gone by the time that the exception has left the loop.
-        rows = self._explainer.rows.bookmark()
-        self._raised = _Raised(id(error), record, loader_idx, rows)
+        self._raised = _Raised(id(error), record, self._explainer.rows.bookmark())
 
     def forget(self) -> None:
         self._raised = None
@@ -72,9 +70,9 @@ class Crashes:
         if failure := failed_fetch(error):
             return fetch_fault(error, failure, host.position(), rows_being_fetched(error))
         if raised and raised.error_id in map(id, (error, error.__cause__, error.__context__)):
-            _, record, loader_idx, bookmark = raised
+            _, record, bookmark = raised
         elif open_batch and (is_from_backward(error) or is_out_of_memory(error)):
-            record, loader_idx, bookmark = open_batch, None, None
+            record, bookmark = open_batch, None
         elif host.rank:  # rank zero may be killed before it can record why the run has ended
             summary = f"Rank {host.rank} raised {message_of(error)}"
             hint = "See that rank's traceback."
@@ -86,13 +84,13 @@ class Crashes:
         earlier, explainer = self._history.shapes[record.step.name], self._explainer
         options = RerunOptions(weights=weights_over_time(record))
         with rows.as_at(bookmark), terminal.progress("looking for the samples that raise"):
-            size, is_alone = rows.batch_size(loader_idx), host.world_size > 1
+            size, is_alone = explainer.loader_size(record), host.world_size > 1
             fault = step_fault(error, record, earlier, self._bounds.found, size, is_alone)
-            fault = explainer.with_rows(fault, record, loader_idx)
+            fault = explainer.with_rows(fault, record)
             if NO_SEARCH in fault.facts and record.obstacle is None:
                 # The run is over now, so the step may be traced with its outside effects dropped.
                 traced = replace(options, error=type(error), is_broken=True)
-                if from_a_value := explainer.lone_fault(record, traced, loader_idx=loader_idx):
+                if from_a_value := explainer.lone_fault(record, traced):
                     return from_a_value
         if fault.reason == "out_of_memory":
             return fault.with_fact("Memory", memory_in_words(host))

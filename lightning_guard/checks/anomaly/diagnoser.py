@@ -84,8 +84,7 @@ class Diagnoser:
         """Locate a NaN that a user's loop has left out. Each rank does so alone."""
         if not self._stand_ins.take(self._host.total_batch_idx):
             return None
-        fault = self._explainer.harmless_fault(record, self._options(record), Symptom(loss=True))
-        return fault and replace(fault, severity="warning")
+        return self._explainer.harmless_fault(record, self._options(record), Symptom(loss=True))
 
     def reported_divergence(self, position: Position) -> Fault | None:
         """Return a divergence that has been reported and goes on, as the cause of a NaN."""

@@ -21,10 +21,7 @@ class AnomalyMetrics:
         self.is_active = host.has_loggers and host.rank == 0
         self._layers = layer_map(host, GRADIENTS)
         self._losses, self._series = LossChart(host.outputs, host.global_step), 0
-        self._start = {
-            "began": utc_now(),
-            "resumed_at": host.global_step if host.is_resumed else None,
-        }
+        self._began, self._resumed_at = utc_now(), host.global_step if host.is_resumed else None
         self._has_logged = False
         self._count, self._sum, self._max = 0, 0.0, 0.0
         self._unclipped_max: float | None = None
@@ -34,11 +31,8 @@ class AnomalyMetrics:
         if not self.is_active:
             return
         if math.isfinite(norm := scan.gradient_norm):
-            self._count, self._sum, self._max = (
-                self._count + 1,
-                self._sum + norm,
-                max(self._max, norm),
-            )
+            self._count, self._sum = self._count + 1, self._sum + norm
+            self._max = max(self._max, norm)
         if scan.unclipped and math.isfinite(norm := math.hypot(*scan.unclipped)):
             self._unclipped_max = max(self._unclipped_max or 0.0, norm)
         if self._layers is not None:
@@ -84,7 +78,8 @@ class AnomalyMetrics:
         with host.outputs.tolerating(_FAILURE):
             self._layers.write()
             marks = {"skips": own.skips, "rollbacks": own.rollbacks}
-            self._losses.write(global_step=host.global_step, **self._start, **marks)
+            start = {"began": self._began, "resumed_at": self._resumed_at}
+            self._losses.write(global_step=host.global_step, **start, **marks)
         repeats = {fault["time"]: fault["count"] for fault in self._counts.faults.values()}
         host.outputs.record("anomaly", {"repeats": repeats, "skipped_batches": own.skipped_batches})
 

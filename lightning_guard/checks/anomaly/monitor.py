@@ -1,5 +1,6 @@
 """Decide from a run's events when each step is tested, and pass them on to the detectors."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
@@ -20,7 +21,6 @@ from lightning_guard.checks.anomaly.detect.training import TrainingDetector
 from lightning_guard.checks.anomaly.detect.weight_scan import WeightScanner
 from lightning_guard.checks.anomaly.explain.between_steps import dated_back
 from lightning_guard.checks.anomaly.explain.explainer import Explainer
-from lightning_guard.checks.anomaly.explain.observer import logged_name
 from lightning_guard.checks.anomaly.fault import Fault
 from lightning_guard.checks.anomaly.policy import Policy
 from lightning_guard.checks.anomaly.reporter import FaultReporter
@@ -152,11 +152,10 @@ class AnomalyMonitor(Monitor):
         self._test(TrainingDetector.before_loops_code, can_drop=True)
 
     def value_logged(self, name: str, value: Any) -> None:
-        self._evaluation.keep(logged_name(name), value)
+        self._evaluation.keep(name, value)
 
     def step_raised(self, step: Step, error: BaseException) -> None:
-        running = (self._open_record, None) if step.is_training else self._evaluation.running
-        record, loader_idx = running
+        record = self._open_record if step.is_training else self._evaluation.running
         alarms = self._reporter.counts.own.faults.total()
         if isinstance(error, _NEVER_FROM_A_VALUE) or is_a_device_assert(error):
             pass
@@ -167,7 +166,7 @@ class AnomalyMonitor(Monitor):
                 self._catch_up()
             self._train(TrainingDetector.explain_exception, error)
         is_explained = self._reporter.counts.own.faults.total() > alarms
-        self.crashes.note(error, None if is_explained else record, loader_idx)
+        self.crashes.note(error, None if is_explained else record)
 
     def step_ended(self, step: Step, output: Any) -> None:
         if not step.is_training:
@@ -215,18 +214,17 @@ class AnomalyMonitor(Monitor):
         quick, self._quick = self._quick, None
         assert quick is not None
         self._train(lambda training: quick.enter_passed(training.metrics))
-        if quick.start is None:
+        if (record := quick.open_record()) is None:
             return
-        record = quick.record(quick.start, len(quick.passed))
         self._train(TrainingDetector.begin_batch, record.position)
         self.step_started(record.step, record.batch, record)
         if quick.output:
             self.step_ended(record.step, *quick.output)
         if quick.values:
             self._progress = _Progress.TESTED_AFTER_BACKWARD
-            self._train(TrainingDetector.enter_test, quick.limits.scan_of(quick.values))
+            self._train(TrainingDetector.enter_test, quick.scan_of(quick.values))
         if quick.rate:
-            self.before_update(quick.limits.optimizer, True)
+            self.before_update(quick.optimizer, True)
 
     def evaluation_started(self) -> None:
         self._catch_up()
@@ -286,13 +284,16 @@ class AnomalyMonitor(Monitor):
         self._cpu_batch = tensor_leaves(batch)  # now, since a custom batch may be moved in place
 
     def _end_batch(self, training: TrainingDetector, may_pause: bool) -> None:
-        limits = training.end_batch()
+        batch, idle_steps = training.state.batch, training.end_batch()
         if training.missing_loss.stretch:
             self._warn(training.missing_loss.diagnose(has_ended=False))
-        if limits and may_pause and not self._measures_before_edits:
-            kind = QuickLoopTest if self.host.exposes_gradients else QuickTest
-            self._quick = kind(self, training.state, self._recorder, limits)
-            self.pause(limits.steps, stand_in=self._quick)
+        if batch and idle_steps > 1 and may_pause and not self._measures_before_edits:
+            light_steps = self._recorder.light_steps()
+            if (steps := min(idle_steps, math.inf if light_steps is None else light_steps)) > 1:
+                kind = QuickLoopTest if self.host.exposes_gradients else QuickTest
+                is_light = light_steps is not None
+                self._quick = kind(self, training.state, self._recorder, batch, is_light)
+                self.pause(steps, stand_in=self._quick)
 
     def _end_training(self, training: TrainingDetector) -> None:
         training.end()

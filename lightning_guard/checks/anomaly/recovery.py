@@ -66,7 +66,7 @@ class Recovery:
             size = state_bytes(host)
             if size <= SHARE_OF_MEMORY * free_memory() / host.ranks_per_machine:
                 del self._states[: 1 - STATES_KEPT]
-                state = KeptState.of(host, next(reversed(self._states), None))
+                state = KeptState(host, next(reversed(self._states), None))
                 self._flaws = state.flaws if self._flaws is None else self._flaws
         if not self._ranks.any(not (state and state.flaws <= (self._flaws or set()))):
             assert state is not None

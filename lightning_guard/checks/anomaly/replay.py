@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
 
 from lightning_guard.checks.anomaly.explain.blame import Scope, diagnose
 from lightning_guard.checks.anomaly.explain.exception import exception_fault, message_of
-from lightning_guard.checks.anomaly.explain.observer import observe
+from lightning_guard.checks.anomaly.explain.observer import observe, raises_again
 from lightning_guard.checks.anomaly.fault import Symptom
 from lightning_guard.engine.batches.dataset_rows import Rows
 from lightning_guard.engine.batches.serialize import custom_types, decode
@@ -16,10 +17,10 @@ from lightning_guard.engine.batches.tree import to_device
 from lightning_guard.engine.ranks import Ranks
 from lightning_guard.engine.refusals import CannotRerun
 from lightning_guard.engine.rerun.bundle_state import rerun_options
-from lightning_guard.engine.rerun.rerun import Attempt, Rerun, RerunOptions
+from lightning_guard.engine.rerun.rerun import Rerun, RerunOptions
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.state.snapshot import Snapshot
-from lightning_guard.engine.step import LossCollector, Step
+from lightning_guard.engine.step import Observer, Step
 from lightning_guard.findings.fields import Position
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.render import listed
@@ -38,9 +39,9 @@ def diagnose_again(
     batch = rebuild_batch(batch) if rebuild_batch else batch
     record = StepRecord(position, step, batch, device, Snapshot([]))
     stored, options = original.evidence, rerun_options(content, step.module, device)
-    if original.cause == "exception":
-        return _raise_again(record, options, original)
     try:
+        if original.cause == "exception":
+            return _raise_again(record, options, original)
         with Rerun(record, options, Ranks(), observe).opened() as rerun:
             found = list(diagnose(rerun, Symptom(loss=True), Scope(stored.get("batch_size"))))
     except CannotRerun as obstacle:
@@ -60,14 +61,10 @@ def diagnose_again(
 
 
 def _raise_again(record: StepRecord, options: RerunOptions, original: Finding) -> Finding:
-    def run(attempt: Attempt) -> None:
-        attempt.step.run(attempt.batch, LossCollector(factor=1.0))
-
+    work = partial(raises_again, observer=Observer())
     try:
-        with Rerun(record, options, Ranks(), run).opened() as rerun:
+        with Rerun(record, options, Ranks(), work).opened() as rerun:
             rerun.run()
-    except CannotRerun as obstacle:
-        return _note_on(original, "not_checked", f"The step cannot be replayed: {obstacle}.")
     except Exception as error:
         if message_of(error) == original.evidence["exception"]:
             return original

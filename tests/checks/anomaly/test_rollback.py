@@ -63,6 +63,6 @@ def test_an_average_of_the_weights_stays_sound(step):
 
 def test_the_state_that_is_returned_to_does_not_depend_on_the_clock(monkeypatch):
     quick = fit(Leaping(90)).lightning_module.state_dict()
-    keep = KeptState.of
-    monkeypatch.setattr(KeptState, "of", lambda *args: time.sleep(0.1) or keep(*args))
+    keep = KeptState.__init__
+    monkeypatch.setattr(KeptState, "__init__", lambda *args: time.sleep(0.1) or keep(*args))
     assert_identical(fit(Leaping(90)).lightning_module.state_dict(), quick)

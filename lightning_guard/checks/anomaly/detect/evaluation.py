@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_guard.checks.anomaly.explain.explainer import Explainer
-from lightning_guard.checks.anomaly.explain.observer import outputs_of
+from lightning_guard.checks.anomaly.explain.observer import logged_name, outputs_of
 from lightning_guard.checks.anomaly.fault import Fault, Symptom
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.rerun.recorder import Recorder
@@ -22,52 +22,49 @@ MOST_DIAGNOSED_PER_LOOP = 100
 
 
 class EvaluationDetector:
-    """Each rank tests by itself, because ranks may evaluate different numbers of batches."""
+    """Each rank tests by itself, because ranks may evaluate different numbers of batches.
+
+    Attributes:
+        running: The record of the step that is running, if that is to be tested.
+    """
 
     def __init__(self, host: Host, recorder: Recorder, explainer: Explainer) -> None:
         self._host, self._recorder, self._explainer = host, recorder, explainer
         self._diagnoses_left = 0
-        self._next: tuple[int, int] | None = None
-        self._running: tuple[StepRecord, int] | None = None
+        self._batch_idx: int | None = None
+        self.running: StepRecord | None = None
         self._results: dict[str, Tensor] = {}
         # Results that were found to hold a mask (Inf) or missing targets (NaN) on purpose.
         self._deliberate: set[tuple[str, str, str]] = set()
-
-    @property
-    def running(self) -> tuple[StepRecord | None, int | None]:
-        """The record of the step that is running, and its loader's index."""
-        return self._running or (None, None)
 
     def begin_loop(self, *, is_pointless: bool) -> None:
         self._diagnoses_left = 0 if is_pointless else MOST_DIAGNOSED_PER_LOOP
 
     def begin_batch(self, batch_idx: int, loader_idx: int) -> None:
-        self._next = (batch_idx, loader_idx) if self._diagnoses_left else None
+        self._explainer.evaluated_loader = loader_idx
+        self._batch_idx = batch_idx if self._diagnoses_left else None
 
     def before_step(self, step: Step, batch: Any, cpu_batch: dict[str, Tensor]) -> None:
-        if self._next is not None:
-            (batch_idx, loader_idx), self._next = self._next, None
-            record = self._recorder.record(self._host.position(batch_idx), step, batch)
-            record.cpu_batch = cpu_batch
-            self._running, self._results = (record, loader_idx), {}
+        batch_idx, self._batch_idx = self._batch_idx, None
+        if batch_idx is not None:
+            self.running = self._recorder.record(self._host.position(batch_idx), step, batch)
+            self.running.cpu_batch, self._results = cpu_batch, {}
 
     def keep(self, name: str, value: Any) -> None:
-        if self._running is not None and isinstance(value, Tensor):
-            self._results[name] = value
+        if self.running and isinstance(value, Tensor):
+            self._results[logged_name(name)] = value
 
     def explain_exception(self, error: BaseException) -> Fault | None:
-        if self._running is None:
+        record, self.running = self.running, None
+        if record is None:
             return None
-        (record, loader_idx), self._running = self._running, None
-        options = RerunOptions(error=type(error))
-        fault = self._explainer.lone_fault(record, options, loader_idx=loader_idx)
-        return fault and _in_loader(fault, loader_idx)
+        fault = self._explainer.lone_fault(record, RerunOptions(error=type(error)))
+        return fault and self._with_loader(fault)
 
     def after_step(self, output: Any) -> Fault | None:
-        if self._running is None:
+        record, results, self.running, self._results = self.running, self._results, None, {}
+        if record is None:
             return None
-        (record, loader_idx), self._running = self._running, None
-        results, self._results = self._results, {}
         for name, value in outputs_of(output).items():
             if isinstance(value, Tensor) or not math.isfinite(value):
                 results[name] = torch.as_tensor(value)
@@ -88,18 +85,18 @@ class EvaluationDetector:
             return None
         self._diagnoses_left -= 1
         options, symptom = RerunOptions(list(bad)), Symptom(results=list(bad))
-        fault = self._explainer.harmless_fault(record, options, symptom, loader_idx)
+        fault = self._explainer.harmless_fault(record, options, symptom)
         # With no rerun to tell, an array more often holds a mask or padding than a fault.
         is_unproven = fault and not fault.was_rerun and all(results[name].ndim for name in bad)
         is_masked = all(worst == "-inf" for _, _, worst in bad.values())
         if fault is None or (is_unproven and (is_masked or not record.obstacle)):
             self._deliberate.update(bad.values())
             return None if fault is None or is_masked else replace(fault, severity="note")
-        return _in_loader(replace(fault, severity="warning"), loader_idx)
+        return self._with_loader(fault)
 
-
-def _in_loader(fault: Fault, loader_idx: int) -> Fault:
-    return replace(fault, evidence=fault.evidence | {"dataloader_idx": loader_idx})
+    def _with_loader(self, fault: Fault) -> Fault:
+        fault.evidence["dataloader_idx"] = self._explainer.evaluated_loader
+        return fault
 
 
 def _worst(tensor: Tensor, norm: float) -> str:

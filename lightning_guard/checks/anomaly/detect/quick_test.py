@@ -5,7 +5,7 @@ passed there, and its numbers can be entered later. Any other step is handed to 
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -26,124 +26,76 @@ from lightning_guard.findings.fields import Position
 _COUNTS = ("batch_idx", "total_batch_idx", "global_step")
 
 
-class QuickLimits(NamedTuple):
-    """The latest step that the monitor has tested, and what the next ones must keep to.
-
-    Attributes:
-        steps: After so many the monitor has other work to do, such as logging.
-        is_light: Their starts need no full record, and the model has no buffers.
-    """
-
-    position: Position
-    logger_step: int
-    optimizer: Optimizer
-    scan: Scan
-    steps: float
-    is_light: bool
-    highest_loss: float
-    highest_norm: float
-
-    @classmethod
-    def after(
-        cls, batch: BatchState, state: TrainingState, recorder: Recorder, steps: float
-    ) -> "QuickLimits | None":
-        """Return limits for up to so many steps after an ordinary batch, if that is worth it."""
-        assert batch.update is not None
-        (optimizer, scan), host = batch.update, state.host
-        history = state.histories.get(optimizer)
-        if history is None or state.unapplied or len(host.optimizers) > 1:
-            return None
-        loss, loss_steps = state.spikes.lowest_limit("loss", host.objective)
-        norm, norm_steps = state.spikes.lowest_limit("gradient norm", host.objective)
-        steps = min(
-            steps,
-            loss_steps,
-            norm_steps,
-            history.idle_updates,
-            state.weights.idle_updates(optimizer),
-        )
-        light_steps = recorder.light_steps() if steps >= 2 else 0
-        if (steps := min(steps, math.inf if light_steps is None else light_steps)) < 2:
-            return None
-        highest = min(loss, history.curve.high_level), min(norm, HUGE_GRADIENT / 2)
-        return cls(
-            batch.position,
-            host.logger_step,
-            optimizer,
-            scan,
-            steps,
-            light_steps is not None,
-            *highest,
-        )
-
-    def scan_of(self, values: list[float]) -> Scan:
-        (loss, *norms), scan = values, self.scan
-        norm = math.hypot(*norms)
-        return Scan(True, loss, norm, scan.names, norms, None, False, scan.parameters, [loss])
-
-
 class QuickTest:
     """Stands in for the monitor where each batch is tested right before its update.
+
+    Args:
+        batch: The latest that the monitor has tested. The next ones must be like it.
+        is_light: Their starts need no full record, and the model has no buffers.
 
     Attributes:
         passed: The loss, the gradients' norms and the learning rate of each step that is over.
         start: The start of the open step, if there is one.
-        last: The latest step that has passed and its batch, if they can be rerun.
         output: What that step has returned, if it has.
         values: Its loss and norms, if they have passed; `rate` is set if its update has too.
     """
 
     def __init__(
-        self, monitor: Monitor, state: TrainingState, recorder: Recorder, limits: QuickLimits
+        self,
+        monitor: Monitor,
+        state: TrainingState,
+        recorder: Recorder,
+        batch: BatchState,
+        is_light: bool,
     ) -> None:
-        self._state = state
-        self.limits, self.batch_moving = limits, monitor.batch_moving
+        assert batch.update is not None
+        self.optimizer, self._scan = batch.update
+        self.batch_moving = monitor.batch_moving
         self.passed: list[tuple[list[float], Any]] = []
         self.start: LightStart | StepRecord | None = None
-        self.last: tuple[Step, Any] | None = None
         self.output: tuple[Any] | None = None
         self.values: list[float] | None = None
         self.rate: tuple[Any] | None = None
-        self.light_steps = 0
-        self._monitor, self._recorder, self._host = monitor, recorder, monitor.host
-        self._dispatcher, self._objective = monitor.runner.dispatcher, monitor.host.objective
-        self._batch, self._is_light, self._device = (
-            self._dispatcher.batches,
-            limits.is_light,
-            monitor.host.device,
-        )
-        self._offset = self._batch - (limits.position["batch_idx"] or 0)
-        parameters, trained = limits.scan.parameters, set(limits.scan.names)
-        self._trained = [parameters[name] for name in limits.scan.names]
+        self._last: tuple[Step, Any] | None = None
+        self._monitor, self._state, self._recorder = monitor, state, recorder
+        self._host, self._dispatcher = state.host, monitor.runner.dispatcher
+        self._device, self._objective = state.host.device, state.host.objective
+        self._first, self._logger_step = batch.position, state.host.logger_step
+        self._batch, self._is_light, self._light_steps = self._dispatcher.batches, is_light, 0
+        self._offset = self._batch - (batch.position["batch_idx"] or 0)
+        limit, self._history = state.spikes.limit, state.histories[self.optimizer]
+        self._highest_loss = min(limit("loss", self._objective), self._history.curve.high_level)
+        self._highest_norm = min(limit("gradient norm", self._objective), HUGE_GRADIENT / 2)
+        parameters, trained = self._scan.parameters, set(self._scan.names)
+        self._trained = [parameters[name] for name in self._scan.names]
         self._idle = [parameter for name, parameter in parameters.items() if name not in trained]
         self._size, self._dtype = len(parameters), norm_dtype(self._trained[0].dtype)
         state.spikes.expect(self._objective, self.passed)
 
     def enter_passed(self, metrics: AnomalyMetrics) -> None:
         """Enter the steps that have passed, as if the monitor had judged each."""
-        limits, state, count = self.limits, self._state, len(self.passed)
+        state, count, step = self._state, len(self.passed), self._first["global_step"] or 0
         state.spikes.catch_up()
-        history, step = state.histories[limits.optimizer], limits.position["global_step"] or 0
         for n, (values, rate) in enumerate(self.passed, 1):
-            history.add_idle(step + n, values[0], rate)
+            self._history.add_idle(step + n, values[0], rate)
             if metrics.is_active:
-                metrics.add(limits.scan_of(values), limits.logger_step + n)
-        self._recorder.count_light_steps(self.light_steps)
-        state.weights.last_update = position = self.position(count - 1)
-        if self.last is not None:
-            state.ordinary[self._objective] = EarlierStep(position, *self.last)
+                metrics.add(self.scan_of(values), self._logger_step + n)
+        self._recorder.count_light_steps(self._light_steps)
+        state.weights.last_update = position = self._position(count)
+        if self._last is not None:
+            state.ordinary[self._objective] = EarlierStep(position, *self._last)
         state.weights.updates += count
         state.scanner.note_sound_buffers(position)
 
-    def position(self, steps: int) -> Position:
-        """Return the position of the step that follows so many that have passed."""
-        first: Any = self.limits.position
-        return first | {key: first[key] + steps + 1 for key in _COUNTS}
+    def scan_of(self, values: list[float]) -> Scan:
+        (loss, *norms), scan = values, self._scan
+        norm = math.hypot(*norms)
+        return Scan(True, loss, norm, scan.names, norms, None, False, scan.parameters, [loss])
 
-    def record(self, start: LightStart | StepRecord, steps: int) -> StepRecord:
-        if isinstance(start, StepRecord):
-            return start
-        return self._recorder.light.completed(start, self.position(steps))
+    def open_record(self) -> StepRecord | None:
+        if isinstance(self.start, LightStart):
+            return self._recorder.light.completed(self.start, self._position(len(self.passed) + 1))
+        return self.start
 
     def step_started(self, step: Step, batch: Any) -> None:
         dispatcher, is_open = self._dispatcher, self.start is not None
@@ -161,9 +113,9 @@ class QuickTest:
                 self.start = None
         if self.start is None:
             self._is_light = False
-            self.start = self._recorder.record(self.position(len(self.passed)), step, batch)
+            self.start = self._recorder.record(self._position(len(self.passed) + 1), step, batch)
         else:
-            self.light_steps += 1
+            self._light_steps += 1
         return None
 
     def step_raised(self, step: Step, error: BaseException) -> None:
@@ -189,6 +141,11 @@ class QuickTest:
         else:
             self._close()
 
+    def _position(self, steps: int) -> Position:
+        """Return the position so many steps after the one that the monitor has tested."""
+        first: Any = self._first
+        return first | {key: first[key] + steps for key in _COUNTS}
+
     def _is_alike(self) -> bool:
         """Say whether the step that begins is of the same kind as those before."""
         return True
@@ -199,7 +156,6 @@ class QuickTest:
 
     def _read(self) -> list[float] | None:
         """Return the loss and the gradients' norms, unless something about them is unusual."""
-        limits = self.limits
         try:
             gradients: list[Any] = [parameter.grad for parameter in self._trained]
             scalars: list[Any] = [self._loss, *norms(gradients, self._dtype)]
@@ -209,7 +165,7 @@ class QuickTest:
         except Exception:  # such as a gradient that is missing this time
             return None
         loss, norm = values[0], math.hypot(*values[1 : len(gradients) + 1])
-        is_usual = loss <= limits.highest_loss and loss and 0 < norm <= limits.highest_norm
+        is_usual = loss <= self._highest_loss and loss and 0 < norm <= self._highest_norm
         if not (is_usual and math.isfinite(sum(values))):
             return None
         if self._idle and any(parameter.grad is not None for parameter in self._idle):
@@ -223,17 +179,17 @@ class QuickTest:
         for group in reversed(optimizer.param_groups):
             size, rate = size + len(group["params"]), group.get("lr")
             rates += abs(rate) if isinstance(rate, (int, float)) else 0
-        is_same = optimizer is self.limits.optimizer and size == self._size
+        is_same = optimizer is self.optimizer and size == self._size
         self.rate = (rate,) if is_same and self._norm * rates < HUGE_GRADIENT else None
         return self.rate is not None
 
     def _close(self) -> None:
         assert self.values is not None
         assert self.rate is not None
+        assert self.start is not None
         self.passed.append((self.values, self.rate[0]))
-        start = self.start
-        assert start is not None
-        self.last = None if getattr(start, "obstacle", None) else (start.step, start.batch)
+        can_rerun = not getattr(self.start, "obstacle", None)
+        self._last = (self.start.step, self.start.batch) if can_rerun else None
         self.start = self.output = self.values = self.rate = self._loss = None
 
 
@@ -241,7 +197,7 @@ class QuickLoopTest(QuickTest):
     """Stands in where the test follows the backward pass, and the user's code comes after it."""
 
     def _is_alike(self) -> bool:
-        expected = (self.limits.position["global_step"] or 0) + len(self.passed) + 1
+        expected = (self._first["global_step"] or 0) + len(self.passed) + 1
         return (self._host.objective, self._host.global_step) == (self._objective, expected)
 
     def gradients_exposed(self) -> None:

@@ -117,15 +117,19 @@ class SpikeDetector:
             series.add(value)
         return spike
 
-    def lowest_limit(self, quantity: Quantity, optimizer: int) -> tuple[float, int]:
-        """Return a value up to which none of the next ones is a spike, and how many those are.
+    def limit(self, quantity: Quantity, optimizer: int) -> float:
+        return self._series.get((quantity, optimizer), _Series()).limit(_MARGINS[quantity])
 
-        Within a block the range only widens, and the limit rises with it.
-        """
-        series = self._series.get((quantity, optimizer), _Series())
-        limit = series.limit(_MARGINS[quantity])
-        is_known = not series.streak and (limit < math.inf or series.count < WARM_UP_STEPS)
-        return limit, (BLOCK_STEPS - series.count % BLOCK_STEPS) * is_known
+    def steady_steps(self, optimizer: int) -> int:
+        """Return for how many steps no limit can fall. Within a block, the ranges only widen."""
+        steps = BLOCK_STEPS
+        for quantity, margin in _MARGINS.items():
+            series = self._series.get((quantity, optimizer), _Series())
+            is_known = series.limit(margin) < math.inf or series.count < WARM_UP_STEPS
+            if series.streak or not is_known:
+                return 0
+            steps = min(steps, BLOCK_STEPS - series.count % BLOCK_STEPS)
+        return steps
 
     def expect(self, optimizer: int, passed: list[Any]) -> None:
         """Take a list that the quick test fills with steps that lie below the lowest limits."""

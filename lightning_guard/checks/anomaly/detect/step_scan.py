@@ -17,19 +17,14 @@ from lightning_guard.compat.grad_scaler import keep_flags_on_cpu, overflow_flags
 from lightning_guard.compat.tensors import stored_values
 from lightning_guard.engine.host import Host
 from lightning_guard.engine.ranks import Ranks
-from lightning_guard.engine.readback import (
-    Measurements,
-    Readings,
-    Sections,
-    read_now,
-)
+from lightning_guard.engine.readback import Measurements, Readings, Sections, read_now
 from lightning_guard.engine.rerun.recorder import Recorder
 from lightning_guard.engine.rerun.step_record import StepRecord
 from lightning_guard.engine.tensors.finite import is_finite, non_finite, suspects
 from lightning_guard.engine.tensors.norms import Norms, exact_norm, measure
 from lightning_guard.findings.fields import Position
 
-_NO_NORMS = Norms([], [])
+_Named = dict[str, Tensor]
 _PLAIN_DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 
 
@@ -53,7 +48,7 @@ class Scan:
     norms: list[float]
     scale: float | None
     trains_new: bool
-    parameters: dict[str, Tensor]
+    parameters: _Named
     losses: list[float]
     symptom: Symptom = NO_SYMPTOM
     own: Symptom = NO_SYMPTOM
@@ -65,10 +60,10 @@ class _Measured(NamedTuple):
 
     record: StepRecord | None
     stepping: Optimizer | None
-    parameters: dict[str, Tensor]
+    parameters: _Named
     names: tuple[str, ...]
     unclipped: list[str]
-    buffers: dict[str, Tensor]
+    buffers: _Named
     trains_new: bool
 
 
@@ -88,9 +83,9 @@ class StepScanner:
         self._host, self._ranks, self._recorder = host, ranks, recorder
         self._module, self._device, self._scaler = host.module, host.device, host.scaler
         self._are_gradients_hidden = host.parallelism.opaque_engine is not None
-        self._members: dict[Optimizer, tuple[int, dict[str, Tensor]]] = {}
-        self._unclipped: dict[str, Tensor] = {}
-        self._unclipped_norms: dict[str, Tensor] = {}
+        self._members: dict[Optimizer, tuple[int, _Named]] = {}
+        self._unclipped: _Named = {}
+        self._unclipped_norms: _Named = {}
         self._deliberate_buffers: set[str] = set()
         self._seen: set[str] = set()
         self._names: tuple[str, ...] = ()
@@ -124,7 +119,7 @@ class StepScanner:
         """Watch excused buffers again: a running minimum starts at Inf and then is finite."""
         self._deliberate_buffers = set(names)
 
-    def _parameters_of(self, optimizer: Optimizer) -> dict[str, Tensor]:
+    def _parameters_of(self, optimizer: Optimizer) -> _Named:
         count = sum([len(group["params"]) for group in optimizer.param_groups])
         if self._members.get(optimizer, (None,))[0] != count:
             names = {id(p): name for name, p in self._module.named_parameters()}
@@ -169,7 +164,7 @@ class StepScanner:
             keep_flags_on_cpu(self._scaler, stepping, flags)
         return [*tests, test], self.latest
 
-    def _norms(self, tensors: dict[str, Tensor], what: str, order: int = 2) -> Norms:
+    def _norms(self, tensors: _Named, what: str, order: int = 2) -> Norms:
         """Leave out only those tensors that cannot be measured."""
         try:
             return measure(tensors, order)
@@ -185,12 +180,14 @@ class StepScanner:
     def _measure(
         self, record: StepRecord | None, stepping: Optimizer | None, extra: list[Tensor]
     ) -> tuple[_Measured, Sections]:
-        sections, scaler = {"losses": self.losses, "extra": extra}, self._scaler
+        sections, scaler = {"losses": self.losses, "extra": extra, "buffers": []}, self._scaler
         self.losses = []
         parameters = self._parameters_of(stepping) if stepping else self._all_parameters()
         gradients = self._gradients(parameters)
-        reading, buffers = self._norms(gradients, "gradients"), self.buffers() if record else {}
-        buffer_reading = self._norms(buffers, "buffers") if buffers else _NO_NORMS
+        reading = self._norms(gradients, "gradients")
+        if buffers := self.buffers() if record else {}:
+            names, sections["buffers"] = self._norms(buffers, "buffers")
+            buffers = {name: buffers[name] for name in names}
         unclipped: list[str] = []
         if self._unclipped:
             unclipped = [name for name in parameters if name in self._unclipped]
@@ -201,41 +198,36 @@ class StepScanner:
         if scaler is not None and scaler.is_enabled():
             sections["scale"] = [scaler.scale(torch.ones((), device=self._device))]
             sections["overflows"] = overflow_flags(scaler, stepping)
-        sections["gradients"], sections["buffers"] = reading.norms, buffer_reading.norms
-        is_new = self._note_names(reading.names)
-        buffers = buffers and {name: buffers[name] for name in buffer_reading.names}
-        return _Measured(
-            record, stepping, parameters, self._names, unclipped, buffers, is_new
-        ), sections
+        sections["gradients"], is_new = reading.norms, self._note_names(reading.names)
+        test = _Measured(record, stepping, parameters, self._names, unclipped, buffers, is_new)
+        return test, sections
 
     def _judge(self, test: _Measured, readings: Readings) -> Scan:
         assert test.record is not None
-        result = self._unscaled(readings, test)
-        spoiled: list[str] = []
+        values, spoiled = readings.sections, list[str]()
+        scale = values["scale"][0] if "scale" in values else None
+        is_scaled = scale and (test.stepping is None or unscales_in_step(test.stepping))
+        factor = 1 / scale if scale and is_scaled else 1
+        result = Scan(
+            readings.all_finite,
+            readings.loss,
+            readings.gradient_norm * factor,
+            test.names,
+            [norm * factor for norm in values["gradients"]] if is_scaled else values["gradients"],
+            scale,
+            readings.flag,
+            test.parameters,
+            values["losses"],
+        )
+        if unclipped := values.get("unclipped_norms"):
+            result.unclipped = [norm / (scale or 1) for norm in unclipped]
         if not readings.all_finite:
-            values, gradients = readings.sections, self._gradients(test.parameters)
+            gradients = self._gradients(test.parameters)
             spoiled = suspects(list(test.buffers), values["buffers"])
-            # A norm of Inf may only have overflowed.
-            bad = [
-                name
-                for name, norm in zip(test.names, values["gradients"], strict=True)
-                if math.isnan(norm)
-                or (math.isinf(norm) and name in gradients and not is_finite(gradients[name]))
-            ]
-            has_bad_loss = not all(map(math.isfinite, values["losses"]))
-            # A hook on a parameter cleans its gradient within backward, where we cannot measure.
-            hooked = [
-                n for n, p in test.parameters.items() if has_bad_loss and hook_registries(p)[0]
-            ]
-            result.own = Symptom(
-                loss=has_bad_loss,
-                gradients=bad,
-                results=self._newly_bad(test.record, {n: test.buffers[n] for n in spoiled}),
-                removed=suspects(test.unclipped, values.get("unclipped", ())) or hooked,
-            )
+            buffers = self._newly_bad(test.record, {name: test.buffers[name] for name in spoiled})
+            result.own = _symptom(test, values, gradients, buffers)
             result.symptom = self._ranks.reduce(result.own, operator.or_)
             if not (result.symptom or math.isfinite(result.gradient_norm)):
-                factor = self._gradient_factor(result.scale, test.stepping)
                 self._measure_exactly(result, gradients, factor)
         if test.buffers:
             self._tested = test.record.position, [n for n in test.buffers if n not in spoiled]
@@ -256,18 +248,18 @@ class StepScanner:
         parameters = self._parameters_of(optimizer)
         return scan if parameters is scan.parameters else replace(scan, parameters=parameters)
 
-    def _all_parameters(self) -> dict[str, Tensor]:
+    def _all_parameters(self) -> _Named:
         if len(optimizers := self._host.reached or self._host.optimizers) == 1:
             return self._parameters_of(optimizers[0])
         groups = map(self._parameters_of, optimizers)
         return {name: parameter for group in groups for name, parameter in group.items()}
 
-    def _gradients(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _gradients(self, parameters: _Named) -> _Named:
         if self._are_gradients_hidden:
             return {}
         return {name: g for name, p in parameters.items() if (g := p.grad) is not None}
 
-    def buffers(self) -> dict[str, Tensor]:
+    def buffers(self) -> _Named:
         try:
             return self._recorder.changed_buffers(self._deliberate_buffers)
         except Exception as error:
@@ -281,31 +273,7 @@ class StepScanner:
         self._seen.update(names)
         return len(self._seen) > known
 
-    def _unscaled(self, readings: Readings, test: _Measured) -> Scan:
-        loss, norm, norms = readings.loss, readings.gradient_norm, readings.sections["gradients"]
-        scale = readings.sections["scale"][0] if "scale" in readings.sections else None
-        if scale:
-            factor = self._gradient_factor(scale, test.stepping)
-            norm, norms = norm * factor, [value * factor for value in norms]
-        unclipped = readings.sections.get("unclipped_norms")
-        return Scan(
-            readings.all_finite,
-            loss,
-            norm,
-            test.names,
-            norms,
-            scale,
-            readings.flag,
-            test.parameters,
-            readings.sections["losses"],
-            unclipped=unclipped and [value / (scale or 1) for value in unclipped],
-        )
-
-    @staticmethod
-    def _gradient_factor(scale: float | None, stepping: Optimizer | None) -> float:
-        return 1 / scale if scale and (stepping is None or unscales_in_step(stepping)) else 1
-
-    def _newly_bad(self, record: StepRecord, buffers: dict[str, Tensor]) -> list[str]:
+    def _newly_bad(self, record: StepRecord, buffers: _Named) -> list[str]:
         bad = [name for name, buffer in buffers.items() if not is_finite(buffer)]
         # A hook may have reset these on purpose, so they count only once they do harm.
         arrived_bad, (position, tested) = {n for n in bad if not record.was_finite(n)}, self._tested
@@ -313,7 +281,7 @@ class StepScanner:
         self._deliberate_buffers |= arrived_bad
         return [name for name in bad if name not in self._deliberate_buffers]
 
-    def _measure_exactly(self, result: Scan, gradients: dict[str, Tensor], factor: float) -> None:
+    def _measure_exactly(self, result: Scan, gradients: _Named, factor: float) -> None:
         """For a held batch, later ones have been added. They hardly count at this size."""
         result.norms = [
             factor * exact_norm(gradients[name]) if math.isinf(norm) and name in gradients else norm
@@ -321,3 +289,21 @@ class StepScanner:
         ]
         result.unclipped = None  # these have overflowed too
         result.gradient_norm = self._ranks.reduce(math.hypot(*result.norms), max)
+
+
+def _symptom(
+    test: _Measured, values: dict[str, list[float]], gradients: _Named, buffers: list[str]
+) -> Symptom:
+    # A norm of Inf may only have overflowed.
+    bad = [
+        name
+        for name, norm in zip(test.names, values["gradients"], strict=True)
+        if math.isnan(norm)
+        or (math.isinf(norm) and name in gradients and not is_finite(gradients[name]))
+    ]
+    has_bad_loss = not all(map(math.isfinite, values["losses"]))
+    removed = suspects(test.unclipped, values.get("unclipped", ()))
+    if has_bad_loss and not removed:
+        # A hook on a parameter cleans its gradient within backward, where we cannot measure.
+        removed = [name for name, p in test.parameters.items() if hook_registries(p)[0]]
+    return Symptom(has_bad_loss, bad, buffers, removed)

@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 
 from lightning_guard.checks.anomaly.detect.batch_state import BatchState, TrainingState
 from lightning_guard.checks.anomaly.detect.loss_history import LossHistory
-from lightning_guard.checks.anomaly.detect.quick_test import QuickLimits
 from lightning_guard.checks.anomaly.detect.silent_failures import MissingLoss
 from lightning_guard.checks.anomaly.detect.spikes import HUGE_GRADIENT
 from lightning_guard.checks.anomaly.detect.step_scan import Scan
@@ -188,16 +187,16 @@ class TrainingDetector:
             self.response.respond(fault, shared=False)
         self._conclude(batch, is_final=False)
 
-    def end_batch(self) -> QuickLimits | None:
-        """Return the limits for a quick test of the next steps, if that can serve."""
+    def end_batch(self) -> float:
+        """Return for how many of the next steps the quick test can serve."""
         batch, self.state.batch = self.state.batch, None
         if batch is None:
-            return None
+            return 0
         is_unusual = batch.is_bad or batch.spike_fault or batch.stand_in is not None
         is_ordinary = batch.update and batch.evaluations == 1 and not is_unusual
         self._ordinary_batches = self._ordinary_batches + 1 if is_ordinary else 0
         if self._held:  # and this batch with them
-            return None
+            return 0
         self._count(batch)
         if self.weights.after_batch() or batch.spike_fault:
             self.response.read_weights(batch.spike_fault)
@@ -205,10 +204,17 @@ class TrainingDetector:
         step = self._host.global_step
         if self._recovery.is_due(step) and not (batch.is_bad or self._host.is_accumulating):
             self._recovery.keep()
-        if self._ordinary_batches < _ORDINARY_BEFORE_QUICK:
-            return None
-        idle = min(self.metrics.idle_batches, self._recovery.idle_updates(step))
-        return QuickLimits.after(batch, self.state, self._recorder, idle)
+        if self._ordinary_batches < _ORDINARY_BEFORE_QUICK or not batch.update:
+            return 0
+        if self.state.unapplied or len(self._host.optimizers) > 1:
+            return 0
+        return min(
+            self.metrics.idle_batches,
+            self._recovery.idle_updates(step),
+            self.state.spikes.steady_steps(self._host.objective),
+            self.state.histories[batch.update[0]].idle_updates,
+            self.weights.idle_updates(batch.update[0]),
+        )
 
     def enter_test(self, scan: Scan) -> None:
         """Take the place of `before_loops_code` for a batch that the quick test has passed."""

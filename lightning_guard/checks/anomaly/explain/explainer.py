@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -31,12 +32,17 @@ _INTERRUPTED = "the run was interrupted"
 
 
 class Explainer:
-    """Makes the reruns that a diagnosis needs. If they are cut short, it says what is known."""
+    """Makes the reruns that a diagnosis needs. If they are cut short, it says what is known.
+
+    Attributes:
+        evaluated_loader: The index of the loader that the latest evaluation batch came from.
+    """
 
     def __init__(self, runner: Runner, reporter: FaultReporter, policy: Policy) -> None:
         self._runner, self.host, self.ranks = runner, runner.host, runner.ranks
         self._reporter, self._counts, self._policy = reporter, reporter.counts, policy
         self.rows = runner.cleanup.enter_context(RowFinder.shared(self.host))
+        self.evaluated_loader = 0
         self._known: Fault | None = None
         self._initial_attributes = plain_attributes(self.host.module)
 
@@ -63,38 +69,31 @@ class Explainer:
             return fault
 
     def harmless_fault(
-        self,
-        record: StepRecord,
-        options: RerunOptions,
-        symptom: Symptom,
-        loader_idx: int | None = None,
+        self, record: StepRecord, options: RerunOptions, symptom: Symptom
     ) -> Fault | None:
         """Diagnose on this rank alone a value that no update has used."""
         if record.step.is_sharded:
             record.obstacle = "one rank cannot run a sharded model alone"
         with self.interruptible(record, symptom):
-            return self._diagnose(record, options, symptom, Ranks(), Scope(), loader_idx)
+            fault = self._diagnose(record, options, symptom, Ranks(), Scope())
+        return fault and replace(fault, severity="warning")
 
     def lone_fault(
-        self,
-        record: StepRecord,
-        options: RerunOptions,
-        ordinary: EarlierStep | None = None,
-        loader_idx: int | None = None,
+        self, record: StepRecord, options: RerunOptions, ordinary: EarlierStep | None = None
     ) -> Fault | None:
         """Return the value that made this rank's step raise or give up, if there is one."""
         alone = self.host.world_size > 1
         if alone and record.step.is_sharded:
             return None
-        scope, self._known = Scope(self.rows.batch_size(loader_idx), ordinary=ordinary), None
+        self._known = None
         # The step has done as its author meant, or has an exception that matters more than ours.
         with (
             suppress(Exception, CannotRerun),
             Rerun(record, options, Ranks(), observe, alone=alone).opened() as rerun,
         ):
-            self._locate(Symptom(loss=True), scope, rerun)
+            self._locate(Symptom(loss=True), Scope(ordinary=ordinary), rerun)
         fault, self._known = self._known, None
-        return self.with_rows(fault, record, loader_idx) if fault and fault.origin else None
+        return self.with_rows(fault, record) if fault and fault.origin else None
 
     def attempt(
         self,
@@ -119,11 +118,15 @@ class Explainer:
                     raise
         return reason
 
-    def with_rows(self, fault: Fault, record: StepRecord, loader_idx: int | None = None) -> Fault:
+    def loader_size(self, record: StepRecord) -> int | None:
+        """Return how many samples the loader says that a step's batch has."""
+        return self.rows.batch_size(self._loader_of(record))
+
+    def with_rows(self, fault: Fault, record: StepRecord) -> Fault:
         if not (fault.samples and fault.follows_data):
             return fault
+        loader_idx, names = self._loader_of(record), {}
         rows = self.rows.rows_of(fault.samples, fault.batch_size, fault.place or "", loader_idx)
-        names = {}
         with suppress(RuntimeError):  # after a device-side assert, no tensor can be read
             names = identifiers(record.batch, fault.samples, fault.batch_size or 0)
         return fault.with_rows(rows, names)
@@ -157,22 +160,18 @@ class Explainer:
         finally:
             self._known = None
 
+    def _loader_of(self, record: StepRecord) -> int | None:
+        return None if record.step.is_training else self.evaluated_loader
+
     def _diagnose(
-        self,
-        record: StepRecord,
-        options: RerunOptions,
-        symptom: Symptom,
-        ranks: Ranks,
-        scope: Scope,
-        loader_idx: int | None = None,
+        self, record: StepRecord, options: RerunOptions, seen: Symptom, ranks: Ranks, scope: Scope
     ) -> Fault | None:
-        scope = scope._replace(loader_size=self.rows.batch_size(loader_idx))
-        result = self.attempt(partial(self._locate, symptom, scope), record, options, ranks)
+        result = self.attempt(partial(self._locate, seen, scope), record, options, ranks)
         if not isinstance(result, str):
-            return result and self.with_rows(result, record, loader_idx)
+            return result and self.with_rows(result, record)
         if self._known is not None:
             return self._known.with_fact("Cut short", f"No samples were sought: {result}.")
-        fault = Fault.not_rerun(record.position, symptom, result)
+        fault = Fault.not_rerun(record.position, seen, result)
         batch = record.step.last_drawn_batch() if record.step.draws_batches else record.batch
         if batch is not None:
             with suppress(RuntimeError):  # after a sticky device error, no tensor can be read
@@ -184,7 +183,7 @@ class Explainer:
 
     def _locate(self, symptom: Symptom, scope: Scope, rerun: Rerun[Observation]) -> Fault | None:
         """Diagnose, but seek no fix for a fault that will only be counted."""
-        policy = self._policy
+        policy, scope = self._policy, scope._replace(loader_size=self.loader_size(rerun.record))
         for fault, is_fix_next in diagnose(rerun, symptom, scope):
             self._known, ends_run = fault, policy.on_finding in ENDINGS and not fault.is_handled
             is_repeat = self._counts.knows(fault.key) and not ends_run

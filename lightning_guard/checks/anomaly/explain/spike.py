@@ -38,7 +38,7 @@ def explain_spike(
     ranks, fault = explainer.ranks, _unlocated(record.position, spike)
     # Another batch may have another shape, which the other ranks' collectives would not.
     ordinary = ordinary if ranks.world_size == 1 else None
-    locate = partial(_locate, spike, ordinary, explainer.rows.batch_size(None))
+    locate = partial(_locate, spike, ordinary, explainer.loader_size(record))
     with explainer.interruptible(record, Symptom(loss=True), fault):
         own = explainer.attempt(locate, record, options, ranks, partial(observe, measure=True))
         if isinstance(own, str):
