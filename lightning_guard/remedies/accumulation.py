@@ -116,7 +116,7 @@ class Window:
             scale_all(dense, factor)
 
     def refuse_bad_counts(self, *, wait: bool) -> None:
-        """Read the lowest count of those on a device. Unless we `wait`, that is an update late."""
+        """Raise if a count on a device was negative. Without `wait`, that comes an update later."""
         if self._lowest is not None and wait:
             _checked(float(self._lowest))
         elif self._lowest is not None and QueuedCopy.is_free_on(self._device):
@@ -133,7 +133,7 @@ def _checked(count: float) -> float:
 
 
 def _zero_unless(has_count: Tensor, loss: Tensor) -> Tensor:
-    """A mean of nothing is NaN, and so is the derivative of its division, even times 0."""
+    """Make an empty batch's loss 0, and its gradients too: those of an empty mean are NaN."""
 
     def clear(gradients: Any, incoming: Any) -> Any:
         return tuple(g if g is None else g.where(has_count.to(g.device), 0) for g in gradients)

@@ -19,7 +19,7 @@ class Backoff:
     """The optimizers hold the lowered rates, and a scheduler sees its own while it steps.
 
     Args:
-        factor: By which the optimizers' rates have been lowered already.
+        factor: What the optimizers' rates have already been multiplied by.
     """
 
     def __init__(self, host: Host, factor: float) -> None:
@@ -66,11 +66,11 @@ class Backoff:
 
 
 def _rates(optimizer: Optimizer) -> list[float | None]:
-    """Leave out tensors, since reading one is a sync."""
+    """Return the learning rates, with `None` for a tensor, since reading one is a sync."""
     rates = (group.get("lr") for group in optimizer.param_groups)
     return [None if isinstance(rate, Tensor) else rate for rate in rates]
 
 
 def _without_wrappers(state_dict: Method) -> dict[str, Any]:
-    """A scheduler's state is its `__dict__`."""
+    """Leave our wrappers out of a scheduler's state, which is its `__dict__`."""
     return {key: value for key, value in state_dict().items() if key not in _WRAPPED}

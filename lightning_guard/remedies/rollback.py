@@ -143,13 +143,13 @@ def _begin_again(average: nn.Module, model: nn.Module) -> None:
 
 
 def _optimizers_of(host: Host) -> list[Optimizer]:
-    """Include those that others wrap, as ZeRO's does, and that hold the real state."""
+    """Return the optimizers and those that they wrap, as ZeRO's does, which hold the state."""
     inner = (each for outer in host.optimizers for each in vars(outer).values())
     return [*host.optimizers, *(each for each in inner if isinstance(each, Optimizer))]
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    """Some optimizers count their steps here. The rates belong to the schedule, which goes on."""
+    """Return a group's entries, which may count steps, without the rates: those move on."""
     return {k: v for k, v in group.items() if k != "params" and "lr" not in k.split("_")}
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import Any, Literal, get_args
 
+from lightning_guard.checks.anomaly.detect.silent_failures import LoggedMetrics
 from lightning_guard.checks.anomaly.fault import Action
 from lightning_guard.checks.anomaly.fault_counts import FaultCounts, in_order
 from lightning_guard.checks.anomaly.monitor import AnomalyMonitor
@@ -123,4 +124,5 @@ class AnomalyOptions(Check):
         policy = Policy(**{each.name: getattr(self, each.name) for each in fields(Policy)})
         recorder = Recorder(runner.host, budget_bytes=self.max_snapshot_mb * 1e6, rerun=self.rerun)
         monitor = AnomalyMonitor(runner, policy, FaultReporter(runner, self._counts), recorder)
-        yield from (monitor, *monitor.crashes.monitors)
+        metrics = LoggedMetrics(runner, self._counts, monitor.is_in_bad_streak)
+        yield from (monitor, metrics, *monitor.crashes.monitors)

@@ -1,4 +1,4 @@
-"""Report the exception that ends a run, with the data behind it. It goes on unchanged."""
+"""Report the exception that ends a run, with the data behind it. It propagates unchanged."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -27,7 +27,7 @@ from lightning_guard.observe.worker_start import WorkerStarts
 
 
 class _Raised(NamedTuple):
-    """A step's exception, which the loop may yet catch. Holding it would keep the activations."""
+    """A step's exception, which the loop may yet catch. The object would keep activations alive."""
 
     error_id: int
     record: StepRecord | None

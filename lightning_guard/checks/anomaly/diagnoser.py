@@ -30,15 +30,14 @@ _FIRST_UPDATES = 10
 
 @dataclass
 class RerunAllowance:
-    """Allows a few reruns at once and then one in so many batches, to keep a wild run quick."""
+    """Allows three reruns at once and then one in so many batches, in case faults are frequent."""
 
     batches_each: int
-    at_once: int = 3
     _used_until: float = 0
 
     def take(self, now: int) -> bool:
         until = max(self._used_until, now) + self.batches_each
-        if until > now + self.at_once * self.batches_each:
+        if until > now + 3 * self.batches_each:
             return False
         self._used_until = until
         return True
@@ -159,7 +158,7 @@ class Diagnoser:
         return None
 
     def _blame_first_updates(self, fault: Fault) -> Fault:
-        """So early there is no history to show divergence, but the rate is the likeliest reason."""
+        """Suspect the learning rate of an overflow that comes too early to show as divergence."""
         updates = self._state.weights.updates
         is_early = 0 < updates <= _FIRST_UPDATES
         if not (is_early and fault.cause == "overflow" and fault.may_be_from_weights):
@@ -173,7 +172,7 @@ class Diagnoser:
         return replace(fault, hint=f"{hint} {fault.hint}", harms_model=True)
 
     def _blame_own_update(self, fault: Fault, record: StepRecord) -> Fault:
-        """With several optimizers, the bad state may come from an update earlier in this batch."""
+        """Blame an update earlier in this batch for bad state, if there are several optimizers."""
         parameter = dict(self._host.module.named_parameters()).get(name := fault.place or "")
         if parameter is None or not record.was_sound_before_update(parameter):
             return fault

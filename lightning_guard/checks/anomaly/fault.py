@@ -74,7 +74,7 @@ class Fault(Diagnosis):
         is_from_data: The bad value depends on the batch alone, whatever the weights are.
         follows_data: Replacing the samples removes the fault.
         is_handled: The step saw the value itself, and returned nothing or a placeholder.
-        harms_model: Dropping the batch is not enough, although its stage does not say so.
+        harms_model: The weights are at fault, although the value arose in forward or backward.
         sound_at: For bad state, the last step after which it was finite.
         began_at: The last global step before the trouble, if that was not this one.
         episode: For a divergence, the step where it began and whether it has reached NaN.
@@ -138,7 +138,7 @@ class Fault(Diagnosis):
 
     @property
     def label(self) -> str:
-        """Its name in a list."""
+        """The fault's name in the summary at the end of a run."""
         if self.episode:
             return f"divergence since global step {self.episode[0]}"
         if self.site and self.site.file:

@@ -15,7 +15,6 @@ from lightning_guard.checks.anomaly.detect.batch_state import TrainingState
 from lightning_guard.checks.anomaly.detect.evaluation import EvaluationDetector
 from lightning_guard.checks.anomaly.detect.fallback import Fallback
 from lightning_guard.checks.anomaly.detect.quick_test import QuickLoopTest, QuickTest
-from lightning_guard.checks.anomaly.detect.silent_failures import LoggedMetrics
 from lightning_guard.checks.anomaly.detect.step_scan import StepScanner
 from lightning_guard.checks.anomaly.detect.training import TrainingDetector
 from lightning_guard.checks.anomaly.detect.weight_scan import WeightScanner
@@ -61,8 +60,8 @@ class _Progress(Enum):
 class AnomalyMonitor(Monitor):
     """Tests steps for NaN and Inf, with one all-reduce for each test of a training batch.
 
-    When those tests fall is decided here, from the events alone, so that a rank on which the rest
-    has failed still knows it. Its `Fallback` then acts on the same tests.
+    The moments of those tests are chosen here, from the events alone. So a rank on which the rest
+    of the check has failed still joins each all-reduce, and its `Fallback` acts on the result.
     """
 
     handles_failures = True
@@ -77,7 +76,6 @@ class AnomalyMonitor(Monitor):
         self._evaluation = EvaluationDetector(host, recorder, self._explainer)
         self.crashes = Crashes(runner, self._explainer)
         self._scanner = StepScanner(host, self.ranks, recorder)
-        self._logged_metrics = LoggedMetrics(host, reporter.counts)
         self._fallback = Fallback(runner, policy)
         self._training: TrainingDetector | None = None
         self._quick: QuickTest | None = None
@@ -113,6 +111,9 @@ class AnomalyMonitor(Monitor):
         self.runner.dispatcher.resume(self)
         return self._training is not None and self._training.is_damaged()
 
+    def is_in_bad_streak(self) -> bool:
+        return self._training is not None and self._training.state.streak > 0
+
     def loader_opened(self, loader: Any) -> None:
         self._explainer.rows.tap(loader)
 
@@ -127,7 +128,7 @@ class AnomalyMonitor(Monitor):
             self.batch_ended(None)
         self.crashes.forget()
         self._train(TrainingDetector.begin_batch)
-        if batch is None and self.host.world_size > 1:  # the other ranks test theirs
+        if batch is None and self.host.world_size > 1:  # the other ranks will test their batches
             self.step_started(self.host.training_step(batch_idx), batch)
 
     def step_started(self, step: Step, batch: Any, record: StepRecord | None = None) -> None:
@@ -235,23 +236,17 @@ class AnomalyMonitor(Monitor):
 
     def evaluation_ended(self) -> None:
         self._safely(self._recorder.forget)
-        if not self.host.is_rehearsing:
-            self._safely(self._test_logged_metrics)
         self._safely(self.ranks.raise_if_failed)
-
-    def epoch_started(self) -> None:
-        # The module's hook at the end of an epoch comes after ours.
-        self._safely(self._test_logged_metrics)
 
     def epoch_ended(self) -> None:
         self._catch_up()
         self._safely(self._change_phase)
-        if self._training and self.counts.batches <= self.host.batch_idx + 1:  # the call's first
+        if self._training and self.counts.batches <= self.host.batch_idx + 1:  # the first epoch
             self._safely(self._training.metrics.flush)
 
     def training_ended(self) -> None:
         self._catch_up()
-        self._train(self._end_training)
+        self._train(TrainingDetector.end)
 
     def run_ended(self, error: BaseException | None) -> None:
         if error is None:
@@ -277,16 +272,13 @@ class AnomalyMonitor(Monitor):
         state = TrainingState(host, self._policy, reporter, self._scanner, weights, counts.spikes)
         self._training = TrainingDetector(runner, state, self._recorder, self._explainer)
         runner.cleanup.enter_context(host.checkpoints_guarded(self))
-        if (recovery := self._training.response.recovery).is_due(host.global_step):
-            recovery.keep()
+        self._training.begin()
 
     def _list_tensors(self, batch: Any) -> None:
         self._cpu_batch = tensor_leaves(batch)  # now, since a custom batch may be moved in place
 
     def _end_batch(self, training: TrainingDetector, may_pause: bool) -> None:
         batch, idle_steps = training.state.batch, training.end_batch()
-        if training.missing_loss.stretch:
-            self._warn(training.missing_loss.diagnose(has_ended=False))
         if batch and idle_steps > 1 and may_pause and not self._measures_before_edits:
             light_steps = self._recorder.light_steps()
             if (steps := min(idle_steps, math.inf if light_steps is None else light_steps)) > 1:
@@ -294,13 +286,6 @@ class AnomalyMonitor(Monitor):
                 is_light = light_steps is not None
                 self._quick = kind(self, training.state, self._recorder, batch, is_light)
                 self.pause(steps, stand_in=self._quick)
-
-    def _end_training(self, training: TrainingDetector) -> None:
-        training.end()
-        self._warn(training.missing_loss.diagnose(has_ended=True))
-        self._test_logged_metrics()
-        training.response.scan_weights()  # reports what no scan has seen yet
-        training.metrics.flush()
 
     def _catch_up(self) -> None:
         if self._held:
@@ -311,7 +296,7 @@ class AnomalyMonitor(Monitor):
         if self.host.evaluates_together:
             self._change_phase()
             is_ruined = self._training is not None and self._training.weights.is_ruined()
-        else:  # the others may not come
+        else:  # the other ranks may not evaluate
             self._recorder.forget()
             is_ruined = self.is_known
         self._evaluation.begin_loop(is_pointless=is_ruined)
@@ -321,15 +306,12 @@ class AnomalyMonitor(Monitor):
         self._explainer.rows.release_replaced_loaders()
         if self._training is not None:
             self._training.pause()
-            if self.ranks.world_size > 1 and self.host.saves_checkpoints:
-                # Now, since no rank may wait for another while it saves.
-                self._training.response.scan_weights()
 
     def _train(self, work: Callable[..., None], *args: Any) -> None:
         self._safely(work, self._training, *args)
 
     def _evaluate(self, work: Callable[..., None], *args: Any) -> None:
-        """A failure in an evaluation costs only the test of that batch."""
+        """Run work on an evaluation step. If it fails, only that batch goes untested."""
         with self.host.outputs.tolerating("could not test an evaluation step"):
             try:
                 work(*args)
@@ -351,17 +333,8 @@ class AnomalyMonitor(Monitor):
             if self._fallback.drops(scanner.latest or []) and can_drop:
                 raise DropUpdate
 
-    def _test_logged_metrics(self) -> None:
-        """Rank zero's values are the ones that decide about checkpoints."""
-        if self.host.rank == 0:
-            has_overflowed = bool(self._training and self._training.state.streak)
-            with self.host.outputs.tolerating("could not test the logged metrics"):
-                self._warn(self._logged_metrics.diagnose(has_overflowed=has_overflowed))
-
-    def _warn(self, found: Diagnosis | None) -> None:
-        """Report what this rank has found by itself, and what never ends the run."""
-        if isinstance(found, Fault):
-            found = dated_back(found, self._scanner.sound_at, self.host)
-            self._reporter.report(found, shared=False)
-        elif found is not None:
-            self.runner.react(self.runner.report(found, shared=False), "warn")
+    def _warn(self, fault: Fault | None) -> None:
+        """Report a fault of an evaluation step, which each rank finds by itself."""
+        if fault is not None:
+            fault = dated_back(fault, self._scanner.sound_at, self.host)
+            self._reporter.report(fault, shared=False)

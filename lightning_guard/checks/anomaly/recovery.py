@@ -17,7 +17,7 @@ from lightning_guard.remedies.rollback import KeptState, state_bytes
 from lightning_guard.remedies.skip import clear_gradients
 
 STATES_KEPT = 2
-"""The latest may be from after the trouble began."""
+"""One is not enough, since the latest may be from after the trouble began."""
 LEAST_UPDATES_APART, MOST_UPDATES_APART = 25, 500
 BYTES_PER_UPDATE = 4e6
 """A larger state is copied less often, so that copying takes about 2 ms an update."""

@@ -132,7 +132,7 @@ def _stacked(numbers: Sequence[Tensor]) -> Tensor:
 
 
 def _prefix(parameters: Sequence[Tensor]) -> str:
-    """Name figures that cover only this rank's shards apart: the whole would take a collective."""
+    """Mark figures that cover only this rank's shards, since the whole would take a collective."""
     gradients = (parameter.grad for parameter in parameters if parameter.grad is not None)
     return "shard_" if any(local_part(g).shape != g.shape for g in gradients) else ""
 

@@ -166,3 +166,17 @@ def test_a_rank_that_fails_in_a_window_keeps_nobody_waiting(monkeypatch, options
         states.append(module.state_dict())
     assert_identical(*states)
     assert [finding.cause for finding in read_findings(".")] == ["not_checked"]
+
+
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
+def test_a_warm_up_without_losses_is_no_finding():
+    def loss(module, *batch):
+        return plain_loss(module, *batch) if module.trainer.fit_loop.batch_idx > 110 else None
+
+    def scenario(simulated):
+        options = simulated.trainer_options() | {"accumulate_grad_batches": WINDOW}
+        trainer = quiet_trainer(locator := AnomalyLocator(), **options)
+        trainer.fit(Model(loss, torch.optim.SGD), make_loader(batches=120))
+        return [finding.cause for finding in locator.findings]
+
+    assert on_simulated_device(scenario) == []

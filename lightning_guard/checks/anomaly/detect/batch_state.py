@@ -30,8 +30,8 @@ class BatchState:
         diagnosed: The fault behind the symptom, if that has waited for this batch's update.
         spiked: A spike that is not yet diagnosed. `spike_fault` is its diagnosis.
         rising: The history of a loss that may have diverged, and is not yet diagnosed.
-        stand_in: A loss that teaches nothing, and so may hide a NaN; NaN if there was none.
-        is_examined: That loss has been examined.
+        stand_in: A loss without gradients, which may hide a NaN. It is NaN if there was no loss.
+        is_examined: The step has been rerun to look behind that loss.
         rows: Where the loaders were, if it is judged after they have gone on.
         is_applied: A manual step has tried to update the weights in spite of the symptom.
         is_reported: There has been a warning that no update has applied its NaN so far.

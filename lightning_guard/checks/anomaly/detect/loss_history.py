@@ -15,14 +15,14 @@ from lightning_guard.engine.schedule import is_power_of_two
 from lightning_guard.engine.tensors.norms import Norms, measure, stacked
 
 FAR = 4
-"""A loss is high beyond this many times the first one's size, or the progress since, above it."""
+"""A high loss exceeds the first by this many times its size, or the progress since if larger."""
 STEPS_HIGH = 10
 RUNAWAY_STEPS, RUNAWAY_FACTOR = 2, 100
 """An explosion can overflow long before `STEPS_HIGH`."""
 RETEST_FACTOR = 10
 
 STEPS_RELAPSED = 30
-"""A loss that had fallen by half is high too, once most of so many lie above the first one."""
+"""After the loss has halved, it is also high if most of this many lie above the first."""
 UPDATES_PER_MEASUREMENT = 100
 _MOST_MEASUREMENTS = 40
 _CALM_STEPS_TO_RECOVER = 20
@@ -44,7 +44,7 @@ class LossCurve:
     """One optimizer's loss at each update. Older points are thinned out.
 
     Attributes:
-        streak: How many of the latest are high.
+        streak: How many losses in a row have been high.
         has_relapsed: The run has lost what it had learned, so any loss above the first is high.
     """
 

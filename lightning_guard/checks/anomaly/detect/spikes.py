@@ -75,7 +75,7 @@ class _Series:
             self.low, self.high = math.inf, -math.inf
 
     def _drop_outliers(self) -> None:
-        """They would widen the range, and so hide their own return for good."""
+        """Leave the warm-up's outliers out of the range, or no later one would be a spike."""
         values, self.warm_up = sorted(self.warm_up, key=abs), []
         for count in range(max(len(values) - _MOST_OUTLIERS, _MOST_OUTLIERS), len(values)):
             if abs(values[count]) > _OUTLIER_GAP * abs(values[count - 1]) > 0:
@@ -132,7 +132,7 @@ class SpikeDetector:
         return steps
 
     def expect(self, optimizer: int, passed: list[Any]) -> None:
-        """Take a list that the quick test fills with steps that lie below the lowest limits."""
+        """Take the list to which the quick test adds the steps that it passes, for `catch_up`."""
         self._waiting, self._entered = (optimizer, passed), 0
 
     def catch_up(self) -> None:

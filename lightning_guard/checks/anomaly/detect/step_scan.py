@@ -30,13 +30,13 @@ _PLAIN_DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 
 @dataclass
 class Scan:
-    """The result of one test. Only `own`, `losses` and what goes by `names` differ between ranks.
+    """The result of one test. Only `own`, `losses` and the values by name differ between ranks.
 
     Attributes:
         symptom: What any rank found non-finite; `own` is what this rank did.
-        all_finite: Nothing needed a second look, not even the extra readings.
+        all_finite: Every value that was read is finite, including the extra ones.
         parameters: Those that were tested, by name.
-        names: Of the parameters that have a gradient; `norms` are those gradients', unscaled.
+        names: The parameters that have a gradient. `norms` holds those gradients' unscaled norms.
         unclipped: Their norms as a manual backward left them, where those were measured.
         trains_new: Some of them have a gradient for the first time.
     """
@@ -72,7 +72,7 @@ class StepScanner:
 
     Attributes:
         latest: What the last read brought, in case its diagnosis fails.
-        sound_at: For each buffer that went bad outside a step, the last step that left it sound.
+        sound_at: For each buffer that went bad outside a step, the last step that left it finite.
     """
 
     def __init__(self, host: Host, ranks: Ranks, recorder: Recorder) -> None:
@@ -165,7 +165,7 @@ class StepScanner:
         return [*tests, test], self.latest
 
     def _norms(self, tensors: _Named, what: str, order: int = 2) -> Norms:
-        """Leave out only those tensors that cannot be measured."""
+        """Measure the tensors. If that fails, leave out only those that cannot be measured."""
         try:
             return measure(tensors, order)
         except Exception as error:
@@ -244,7 +244,7 @@ class StepScanner:
         self._tested = position, self._tested[1]
 
     def narrowed(self, scan: Scan, optimizer: Optimizer) -> Scan:
-        """Return a test of all gradients as one of an optimizer's."""
+        """Return a test of all gradients with only this optimizer's parameters."""
         parameters = self._parameters_of(optimizer)
         return scan if parameters is scan.parameters else replace(scan, parameters=parameters)
 
@@ -282,7 +282,7 @@ class StepScanner:
         return [name for name in bad if name not in self._deliberate_buffers]
 
     def _measure_exactly(self, result: Scan, gradients: _Named, factor: float) -> None:
-        """For a held batch, later ones have been added. They hardly count at this size."""
+        """Replace norms that have overflowed. Next to those, later batches' gradients are tiny."""
         result.norms = [
             factor * exact_norm(gradients[name]) if math.isinf(norm) and name in gradients else norm
             for name, norm in zip(result.names, result.norms, strict=True)

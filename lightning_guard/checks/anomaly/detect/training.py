@@ -25,7 +25,7 @@ from lightning_guard.engine.tensors.finite import is_finite, non_finite
 from lightning_guard.findings.fields import Position
 
 _ORDINARY_BEFORE_QUICK = 3
-"""A loop that accumulates, or takes turns between losses, would only go back and forth."""
+"""Otherwise a loop that accumulates or alternates losses would keep switching between the tests."""
 
 
 class TrainingDetector:
@@ -51,7 +51,7 @@ class TrainingDetector:
         self._policy, self._recorder, self._rows = state.policy, recorder, explainer.rows
         self.response = Response(runner, state, explainer)
         self.metrics = state.reporter.metrics = AnomalyMetrics(host, state.reporter.counts)
-        self.missing_loss, self._recovery = MissingLoss(host), self.response.recovery
+        self._missing_loss, self._recovery = MissingLoss(runner), self.response.recovery
         self._is_automatic, self._edits_gradients = True, host.edits_gradients
         self._most_updates_per_batch = self._objective = self._ordinary_batches = 0
         self._held: list[BatchState] = []
@@ -71,6 +71,10 @@ class TrainingDetector:
             buffers = non_finite(self._recorder.changed_buffers(()), record.device)
             return any(map(record.was_finite, buffers))
         return False
+
+    def begin(self) -> None:
+        if self._recovery.is_due(self._host.global_step):
+            self._recovery.keep()
 
     def begin_batch(self, position: Position | None = None) -> None:
         self._restore_metrics()
@@ -180,7 +184,7 @@ class TrainingDetector:
         self._judge_held(self._scanner.scan(None, None, []))
 
     def after_unused_step(self, losses: list[Tensor]) -> None:
-        """The loop has gone on without a backward pass, so a bad loss has reached no weight."""
+        """Test a step whose loop ran no backward pass, so that a bad loss has reached no weight."""
         self._test(batch := self._open_batch(), None)
         is_bad = not (batch.symptom or all(map(is_finite, losses)))
         if fault := is_bad and self.response.diagnoser.behind_unused_loss(batch.recorded):
@@ -195,7 +199,7 @@ class TrainingDetector:
         is_unusual = batch.is_bad or batch.spike_fault or batch.stand_in is not None
         is_ordinary = batch.update and batch.evaluations == 1 and not is_unusual
         self._ordinary_batches = self._ordinary_batches + 1 if is_ordinary else 0
-        if self._held:  # and this batch with them
+        if self._held:  # this batch is one of them, and is counted when they are judged
             return 0
         self._count(batch)
         if self.weights.after_batch() or batch.spike_fault:
@@ -217,7 +221,7 @@ class TrainingDetector:
         )
 
     def enter_test(self, scan: Scan) -> None:
-        """Take the place of `before_loops_code` for a batch that the quick test has passed."""
+        """Do what `before_loops_code` would have, for a batch that the quick test has passed."""
         self._scanner.losses = []
         batch = self._open_batch()
         batch.scan = self._judge(batch, None, scan)
@@ -228,14 +232,19 @@ class TrainingDetector:
         self.response.report_unapplied()
         self._scanner.watch_all_buffers_but(self.weights.poisoned_buffers)
         self.response.read_weights()
+        if self.weights.ranks.world_size > 1 and self._host.saves_checkpoints:
+            self.response.scan_weights()  # now, since no rank may wait for another while it saves
 
     def end(self) -> None:
-        """A loop that has shown us no update may be about to apply a NaN that is still there."""
         response, unapplied = self.response, self.state.unapplied
+        # A loop that has shown us no update may be about to apply a NaN that is still there.
         if unapplied and not self.weights.updates and self._scanner.bad_gradients(None):
             self.state.unapplied = None
             response.handle(unapplied)
         response.report_unapplied()
+        self._missing_loss.judge(has_ended=True)
+        response.scan_weights()  # reports what no scan has seen yet
+        self.metrics.flush()
 
     def _open_batch(self) -> BatchState:
         assert self.state.batch is not None
@@ -247,7 +256,7 @@ class TrainingDetector:
             if not (batch.is_bad or batch.spike_fault or record.obstacle):
                 earlier = EarlierStep(record.position, record.step, record.batch)
                 self.state.ordinary[self._objective] = earlier
-        self.missing_loss.stretch = 0 if batch.has_loss else self.missing_loss.stretch + 1
+        self._missing_loss.count(batch.has_loss)
         if batch.is_bad:
             self.state.streak += 1
         elif self.state.window != "non-finite":
@@ -261,7 +270,7 @@ class TrainingDetector:
         return self._judge(batch, optimizer, next(results))
 
     def _judge_held(self, results: Iterator[Scan]) -> bool:
-        """Return whether one of them has ended the run. Those after it no longer matter."""
+        """Judge the held batches in order, and return whether one of them has ended the run."""
         held, self._held = self._held, []
         self._recorder.release()
         for batch, result in zip(held, results, strict=False):
@@ -353,7 +362,7 @@ class TrainingDetector:
             record.skip_update("the weights from before its last update were not kept")
 
     def _settle_unapplied(self, batch: BatchState, optimizer: Optimizer | None) -> None:
-        """See whether a NaN that has waited is gone, or reaches this optimizer's update."""
+        """See whether the user's code has removed an earlier NaN, or it reaches this update."""
         response, scanner = self.response, self._scanner
         if (earlier := self.state.unapplied) is None:
             return

@@ -57,7 +57,7 @@ class WeightScanner:
         # checkpoints need only finite weights, whatever the optimizer's state holds.
         self._is_reported = self._is_tolerated = False
         self._last_clean_step = host.global_step
-        # Such as the -inf of forbidden transitions. If they do harm, the step's test will tell.
+        # Weights may hold -inf as a mask. If that does harm, the step's test will tell.
         self._deliberate: set[str] = set()
         self._deliberate.update(self._non_finite(self._weights()))
 
@@ -90,7 +90,7 @@ class WeightScanner:
             self._suspect(groups, first, with_state=True)
 
     def idle_updates(self, optimizer: Optimizer) -> int:
-        """Return how many of the next updates need no scan, if they are mild."""
+        """Return how many of the next updates need no scan, unless their gradients are huge."""
         is_busy = self.unread or self.is_known or self._is_half.get(optimizer, True)
         if is_busy or not _is_torchs(optimizer):
             return 0

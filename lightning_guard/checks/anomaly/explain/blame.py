@@ -122,7 +122,7 @@ def most_telling(diagnoses: list[tuple[Fault | None, Symptom]]) -> Fault | None:
 
 
 def _is_deliberate(sink: Sink, taint: Taint) -> bool:
-    """A buffer or an output may hold a mask, a sentinel, or a missing target passed along."""
+    """Say whether a buffer or an output only holds a mask, a sentinel or a missing target."""
     if sink.kind not in ("buffer", "output"):
         return False
     if sink.has_nan and taint and all(origin.is_like_a_mask for origin in taint):
@@ -145,7 +145,7 @@ def _is_log_of_zero(origin: Origin) -> bool:
 
 
 def _blame(rerun: Rerun[Observation], sink: Sink, taint: Taint) -> Origin | None:
-    """Pick the origin that the fault needs. Others, such as masked targets, only ride along."""
+    """Return the origin without which the fault goes away. Masked targets, say, are harmless."""
     ranked = sorted(distinct_origins(taint), key=lambda o: _KIND_ORDER.index(o.kind))
     candidates = [origin for origin in ranked if not origin.is_mask] or ranked[::-1]
     needs_proof = sink.kind in _NEEDS_PROOF
@@ -165,7 +165,7 @@ def _blame(rerun: Rerun[Observation], sink: Sink, taint: Taint) -> Origin | None
 
 
 def _is_rid_of(sink: Sink, experiment: Callable[[], Observation]) -> bool:
-    """A step that gets past its exception may meet another, for a value that was not healed."""
+    """Say whether a rerun no longer fails in this way. A different exception counts as that."""
     try:
         return not experiment().has(sink.kind)
     except Exception:
@@ -203,7 +203,7 @@ def _refused_by_code(rerun: Rerun[Observation], seen: Observation) -> Origin | N
 def _last_sound(
     rerun: Rerun[Observation], sink: Sink, ordinary: EarlierStep | None
 ) -> Position | None:
-    """If the batch before passed then and fails now, the state has gone bad since."""
+    """Return the position of the last ordinary step, if the state has gone bad since then."""
     with suppress(Exception, CannotRerun):
         if ordinary and rerun.run_earlier(ordinary).has(sink.kind):
             return ordinary.position

@@ -224,7 +224,7 @@ def _divides_by_zero(birth: Birth) -> bool:
 
 
 def _outgrows_every_dtype(birth: Birth, inputs: list[Tensor]) -> bool:
-    """Say whether an op that has no pole here produced Inf, or had operands that square to it."""
+    """Say whether an op that is defined here gave Inf, or had operands whose squares overflow."""
     if birth.name.startswith(_PARTIAL_FUNCTIONS) or _divides_by_zero(birth):
         return False
     if exact_values(birth.result)[birth.bad].isinf().any():
@@ -244,7 +244,7 @@ def _true_magnitude(birth: Birth) -> float | None:
 
 
 def _fails_again(birth: Birth) -> bool:
-    """Tell an overflow inside an op from a kernel that computes wrongly."""
+    """Say whether the op also fails on the CPU. If it does not, its kernel is at fault."""
     values = _repeated(birth, torch.device("cpu"), None)
     return values is None or not values.isfinite().all()
 

@@ -186,7 +186,7 @@ def _search(
 
 
 def _without_padding(batch: Any) -> Any:
-    """One over-long sample pads all others to its length, and would make them all fail."""
+    """Cut off the padding, which one long sample adds to all others and which makes them fail."""
     needed: dict[int, int] = {}
     members = {place: x for place, x in tensor_leaves(batch).items() if x.ndim > 1 and x.numel()}
     for member in members.values():

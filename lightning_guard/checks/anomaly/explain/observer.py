@@ -124,7 +124,7 @@ class Observation(Observer):
     def on_refusal(self) -> bool:
         """Treat a blocked side effect as the step's own error handling, which often writes a file.
 
-        That needs proof like any other: with the value healed, the step must not be refused.
+        A value is then blamed only if the step avoids that side effect once the value is replaced.
         """
         error, stand_in = self._attempt.options.error, self._attempt.options.stand_in
         if error is not None:

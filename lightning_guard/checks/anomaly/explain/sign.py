@@ -19,7 +19,7 @@ _KEEPING_THE_SIGN = COPYING_OPS | {"mul", "div", "add", "sum", "mean", "cumsum",
 _KEEPING_THE_SIGN |= {"clamp", "clamp_min", "clamp_max", "maximum", "minimum"}
 _NEED_A_POSITIVE = (*LOGARITHMS, "sqrt", "rsqrt", "pow")
 _WITHIN_ROUNDING = 16
-"""So many units in the last place of its operands are what a subtraction can lose."""
+"""A subtraction can lose this many units in the last place of its operands."""
 
 
 class Sign(NamedTuple):

@@ -16,29 +16,7 @@ from lightning_guard.engine.tensors.norms import exact_values
 from lightning_guard.findings.fields import Position
 
 _STATE_SEPARATOR = " / "
-_WIDER = {"float16": "float32", "float64": None}
-# By what was wrong: what the update did, and the fix.
-_DAMAGE = {
-    "option": ("ran with {key} = {setting}", "Look at the scheduler or the code that sets {key}."),
-    "state": (
-        "overflowed {dtype} in its state `{key}`, although the gradient was finite",
-        "Find what made the gradient so large, set gradient_clip_val, and resume from an earlier "
-        "checkpoint: this state does not recover.",
-    ),
-    "eps": (
-        "divided by zero: `{key}` is 0 there, and eps = {setting} is 0 in {dtype}",
-        "Keep the trained weights in float32 (16-mixed, not 16-true), or raise eps (to 1e-4 for "
-        "float16).",
-    ),
-    "weights": (
-        "overflowed {dtype}, although the gradient was finite",
-        "Lower the learning rate or set gradient_clip_val, and keep weights in float32.",
-    ),
-    "unknown": (
-        "made it NaN, although the gradient was finite",
-        "Look for 0/0 in the optimizer's formula, and at hooks that edit gradients or weights.",
-    ),
-}
+_WIDER = {torch.float16: "float32", torch.float64: None}
 
 
 class Suspect(NamedTuple):
@@ -97,18 +75,16 @@ def explain_damage(
     optimizer, group = next(owners, (None, {}))
     state = optimizer.state.get(parameter, {}) if optimizer else {}
     state = {key: value for key, value in state.items() if isinstance(value, Tensor)}
-    by, cause, key, setting = _reason(parameter, state, suspect.settings or group)
-    kind, dtype = type(optimizer).__name__ if optimizer else None, spell_dtype(parameter.dtype)
-    details = {"key": key, "dtype": dtype, "setting": spell(float(setting))}
-    what, hint = (text.format(**details) for text in _DAMAGE[by])
-    label, damaged = (key, state[key]) if key and by == "state" else (name, parameter)
-    who, state_key = kind or "An update", None if by == "option" else key
+    cause, what, hint, key = _reason(parameter, state, suspect.settings or group)
+    kind = type(optimizer).__name__ if optimizer else None
+    label, damaged = (key, state[key]) if key and cause == "overflow" else (name, parameter)
+    who = kind or "An update"
     fault = Fault(
         cause,
         f"{who}'s update of {name} {what}.",
         hint,
         facts={"Values": f"{label}: {describe_tensor(damaged)}"},
-        evidence={"parameter": name, "state_key": state_key, "optimizer": who},
+        evidence={"parameter": name, "state_key": key, "optimizer": who},
         fields={"op": kind and f"{kind}.step", "module": name.rpartition(".")[0]},
         position=position | {"rank": spike.position["rank"]} if spike else position,
         stage="optimizer",
@@ -116,7 +92,7 @@ def explain_damage(
         began_at=last_clean_step,
     )
     if cause == "overflow":
-        fault.evidence["wider_dtype"] = _WIDER.get(dtype, "float64")
+        fault.evidence["wider_dtype"] = _WIDER.get(parameter.dtype, "float64")
     if last_clean_step is not None:
         fault.facts["Clean"] = f"The last full scan was at global step {last_clean_step}."
     if spike is None:
@@ -127,19 +103,33 @@ def explain_damage(
 
 def _reason(
     parameter: Tensor, state: dict[str, Tensor], group: dict[str, Any]
-) -> tuple[str, str, str | None, float]:
-    """Return what was wrong, the cause, the option or state concerned, and the option's value."""
+) -> tuple[str, str, str, str | None]:
+    """Return the cause, what the update did, the fix, and the key of the state concerned."""
     for option in ("lr", "weight_decay", "momentum"):
         if not math.isfinite(value := float(group.get(option) or 0)):
-            return "option", "overflow" if math.isinf(value) else "bad_state", option, value
+            cause = "overflow" if math.isinf(value) else "bad_state"
+            hint = f"Look at the scheduler or the code that sets {option}."
+            return cause, f"ran with {option} = {spell(value)}", hint, None
+    dtype, although = spell_dtype(parameter.dtype), "although the gradient was finite"
     if key := next((key for key, value in state.items() if not is_finite(value)), None):
-        return "state", "overflow", key, 0
+        hint = (
+            "Find what made the gradient so large, set gradient_clip_val, and resume from an "
+            "earlier checkpoint: this state does not recover."
+        )
+        return "overflow", f"overflowed {dtype} in its state `{key}`, {although}", hint, key
     weights, eps = exact_values(parameter), group.get("eps")
     if isinstance(eps, (int, float)) and torch.tensor(eps, dtype=parameter.dtype) == 0:
         alike = {k: exact_values(v) for k, v in state.items() if v.shape == parameter.shape}
         bad = ~weights.isfinite()
         if zeros := [key for key, value in alike.items() if (value[bad] == 0).all()]:
-            return "eps", "division_by_zero", zeros[-1], eps
+            what = f"divided by zero: `{zeros[-1]}` is 0 there, and eps = {eps:g} is 0 in {dtype}"
+            hint = (
+                "Keep the trained weights in float32 (16-mixed, not 16-true), or raise eps (to "
+                "1e-4 for float16)."
+            )
+            return "division_by_zero", what, hint, zeros[-1]
     if weights.isinf().any():
-        return "weights", "overflow", None, 0
-    return "unknown", "unknown", None, 0
+        hint = "Lower the learning rate or set gradient_clip_val, and keep weights in float32."
+        return "overflow", f"overflowed {dtype}, {although}", hint, None
+    hint = "Look for 0/0 in the optimizer's formula, and at hooks that edit gradients or weights."
+    return "unknown", f"made it NaN, {although}", hint, None

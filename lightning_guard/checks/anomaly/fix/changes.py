@@ -117,7 +117,7 @@ def _zero_infinity(call: FunctionCall) -> Changed:
 
 
 def _diagonal(call: FunctionCall) -> Changed:
-    """The entries differ, since the derivative of eigenvectors divides by the values' gaps."""
+    """Add distinct entries, since the derivative of eigenvectors divides by eigenvalues' gaps."""
     matrix, share = call.args[0], 1e-4
     steps = torch.linspace(1, 2, min(matrix.shape[-2:]), device=matrix.device)
     size = matrix.detach().abs().amax((-2, -1)).clamp_min(share)

@@ -134,7 +134,7 @@ class DecisionTracer(NanTracer):
         return answer != (self.decisions == self._overrule)
 
     def _note_matrices(self, call: OpCall, info: Tensor) -> None:
-        """A factorisation raises nothing itself. It returns `info` for a later test."""
+        """Note the matrices that a factorisation has failed on. Only a later op raises for them."""
         if (bad := info != 0).any():
             origin = self._origin(call, "matrix", call.reads[0], bad, "op")
             self._failed_matrices[storage_key(info)] = origin

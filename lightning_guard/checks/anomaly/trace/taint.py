@@ -1,4 +1,4 @@
-"""Follow non-finite values through a rerun: each inherits its inputs' origin, or is born here."""
+"""Follow non-finite values through a rerun. An op passes on its inputs' origins, or is one."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -52,7 +52,7 @@ from lightning_guard.engine.tensors.finite import (
 from lightning_guard.engine.tensors.norms import exact_values
 
 KERNEL = "custom kernel"
-"""Stands for the op where there is none."""
+"""The name that a finding gives as the op if code outside torch wrote the value."""
 
 _NORMALISING = SOFTMAX_LIKE | {"sub"}  # a hand-written softmax subtracts the maximum
 
@@ -162,7 +162,7 @@ class NanTracer(OpMode):
         return most_relevant({own: kernel and Trail(kernel, None)} | self._suspects(own))
 
     def _suspects(self, unseen: Origin) -> Taint:
-        """Return what code that we cannot see into may have read. Healing each will tell."""
+        """Return the non-finite values that code outside torch may have read, for a later test."""
         if (unseen.is_mask and unseen.kind == "constant") or unseen.site is None:
             return {}
         for entries in list(self._named.values()):
