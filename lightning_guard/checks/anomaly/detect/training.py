@@ -128,9 +128,7 @@ class TrainingDetector:
     def before_loops_code(self) -> None:
         batch = self._open_batch()
         batch.scan = self._test(batch, None)
-        self._conclude(batch, is_final=False)
-        if batch.is_dropped:
-            raise DropUpdate
+        self._conclude_or_drop(batch, is_final=False)
 
     def before_update(self, optimizer: Optimizer, is_final: bool) -> None:
         batch = self._open_batch()
@@ -145,9 +143,7 @@ class TrainingDetector:
         if is_final:
             self._settle_unapplied(batch, optimizer)
         if self._is_automatic:
-            self._conclude(batch, is_final=is_final)
-            if batch.is_dropped:
-                raise DropUpdate
+            self._conclude_or_drop(batch, is_final=is_final)
         else:
             batch.is_applied |= bool(batch.symptom)
             self._vet_manual_update(batch, optimizer)
@@ -164,9 +160,7 @@ class TrainingDetector:
         if result.symptom and result.scale is None and not batch.is_bad:
             self._note_symptom(batch, result)
         self.state.window = "clean"
-        self._conclude(batch)
-        if batch.is_dropped:
-            raise DropUpdate
+        self._conclude_or_drop(batch, is_final=True)
 
     def after_accumulating(self) -> None:
         self._test(batch := self._open_batch(), None)
@@ -376,7 +370,7 @@ class TrainingDetector:
             response.report_unapplied()
             self.state.unapplied, self.state.window = None, "clean"
 
-    def _conclude(self, batch: BatchState, *, is_final: bool = True) -> None:
+    def _conclude(self, batch: BatchState, *, is_final: bool) -> None:
         if batch.stand_in is not None and not batch.symptom:
             self.response.explain_stand_in(batch)
         if batch.symptom or batch.spiked or batch.rising:
@@ -385,6 +379,11 @@ class TrainingDetector:
             self._scanner.watch_all_buffers_but(self.weights.poisoned_buffers)
             if batch.is_dropped:
                 self.state.window, self.state.restore_metrics = "clean", batch.restore_metrics
+
+    def _conclude_or_drop(self, batch: BatchState, *, is_final: bool) -> None:
+        self._conclude(batch, is_final=is_final)
+        if batch.is_dropped:
+            raise DropUpdate
 
     def _restore_metrics(self) -> None:
         restore, self.state.restore_metrics = self.state.restore_metrics, None

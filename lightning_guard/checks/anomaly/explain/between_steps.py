@@ -32,9 +32,11 @@ def dated_back(fault: Fault, last_finite: Mapping[str, Position], host: Host) ->
     if not (hooks := naming or hooks):
         return fault
     names = [hook.__qualname__ for hook in hooks]
-    lines = [f"{hook.__code__.co_filename}:{hook.__code__.co_firstlineno}" for hook in hooks]
-    places = listed(list(map("{} at {}".format, names, lines)), _MOST_NAMED)
-    fact = f"Those that {'mention it' if naming else 'ran in between'}: {places}"
+    places = [
+        f"{h.__qualname__} at {h.__code__.co_filename}:{h.__code__.co_firstlineno}" for h in hooks
+    ]
+    which = "mention it" if naming else "ran in between"
+    fact = f"Those that {which}: {listed(places, _MOST_NAMED)}"
     suspects = listed(names, _MOST_NAMED)
     hint = f"Check what {suspects} may write to {place}, such as a mean of nothing or 0/0."
     return replace(fault, hint=hint).with_fact("Hooks", fact, hooks=names)

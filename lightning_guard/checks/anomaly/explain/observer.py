@@ -24,16 +24,18 @@ from lightning_guard.engine.tensors.describe import spell
 from lightning_guard.engine.tensors.finite import has_nan, is_finite, is_inexact, non_finite
 from lightning_guard.engine.tensors.norms import exact_norm
 
+SinkKind = Literal["loss", "buffer", "gradient", "output", "error", "stand_in"]
+
 
 class Sink(NamedTuple):
     """A non-finite result of a step, or what the step did in place of returning one.
 
     Attributes:
-        has_nan: An output or a buffer holds more than infinities.
-        is_number: An output is a single number.
+        has_nan: It holds more than infinities.
+        is_number: It is an output of a single number.
     """
 
-    kind: Literal["loss", "buffer", "gradient", "output", "error", "stand_in"]
+    kind: SinkKind
     name: str
     has_nan: bool = False
     is_number: bool = False
@@ -105,7 +107,7 @@ class Observation(Observer):
             with attempt.mode.paused():
                 attempt.mode.name(tensor_leaves(attempt.batch) | state_of(attempt.step.module))
 
-    def has(self, kind: str) -> bool:
+    def has(self, kind: SinkKind) -> bool:
         return any(sink.kind == kind for sink in self.sinks)
 
     def let_go(self) -> None:
@@ -134,7 +136,7 @@ class Observation(Observer):
         return error is not None or stand_in is not None
 
     def on_loss(self, loss: Tensor) -> float | None:
-        self._test(Sink("loss", "loss"), loss)
+        self._test("loss", "loss", loss)
         with self._aside():
             self.losses.append(float(loss.detach().sum()))
         attempt = self._attempt
@@ -147,7 +149,7 @@ class Observation(Observer):
         with self._aside():
             # The parameter nearest to the loss has passed the fewest other origins.
             for name in non_finite(gradients, next(iter(parameters.values())).device)[-1:]:
-                self._test(Sink("gradient", name), gradients[name])
+                self._test("gradient", name, gradients[name])
 
     def on_update(self, optimizer: Optimizer | None) -> None:
         parameters = self._attempt.parameters
@@ -178,9 +180,7 @@ class Observation(Observer):
         state = dict(step.module.named_buffers(remove_duplicate=False))
         for name in self._attempt.options.results:
             if (tensor := state.get(name, self._attempt.parameters.get(name))) is not None:
-                with self._aside():
-                    sink = Sink("buffer", name, has_nan(tensor))
-                self._test(sink, tensor)
+                self._test("buffer", name, tensor)
         if step.updates_itself:
             self.on_gradients()
             if (loss := loss_of(output)) is not None:
@@ -195,19 +195,19 @@ class Observation(Observer):
         self.sinks[Sink("stand_in", "" if math.isnan(loss) else spell(loss))] = self._tested
 
     def _test_result(self, name: str, value: Any) -> None:
-        if name in self._attempt.options.results:
-            if isinstance(value, Tensor):
-                with self._aside():
-                    sink = Sink("output", name, has_nan(value), is_number=not value.ndim)
-                self._test(sink, value)
-            elif isinstance(value, float) and not math.isfinite(value):
-                sink = Sink("output", name, math.isnan(value), is_number=True)
-                self.sinks[sink] = self.tracer.last_extracted if self.tracer else {}
+        if name not in self._attempt.options.results:
+            return
+        if isinstance(value, Tensor):
+            self._test("output", name, value)
+        elif isinstance(value, float) and not math.isfinite(value):
+            sink = Sink("output", name, math.isnan(value), is_number=True)
+            self.sinks[sink] = self.tracer.last_extracted if self.tracer else {}
 
-    def _test(self, sink: Sink, tensor: Tensor) -> None:
+    def _test(self, kind: SinkKind, name: str, tensor: Tensor) -> None:
         with self._aside():
-            if sink not in self.sinks and not is_finite(tensor):
-                self.sinks[sink] = self.tracer.taint_of(tensor) if self.tracer else {}
+            if not is_finite(tensor):
+                sink = Sink(kind, name, has_nan(tensor), kind == "output" and not tensor.ndim)
+                self.sinks.setdefault(sink, self.tracer.taint_of(tensor) if self.tracer else {})
 
 
 def logged_name(name: str) -> str:
