@@ -71,7 +71,7 @@ class Recorder:
         parts, tensors = self._writes.capture(learn=False)
         if tensors or self._buffer_slots or any(self._obstacles.values()):
             return None
-        self.light.follow(parts)
+        self.light.follow(parts + self._writes.empty_registries())
         self._has_been_light = True  # the full record after them learns anew
         return -self._steps % STEPS_PER_LESSON if self._steps >= _EARLY_STEPS else 0
 
@@ -87,6 +87,7 @@ class Recorder:
         # Steps add attributes early in a run, and seldom later.
         is_due = steps < _EARLY_STEPS or steps % STEPS_PER_LESSON == 0
         learn = not self._knows_writes or (is_due and step.is_training)
+        learn = learn or self._writes.has_new_buffers
         if learn:
             self._find_buffers()
         self._knows_writes = True

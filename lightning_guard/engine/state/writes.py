@@ -28,10 +28,21 @@ class Writes:
         """Let go of the user's objects, which are often replaced between epochs."""
         self._modules: list[nn.Module] = []
         self._registries: list[dict[str, Any]] = []
+        self._all_registries: list[dict[str, Any]] = []
+        self._buffer_count = 0
         self._slots: list[tuple[dict[str, Any], str]] = []
         self._objects: dict[int, Any] = {}
         self._tensors: dict[int, Tensor] = {}
         self._lesson: tuple[list[Saved], list[tuple[Tensor, int]]] | None = None
+
+    @property
+    def has_new_buffers(self) -> bool:
+        """Whether one of the user's own modules has registered a buffer since we last learnt."""
+        return sum(map(len, self._all_registries)) > self._buffer_count
+
+    def empty_registries(self) -> list[Saved]:
+        """Return copies of the registries of those modules that have no buffer yet."""
+        return [Items(own) for own in self._all_registries if not own]
 
     def capture(self, *, learn: bool) -> tuple[list[Saved], list[Tensor]]:
         """Return copies of objects, and the tensors whose values the caller is to copy."""
@@ -53,7 +64,9 @@ class Writes:
         self._tensors = {key: value for key, value in self._tensors.items() if key in found}
         modules = list(self._module.modules())
         self._modules = [m for m in modules if not is_within(type(m).__module__, ("torch",))]
-        self._registries = [own for own in map(buffer_registry, self._modules) if own]
+        self._all_registries = list(map(buffer_registry, self._modules))
+        self._registries = [own for own in self._all_registries if own]
+        self._buffer_count = sum(map(len, self._registries))
         self._slots = [(own, key) for own in map(buffer_registry, modules) for key in own]
         for own in map(vars, self._modules):
             self._slots += [(own, key) for key, value in own.items() if _is_state(value)]

@@ -231,3 +231,17 @@ def test_a_nan_in_a_buffer_is_no_mask_although_it_began_as_one():
     module.register_buffer("entropy", torch.zeros(()))
     finding = fault(module, make_loader(bad=[ROW], value=0))
     assert (finding.op, finding.evidence["reached"]) == ("log", "the buffer entropy")
+
+
+@pytest.mark.parametrize("norm", [False, True])
+def test_a_buffer_that_is_registered_late_is_watched(norm):
+    def loss(module, features, targets):
+        if module.global_step == 20:
+            module.register_buffer("logs", torch.zeros(()))
+        if module.global_step >= 20:
+            module.logs += features.detach().log().sum()
+        return plain_loss(module, features, targets)
+
+    finding = fault(Model(loss, norm=norm), make_loader(30, [22 * SIZE], value=-1))
+    assert (finding.op, finding.batch_idx) == ("log", 22)
+    assert finding.evidence["reached"] == "the buffer logs"
