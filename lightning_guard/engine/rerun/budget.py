@@ -1,8 +1,7 @@
 """The memory and the time that reruns may take."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from time import monotonic
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from lightning_guard.compat.devices import device_memory
 from lightning_guard.compat.limits import free_memory
+from lightning_guard.compat.patching import replaced
 from lightning_guard.engine import signals
 from lightning_guard.engine.refusals import OutOfMemory, OutOfTime, refuse
 
@@ -33,14 +33,9 @@ class Budget:
         self.room = free_memory()
         self._until_next_look = self.room / _LOOKS_PER_ROOM
 
-    @contextmanager
-    def limited_to(self, seconds: float) -> Iterator[float]:
-        """Bring the deadline forward for a while, and yield it."""
-        before, self.deadline = self.deadline, min(self.deadline, monotonic() + seconds)
-        try:
-            yield self.deadline
-        finally:
-            self.deadline = before
+    def limited_to(self, seconds: float) -> AbstractContextManager[None]:
+        """Bring the deadline forward for a while."""
+        return replaced(self, "deadline", min(self.deadline, monotonic() + seconds))
 
     def check_time(self) -> None:
         if monotonic() > self.deadline:

@@ -14,7 +14,7 @@ from lightning_guard.compat.autograd import without_accumulation_hooks
 from lightning_guard.compat.cudnn import reseed_dropout, rnns_with_dropout
 from lightning_guard.compat.devices import RandomState
 from lightning_guard.compat.dispatch import Op
-from lightning_guard.compat.patching import do_nothing, observed
+from lightning_guard.compat.patching import do_nothing, observed, replaced
 from lightning_guard.compat.tensors import local_part
 from lightning_guard.compat.torchscript import is_scripted
 from lightning_guard.engine import signals
@@ -175,8 +175,7 @@ class Sandbox:
         if refusal is not None:
             raise refusal
 
-    @contextmanager
-    def untraced(self) -> Iterator[None]:
+    def untraced(self) -> AbstractContextManager[None]:
         """Copy a small model's tensors beforehand, so that attempts need not watch each op.
 
         That watching takes ten times as long as a small op. An attempt must have run already: it
@@ -185,12 +184,8 @@ class Sandbox:
         tensors, self._copied = [*self._state.tensors, *self._written], len(self._state.tensors)
         grads = [tensor.grad for tensor in tensors if type(tensor) is Tensor and tensor.is_leaf]
         tensors += [grad for grad in grads if grad is not None]
-        if are_cheap_to_copy(tensors):
-            self._copies = Snapshot([], [tensor.data for tensor in tensors])
-        try:
-            yield
-        finally:
-            self._copies = None
+        copies = Snapshot([], [t.data for t in tensors]) if are_cheap_to_copy(tensors) else None
+        return replaced(self, "_copies", copies)
 
     def review_next(self, review: Callable[[], None]) -> None:
         """Call `review` when the next attempt has ended, before its changes are undone."""

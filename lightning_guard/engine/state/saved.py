@@ -178,23 +178,10 @@ class Slots(Attributes):
         return values
 
 
-class Variable(Saved):
-    """A closure's cell, or a context variable."""
+class Variable(Attributes):
+    """A closure's cell or a context variable, as one attribute without a name."""
 
-    is_contents = True
-
-    def __init__(self, owner: CellType | ContextVar[Any]) -> None:
-        self.owner = owner
-        self._value = self._read()
-
-    def members(self) -> Iterable[Member]:
-        return [(None, self._value)]
-
-    def has_changed(self) -> bool:
-        return self._read() is not self._value
-
-    def restore(self, kept: Container[str] = ()) -> None:
-        self.put(None, self._value)
+    by_name, is_contents = False, True
 
     def put(self, key: Any, value: Any) -> bool:
         if type(self.owner) is ContextVar:
@@ -206,11 +193,12 @@ class Variable(Saved):
             self.owner.cell_contents = value
         return True
 
-    def _read(self) -> Any:
+    def _read(self) -> dict[Any, Any]:
+        owner = self.owner
         try:
-            return self.owner.cell_contents if type(self.owner) is CellType else self.owner.get()
+            return {None: owner.cell_contents if type(owner) is CellType else owner.get()}
         except (ValueError, LookupError):
-            return ABSENT
+            return {}
 
 
 class Items(Saved):

@@ -61,8 +61,7 @@ class CountsAcrossBatches:
         self.has_compared = False
         self._host = host
         self._traits = replace(traits, statistics={})
-        self._window: list[tuple[list[Term], float]] = []
-        self._checks: list[BatchCheck] = []
+        self._window: list[tuple[BatchCheck, list[Term], float]] = []  # with each batch's weight
         self._first_size: int | None = None
         self._batches = 0
         # Counts that differ between samples can be equal for two batches by chance.
@@ -80,20 +79,20 @@ class CountsAcrossBatches:
         self._batches_left, self._batches = self._batches_left - 1, self._batches + 1
         is_first, self._first_size = self._first_size is None, self._first_size or size
         if is_new:
-            self._window, self._checks = [], []
+            self._window = []
         try:
             # An epoch's short last batch is no fault of the loss.
             if not ranks.any(host.is_last_batch and size < self._first_size):
                 with self._prober(check) as prober:
                     terms, count = terms_and_count(prober)
-                    if host.is_manual and len(self._checks) == 1 and not self.plain_loss:
+                    if host.is_manual and len(self._window) == 1 and not self.plain_loss:
                         ratio = ranks.first(slope_ratio(prober, range(size)) or 0)
                         is_plain = abs(ratio - 1) < _SLOPE_ERROR
                         self.plain_loss = PlainLoss(terms, size) if is_plain else None
                     if is_first and (twice := _divided_twice(host, prober, terms)):
                         return twice
-                self._window.append((terms, _weight_of(host, count, size)))
-                self._checks.append(replace(check, batch=clone_batch(check.batch)))
+                kept = replace(check, batch=clone_batch(check.batch))
+                self._window.append((kept, terms, _weight_of(host, count, size)))
             if self.is_done and self._may_differ_later(ranks):
                 self._batches_left = 1
             # Only now are all the counts in, and the weights still those of the window.
@@ -108,13 +107,13 @@ class CountsAcrossBatches:
         """Say whether a count is taken from the data, and has been the same so far by chance."""
         if self.slight or self._batches >= _MOST_WITH_EQUAL_COUNTS or ranks.any(not self._window):
             return False
-        terms, declared = zip(*self._window, strict=True)
+        _, terms, declared = zip(*self._window, strict=True)
         has_one = ranks.any(any(factor.is_from_data for term in terms[-1] for factor in term))
         return has_one and uneven_counts(terms, declared, ranks) is None
 
     def _judge(self, ranks: Ranks) -> GradientVerdict | None:
         self.has_compared = True
-        terms, declared = zip(*self._window, strict=True)
+        checks, terms, declared = zip(*self._window, strict=True)
         if (uneven := uneven_counts(terms, declared, ranks)) is None:
             return None
         error, norm = self._error(uneven, declared, ranks)
@@ -143,7 +142,7 @@ class CountsAcrossBatches:
             facts={"Counts": f"{counts} in the batches of one update."},
             evidence={"gradient_error": error},
         )
-        size = ranks.world_size * sum(check.split.size for check in self._checks)
+        size = ranks.world_size * sum(check.split.size for check in checks)
         row = {"size": size, "gradient_norm": norm, "error": error}
         verdict.table = [row | {"spread": None, "tolerance": NOTICEABLE}]
         if is_slight and (self.slight is None or error > self.slight.evidence["gradient_error"]):
@@ -152,7 +151,7 @@ class CountsAcrossBatches:
 
     def _error(self, uneven: Uneven, declared: Any, ranks: Ranks) -> tuple[float, float]:
         """Return how far the update is from the combined batch's gradient, and that one's norm."""
-        pairs = [self._gradients(check, uneven) for check in self._checks]
+        pairs = [self._gradients(check, uneven) for check, *_ in self._window]
         wholes, of_term = (np.stack(each) for each in zip(*pairs, strict=True))
         weights = np.array([declared, uneven.counts])
         actual, meant = weights / ranks.mean(weights.sum(axis=1, keepdims=True))

@@ -4,6 +4,7 @@ The parts double in size (16 is 1, 1, 2, 4 and 8), so they are uneven, and all s
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -176,13 +177,10 @@ class BatchSizeSweep:
         return rows
 
     def _error(self, size: int) -> float | None:
-        if size < 2 * self.smallest:
-            return None
-        try:
-            with np.errstate(invalid="ignore"):
+        if size >= 2 * self.smallest:
+            with suppress(ProbeFailed), np.errstate(invalid="ignore"):
                 return float(self.errors(size, self.weights.get(size)).max())
-        except ProbeFailed:
-            return None
+        return None
 
     def _shares(self, size: int) -> Sketch:
         return np.array([len(part) / size for part in self.parts(size)])

@@ -34,8 +34,8 @@ def with_cpu_reference(
     if _COPIES_OF_WEIGHTS * weights > free_memory():
         return _noted(verdict, 0, ", because the model does not fit in memory")
     sizes = sorted({sweep.smallest, *(row["size"] for row in verdict.table)})
-    with prober.sandbox.budget.limited_to(seconds) as deadline:
-        result = _compare(sweep, [verdict.size] if verdict.size else sizes, deadline)
+    with prober.sandbox.budget.limited_to(seconds):
+        result = _compare(sweep, [verdict.size] if verdict.size else sizes)
     if isinstance(result, tuple):
         return _noted(verdict, *result)
     try:
@@ -57,7 +57,7 @@ def _noted(verdict: GradientVerdict, agreeing_size: int, obstacle: str) -> Gradi
     return replace(verdict, facts=verdict.facts | {"CPU": fact}, on_cpu=sentence * verdict.passed)
 
 
-def _compare(sweep: BatchSizeSweep, sizes: list[int], deadline: float) -> tuple[int, str] | int:
+def _compare(sweep: BatchSizeSweep, sizes: list[int]) -> tuple[int, str] | int:
     """Return the first size that disagrees, or else how far the CPU agreed and why no further.
 
     The small sizes show how long the CPU would take for the larger ones.
@@ -65,7 +65,7 @@ def _compare(sweep: BatchSizeSweep, sizes: list[int], deadline: float) -> tuple[
     prober, agreeing, per_sample = sweep.prober, 0, 0.0
     try:
         for size in sizes:
-            left = deadline - monotonic()
+            left = prober.sandbox.budget.deadline - monotonic()
             if per_sample * size > left:
                 return agreeing, _NO_TIME
             # Faulty kernels depend on the size, so save the time for the real one.

@@ -2,16 +2,13 @@
 
 from lightning_guard.checks.gradient.compare.batch_sizes import BatchSizeSweep
 from lightning_guard.checks.gradient.probe.conditions import NATURAL
-from lightning_guard.checks.gradient.probe.prober import ProbeFailed, Prober
+from lightning_guard.checks.gradient.probe.prober import ProbeFailed
 
 LEAST_SIZE = 4
 
 
 class RealSize(BatchSizeSweep):
     """Probes only the real batch and three uneven parts of it. It can pass, but never blame."""
-
-    def __init__(self, prober: Prober) -> None:
-        super().__init__(prober, [prober.size])
 
     def parts(self, size: int) -> list[range]:
         cut = max(size // 3, 2)

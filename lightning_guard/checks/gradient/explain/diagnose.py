@@ -38,7 +38,7 @@ def quick_pass(prober: Prober) -> tuple[BatchSizeSweep, GradientVerdict] | None:
     """Return a pass at the real size, if nothing about it is in doubt."""
     # Untraced probes round differently from traced ones, so the whole sweep must not reuse them.
     with prober.sandbox.untraced():
-        sweep = RealSize(prober.branch())
+        sweep = RealSize(prober.branch(), [prober.size])
         if sweep.is_sound():
             return sweep, replace(_passing(sweep), table=sweep.table())
     # Only this repeat was made before other sizes could leave their mark on a kernel's workspace.
