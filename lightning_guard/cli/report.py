@@ -1,6 +1,7 @@
 """`lightning-guard report`: each run's verdict, and one run's findings. It imports no torch."""
 
 import json
+import os
 import re
 import sys
 import textwrap
@@ -65,12 +66,20 @@ def _report(log_dir: str, as_json: bool, html: str | None, fail_on: str) -> int:
         _save_page(html, shown, runs)
     if as_json:
         findings = [store.to_record(finding) for each in runs for finding in each.run.findings]
-        print(json.dumps(findings, indent=2))
+        text = json.dumps(findings, indent=2)
     else:
         text = "\n\n".join([*[_overview(runs)] * (len(runs) > 1), _as_text(shown)])
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+    _print(text)
     return int(bool(failed))
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        # A reader such as `head` has had enough. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _save_page(path: str, shown: _Judged, runs: list[_Judged]) -> None:

@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -168,3 +169,13 @@ def test_the_installed_command_reports_without_torch():
     assert (result.returncode, "It broke." in result.stdout) == (1, True)
     assert "fsspec" in imported
     assert not imported & {"torch", "lightning", "numpy"}
+
+
+def test_a_reader_that_leaves_early_changes_neither_the_status_nor_stderr():
+    found("logs", "a", 1)
+    reading, writing = os.pipe()
+    os.close(reading)
+    script = Path(sys.executable).with_name("lightning-guard")
+    result = subprocess.run([script, "report", "logs"], stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (result.returncode, result.stderr) == (1, b"")
