@@ -37,6 +37,7 @@ _VISIBLE_SHARE = 0.5
 _MOST_WEIGHTS = _MOST_UNREAD = 16
 _COMPETING = "several optimizers take turns, as in a GAN, whose losses say nothing of progress"
 _UNCLEAR = "its predictions are too close to guessing to tell"
+_NOT_FINITE = "the latest loss that was sampled is NaN or Inf"
 _NO_LABELS = "the loss is written by hand, and no tensor of the batch serves only as its labels"
 
 
@@ -67,13 +68,13 @@ class LossMonitor(BatchMonitor):
         self._labels: list[str] | None = None
         self._plan = ComparisonPlan(self.host, self.progress)
         self._is_sampled = self._is_listening = self._is_hand_written = False
-        self._wants_tokens = False
+        self._wants_tokens = self._is_latest_nonfinite = False
         self._flows: TokenFlows | None = None
         self._guess: float | None = None
 
     @property
     def has_judged(self) -> bool:
-        return self.progress.is_learning and not self.untraced
+        return self.progress.is_learning and not self.cannot_judge
 
     @property
     def cannot_judge(self) -> bool:
@@ -81,7 +82,8 @@ class LossMonitor(BatchMonitor):
 
     @property
     def remark(self) -> str:
-        sentences = [] if self.host.run.has_ending else [self.progress.in_words()]
+        is_outdated = self.host.run.has_ending or self._is_latest_nonfinite
+        sentences = [] if is_outdated else [self.progress.in_words()]
         if why := self._why_unjudged:
             sentences.append(f"Whether the model learns was not judged: {why}.")
         if self.untraced:
@@ -90,6 +92,9 @@ class LossMonitor(BatchMonitor):
 
     @property
     def _why_unjudged(self) -> str | None:
+        # After a skip or a rollback, a NaN may be one that the run has survived.
+        if self._is_latest_nonfinite and not self.host.run.has_ending:
+            return _NOT_FINITE
         if self.progress.is_learning:
             return None
         is_unclear = self.progress.is_due and not self.progress.is_failing
@@ -174,7 +179,8 @@ class LossMonitor(BatchMonitor):
         losses, unread = self._losses, self._unread
         while losses and (losses[0][1].has_arrived or len(losses) > most_unread):
             step, copy = losses.popleft()
-            if math.isfinite(loss := float(copy.on_cpu())) and self.obstacle != _COMPETING:
+            self._is_latest_nonfinite = not math.isfinite(loss := float(copy.on_cpu()))
+            if not self._is_latest_nonfinite and self.obstacle != _COMPETING:
                 self._add_loss(step, loss)
         while unread and (unread[0].has_arrived or len(unread) > most_unread):
             self._add_calls(unread.popleft())

@@ -209,3 +209,14 @@ def test_labels_never_leave_their_range():
 
     x, y = points()
     assert_passes(Model(loss), loader(x, (y == 0).float()), max_steps=100)
+
+
+def test_a_run_that_has_learned_and_then_gone_nan_does_not_pass():
+    def spoilt(model, x, y):
+        return F.cross_entropy(model.net(x), y) * (1 if model.global_step < 60 else torch.nan)
+
+    assert_passes(Model(spoilt), max_steps=60)
+    _, coverage = fit(Model(spoilt), max_steps=90)
+    assert (coverage.has_judged, coverage.cannot_judge) == (False, True)
+    assert "NaN or Inf" in coverage.remark
+    assert "The loss fell" not in coverage.remark

@@ -28,8 +28,8 @@ def misaligned_targets(seen: TokenFlows) -> Iterator[Diagnosis]:
                 "read, so it never learns to predict the next token."
             )
             fix = (
-                "Shift only once. The models of transformers shift their `labels` themselves, so "
-                "give them `labels=input_ids`."
+                "Shift the targets exactly once. The models of transformers shift their `labels` "
+                "themselves, so give them `labels=input_ids`."
             )
         else:
             continue
