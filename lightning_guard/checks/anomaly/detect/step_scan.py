@@ -24,7 +24,6 @@ from lightning_guard.engine.tensors.finite import is_finite, non_finite, suspect
 from lightning_guard.engine.tensors.norms import Norms, exact_norm, measure
 from lightning_guard.findings.fields import Position
 
-_Named = dict[str, Tensor]
 _PLAIN_DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 
 
@@ -48,7 +47,7 @@ class Scan:
     norms: list[float]
     scale: float | None
     trains_new: bool
-    parameters: _Named
+    parameters: dict[str, Tensor]
     losses: list[float]
     symptom: Symptom = NO_SYMPTOM
     own: Symptom = NO_SYMPTOM
@@ -60,10 +59,10 @@ class _Measured(NamedTuple):
 
     record: StepRecord | None
     stepping: Optimizer | None
-    parameters: _Named
+    parameters: dict[str, Tensor]
     names: tuple[str, ...]
     unclipped: list[str]
-    buffers: _Named
+    buffers: dict[str, Tensor]
     trains_new: bool
 
 
@@ -83,9 +82,9 @@ class StepScanner:
         self._host, self._ranks, self._recorder = host, ranks, recorder
         self._module, self._device, self._scaler = host.module, host.device, host.scaler
         self._are_gradients_hidden = host.parallelism.opaque_engine is not None
-        self._members: dict[Optimizer, tuple[int, _Named]] = {}
-        self._unclipped: _Named = {}
-        self._unclipped_norms: _Named = {}
+        self._members: dict[Optimizer, tuple[int, dict[str, Tensor]]] = {}
+        self._unclipped: dict[str, Tensor] = {}
+        self._unclipped_norms: dict[str, Tensor] = {}
         self._deliberate_buffers: set[str] = set()
         self._seen: set[str] = set()
         self._names: tuple[str, ...] = ()
@@ -119,7 +118,7 @@ class StepScanner:
         """Watch excused buffers again: a running minimum starts at Inf and then is finite."""
         self._deliberate_buffers = set(names)
 
-    def _parameters_of(self, optimizer: Optimizer) -> _Named:
+    def _parameters_of(self, optimizer: Optimizer) -> dict[str, Tensor]:
         count = sum([len(group["params"]) for group in optimizer.param_groups])
         if self._members.get(optimizer, (None,))[0] != count:
             names = {id(p): name for name, p in self._module.named_parameters()}
@@ -164,7 +163,7 @@ class StepScanner:
             keep_flags_on_cpu(self._scaler, stepping, flags)
         return [*tests, test], self.latest
 
-    def _norms(self, tensors: _Named, what: str, order: int = 2) -> Norms:
+    def _norms(self, tensors: dict[str, Tensor], what: str, order: int = 2) -> Norms:
         """Measure the tensors. If that fails, leave out only those that cannot be measured."""
         try:
             return measure(tensors, order)
@@ -225,7 +224,7 @@ class StepScanner:
             gradients = self._gradients(test.parameters)
             spoiled = suspects(list(test.buffers), values["buffers"])
             buffers = self._newly_bad(test.record, {name: test.buffers[name] for name in spoiled})
-            result.own = _symptom(test, values, gradients, buffers)
+            result.own = _symptom(test, readings, gradients, buffers)
             result.symptom = self._ranks.reduce(result.own, operator.or_)
             if not (result.symptom or math.isfinite(result.gradient_norm)):
                 self._measure_exactly(result, gradients, factor)
@@ -248,18 +247,18 @@ class StepScanner:
         parameters = self._parameters_of(optimizer)
         return scan if parameters is scan.parameters else replace(scan, parameters=parameters)
 
-    def _all_parameters(self) -> _Named:
+    def _all_parameters(self) -> dict[str, Tensor]:
         if len(optimizers := self._host.reached or self._host.optimizers) == 1:
             return self._parameters_of(optimizers[0])
         groups = map(self._parameters_of, optimizers)
         return {name: parameter for group in groups for name, parameter in group.items()}
 
-    def _gradients(self, parameters: _Named) -> _Named:
+    def _gradients(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         if self._are_gradients_hidden:
             return {}
         return {name: g for name, p in parameters.items() if (g := p.grad) is not None}
 
-    def buffers(self) -> _Named:
+    def buffers(self) -> dict[str, Tensor]:
         try:
             return self._recorder.changed_buffers(self._deliberate_buffers)
         except Exception as error:
@@ -273,7 +272,7 @@ class StepScanner:
         self._seen.update(names)
         return len(self._seen) > known
 
-    def _newly_bad(self, record: StepRecord, buffers: _Named) -> list[str]:
+    def _newly_bad(self, record: StepRecord, buffers: dict[str, Tensor]) -> list[str]:
         bad = [name for name, buffer in buffers.items() if not is_finite(buffer)]
         # A hook may have reset these on purpose, so they count only once they do harm.
         arrived_bad, (position, tested) = {n for n in bad if not record.was_finite(n)}, self._tested
@@ -281,7 +280,7 @@ class StepScanner:
         self._deliberate_buffers |= arrived_bad
         return [name for name in bad if name not in self._deliberate_buffers]
 
-    def _measure_exactly(self, result: Scan, gradients: _Named, factor: float) -> None:
+    def _measure_exactly(self, result: Scan, gradients: dict[str, Tensor], factor: float) -> None:
         """Replace norms that have overflowed. Next to those, later batches' gradients are tiny."""
         result.norms = [
             factor * exact_norm(gradients[name]) if math.isinf(norm) and name in gradients else norm
@@ -292,8 +291,9 @@ class StepScanner:
 
 
 def _symptom(
-    test: _Measured, values: dict[str, list[float]], gradients: _Named, buffers: list[str]
+    test: _Measured, readings: Readings, gradients: dict[str, Tensor], buffers: list[str]
 ) -> Symptom:
+    values = readings.sections
     # A norm of Inf may only have overflowed.
     bad = [
         name
