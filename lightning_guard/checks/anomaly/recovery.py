@@ -2,16 +2,16 @@
 
 import math
 from dataclasses import replace
-from statistics import median
+from functools import partial
 
 from torch.optim import Optimizer
 
 from lightning_guard.checks.anomaly.detect.batch_state import TrainingState
+from lightning_guard.checks.anomaly.ending import ending
 from lightning_guard.checks.anomaly.fault import Fault
 from lightning_guard.checks.anomaly.hints import hint_for
 from lightning_guard.compat.limits import free_memory
 from lightning_guard.engine.runner import Runner
-from lightning_guard.findings.render import counted
 from lightning_guard.remedies.backoff import Backoff
 from lightning_guard.remedies.rollback import KeptState, state_bytes
 from lightning_guard.remedies.skip import clear_gradients
@@ -23,7 +23,6 @@ BYTES_PER_UPDATE = 4e6
 """A larger state is copied less often, so that copying takes about 2 ms an update."""
 SHARE_OF_MEMORY = 0.5
 _HINT = "To avoid this, lower the learning rate, warm up for longer or set gradient_clip_val."
-_LATEST_LOSSES = 9
 
 
 class Recovery:
@@ -42,7 +41,7 @@ class Recovery:
             self._counts.lr_factor = 1.0
         if self._counts.lr_factor != 1:
             self._start_backoff()
-        self._host.run.follow_ending(self._summary)
+        self._host.run.follow_ending(partial(ending, state))
 
     def is_due(self, step: int) -> bool:
         return step >= self._due
@@ -139,25 +138,3 @@ class Recovery:
         self._backoff = Backoff(self._host, self._counts.lr_factor)
         self._runner.cleanup.enter_context(self._backoff.kept_by_schedulers())
         return self._backoff
-
-    def _summary(self, has_ended: bool) -> str:
-        """Say in one sentence how the run has come out of any skips, rollbacks and divergence."""
-        state, counts = self._training, self._counts.own
-        histories, parts = list(state.histories.values()), []
-        if rollbacks := len(counts.rollbacks):
-            parts.append(f"rolled back {'once' if rollbacks == 1 else counted(rollbacks, 'time')}")
-        if skipped := counts.skipped_batches:
-            parts.append(f"skipped {skipped:,} batch{'es' * (skipped > 1)}")
-        rising = [each for each in histories if each.diverged and each.curve.streak]
-        if rising and (diverged := rising[0].diverged):
-            outcome = "did not recover" if has_ended else "has not recovered"
-            parts.append(f"diverged at global step {diverged.start_of_rise.step:,} and {outcome}")
-        if not parts:
-            return ""
-        sentence = ", ".join(parts).capitalize()
-        shown = rising[:1] or histories  # no one figure speaks for a GAN's losses
-        if len(shown) == 1 and (points := shown[0].curve.points):
-            loss = median(point.loss for point in points[-1 if rising else -_LATEST_LOSSES :])
-            verb = "loss ended at" if has_ended else "loss was last at"
-            sentence += f"; the {'last finite loss was' if state.streak else verb} {loss:.3g}"
-        return f"{sentence}."

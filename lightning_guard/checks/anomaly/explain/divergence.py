@@ -119,7 +119,7 @@ def divergence_fault(
     facts, hint = {"Rate": f"The learning rate {rates}, {schedule}."}, hint_for("divergence")
     module, growth = diverged.first_to_grow or (None, 0)
     if diverged.first_to_grow:
-        facts["Grew"] = f"First the weights of {module or 'the model itself'}"
+        facts["Grew"] = f"The weights of {module or 'the model itself'} grew first"
         facts["Grew"] += "." if has_ended else f", to {growth:.3g} times their size."
     if diverged.scaled_back is not None:
         loss = f"this batch's loss is {diverged.scaled_back:.3g}"

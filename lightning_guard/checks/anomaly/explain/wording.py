@@ -187,7 +187,7 @@ def _describe_op(fault: Fault, found: Located, site: Site, op: OpFault, sink: st
     """Describe a value that an op has made from its operands."""
     operands = "; ".join(f"{name} = {value}" for name, value in op.operands.items())
     if site.derivative:
-        operands = f"the derivative ran {op.op} with {operands}"
+        operands = f"in backward, its formula ran {op.op} with {operands}"
     if op.elements > 1:
         operands += f" (the first of {op.elements:,} elements)"
     if found.origin.element:
