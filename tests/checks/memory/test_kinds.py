@@ -40,7 +40,7 @@ LEAKS = {
     "few_fat_records_among_many": (OBJECTS, "main", "train", "dataset.records", 10),
     "fat_records_at_the_front_in_a_worker": (OBJECTS, "worker", "train", "dataset.records", None),
     "native_beside_fat_records_that_rest": ("native", "main", "train", None, 10),
-    "items_of_many_objects": (OBJECTS, "main", "train", "module.kept: list of 40 dicts", 10),
+    "items_of_many_objects": (OBJECTS, "main", "train", "module.kept: list of 40 dicts", 11),
     "registry_beside_an_innocent_list": (OBJECTS, "main", "train", "plain_data.OPEN", 10),
     "unreachable_cycles": (OBJECTS, "main", "train", None, 80),
     "native_mappings": ("native", "main", "train", None, 20),

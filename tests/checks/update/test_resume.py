@@ -22,7 +22,8 @@ def resumed(build, was_guarded=True):
     first.save_checkpoint("first.ckpt")
     model, *callbacks = build()
     second = quiet_trainer(*callbacks, check := UpdateCheck(), max_epochs=6, limit_train_batches=4)
-    second.fit(model, data, ckpt_path="first.ckpt", weights_only=True)
+    torch.load("first.ckpt", weights_only=True)  # our record must hold only builtins
+    second.fit(model, data, ckpt_path="first.ckpt")
     return [(each.cause, each.evidence["reason"]) for each in check.findings], check.findings
 
 

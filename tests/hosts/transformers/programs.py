@@ -1,8 +1,9 @@
 """Tiny random models, and Trainers for them."""
 
+import pytest
 import torch
-import transformers
-from transformers import TrainingArguments
+
+transformers = pytest.importorskip("transformers")
 
 WORDS, LENGTH = 32, 12
 
@@ -68,7 +69,7 @@ def trainer_for(
     rows,
     *,
     kind=transformers.Trainer,
-    arguments=TrainingArguments,
+    arguments=transformers.TrainingArguments,
     eval_rows=None,
     callbacks=None,
     **options,

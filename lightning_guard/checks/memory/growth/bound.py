@@ -46,11 +46,18 @@ class Bound:
         room = self._context.room(measure if measure in ("files", "device") else "memory")
         if self._grower.is_mostly_graph:
             # Nobody means to keep graphs, so it is no excuse that the epoch's end will free them.
-            return self.to_come + after.total["graph"] <= min(0.25 * room, _LARGEST_KEPT_GRAPHS)
+            return self.to_come + self._graphs_kept <= min(0.25 * room, _LARGEST_KEPT_GRAPHS)
         if after.hit_rate is not None and after.hit_rate < 0.01 and not self._caches_a_dataset():
             # A cache that never hits is of no use, so it may take little even of a large machine.
             return self.to_come <= min(0.25 * room, _LARGEST_USELESS_CACHE)
         return self.to_come <= 0.9 * room
+
+    @property
+    def _graphs_kept(self) -> float:
+        """Torch 2.6 hides a graph's size from a census, so the latest items stand for them all."""
+        grower = self._grower
+        per_item = grower.gain["graph"] / grower.new_items if grower.new_items > 0 else 0
+        return max(grower.after.total["graph"], per_item * (grower.after.count or 0))
 
     def _growth_to_come(self) -> float | None:
         grower, measure = self._grower, self._rise.gauge.measure
