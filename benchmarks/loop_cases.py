@@ -29,7 +29,7 @@ def judge(case, host):
 
 def main():
     be_quiet()
-    for place in map(Path, sys.argv[1:] or sorted(CASES.iterdir())):
+    for place in map(Path, sys.argv[1:] or sorted(filter(Path.is_dir, CASES.iterdir()))):
         counts = Counter()
         for case in map(Case, sorted(place.resolve().glob("*.py")) or [place.resolve()]):
             if reason := in_fork(obstacle, case):

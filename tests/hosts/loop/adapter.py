@@ -15,8 +15,10 @@ from lightning.fabric.strategies import DDPStrategy
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
+from torchmetrics import Metric
 
 from lightning_guard import Guard, GuardError, read_findings
+from lightning_guard.compat.patching import replaced
 from tests.hosts.loop.ranks import on_two_ranks
 from tests.support import alarms
 
@@ -44,10 +46,14 @@ class WithoutTrainer:
     global_step = property(lambda self: self.progress.global_step)
     global_rank = property(lambda self: self.progress.global_rank)
 
-    def log(self, *args, **options):
-        pass
+    def log(self, name, value, **options):
+        self.progress.logged[name] = value
 
-    log_dict = print = log
+    def log_dict(self, values, **options):
+        self.progress.logged.update(values)
+
+    def print(self, *args):
+        pass
 
     def all_gather(self, tensor):
         parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
@@ -77,10 +83,13 @@ def fabric_of(world_size=1, **options):
 
 def obstacle(case):
     """Say why a case cannot be put as a loop."""
-    _, module, _, options = case.load()
+    truth, module, _, options = case.load()
     if not module.automatic_optimization:
         return "its step runs backward and the optimizers itself"
-    return "it needs the Trainer's profiler" if "profiler" in options else None
+    if "short_window" in truth.get("cause", ()):
+        return "only a Trainer forces an update at the end of an epoch"
+    needed = options.keys() & {"profiler", "overfit_batches"}
+    return f"it needs the Trainer's {needed.pop()}" if needed else None
 
 
 class Loop:
@@ -98,6 +107,7 @@ class Loop:
             is_global_zero=rank == 0,
             world_size=self.ranks,
             max_epochs=options.get("max_epochs"),
+            logged={},
         )
         kind = type(module)
         module.__class__ = type(
@@ -160,10 +170,19 @@ class Loop:
             batch = [each.to(self.dtype) if each.is_floating_point() else each for each in batch]
         return self.model(batch, batch_idx, name)
 
+    def _results_of(self, batch, batch_idx):
+        """A loop has no `self.log`, so it returns what the Trainer's step logs."""
+        logged = {}
+        with replaced(self.module, "log", lambda name, value, **_: logged.update({name: value})):
+            output = self.loss_of(batch, batch_idx, "validation_step")
+        self.progress.logged.update(logged)
+        return {k: v for k, v in logged.items() if torch.is_tensor(v)} if output is None else output
+
     def _training_loader(self):
         if source := self.data.get("datamodule"):
             source.trainer = self.progress
-        loader = source.train_dataloader() if source else self.data["train_dataloaders"]
+        loader = self.data.get("train_dataloaders")
+        loader = (source or self.module).train_dataloader() if loader is None else loader
         if self.fabric and isinstance(loader, DataLoader):
             return self.fabric.setup_dataloaders(loader)
         if self.ranks > 1 and not isinstance(loader.sampler, DistributedSampler):
@@ -189,6 +208,9 @@ class Loop:
                 return
         self._validate()
         self._hook("on_train_epoch_end")
+        for value in self.progress.logged.values():
+            if isinstance(value, Metric):
+                value.reset()
         self._step_scheduler("epoch")
 
     def _backward(self, batch, batch_idx, window):
@@ -227,7 +249,7 @@ class Loop:
         self.module.eval()
         with torch.no_grad(), self.autocast():
             for batch_idx, batch in enumerate(self.watch.loader(loader, "validation")):
-                self.watch.evaluate(self.loss_of, batch, batch_idx, "validation_step")
+                self.watch.evaluate(self._results_of, batch, batch_idx)
         self.module.on_validation_epoch_end()
         for module, mode in modes.items():
             module.training = mode
