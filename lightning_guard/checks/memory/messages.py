@@ -1,8 +1,5 @@
 """The memory check's verdicts and readings in words."""
 
-import re
-import sys
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +10,6 @@ from lightning_guard.checks.memory.sample.process_tree import Reading
 from lightning_guard.checks.memory.verdict import MemoryVerdict
 from lightning_guard.compat.limits import Usage
 from lightning_guard.engine.diagnosis import Diagnosis
-from lightning_guard.findings.errors import GuardError, is_a_workers_death, is_out_of_memory
 from lightning_guard.findings.finding import Finding
 from lightning_guard.findings.render import MOST_LISTED, counted, listed, render_table
 
@@ -42,9 +38,6 @@ _REASONS_WITHOUT_HOLDER = {
     "native": "no Python object that could be found accounts for it",
     "fragmentation": "malloc cannot return or reuse memory that has been freed",
 }
-_OTHER_LIMITS = re.compile(
-    r"(?i)too many open files|ancdata|shared memory|unable to (mmap|write to file </torch_)"
-)
 
 
 def describe(
@@ -138,25 +131,13 @@ def withdraw(finding: Finding, verdict: MemoryVerdict) -> Diagnosis:
     )
 
 
-def add_last_readings(
-    error: BaseException, reading: Reading, usages: list[Usage], table: list[dict[str, Any]]
-) -> None:
-    """Add a note to an error, once, if a lack of memory may have caused it."""
-    text = "".join(traceback.format_exception_only(error))
-    is_related = is_a_workers_death(error) or is_out_of_memory(error) or _OTHER_LIMITS.search(text)
-    if not is_related or isinstance(error, GuardError) or "lightning_guard: the last" in text:
-        return
+def last_readings(reading: Reading, usages: list[Usage], table: list[dict[str, Any]]) -> str:
+    """Return the note for an error that memory may have caused."""
     steps = counted(reading.when.steps.total(), "step")
     lines = [f"lightning_guard: the last memory readings, after {steps}:", _in_use(reading)]
     lines += [f"{usage.name}: {_left(usage)}" for usage in usages]
     lines += render_table(table).splitlines() if table else []
-    note = "\n  ".join(lines)
-    if sys.version_info >= (3, 11):
-        error.add_note(note)
-    elif isinstance(error, OSError) and error.strerror:
-        error.strerror += f"\n{note}"
-    else:
-        error.args = (f"{error}\n{note}",)
+    return "\n  ".join(lines)
 
 
 def size(amount: float) -> str:

@@ -21,6 +21,7 @@ from lightning_guard.checks.memory.limits.forecast import (
     reports_for_each_rank,
 )
 from lightning_guard.checks.memory.metrics import MemoryMetrics
+from lightning_guard.checks.memory.oom import add_note, lacks_readings
 from lightning_guard.checks.memory.sample.schedule import Sampler
 from lightning_guard.checks.memory.sample.surroundings import MemoryContext
 from lightning_guard.checks.memory.verdict import Key, MemoryVerdict
@@ -151,9 +152,9 @@ class MemoryMonitor(Monitor):
             return
         with suppress(Exception):  # never bury the user's error under one of ours
             sampler = self._sampler
-            if sampler.latest:
+            if sampler.latest and lacks_readings(error):
                 usages, table = sampler.context.usages(), sampler.by_phase.table()
-                messages.add_last_readings(error, sampler.latest, usages, table)
+                add_note(error, messages.last_readings(sampler.latest, usages, table))
             self._metrics.note(record=True)
 
     @property

@@ -12,6 +12,7 @@ from tests.support import Case, quiet_trainer
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, /proc and glibc")
 
 OBJECTS, GRAPH = "retained_objects", "retained_graph"
+TREES_MB = 10 if sys.version_info >= (3, 11) else 12.7  # objects are larger on Python 3.10
 LEAKS = {
     # program: cause, process, phase, holder, MB per epoch
     "global_list": (OBJECTS, "main", "train", "programs.REGISTRY: list of 40 tensors", 10),
@@ -40,7 +41,7 @@ LEAKS = {
     "few_fat_records_among_many": (OBJECTS, "main", "train", "dataset.records", 10),
     "fat_records_at_the_front_in_a_worker": (OBJECTS, "worker", "train", "dataset.records", None),
     "native_beside_fat_records_that_rest": ("native", "main", "train", None, 10),
-    "items_of_many_objects": (OBJECTS, "main", "train", "module.kept: list of 40 dicts", 11),
+    "items_of_many_objects": (OBJECTS, "main", "train", "module.kept: list of 40 dicts", TREES_MB),
     "registry_beside_an_innocent_list": (OBJECTS, "main", "train", "plain_data.OPEN", 10),
     "unreachable_cycles": (OBJECTS, "main", "train", None, 80),
     "native_mappings": ("native", "main", "train", None, 20),

@@ -56,13 +56,13 @@ class Bound:
     def _graphs_kept(self) -> float:
         """Torch 2.6 hides a graph's size from a census, so the latest items stand for them all."""
         grower = self._grower
-        per_item = grower.gain["graph"] / grower.new_items if grower.new_items > 0 else 0
+        per_item = grower.per_item(grower.gain["graph"])
         return max(grower.after.total["graph"], per_item * (grower.after.count or 0))
 
     def _growth_to_come(self) -> float | None:
         grower, measure = self._grower, self._rise.gauge.measure
         after, gain = grower.after, grower.gain[measure]
-        per_item = gain / grower.new_items if grower.new_items > 0 else 0.0
+        per_item = grower.per_item(gain)
         bounds = []
         if after.capacity is not None and grower.before.capacity in (after.capacity, None):
             bounds.append(per_item * (after.capacity - (after.count or 0)))

@@ -94,6 +94,9 @@ class Grower:
     def new_items(self) -> int:
         return (self.after.count or 0) - (self.before.count or 0)
 
+    def per_item(self, gain: float) -> float:
+        return gain / self.new_items if self.new_items > 0 else 0.0
+
     @property
     def is_mostly_graph(self) -> bool:
         return self.gain["graph"] >= 0.5 * (self.gain["bytes"] + self.gain["device"]) > 0
